@@ -1,0 +1,1 @@
+"""Lark grammars for the language and its directives."""

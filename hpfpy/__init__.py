@@ -1,0 +1,1 @@
+"""A parallelizing compiler from serial NumPy to mpi4py and C."""

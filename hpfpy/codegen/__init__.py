@@ -1,0 +1,1 @@
+"""From the planned program to Python and C."""

@@ -1,0 +1,1 @@
+"""Where data and computation live."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: immutable data, and ways to walk it."""

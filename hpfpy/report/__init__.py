@@ -1,0 +1,1 @@
+"""What the compiler decided, for people to read."""

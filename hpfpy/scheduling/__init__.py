@@ -1,0 +1,1 @@
+"""In which order loops and tasks run."""

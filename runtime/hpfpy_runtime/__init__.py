@@ -1,0 +1,1 @@
+"""What compiled hpfpy modules run on."""

@@ -1,0 +1,1 @@
+"""Calls into compiled functions, and out of them into Python."""

@@ -1,0 +1,1 @@
+"""Distributed arrays: who owns what, and how it moves."""

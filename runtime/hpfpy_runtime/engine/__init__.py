@@ -1,0 +1,1 @@
+"""Running compiled regions over distributed buffers."""

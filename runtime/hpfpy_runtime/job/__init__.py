@@ -1,0 +1,1 @@
+"""The MPI job: its ranks, its counters and how it ends."""

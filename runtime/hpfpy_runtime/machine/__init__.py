@@ -1,0 +1,1 @@
+"""The hardware: its profile, its costs and its clock."""
