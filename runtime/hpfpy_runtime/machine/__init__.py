@@ -1,1 +1,1 @@
-"""The hardware: its profile, its costs and its clock."""
+"""What the runtime knows about the hardware: its profile, the cost model and the global clock."""
