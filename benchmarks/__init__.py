@@ -1,1 +1,1 @@
-"""The benchmark suite behind `hpfpy bench`."""
+"""The benchmark suite: kernels, their peers, and the harness behind `hpfpy bench`."""

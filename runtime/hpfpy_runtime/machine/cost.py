@@ -219,7 +219,7 @@ class Machine:
         row = np.array([_row_time(group, step) for group in groups])
 
         def rows_by(time: float) -> NDArray[np.float64]:
-            return np.maximum(np.floor((time - start) / row), 0)
+            return np.asarray(np.floor((time - start) / row).clip(0))
 
         early, late = 0.0, float((start + (extent + 1) * row).min())
         while early < (middle := (early + late) / 2) < late:
