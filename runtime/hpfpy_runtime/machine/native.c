@@ -1,0 +1,39 @@
+/* The loops that Python cannot run precisely enough: waiting for an instant, and calibration. */
+#define _POSIX_C_SOURCE 200809L
+#include <sched.h>
+#include <stdint.h>
+#include <time.h>
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
+}
+
+/* Return when CLOCK_MONOTONIC reaches `instant`: 1, or 0 if it had passed already. */
+int hp_wait_until(double instant) {
+    double left = instant - now();
+    if (left < 0) return 0;
+    for (; left > 0; left = instant - now())
+        if (left > 100e-6) sched_yield(); /* A rank that shares this core may still be on its way. */
+    return 1;
+}
+
+/* 16 operations on each element, for data that fit in the first cache. */
+void hp_arithmetic(double *x, int64_t n, int64_t repeats) {
+    for (int64_t r = 0; r < repeats; ++r)
+        for (int64_t i = 0; i < n; ++i) {
+            double y = x[i];
+            for (int k = 0; k < 8; ++k) y = 0.5 * y + 0.25;
+            x[i] = y;
+        }
+}
+
+/* 24 bytes of traffic for each element. */
+void hp_triad(double *restrict a, const double *restrict b, const double *restrict c, int64_t n,
+              int64_t repeats) {
+    for (int64_t r = 0; r < repeats; ++r) {
+        for (int64_t i = 0; i < n; ++i) a[i] = b[i] + 3.0 * c[i];
+        __asm__ volatile("" ::: "memory"); /* Keep the repeats. */
+    }
+}

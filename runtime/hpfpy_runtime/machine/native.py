@@ -1,0 +1,51 @@
+"""Builds native.c on first use. The runtime needs no C compiler, so every caller has a fallback."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hpfpy_runtime.job import cache
+from hpfpy_runtime.machine import hardware
+
+_SOURCE = Path(__file__).with_name("native.c")
+_FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fPIC", "-shared")
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The functions of native.c, or None if they cannot be built here."""
+    from filelock import FileLock
+
+    try:
+        key = hashlib.sha256(_SOURCE.read_bytes() + hardware.cpu_identity().encode()).hexdigest()
+        path = cache.directory() / f"machine-{key[:16]}.so"
+        if not path.exists():
+            with FileLock(path.with_suffix(".lock"), timeout=30):
+                if not path.exists():
+                    _build(path)
+        loaded = ctypes.CDLL(str(path))
+    except (OSError, NotImplementedError):
+        return None
+    address, count = ctypes.c_void_p, ctypes.c_int64
+    loaded.hp_wait_until.argtypes = [ctypes.c_double]
+    loaded.hp_arithmetic.argtypes = [address, count, count]
+    loaded.hp_triad.argtypes = [address, address, address, count, count]
+    return loaded
+
+
+def _build(path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
+        built = Path(directory) / path.name
+        for tuning in (["-march=native"], []):
+            command = [*compiler, *_FLAGS, *tuning, str(_SOURCE), "-o", str(built)]
+            if subprocess.run(command, capture_output=True).returncode == 0:
+                built.replace(path)
+                return

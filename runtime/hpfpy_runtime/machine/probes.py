@@ -1,0 +1,150 @@
+"""The measurements behind calibration. All are collective, and each is bounded in time."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from hpfpy_runtime.job.world import World
+from hpfpy_runtime.machine import native, patterns
+from hpfpy_runtime.machine.profile import Network
+
+
+def _calls_per_second(comm: Any, action: Callable[[], object], seconds: float) -> float:
+    """A mean by the wall clock while all ranks run, so that a shared core or memory bus shows."""
+    action()
+    comm.Barrier()
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        action()
+        calls += 1
+    return calls / elapsed
+
+
+def flops(comm: Any, seconds: float) -> float:
+    """This rank's additions and multiplications per second, not fused, as in compiled kernels."""
+    x = np.ones(2048)
+    if library := native.library():
+        address = x.ctypes.data
+        return (
+            16e3
+            * x.size
+            * _calls_per_second(comm, lambda: library.hp_arithmetic(address, x.size, 1000), seconds)
+        )
+    return x.size * _calls_per_second(comm, lambda: np.multiply(x, x, out=x), seconds)
+
+
+def bandwidth(comm: Any, working_set: int, seconds: float) -> float:
+    """This rank's bytes per second in a triad over `working_set` bytes, counted as STREAM does."""
+    a, b, c = np.ones((3, working_set // 24))
+    if library := native.library():
+        repeats = max(1, (16 << 20) // working_set)
+        arguments = (a.ctypes.data, b.ctypes.data, c.ctypes.data, a.size, repeats)
+        return 3 * a.nbytes * repeats * _calls_per_second(comm, lambda: library.hp_triad(*arguments), seconds)
+    return 3 * a.nbytes * _calls_per_second(comm, lambda: np.add(b, c, out=a), seconds)
+
+
+def median_time(comm: Any, action: Callable[[], object], seconds: float) -> float:
+    """The median time of a collective `action` on the slowest rank, over about `seconds`.
+
+    An action that returns a float has timed the part of itself that counts.
+    """
+
+    def once() -> float:
+        start = time.perf_counter()
+        part = action()
+        return part if isinstance(part, float) else time.perf_counter() - start
+
+    once()
+    start = time.perf_counter()
+    times = [once()]
+    whole = comm.allreduce(time.perf_counter() - start, MPI.MAX)
+    times += [once() for _ in range(min(int(seconds / whole), 2000))]
+    return float(comm.allreduce(statistics.median(times), MPI.MAX))
+
+
+def link(pair: Any, seconds: float) -> Network:
+    """The LogGP parameters between the two ranks of `pair`, as Python sees them."""
+    peer, leads = 1 - pair.rank, pair.rank == 0
+    seconds /= 5
+    word = np.ones(1)
+
+    def one_way(size: int) -> float:
+        message = np.ones(size, np.uint8)
+        first, second = (pair.Send, pair.Recv) if leads else (pair.Recv, pair.Send)
+        return median_time(pair, lambda: (first(message, peer), second(message, peer)), seconds) / 2
+
+    def send_and_receive() -> float:
+        start = time.perf_counter()
+        request = pair.Isend(word, peer)
+        sending = time.perf_counter() - start
+        pair.Probe(peer)
+        start = time.perf_counter()
+        pair.Recv(answer, peer)
+        receiving = time.perf_counter() - start
+        request.Wait()
+        return (sending + receiving) / 2
+
+    def burst() -> None:
+        for _ in range(64):
+            (pair.Send if leads else pair.Recv)(word, peer)
+        (pair.Recv if leads else pair.Send)(word, peer)
+
+    answer = np.ones(1)
+    large = 4 << 20
+    short, long = one_way(8), one_way(large)
+    overhead = min(median_time(pair, send_and_receive, seconds), short / 2)
+    gap = max(median_time(pair, burst, seconds) - 2 * short, 0) / 63
+    return Network(short - 2 * overhead, large / max(long - short, long / 2), overhead, gap)
+
+
+def exchange_overhead(comm: Any, seconds: float) -> float:
+    """The time that Python takes to pack, post, await and unpack two messages that go nowhere."""
+    grid, (outgoing, incoming) = np.ones((4, 16)), np.ones((2, 2, 16))
+
+    def exchange() -> None:
+        requests = []
+        for side in range(2):
+            outgoing[side] = grid[1 + side]
+            requests += [comm.Irecv(incoming[side], MPI.PROC_NULL), comm.Isend(outgoing[side], MPI.PROC_NULL)]
+        MPI.Request.Waitall(requests)
+        for side in range(2):
+            grid[3 * side] = incoming[side]
+
+    return median_time(comm, exchange, seconds)
+
+
+def pattern_times(world: World, pattern: str, size: int, seconds: float) -> tuple[float, float]:
+    """Seconds for a pattern with messages of `size` bytes: by MPI's own call, and synchronized."""
+    comm = world.comm
+    outgoing, incoming = np.ones((2, world.size if pattern == "exchange" else 1, size), np.uint8)
+    right, left = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    sends, receives = dict(enumerate(outgoing)), dict(enumerate(incoming))
+    forms: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+        "shift": (
+            lambda: comm.Sendrecv(outgoing, right, 0, incoming, left),
+            lambda: patterns.shift(world, {right: outgoing}, {left: incoming}),
+        ),
+        "exchange": (
+            lambda: comm.Alltoall(outgoing, incoming),
+            lambda: patterns.exchange(world, sends, receives),
+        ),
+        "broadcast": (lambda: comm.Bcast(outgoing, 0), lambda: patterns.broadcast(world, outgoing, 0)),
+    }
+
+    def timed(form: Callable[[], object]) -> float:
+        def alone() -> float:
+            comm.Barrier()  # Otherwise one repetition overlaps the next.
+            start = time.perf_counter()
+            form()
+            return time.perf_counter() - start
+
+        return median_time(comm, alone, seconds / 2)
+
+    plain, synchronized = forms[pattern]
+    return timed(plain), timed(synchronized)
