@@ -1,0 +1,237 @@
+"""A global array as one rank sees it: shared facts about it, and local storage for part of it."""
+
+from __future__ import annotations
+
+import operator
+import time
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hpfpy_runtime.data import boxes, exchange, storage, trace
+from hpfpy_runtime.data.boxes import Block, Box
+from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.data.state import Everywhere, Facts, State, intern
+from hpfpy_runtime.job import world as worlds
+
+transient: dict[int, weakref.ref[Buffer]] = {}
+"""The buffers with pins or copies that lapse when the call ends."""
+
+
+class Buffer:
+    """Owners always hold current values; other copies count only while the facts say so.
+
+    Methods do not run the engine's queue: code outside the engine flushes it first. Attributes are
+    facts that all ranks share, so all ranks must set them alike.
+    """
+
+    __slots__ = ("__weakref__", "dtype", "shape", "state", "storage", "wrapped", "zeroed")
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
+        self.state = initial_state(tuple(shape), dtype)
+        self.shape = self.state.facts.shape
+        self.dtype = self.state.facts.dtype
+        self.storage: storage.Storage | None = None
+        self.wrapped = False
+        self.zeroed = False
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+        """All zero, and so replicated without taking any memory."""
+        buffer = cls(shape, dtype)
+        buffer.state = initial_state(buffer.shape, dtype, replicated=True)
+        buffer.zeroed = True
+        return buffer
+
+    @classmethod
+    def wrap(cls, array: NDArray[Any]) -> Buffer:
+        """A replicated buffer whose storage is `array`: aligned, native, of unit stride in its last axis."""
+        buffer = cls(array.shape, array.dtype)
+        buffer.state = initial_state(buffer.shape, array.dtype, replicated=True)
+        buffer.storage = storage.around(array)
+        buffer.wrapped = True
+        return buffer
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def layout(self) -> Layout | None:
+        """Who owns what; None until first placed."""
+        return self.state.facts.layout
+
+    @property
+    def defined(self) -> bool:
+        return self.state.facts.defined
+
+    @defined.setter
+    def defined(self, value: bool) -> None:
+        self._change(defined=value, replicated=value and (self.replicated or self.layout is None), copies=())
+
+    @property
+    def replicated(self) -> bool:
+        """Whether every rank holds every value. Clear it before owners write their parts."""
+        return self.state.facts.replicated
+
+    @replicated.setter
+    def replicated(self, value: bool) -> None:
+        assert value or self.layout is not None, "an array needs owners before its copies are forgotten"
+        self._change(replicated=value, defined=self.defined or value, copies=())
+
+    @property
+    def serial(self) -> bool:
+        """Whether Python code holds an alias of the storage. Setting it replicates, which is collective."""
+        return self.state.facts.serial
+
+    @serial.setter
+    def serial(self, value: bool) -> None:
+        if value:
+            self.replicate()
+        self._change(serial=value)
+
+    def view(self, box: Box) -> NDArray[Any]:
+        """The local storage for a box of ranges. Views taken earlier go stale if the storage must grow."""
+        if not boxes.volume(box):
+            return np.empty(boxes.shape_of(box), self.dtype)
+        if not self.wrapped and worlds.current().comm is None:
+            return _stand_in(boxes.shape_of(box), self.dtype)
+        return self.reserve([box], padded=self.layout is not None).view(box)
+
+    def place(self, layout: Layout, pin: bool = False) -> None:
+        """Change the layout; the engine keeps a pinned one until the call ends. Collective."""
+        if layout.shape != self.shape:
+            raise ValueError(f"a layout for shape {layout.shape} does not fit an array of shape {self.shape}")
+        home = self.state.facts.home
+        if home is not None and home.mapping != layout.mapping:
+            if self.state.facts.volume:
+                self._transfer(layout)
+            self._change(copies=())
+        self._change(layout=layout, pinned=pin)
+
+    def fetch(self, box: Box) -> None:
+        """Make a box valid on every rank. Collective."""
+        if self.state.facts.home is not None and boxes.volume(box):
+            block = boxes.hull([box])
+            self._transfer(block)
+            self.assume(intern(self.state.facts.with_copy(Everywhere(block))))
+
+    def replicate(self) -> NDArray[Any]:
+        """The whole array on every rank, as its storage: C-contiguous unless it wraps an array. Collective."""
+        held = self.storage
+        if held is None or not held.complete or not (self.wrapped or held.array.flags.c_contiguous):
+            held = None if worlds.current().comm is None else self._dense()
+        if not self.replicated:
+            self.fetch(boxes.whole(self.shape))
+            self._change(defined=True, replicated=True, copies=())
+        return _stand_in(self.shape, self.dtype) if held is None else held.array
+
+    def touch(self) -> None:
+        """Forget copies, after owners changed their values, or all ranks alike if replicated."""
+        self.defined = True
+
+    def settle(self) -> None:
+        """Forget what holds only during a call: the pin, and copies that users could outdate."""
+        facts = self.state.facts
+        self.state = _settled(self.state, self.wrapped or facts.serial or facts.layout is None)
+
+    def assume(self, state: State) -> None:
+        self.state = state
+        if state.transient and id(self) not in transient:
+            key = id(self)
+            transient[key] = weakref.ref(self, lambda _: transient.pop(key, None))
+
+    def reserve(self, wanted: Sequence[Box], padded: bool = False, request: object = None) -> storage.Storage:
+        """Make room for non-empty boxes. Repeating a `request`, which stands for them, is free."""
+        held = self.storage
+        if held is not None and (held.complete or request in held.served):
+            return held
+        if held is None:
+            held = self.storage = storage.allocate(self.shape, self.dtype, wanted, self.zeroed, padded)
+        elif not all(boxes.contains(held.block, box) for box in wanted):
+            held = self._regrow([*wanted, *held.used], padded)
+        if not held.complete:
+            for box in wanted:
+                held.use(boxes.hull([box]))
+            held.complete = held.used == [boxes.whole(self.shape)]
+            if request is not None:
+                held.serve(request)
+        return held
+
+    def _regrow(self, wanted: Sequence[Box], padded: bool) -> storage.Storage:
+        old, new = self.storage, storage.allocate(self.shape, self.dtype, wanted, self.zeroed, padded)
+        for box in old.used if old is not None else ():
+            assert old is not None
+            new.use(boxes.hull([box]))
+            new.view(box)[...] = old.view(box)
+        self.storage = new
+        return new
+
+    def _dense(self) -> storage.Storage:
+        everything = boxes.whole(self.shape)
+        held = self.storage
+        if held is None or held.block != everything or not held.array.flags.c_contiguous:
+            self._regrow([everything], padded=False)
+        return self.reserve([everything])
+
+    def _change(self, **changes: Any) -> None:
+        self.assume(intern(self.state.facts._replace(**changes)))
+
+    def _transfer(self, goal: Layout | Block) -> None:
+        world, state, started = worlds.current(), self.state, time.perf_counter()
+        if world.size == 1:
+            return
+        _plan(state, goal, world.rank, world.size).run(world, [self])
+        moved = isinstance(goal, Layout)
+        world.counts.reorganizations += moved
+        if trace.recordings:
+            wait = time.perf_counter() - started
+            traffic = trace.traffic(world, lambda rank: _plan(state, goal, rank, world.size))
+            trace.emit(
+                trace.Transfer("reorganize" if moved else "gather", traffic, moved, start=started, wait=wait)
+            )
+
+    def __repr__(self) -> str:
+        where = "replicated" if self.replicated else f"({self.layout})" if self.defined else "undefined"
+        return f"<Buffer {self.dtype}{list(self.shape)} {where}>"
+
+
+@lru_cache(maxsize=1024)
+def initial_state(
+    shape: tuple[int, ...], dtype: DTypeLike, replicated: bool = False, scratch: bool = False
+) -> State:
+    shape = tuple(map(operator.index, shape))
+    if min(shape, default=0) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    return intern(Facts(shape, np.dtype(dtype), defined=replicated, replicated=replicated, scratch=scratch))
+
+
+@lru_cache(maxsize=1024)
+def _settled(state: State, stays_replicated: bool) -> State:
+    replicated = state.facts.replicated and stays_replicated
+    return intern(state.facts._replace(pinned=False, copies=(), replicated=replicated))
+
+
+@lru_cache(maxsize=128)
+def _plan(state: State, goal: Layout | Block, rank: int, size: int) -> exchange.Exchange:
+    facts = state.facts
+    if isinstance(goal, Layout):
+        demand = exchange.move(0, facts, goal, boxes.whole(facts.shape))
+        return exchange.satisfy([demand], rank, size, [facts.dtype])
+    return exchange.gather([(0, facts, [goal])], rank, size, [facts.dtype])
+
+
+def _stand_in(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Ones that take no memory, for dry runs."""
+    return np.ndarray(shape, dtype, np.ones(1, dtype), 0, (0,) * len(shape))
+
+
+def settle_all() -> None:
+    """End the call for every buffer that has something to forget."""
+    while transient:
+        if (buffer := transient.popitem()[1]()) is not None:
+            buffer.settle()

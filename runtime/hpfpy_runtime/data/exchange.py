@@ -1,0 +1,314 @@
+"""The one way that array elements travel: lists of boxes between ranks, one message per peer.
+
+Both ends work out the same lists from what all ranks know, so nothing is negotiated. Arrays are
+named by slot: their position in the list that an exchange is run on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime.data import boxes, memory
+from hpfpy_runtime.data.boxes import Box
+from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.job.world import World
+
+if TYPE_CHECKING:
+    from hpfpy_runtime.data.buffer import Buffer
+
+MESSAGE_BYTES = 64 << 20
+"""More than this goes in several messages, which keeps MPI's counts small and staging bounded."""
+
+BATCH_BYTES = 128 << 20
+"""About this much is in flight at a time."""
+
+TAG = 7
+
+Parcels: TypeAlias = dict[int, list[tuple[int, Box]]]
+"""For each peer, the slots and non-empty boxes that travel, in order."""
+
+
+class Piece:
+    """One box of one array, at `offset` bytes into a message."""
+
+    __slots__ = ("box", "dtype", "index", "offset", "origin", "shape", "slot")
+
+    def __init__(self, slot: int, box: Box, dtype: np.dtype[Any], offset: int) -> None:
+        self.slot, self.box, self.dtype, self.offset = slot, box, dtype, offset
+        self.shape = boxes.shape_of(box)
+        self.origin: tuple[int, ...] | None = None
+        self.index: tuple[Any, ...] = ()
+
+    def locate(self, buffers: Sequence[Buffer]) -> NDArray[Any]:
+        """The storage that `index` subscripts."""
+        storage = buffers[self.slot].storage
+        assert storage is not None
+        if storage.origin != self.origin:
+            self.origin, self.index = storage.origin, boxes.index(self.box, storage.origin)
+        return storage.array
+
+    def within(self, packed: NDArray[np.uint8]) -> NDArray[Any]:
+        return np.ndarray(self.shape, self.dtype, packed, self.offset)
+
+
+class Message(NamedTuple):
+    peer: int
+    pieces: list[Piece]
+    length: int
+
+    def in_place(self, buffers: Sequence[Buffer]) -> NDArray[Any] | None:
+        """The stretch of storage that is this message, if there is one."""
+        piece = self.pieces[0]
+        if len(self.pieces) == 1 and all(isinstance(axis, range) for axis in piece.box):
+            view = piece.locate(buffers)[piece.index]
+            if view.flags.c_contiguous:
+                return view.reshape(-1).view(np.uint8)
+        return None
+
+    def pack(self, buffers: Sequence[Buffer]) -> NDArray[np.uint8]:
+        packed = memory.staging(self.length)
+        for piece in self.pieces:
+            piece.within(packed)[...] = piece.locate(buffers)[piece.index]
+        return packed
+
+    def unpack(self, buffers: Sequence[Buffer], packed: NDArray[np.uint8], combine: np.ufunc | None) -> None:
+        for piece in self.pieces:
+            array, values = piece.locate(buffers), piece.within(packed)
+            array[piece.index] = values if combine is None else combine(array[piece.index], values)
+
+
+def _messages(peer: int, parcel: list[tuple[int, Box]], dtypes: Sequence[np.dtype[Any]]) -> list[Message]:
+    messages: list[Message] = []
+    pieces: list[Piece] = []
+    length = 0
+    # Wide elements go first, so that every piece is aligned without padding.
+    for slot, box in sorted(parcel, key=lambda item: -dtypes[item[0]].itemsize):
+        dtype = dtypes[slot]
+        for slab in boxes.slabs(box, max(MESSAGE_BYTES // dtype.itemsize, 1)):
+            more = boxes.volume(slab) * dtype.itemsize
+            if pieces and length + more > MESSAGE_BYTES:
+                messages.append(Message(peer, pieces, length))
+                pieces, length = [], 0
+            pieces.append(Piece(slot, slab, dtype, length))
+            length += more
+    return [*messages, Message(peer, pieces, length)] if pieces else messages
+
+
+class Exchange:
+    """One rank's part in a transfer. It holds no arrays and no MPI objects, so it can be cached."""
+
+    def __init__(
+        self, rank: int, size: int, dtypes: Sequence[np.dtype[Any]], sends: Parcels, receives: Parcels
+    ) -> None:
+        self.sends = [m for peer, parcel in sends.items() for m in _messages(peer, parcel, dtypes)]
+        self.receives = [m for peer, parcel in receives.items() for m in _messages(peer, parcel, dtypes)]
+        self.bytes = sum(message.length for message in self.sends)
+        self.batches = _batches(rank, size, self.sends, self.receives)
+        self.read, self.written = _by_slot(sends), _by_slot(receives)
+        self._requests = object(), object()
+
+    def __bool__(self) -> bool:
+        return bool(self.batches)
+
+    def run(
+        self,
+        world: World,
+        buffers: Sequence[Buffer],
+        meanwhile: Callable[[], None] | None = None,
+        into: Sequence[Buffer] | None = None,
+        combine: np.ufunc | None = None,
+    ) -> None:
+        """Move the elements and count them. Collective over the ranks that send or receive.
+
+        `meanwhile` is called while messages travel; it must leave alone what is received, and not
+        write what is sent. What arrives goes `into` other buffers if given, and is stored or else
+        folded in with `combine`, in an order that depends only on the rank and the sizes.
+        """
+        into = into or buffers
+        if self._prepare(world, buffers, into):
+            for sends, receives in self.batches:
+                requests, unpacked, kept = [], [], []
+                for message in receives:
+                    target = None if combine else message.in_place(into)
+                    if target is None:
+                        target = memory.staging(message.length)
+                        unpacked.append((message, target))
+                    requests.append(world.comm.Irecv(target, message.peer, TAG))
+                for message in sends:
+                    source = message.in_place(buffers)
+                    kept.append(message.pack(buffers) if source is None else source)
+                    requests.append(world.comm.Isend(kept[-1], message.peer, TAG))
+                if meanwhile is not None:
+                    meanwhile()
+                    meanwhile = None
+                type(requests[0]).Waitall(requests)
+                for message, packed in unpacked:
+                    message.unpack(into, packed, combine)
+        if meanwhile is not None:
+            meanwhile()
+
+    def _prepare(self, world: World, buffers: Sequence[Buffer], into: Sequence[Buffer]) -> bool:
+        """Count the traffic and make room for it. False in a dry run."""
+        world.counts.messages += len(self.sends)
+        world.counts.bytes += self.bytes
+        if world.comm is None:
+            return False
+        for slot, wanted in self.read.items():
+            buffers[slot].reserve(wanted, request=self._requests[0])
+        for slot, wanted in self.written.items():
+            into[slot].reserve(wanted, request=self._requests[1])
+        return True
+
+
+def _by_slot(parcels: Parcels) -> dict[int, list[Box]]:
+    found: dict[int, list[Box]] = {}
+    for parcel in parcels.values():
+        for slot, box in parcel:
+            found.setdefault(slot, []).append(box)
+    # Pieces from many peers are the parts of one block, which is quicker to reserve.
+    return {slot: [boxes.hull(many)] if len(many) > 16 else many for slot, many in found.items()}
+
+
+def _batches(
+    rank: int, size: int, sends: list[Message], receives: list[Message]
+) -> list[tuple[list[Message], list[Message]]]:
+    """Group messages into batches that are each posted and waited for.
+
+    Sender and receiver give a message the same turn: how far it goes round the ring of ranks, then
+    its number. Batches are stretches of turns, so the earliest unfinished message is always posted
+    at both ends, wherever each rank ends its batches.
+    """
+    turns: dict[tuple[int, int], tuple[list[Message], list[Message]]] = {}
+    for side, (messages, sign) in enumerate(((sends, 1), (receives, -1))):
+        numbers: dict[int, int] = {}
+        for message in messages:
+            numbers[message.peer] = number = numbers.get(message.peer, 0) + 1
+            turns.setdefault((sign * (message.peer - rank) % size, number), ([], []))[side].append(message)
+    batches: list[tuple[list[Message], list[Message]]] = []
+    load = math.inf
+    for _, (outgoing, incoming) in sorted(turns.items()):
+        if load >= BATCH_BYTES:
+            batches.append(([], []))
+            load = 0
+        batches[-1][0].extend(outgoing)
+        batches[-1][1].extend(incoming)
+        load += sum(message.length for message in outgoing + incoming)
+    return batches
+
+
+class Collective(Exchange):
+    """An exchange in which each rank sends the same message to all others: a broadcast or an all-gather."""
+
+    def __init__(self, rank: int, size: int, dtypes: Sequence[np.dtype[Any]], parcels: Parcels) -> None:
+        super().__init__(rank, size, dtypes, {}, {peer: parcels[peer] for peer in parcels if peer != rank})
+        self.own = next(iter(_messages(rank, parcels.get(rank, []), dtypes)), None)
+        self.lengths = [0] * size
+        for message in self.receives:
+            self.lengths[message.peer] = message.length
+        if self.own is not None:
+            self.lengths[rank] = self.own.length
+            self.sends = [self.own._replace(peer=peer) for peer in range(size) if peer != rank]
+            self.bytes = self.own.length * (size - 1)
+            self.read = _by_slot({rank: parcels[rank]})
+        self.starts = [0, *np.cumsum(self.lengths).tolist()]
+        self.roots = list(parcels)
+
+    def __bool__(self) -> bool:
+        return bool(self.roots)
+
+    def run(
+        self,
+        world: World,
+        buffers: Sequence[Buffer],
+        meanwhile: Callable[[], None] | None = None,
+        into: Sequence[Buffer] | None = None,
+        combine: np.ufunc | None = None,
+    ) -> None:
+        if meanwhile is not None:
+            meanwhile()
+        if not self._prepare(world, buffers, into or buffers) or not self.roots:
+            return
+        own = np.empty(0, np.uint8) if self.own is None else self.own.pack(buffers)
+        if len(self.roots) == 1:
+            packed = memory.staging(self.starts[-1]) if self.own is None else own
+            world.comm.Bcast(packed, self.roots[0])
+        else:
+            packed = memory.staging(self.starts[-1])
+            world.comm.Allgatherv(own, [packed, (self.lengths, self.starts[:-1])])
+        for message in self.receives:
+            message.unpack(into or buffers, packed[self.starts[message.peer] :], combine)
+
+
+class Demand(NamedTuple):
+    """What the ranks want of one distributed array.
+
+    `wanted(rank)` lists non-empty boxes, which may overlap. `readers(rank)` includes every rank
+    that wants something that `rank` owns.
+    """
+
+    slot: int
+    facts: Facts
+    wanted: Callable[[int], list[Box]]
+    readers: Callable[[int], Iterable[int]]
+
+
+def satisfy(demands: Sequence[Demand], rank: int, size: int, dtypes: Sequence[np.dtype[Any]]) -> Exchange:
+    """The exchange that brings each rank, from the owners, what it wants and does not have."""
+    sends: Parcels = {}
+    receives: Parcels = {}
+    for slot, facts, wanted, readers in demands:
+        if facts.home is None:
+            continue
+        mapping = facts.home.mapping
+        replica = mapping.replica(rank)
+        for box in facts.missing(rank, wanted(rank)):
+            for owner in mapping.holders(box, replica):
+                if (piece := mapping.share(owner, box)) is not None:
+                    receives.setdefault(owner, []).append((slot, piece))
+        owned = facts.home.owned(rank)
+        for reader in readers(rank) if boxes.volume(owned) else ():
+            if reader != rank and mapping.replica(reader) == replica:
+                for box in facts.missing(reader, wanted(reader)):
+                    if (piece := boxes.intersect(box, owned)) is not None:
+                        sends.setdefault(reader, []).append((slot, piece))
+    return Exchange(rank, size, dtypes, sends, receives)
+
+
+def move(slot: int, facts: Facts, layout: Layout, within: Box) -> Demand:
+    """The demand of the owners under a new layout for their parts of `within`."""
+
+    def wanted(rank: int) -> list[Box]:
+        share = layout.mapping.share(rank, within)
+        return [] if share is None else [share]
+
+    def readers(rank: int) -> list[int]:
+        share = facts.home.mapping.share(rank, within) if facts.home else None
+        return [] if share is None else layout.mapping.holders(share)
+
+    return Demand(slot, facts, wanted, readers)
+
+
+def gather(
+    wanted: Sequence[tuple[int, Facts, list[Box]]], rank: int, size: int, dtypes: Sequence[np.dtype[Any]]
+) -> Exchange:
+    """The exchange that makes the same boxes of each (slot, facts, boxes) valid on every rank."""
+    parcels: Parcels = {}
+    length = 0
+    for slot, facts, asked in wanted:
+        for box in facts.missing_somewhere(asked):
+            assert facts.home is not None
+            length += boxes.volume(box) * facts.dtype.itemsize
+            for owner in facts.home.mapping.holders(box, replica=0):
+                if (piece := facts.home.mapping.share(owner, box)) is not None:
+                    parcels.setdefault(owner, []).append((slot, piece))
+    if size > 2 and length <= MESSAGE_BYTES:
+        return Collective(rank, size, dtypes, parcels)
+    own = parcels.pop(rank, None)
+    sends = {peer: own for peer in range(size) if peer != rank} if own else {}
+    return Exchange(rank, size, dtypes, sends, parcels)

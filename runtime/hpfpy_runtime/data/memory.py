@@ -1,0 +1,85 @@
+"""Raw memory for arrays: lazily touched mappings, and a small pool that keeps them between uses."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import sys
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
+
+SMALL = 256 << 10
+"""Up to this many bytes, `malloc` serves well and a rank may as well hold a whole array."""
+
+HUGE_PAGE = 2 << 20
+POOL_BLOCKS = 16
+POOL_BYTES = 1 << 30
+POOL_IDLE_BYTES = 64 << 20
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+# Arrays start at different offsets into a page, so that equal subscripts fall in different cache sets.
+_offsets = itertools.cycle([64 * (17 * k % 64) for k in range(64)])
+_pool: list[Pages] = []
+
+
+class Pages:
+    """An anonymous mapping, of which about `resident` bytes have been touched."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.resident = 0
+        self.offset = next(_offsets)
+        try:
+            self.map = mmap.mmap(
+                -1, self.offset + length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+            )
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"cannot allocate {length:,} bytes for an array") from error
+        self._advise("MADV_NOHUGEPAGE", 0, self.offset + length)
+
+    def expect(self, start: int, stop: int, touched: int) -> None:
+        """Note that `touched` of the bytes from `start` to `stop` will be used; most of them earns huge pages."""
+        self.resident = max(self.resident, touched)
+        if 4 * touched >= 3 * (stop - start) and touched >= 2 * HUGE_PAGE:
+            self._advise("MADV_HUGEPAGE", start - start % mmap.PAGESIZE, stop - start)
+
+    def _advise(self, advice: str, start: int, length: int) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            self.map.madvise(getattr(mmap, advice), start, length)
+
+
+def lease(length: int, zeroed: bool = False) -> tuple[NDArray[np.uint8], Pages]:
+    """`length` bytes aligned to a cache line, which go to the pool when the last view of them dies."""
+    pages = None if zeroed else next((block for block in reversed(_pool) if block.length == length), None)
+    if pages is None:
+        trim()  # Idle blocks that fit no request must not add to the peak.
+        pages = Pages(length)
+    else:
+        _pool.remove(pages)
+    raw = np.frombuffer(pages.map, np.uint8, length, pages.offset)
+    weakref.finalize(raw, _give_back, pages).atexit = False
+    return raw, pages
+
+
+def staging(length: int) -> NDArray[np.uint8]:
+    """`length` bytes that are all about to be written."""
+    if length <= SMALL:
+        return np.empty(length, np.uint8)
+    raw, pages = lease(length)
+    if not pages.resident:
+        pages.expect(0, length, length)
+    return raw
+
+
+def trim(limit: int = POOL_IDLE_BYTES) -> None:
+    """Return the oldest pooled blocks to the system until at most `limit` bytes are kept."""
+    while _pool and (len(_pool) > POOL_BLOCKS or sum(block.resident for block in _pool) > limit):
+        del _pool[0]
+
+
+def _give_back(pages: Pages) -> None:
+    _pool.append(pages)
+    trim(POOL_BYTES)

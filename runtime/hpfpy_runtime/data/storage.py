@@ -1,0 +1,125 @@
+"""The part of a global array that a rank has room for, addressed in global coordinates."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime.data import boxes, memory
+from hpfpy_runtime.data.boxes import Block, Box
+
+ADDRESS_SPACE = 1 << 38
+"""The most that one array may take of addresses that it does not use."""
+
+MAX_USED = 24
+MAX_SERVED = 32
+
+
+class Storage:
+    """`array` holds the elements of `block`, of which those in `used` have been asked for.
+
+    `words` are the kernel arguments that describe it (see `driver.h`). It is `complete` if nothing
+    need ever be reserved in it. `served` names requests that it is known to satisfy.
+    """
+
+    __slots__ = ("array", "block", "complete", "origin", "pages", "served", "used", "words")
+
+    def __init__(self, array: NDArray[Any], block: Block, pages: memory.Pages | None = None) -> None:
+        self.array = array
+        self.block = block
+        self.origin = tuple([axis.start for axis in block])
+        self.pages = pages
+        self.complete = False
+        self.used: list[Box] = []
+        self.served: set[object] = set()
+        self.words = self.describe(mask=-1)
+
+    def describe(self, mask: int) -> bytes:
+        array = self.array
+        address = array.ctypes.data
+        if any(self.origin):
+            address -= sum([first * stride for first, stride in zip(self.origin, array.strides, strict=True)])
+        if array.ndim < 2:
+            return struct.pack("Q", address % (1 << 64))
+        strides = [stride // array.itemsize for stride in array.strides[:-1]]
+        return struct.pack(f"Q{array.ndim}q", address % (1 << 64), mask, *strides)
+
+    def view(self, box: Box) -> NDArray[Any]:
+        """The elements of a box inside `block`: a copy if an axis is unevenly spaced."""
+        return self.array[boxes.index(box, self.origin)]
+
+    def use(self, block: Block) -> None:
+        """Note that a non-empty block inside this one is about to be touched."""
+        if any(boxes.contains(other, block) for other in self.used):
+            return
+        boxes.include(self.used, block)
+        if len(self.used) > MAX_USED:
+            self.used = [boxes.hull(self.used)]
+        if self.pages is not None:
+            corners = [
+                sum((axis[end] - first) * stride for axis, first, stride in self._axes(block))
+                for end in (0, -1)
+            ]
+            self.pages.expect(corners[0], corners[1], boxes.volume(block) * self.array.itemsize)
+
+    def _axes(self, block: Block) -> zip[tuple[range, int, int]]:
+        return zip(block, self.origin, self.array.strides, strict=True)
+
+    def serve(self, request: object) -> None:
+        if len(self.served) >= MAX_SERVED:
+            self.served.clear()
+        self.served.add(request)
+
+
+def around(array: NDArray[Any]) -> Storage:
+    """The storage that is all of `array`."""
+    storage = Storage(array, boxes.whole(array.shape))
+    storage.complete = True
+    storage.used = [storage.block]
+    return storage
+
+
+def allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any], wanted: Sequence[Box], zeroed: bool, padded: bool
+) -> Storage:
+    """Room for the non-empty boxes `wanted` of an array of `shape`, and slack that saves growing later.
+
+    Long rows of `padded` storage start on cache lines, and are not a large power of two apart.
+    """
+    if math.prod(shape) * dtype.itemsize <= memory.SMALL:
+        return around(np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype))
+    first, *inner = boxes.hull(wanted)
+    inner = [_widened(axis, min(len(axis) // 16, 32), n) for axis, n in zip(inner, shape[1:], strict=True)]
+    strides = [dtype.itemsize]
+    for axis in reversed(inner):
+        stride = strides[0] * len(axis)
+        strides.insert(0, _padded(stride) if padded and 64 % dtype.itemsize == 0 else stride)
+    # Untouched rows cost only addresses, so storage spans the first axis and never grows along it.
+    rows = _widened(first, ADDRESS_SPACE // 2 // strides[0], shape[0])
+    dense = len(wanted) == 1 and boxes.hull(wanted) == (rows, *inner)
+    try:
+        raw, pages = memory.lease(len(rows) * strides[0], zeroed and not dense)
+    except MemoryError:  # Addresses are rationed, by `ulimit -v` for one.
+        rows = _widened(first, len(first) // 16, shape[0])
+        raw, pages = memory.lease(len(rows) * strides[0], zeroed and not dense)
+    if zeroed and dense and pages.resident:
+        raw.fill(0)
+    block = (rows, *inner)
+    pages.resident = max(pages.resident, 1)
+    return Storage(np.ndarray(boxes.shape_of(block), dtype, raw, 0, strides), block, pages)
+
+
+def _widened(axis: range, slack: int, extent: int) -> range:
+    return range(max(axis.start - slack, 0), min(axis.stop + slack, extent))
+
+
+def _padded(stride: int) -> int:
+    if stride < 1024:
+        return stride
+    stride = -(-stride // 64) * 64
+    return stride if stride % 512 else stride + 64
