@@ -44,10 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.ClickException as error:
         error.show()
         sys.exit(1)
-    except CompileError as error:
+    except (CompileError, ToolchainError) as error:
         sys.exit(error.render().rstrip("\n"))
-    except ToolchainError as error:
-        sys.exit(f"hpfpy: error: {error}")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"hpfpy: error: {place}{error.strerror or error}")

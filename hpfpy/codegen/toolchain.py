@@ -92,6 +92,9 @@ INSTALL_ADVICE = (
 class ToolchainError(Exception):
     """The C compiler is missing or failed. The message says what to do."""
 
+    def render(self) -> str:
+        return f"hpfpy: error: {self}"
+
 
 @dataclass(frozen=True, slots=True)
 class Target:

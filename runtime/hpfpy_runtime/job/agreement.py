@@ -8,6 +8,7 @@ operation therefore learn that it will never come, instead of hanging.
 from __future__ import annotations
 
 import pickle
+import time
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,23 +20,25 @@ if TYPE_CHECKING:
 
 _ABSENT = -(2**62)
 
-
-class RankLeft(RuntimeError):
-    """A collective operation cannot finish, because one of its ranks has left the program."""
+# How long a rank waits for the one that should report a fault and end the job.
+PATIENCE = 10.0
 
 
 class RollCall:
-    """One nonblocking reduction, after which all ranks know whether they gave the same `topic`."""
+    """One nonblocking reduction, after which all ranks know whether they gave the same `topic`.
+
+    A rank may also raise its hand. From a rank that is `leaving` the program, that means it has failed.
+    """
 
     def __init__(self, world: World, topic: bytes, leaving: bool = False, raised: bool = False) -> None:
         from mpi4py import MPI
 
+        self.world = world
         digest = int.from_bytes(blake2b(topic, digest_size=7).digest())
         # Under MAX, a value beside its negation yields both extremes, and a negated rank the lowest one.
-        me = -world.rank
-        self._votes = array(
-            "q", (digest, -digest, me if leaving else _ABSENT, me if raised else _ABSENT, not leaving)
-        )
+        hand = -world.rank if raised else _ABSENT
+        farewell = -world.rank - (0 if raised else world.size) if leaving else _ABSENT
+        self._votes = array("q", (digest, -digest, hand, farewell, not leaving))
         self.request = world.comm.Iallreduce(MPI.IN_PLACE, (self._votes, MPI.INT64_T), MPI.MAX)
 
     @property
@@ -43,14 +46,14 @@ class RollCall:
         return self._votes[0] == -self._votes[1]
 
     @property
-    def first_leaving(self) -> int | None:
-        """The lowest rank that is leaving the program."""
+    def first_raised(self) -> int | None:
+        """The lowest rank that raised its hand."""
         return None if self._votes[2] == _ABSENT else -self._votes[2]
 
     @property
-    def first_raised(self) -> int | None:
-        """The lowest rank that raised its hand."""
-        return None if self._votes[3] == _ABSENT else -self._votes[3]
+    def speaker(self) -> int | None:
+        """Of the ranks that are leaving, the lowest that failed, else the lowest."""
+        return None if self._votes[3] == _ABSENT else -self._votes[3] % self.world.size
 
     @property
     def anyone_staying(self) -> bool:
@@ -61,8 +64,10 @@ def call_roll(world: World, topic: bytes, raised: bool = False) -> RollCall:
     """Wait for all ranks of a World with a communicator. Collective."""
     roll = RollCall(world, topic, raised=raised)
     roll.request.Wait()
-    if roll.first_leaving is not None:
-        raise RankLeft(f"rank {roll.first_leaving} left the program while others still need it")
+    if roll.speaker is not None:
+        # That rank knows why it left, and is about to say so and end the job.
+        time.sleep(PATIENCE)
+        world.comm.Abort(1)
     return roll
 
 
@@ -73,8 +78,16 @@ def same(world: World, topic: bytes) -> bool:
 
 def require_same(world: World, operation: str) -> None:
     """Raise ValueError on every rank unless all describe their `operation` alike. Collective."""
-    if same(world, operation.encode(errors="replace")):
-        return
+    any_rank(world, operation, False)
+
+
+def any_rank(world: World, operation: str, condition: bool) -> bool:
+    """`require_same`, which also tells whether `condition` holds on any rank. Collective."""
+    if world.size == 1 or world.comm is None:
+        return condition
+    roll = call_roll(world, operation.encode(errors="replace"), condition)
+    if roll.unanimous:
+        return roll.first_raised is not None
     operations = world.comm.allgather(operation)
     other = next(rank for rank, theirs in enumerate(operations) if theirs != operations[0])
     raise ValueError(

@@ -1,0 +1,74 @@
+"""What the launcher says about this process, read from the environment before MPI starts."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    launcher: str
+    rank: int
+    size: int
+    ranks_on_node: int | None
+
+
+OPEN_MPI = "Open MPI's mpiexec"
+MPICH = "an MPICH-style launcher"
+SLURM = "Slurm's srun"
+
+# The variables for rank, size and ranks on this node. Slurm is last: an mpiexec may run inside its step.
+_LAUNCHERS = (
+    (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    (MPICH, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
+
+
+def detect() -> Launch | None:
+    """How this process was started, or None if not by a launcher."""
+    for launcher, *names in _LAUNCHERS:
+        rank, size, local = (_number(name) for name in names)
+        # The shell of `srun --pty` has a step's variables, but what is typed into it runs alone.
+        interactive = launcher == SLURM and "SLURM_PTY_PORT" in os.environ
+        if rank is not None and size is not None and not interactive:
+            return Launch(launcher, rank, size, local or _number("SLURM_STEP_TASKS_PER_NODE"))
+    return None
+
+
+def waiting_job() -> Launch | None:
+    """The job whose other ranks would wait for this very process in MPI_Init, unknown to their launcher.
+
+    The subprocesses of a rank inherit its variables, so they are told apart by their ancestors.
+    """
+    job = detect()
+    if job is None or job.size == 1 or not ("PMI_FD" in os.environ or "PMI_PORT" in os.environ):
+        return None
+    try:
+        ancestor = Path(f"/proc/{os.getppid()}")
+        while b"\0PMI_RANK=" in b"\0" + (ancestor / "environ").read_bytes():
+            if "python" in (ancestor / "exe").readlink().name:
+                return None
+            ancestor = ancestor.with_name((ancestor / "stat").read_text().rpartition(")")[2].split()[1])
+    except OSError:
+        return None
+    return job
+
+
+def _number(name: str) -> int | None:
+    # Slurm writes lists such as "16(x3),8", largest first.
+    text = os.environ.get(name, "").partition("(")[0].partition(",")[0]
+    return int(text) if text.isdecimal() else None
+
+
+def cores(process: int = 0) -> int:
+    """How many CPUs a process (0: this one) may run on."""
+    try:
+        return len(os.sched_getaffinity(process))
+    except (AttributeError, OSError):
+        return os.cpu_count() or 1
+
+
+def node_cores() -> int:
+    """How many CPUs the ranks of this node share. A rank may be bound to one; its launcher is not."""
+    return max(cores(), cores(os.getppid()))

@@ -1,0 +1,74 @@
+"""`hpfpy run`, `hpfpy doctor`, and how the command reports mistakes."""
+
+import ast
+import os
+
+import pytest
+
+from hpfpy.cli.run import imported_sources
+
+UNACTIVATED = {"PATH": os.defpath}
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_program_sees_what_python_would_show_it(cli, tmp_path, ranks):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "random.py").write_text("raise SystemExit('the working directory is on sys.path')")
+    (tmp_path / "app" / "driver.py").write_text(
+        "import os, random, sys, hpfpy_runtime as rt\n"
+        "print((__name__, sys.argv, sys.path[0], rt.size(), os.getenv('HPFPY_VERIFY')))\n"
+        "print('note', file=sys.stderr)\n"
+    )
+    arguments = ["app/driver.py", "-n", "7", "--help", "a b"]
+    result = cli(
+        "run", "-n", ranks, "--verify", *arguments, cwd=tmp_path, env=UNACTIVATED | {"PYTHONSAFEPATH": 1}
+    )
+    assert ast.literal_eval(result.stdout) == ("__main__", arguments, str(tmp_path / "app"), ranks, "1")
+    assert result.stderr == "note\n"
+
+
+def test_imported_sources_are_found_through_helpers_and_packages(tmp_path):
+    files = {
+        "driver.py": "import os, helper\ndef later():\n    from models.sea import step",
+        "helper.py": "import heat as h, driver",
+        "heat.hpy": "from flux import f",
+        "heat.py": "",
+        "flux.hpy": "def (",
+        "models/sea.hpy": "from . import ice",
+        "models/ice.hpy": "",
+        "unused.hpy": "",
+    }
+    (tmp_path / "models").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    found = {str(path.relative_to(tmp_path)) for path in imported_sources(tmp_path / "driver.py")}
+    assert found == {"heat.hpy", "flux.hpy", "models/sea.hpy", "models/ice.hpy"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "text"),
+    [
+        (["run", "missing.hpy"], {}, "'missing.hpy' does not exist"),
+        (["run", "-n", "0", __file__], {}, "-n"),
+        (["run", "-n", "2", __file__], {"HPFPY_MPIEXEC": "no-such-launcher"}, "HPFPY_MPIEXEC"),
+        (["run", "-n", "2", __file__], {"MPI4PY_LIBMPI": "/no/such/libmpi.so"}, "pip install mpich"),
+        (["run", __file__], {"PMI_RANK": 0, "PMI_SIZE": 2}, "starts the ranks itself"),
+        (["rn"], {}, "No such command"),
+    ],
+)
+def test_mistake_exits_1_without_a_traceback(cli, arguments, env, text):
+    result = cli(*arguments, env=env, check=False)
+    assert result.returncode == 1
+    assert text in result.stderr and "Traceback" not in result.stderr
+
+
+def test_doctor_is_content(cli):
+    report = cli("doctor", env=UNACTIVATED).stdout
+    assert "MPICH" in report and "mpiexec" in report and "FAIL" not in report
+
+
+def test_doctor_names_what_is_broken(cli):
+    result = cli("doctor", env={"CC": "no-such-compiler", "HPFPY_MPIEXEC": "true"}, check=False)
+    assert result.returncode == 1
+    assert "not working: trial job, C compiler" in result.stderr
+    assert "install" in result.stdout

@@ -1,0 +1,87 @@
+"""Finding the C compiler, and what its flags promise."""
+
+import ctypes
+import os
+import platform
+import shutil
+
+import numpy as np
+import pytest
+
+from hpfpy.codegen import toolchain
+from hpfpy_runtime.job import library
+
+x86_linux = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Linux on x86-64"
+)
+
+
+def compiled(folder, text, cpu=None):
+    (folder / "k.c").write_text(text)
+    toolchain.compile_library(folder / "k.c", folder / "k.so", cpu)
+    return library.load(folder / "k.so")
+
+
+def test_arithmetic_is_numpys(tmp_path):
+    kernels = compiled(
+        tmp_path,
+        "void f(double *x) { for (int i = 0; i < 1000; ++i) x[i] = x[i] * x[i] + 0.1; }\n"
+        "int grows(int i) { return i + 1 > i; }\n",
+    )
+    x = np.random.default_rng(0).random(1000)
+    expected = x * x + 0.1
+    kernels.f(ctypes.c_void_p(x.ctypes.data))
+    np.testing.assert_array_equal(x, expected)
+    assert not kernels.grows(2**31 - 1)
+
+
+def test_failed_compilation_leaves_the_old_library(tmp_path):
+    compiled(tmp_path, "int f(void) { return 1; }")
+    before = (tmp_path / "k.so").read_bytes()
+    with pytest.raises(toolchain.ToolchainError, match="undeclared"):
+        compiled(tmp_path, "int f(void) { return nothing; }")
+    assert (tmp_path / "k.so").read_bytes() == before
+    assert sorted(os.listdir(tmp_path)) == ["k.c", "k.so"]
+
+
+def test_missing_compiler_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HPFPY_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(toolchain.ToolchainError, match="no C compiler found.*install gcc"):
+        toolchain.identity()
+
+
+@pytest.mark.parametrize("cc", ["no-such-compiler", "false"])
+def test_node_without_a_compiler_derives_the_same_keys(tmp_path, monkeypatch, cc):
+    expected = toolchain.identity(), toolchain.vector_math(), toolchain.cpu_features()
+    monkeypatch.setenv("CC", cc)
+    assert (toolchain.identity(), toolchain.vector_math(), toolchain.cpu_features()) == expected
+    with pytest.raises(toolchain.ToolchainError, match="install"):
+        compiled(tmp_path, "int f;")
+
+
+def test_probe_is_read_back_from_disk(tmp_path, monkeypatch):
+    expected = toolchain.target()
+    monkeypatch.setenv("HPFPY_CACHE", str(shutil.copytree(os.environ["HPFPY_CACHE"], tmp_path / "copy")))
+    monkeypatch.setattr(toolchain, "_probe", None)
+    assert toolchain.target() == expected
+
+
+def test_unknown_cpu_is_named():
+    with pytest.raises(toolchain.ToolchainError, match="cannot build for the CPU 'abacus'"):
+        toolchain.identity("abacus")
+
+
+@x86_linux
+def test_features_follow_the_chosen_cpu(monkeypatch):
+    assert library.missing_features(toolchain.cpu_features()) == ()
+    haswell = toolchain.cpu_features("haswell")
+    assert "avx2" in haswell and "avx512f" not in haswell
+    monkeypatch.setattr(library, "host_features", lambda: frozenset(haswell) - {"avx2"})
+    assert library.missing_features(haswell) == ("avx2",)
+
+
+def test_unloadable_library_says_what_to_do(tmp_path):
+    with pytest.raises(ImportError, match="hpfpy build"):
+        library.load(tmp_path / "gone.so")
