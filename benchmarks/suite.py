@@ -117,8 +117,7 @@ _ALL = (
     _kernel(
         "particle_in_cell", "particles", 1, (101, 8, 3), (10**6, 256, 5), (4 * 10**6, 512, 8), tolerance=1e-8
     ),
-    # A last bit of a complex product can change the escape time of a point on the edge of the set.
-    _kernel("mandelbrot", "compute", 2, (13, 12), (600, 60), (1200, 80), tolerance=0.01),
+    _kernel("mandelbrot", "compute", 2, (13, 12), (600, 60), (1200, 80), tolerance=1e-9),
     _kernel("polynomial_map", "compute", 1, (37, 2), (100_000, 100), (200_000, 200), tolerance=SUMS),
     _kernel(
         "csr_matvec",
@@ -146,22 +145,10 @@ _ALL = (
 KERNELS = {kernel.name: kernel for kernel in _ALL}
 
 #: What the quick preset runs unless kernels are named: one or two of each group.
-QUICK = [
-    "jacobi2d",
-    "heat3d",
-    "elementwise",
-    "softmax",
-    "adi",
-    "matmul_chain",
-    "lu",
-    "gauss_seidel",
-    "nbody",
-    "mandelbrot",
-    "csr_matvec",
-    "edge_flux",
-    "gray_scott",
-    "multigrid",
-]
+QUICK = (
+    *("jacobi2d", "heat3d", "elementwise", "softmax", "adi", "matmul_chain", "lu", "gauss_seidel"),
+    *("nbody", "mandelbrot", "csr_matvec", "edge_flux", "gray_scott", "multigrid"),
+)
 
 
 def select(names: tuple[str, ...], preset: str) -> list[Kernel]:

@@ -13,6 +13,8 @@ from hpfpy.diagnostics import CompileError
 # Each is "module:attribute" of a Click command, imported only when it is needed.
 COMMANDS = {
     "run": "hpfpy.cli.run:run",
+    "calibrate": "hpfpy.cli.calibrate:calibrate",
+    "bench": "hpfpy.cli.bench:bench",
     "doctor": "hpfpy.cli.doctor:doctor",
 }
 

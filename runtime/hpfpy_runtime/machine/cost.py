@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,6 +15,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from hpfpy_runtime.job import startup
 from hpfpy_runtime.machine import profile as profiles
 from hpfpy_runtime.machine.profile import Accelerator, Network, Node, Processor, Profile, ProfileError
 
@@ -307,9 +307,8 @@ def current(size: int) -> Machine:
     Raises `ProfileError` if the profile is wrong or does not fit the job. The ranks of a
     sub-communicator are taken to be alike, since the profile does not say which ones they are.
     """
-    mpi = sys.modules.get("mpi4py.MPI")
-    running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
-    job = mpi.COMM_WORLD.size if mpi is not None and running else size
+    everyone = startup.running()
+    job = everyone.size if everyone else size
     return _machine(os.environ.get("HPFPY_MACHINE"), size, max(job, size))
 
 

@@ -1,0 +1,99 @@
+/* Two stencils and a transpose in C and MPI, tuned by hand in the usual ways: nonblocking halo
+ * exchange behind the interior, vectorized inner loops, and blocking for the cache in space.
+ *
+ * Rank r owns rows [r * n / P, (r + 1) * n / P), of which there must be at least one. The stencils'
+ * arrays have a ghost row on each side. */
+#include <mpi.h>
+#include <stdint.h>
+
+typedef int64_t index_t;
+
+static index_t least(index_t a, index_t b) { return a < b ? a : b; }
+
+/* Update the local rows [first, last) of a grid whose other extents are all n. */
+typedef void sweep_t(const double *old, double *new, index_t first, index_t last, index_t n, double r);
+
+static void relax(const double *restrict old, double *restrict new, index_t first, index_t last, index_t n,
+                  double r) {
+    (void)r;
+    for (index_t i = first; i < last; ++i)
+        for (index_t p = i * n + 1; p < (i + 1) * n - 1; ++p)
+            new[p] = 0.25 * (old[p - n] + old[p + n] + old[p - 1] + old[p + 1]);
+}
+
+static void conduct(const double *restrict old, double *restrict new, index_t first, index_t last, index_t n,
+                    double r) {
+    const index_t plane = n * n, band = 1 + (128 << 10) / (8 * n); /* Four bands fit in the second cache. */
+    for (index_t j0 = 1; j0 < n - 1; j0 += band)
+        for (index_t i = first; i < last; ++i)
+            for (index_t j = j0; j < least(j0 + band, n - 1); ++j)
+                for (index_t p = i * plane + j * n + 1; p < i * plane + (j + 1) * n - 1; ++p) {
+                    double around =
+                        old[p - plane] + old[p + plane] + old[p - n] + old[p + n] + old[p - 1] + old[p + 1];
+                    new[p] = old[p] + r * (around - 6 * old[p]);
+                }
+}
+
+static void iterate(sweep_t *sweep, double *old, double *new, index_t rows, index_t n, int row, double r,
+                    index_t sweeps) {
+    int rank, size;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    const int up = rank > 0 ? rank - 1 : MPI_PROC_NULL, down = rank < size - 1 ? rank + 1 : MPI_PROC_NULL;
+    const index_t first = rank > 0 ? 1 : 2, last = rank < size - 1 ? rows + 1 : rows;
+
+    for (index_t s = 0; s < sweeps; ++s) {
+        MPI_Request requests[4];
+        MPI_Status statuses[4];
+        MPI_Irecv(old, row, MPI_DOUBLE, up, 0, MPI_COMM_WORLD, &requests[0]);
+        MPI_Irecv(old + (rows + 1) * row, row, MPI_DOUBLE, down, 0, MPI_COMM_WORLD, &requests[1]);
+        MPI_Isend(old + row, row, MPI_DOUBLE, up, 0, MPI_COMM_WORLD, &requests[2]);
+        MPI_Isend(old + rows * row, row, MPI_DOUBLE, down, 0, MPI_COMM_WORLD, &requests[3]);
+        sweep(old, new, 2, rows, n, r);
+        MPI_Waitall(4, requests, statuses);
+        sweep(old, new, first, least(2, last), n, r);
+        if (rows > 1) sweep(old, new, rows, last, n, r);
+        double *swap = old;
+        old = new;
+        new = swap;
+    }
+}
+
+void jacobi2d(double *a, double *b, index_t rows, index_t n, index_t steps) {
+    iterate(relax, a, b, rows, n, (int)n, 0, 2 * steps);
+}
+
+void heat3d(double *a, double *b, index_t rows, index_t n, double r, index_t steps) {
+    iterate(conduct, a, b, rows, n, (int)(n * n), r, 2 * steps);
+}
+
+/* to[j][i] = from[i][j] for i < rows and j < columns, in tiles. */
+static void flip(const double *restrict from, index_t from_stride, double *restrict to, index_t to_stride,
+                 index_t rows, index_t columns) {
+    enum { TALL = 128, WIDE = 32 };
+    for (index_t i0 = 0; i0 < rows; i0 += TALL)
+        for (index_t j0 = 0; j0 < columns; j0 += WIDE)
+            for (index_t j = j0; j < least(j0 + WIDE, columns); ++j)
+                for (index_t i = i0; i < least(i0 + TALL, rows); ++i)
+                    to[j * to_stride + i] = from[i * from_stride + j];
+}
+
+/* Each of the two buffers holds one rank's block for one peer. */
+void transpose(const double *a, double *out, double *outgoing, double *incoming, index_t n) {
+    int rank, size;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    const index_t mine = rank * n / size, rows = (rank + 1) * n / size - mine;
+
+    flip(a + mine, n, out + mine, n, rows, rows);
+    for (int step = 1; step < size; ++step) {
+        const int to = (rank + step) % size, from = (rank - step + size) % size;
+        const index_t sent = to * n / size, width = (to + 1) * n / size - sent;
+        const index_t received = from * n / size, height = (from + 1) * n / size - received;
+        for (index_t i = 0; i < rows; ++i)
+            for (index_t j = 0; j < width; ++j) outgoing[i * width + j] = a[i * n + sent + j];
+        MPI_Sendrecv(outgoing, (int)(rows * width), MPI_DOUBLE, to, 0, incoming, (int)(height * rows), MPI_DOUBLE,
+                     from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        flip(incoming, rows, out + received, n, height, rows);
+    }
+}

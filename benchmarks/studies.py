@@ -1,0 +1,91 @@
+"""Figures other than the time of a kernel. A study starts experiments (experiments.py) and tabulates them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hpfpy.benchmarks.harness import Options
+from hpfpy.benchmarks.session import Row, Session
+
+
+def _effort(options: Options) -> float:
+    """The share of a study's full sizes and repetitions that the preset asks for."""
+    return {"tiny": 0.002, "quick": 0.3, "full": 1.0}[options.preset]
+
+
+def _several(options: Options) -> int:
+    return max(*options.ranks, 2)
+
+
+def bandwidth(session: Session, options: Options) -> list[Row]:
+    """Memory bandwidth of all ranks together, in a triad"""
+    runs = (
+        session.run("experiments.bandwidth", _effort(options), ranks=p) for p in sorted({1, *options.ranks})
+    )
+    return [row for rows in runs for row in rows]
+
+
+def overhead(session: Session, options: Options) -> list[Row]:
+    """Time of a call on DistArrays from tiny to large, on one rank and on several"""
+    ranks = _several(options)
+    one, many = (
+        session.run("experiments.calls", _effort(options), session.directory, ranks=p) for p in (1, ranks)
+    )
+    return [row for row in one + many if "error" in row] or [
+        {
+            "kernel": a["kernel"],
+            "size": a["size"],
+            "µs on 1": a["µs"],
+            f"µs on {ranks}": b["µs"],
+            "ratio": b["µs"] / a["µs"],
+        }
+        for a, b in zip(one, many, strict=True)
+    ]
+
+
+def memory(session: Session, options: Options) -> list[Row]:
+    """Peak memory of a stencil on 4 ranks, above the idle process, against a rank's share"""
+    totals = (1.5e9 * _effort(options), 1.5e8 * _effort(options))
+    return [
+        row
+        for total in totals
+        for row in session.run("experiments.memory", total, session.directory, ranks=4)
+    ]
+
+
+def plans(session: Session, options: Options) -> list[Row]:
+    """Time for one rank to plan a halo exchange, among simulated ranks"""
+    return session.run("experiments.plans", _effort(options))
+
+
+def scheduler(session: Session, options: Options) -> list[Row]:
+    """Time to schedule random task graphs on 8 processors"""
+    return session.run("experiments.scheduler", _effort(options))
+
+
+def clock(session: Session, options: Options) -> list[Row]:
+    """Spread of the instants at which the ranks of one node leave, in µs"""
+    return session.run("experiments.skew", _effort(options), ranks=_several(options))
+
+
+def patterns(session: Session, options: Options) -> list[Row]:
+    """Synchronized patterns beside Sendrecv, Alltoall and Bcast, the synchronization counted"""
+    return session.run("experiments.patterns", _effort(options), ranks=_several(options))
+
+
+def balance(session: Session, options: Options) -> list[Row]:
+    """A compute-bound kernel on 2 ranks, one of which shares its core with a busy loop"""
+    profile = session.directory / "shared-core.json"
+    rows = session.run("experiments.calibrate_disturbed", _effort(options), profile, ranks=2)
+    for split, path in ("equal", ""), ("calibrated", str(profile)):
+        arguments = (split, options.preset, session.directory)
+        rows += session.run("experiments.time_disturbed", *arguments, ranks=2, env={"HPFPY_MACHINE": path})
+    if not any("error" in row for row in rows):
+        rows[1]["speed-up"] = rows[0]["ms"] / rows[1]["ms"]
+    return rows
+
+
+STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
+    study.__name__: study
+    for study in (bandwidth, overhead, memory, plans, scheduler, clock, patterns, balance)
+}
