@@ -62,7 +62,7 @@ def shallow_water(n: int, steps: int) -> Arguments:
 
 def cavity_flow(n: int, steps: int) -> Arguments:
     h = 1 / (n - 1)
-    return 0.01 * _random(0, n, n), 0.01 * _random(1, n, n), np.zeros((n, n)), 0.1, h, h * h, steps, 0.05
+    return 0.01 * _random(0, n, n), 0.01 * _random(1, n, n), np.zeros((n, n)), 0.1, h, h * h, steps, 0.005
 
 
 def horizontal_diffusion(n: int, levels: int) -> Arguments:

@@ -6,11 +6,11 @@ A measurement is a generator of rows. `Session.run` starts this module as a scri
 from __future__ import annotations
 
 import importlib
-import itertools
 import json
 import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,6 @@ class Session:
 
     def __init__(self, directory: Path, timeout: float, command: Sequence[str] = ()) -> None:
         self.directory, self.timeout, self.command = directory, timeout, command
-        self._numbers = itertools.count()
 
     def run(
         self,
@@ -44,7 +43,7 @@ class Session:
 
         If it fails or runs out of time, the last row is {"error": reason, "log": its output}.
         """
-        job = self.directory / f"job{next(self._numbers)}.pickle"
+        job = Path(tempfile.mkdtemp(prefix="job-", dir=self.directory)) / "call.pickle"
         job.write_bytes(pickle.dumps((function, arguments)))
         # A cache of our own keeps compile times honest.
         settings = {
