@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from hpfpy.benchmarks import measure
 from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 from hpfpy.codegen import toolchain
+from hpfpy_runtime.data import exchange, layout
+from hpfpy_runtime.data.boxes import Box
+from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.job import startup, world
 from hpfpy_runtime.machine import clock, cost, profile
 
@@ -80,7 +84,21 @@ def memory(total: float, directory: Path) -> Iterator[Row]:
 
 
 def plans(effort: float) -> Iterator[Row]:
-    raise NotImplementedError
+    def plan(side: int) -> exchange.Exchange:
+        """The halo of a nine-point stencil, for a rank in the middle of a square grid."""
+        shape, ranks, dtype = (500 * side, 500 * side), side * side, np.dtype(float)
+        blocks = layout.parse("BLOCK, BLOCK", shape, ranks)
+
+        def wanted(rank: int) -> list[Box]:
+            return [tuple(range(max(a[0] - 1, 0), min(a[-1] + 2, 500 * side)) for a in blocks.owned(rank))]
+
+        facts = Facts(shape, dtype, blocks, defined=True)
+        demand = exchange.Demand(0, facts, wanted, lambda rank: blocks.mapping.holders(wanted(rank)[0]))
+        return exchange.satisfy([demand], (ranks + side) // 2, ranks, [dtype])
+
+    for side in 10, 100, 1000:
+        seconds = min(timeit.repeat(functools.partial(plan, side), number=1, repeat=3 + round(100 * effort)))
+        yield {"ranks": side * side, "messages": len(plan(side).sends), "µs": 1e6 * seconds}
 
 
 def scheduler(effort: float) -> Iterator[Row]:

@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from hpfpy.benchmarks import fingerprint
 from hpfpy.benchmarks.inputs import Arguments
 from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS, Kernel, Size
+from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import agreement, world
 
 _MOST_RUNS = 7
@@ -204,7 +206,24 @@ def _time(case: Case, subject: Subject, size: Size, pristine: Arguments, referen
         len(times) < _MOST_RUNS and max(subject.everyone(time.perf_counter() - start)) + first < case.seconds
     ):
         times.append(subject.run(subject.copy(pristine))[0])
+    if case.implementation == "hpfpy":
+        row["forms"] = _forms(subject, pristine)
     return row | {"time": min(times), "times": times, "verified": ", ".join(verified)}
+
+
+def _forms(subject: Subject, pristine: Arguments) -> list[str]:
+    """How the regions ran, most time first. Recording takes time, so it gets a run of its own."""
+    arguments = subject.copy(pristine)
+    with trace.record() as events:
+        subject.run(arguments)
+    launches = [event for event in events if isinstance(event, trace.Launch)]
+    seconds: dict[str, float] = defaultdict(float)
+    for launch in launches:
+        seconds[launch.form] += launch.compute
+    forms = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    if (depth := max((launch.depth for launch in launches), default=0)) > 1:
+        forms.append(f"halo {depth} deep")
+    return forms
 
 
 @contextlib.contextmanager

@@ -124,7 +124,12 @@ def pattern_times(world: World, pattern: str, size: int, seconds: float) -> tupl
     comm = world.comm
     outgoing, incoming = np.ones((2, world.size if pattern == "exchange" else 1, size), np.uint8)
     right, left = (world.rank + 1) % world.size, (world.rank - 1) % world.size
-    sends, receives = dict(enumerate(outgoing)), dict(enumerate(incoming))
+    sends, receives = ({p: m for p, m in enumerate(side) if p != world.rank} for side in (outgoing, incoming))
+
+    def exchange() -> None:
+        incoming[world.rank] = outgoing[world.rank]
+        patterns.exchange(world, sends, receives)
+
     forms: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "shift": (
             lambda: comm.Sendrecv(outgoing, right, 0, incoming, left),
@@ -132,7 +137,7 @@ def pattern_times(world: World, pattern: str, size: int, seconds: float) -> tupl
         ),
         "exchange": (
             lambda: comm.Alltoall(outgoing, incoming),
-            lambda: patterns.exchange(world, sends, receives),
+            exchange,
         ),
         "broadcast": (lambda: comm.Bcast(outgoing, 0), lambda: patterns.broadcast(world, outgoing, 0)),
     }
