@@ -1,0 +1,301 @@
+"""DistArray: the handle through which a program holds an array that is spread over the ranks."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from numbers import Number
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hpfpy_runtime.data import boxes, layout, parts
+from hpfpy_runtime.data.boxes import Box
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.data.exchange import Exchange, Parcels
+from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.job import agreement, world
+
+_ADVICE = (
+    "pass it to a compiled function, or use d.gather() for the whole array as NumPy, "
+    "d[...] for some of it, or d.local for this rank's part"
+)
+
+
+class Selection(NamedTuple):
+    """A basic index, taken apart: ascending coordinates per axis, then a subscript that arranges them."""
+
+    axes: tuple[range, ...]
+    arrange: tuple[Any, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes))
+
+    def layout_within(self, source: Layout) -> Layout:
+        """The layout that leaves each selected element where `source` has it."""
+        maps = zip(source.mapping.axes, self.axes, strict=True)
+        axes = tuple(axis and axis.through(chosen.step, chosen.start) for axis, chosen in maps)
+        return layout.from_mapping(source.mapping._replace(axes=axes), self.shape, source.size)
+
+    def source_of(self, box: Box) -> Box:
+        """Where a box of the selection lies in the array."""
+        return tuple(
+            chosen[axis.start : axis.stop]
+            if isinstance(axis, range) and chosen.step == 1
+            else chosen.start + chosen.step * boxes.coordinates(axis)
+            for chosen, axis in zip(self.axes, box, strict=True)
+        )
+
+
+def select(key: Any, shape: tuple[int, ...]) -> Selection:
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
+        if not (integer or item is None or item is ... or isinstance(item, slice)):
+            raise IndexError(
+                f"a DistArray takes integers, slices, `...` and None as indices, not {type(item).__name__}: "
+                "index the result of d.gather(), or do it in a compiled function"
+            )
+    np.broadcast_to(False, shape)[items]  # NumPy's own errors for indices that do not fit
+    axes: list[range] = []
+    arrange: list[Any] = []
+    for item in items:
+        if item is None:
+            arrange.append(None)
+        elif item is ...:
+            skipped = len(shape) - sum(other is not None and other is not ... for other in items)
+            axes += map(range, shape[len(axes) : len(axes) + skipped])
+            arrange.append(...)
+        elif isinstance(item, slice):
+            chosen = range(shape[len(axes)])[item]
+            direction = 1 if chosen.step > 0 else -1
+            axes.append(
+                chosen[::direction] if len(chosen) > 1 else range(chosen.start, chosen.start + len(chosen))
+            )
+            arrange.append(slice(None, None, direction))
+        else:
+            position = range(shape[len(axes)])[item]
+            axes.append(range(position, position + 1))
+            arrange.append(0)
+    return Selection((*axes, *map(range, shape[len(axes) :])), tuple(arrange))
+
+
+class DistArray:
+    """An array of which each rank holds a part. Compiled functions take it in place of a NumPy array.
+
+    `rt.distribute`, `rt.zeros`, `rt.fromfunction`, `rt.from_local`, `rt.random` and `rt.load` make one.
+    Methods that say so are collective: every rank must call them, with the same arguments.
+    """
+
+    __slots__ = ("__weakref__", "_compact", "buffer", "world")
+
+    def __init__(self, buffer: Buffer) -> None:
+        """Hand a buffer, with no work queued on it, to the program. All ranks do so alike."""
+        self.buffer = buffer
+        self.world = world.current()
+        self._compact: NDArray[Any] | None = None
+        if buffer.layout is None:
+            buffer.place(parts.layout_for(None, buffer.shape, self.world.size))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.buffer.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the whole array."""
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    @property
+    def layout(self) -> Layout:
+        assert self.buffer.layout is not None
+        return self.buffer.layout
+
+    @property
+    def dist(self) -> str:
+        """The distribution, such as "BLOCK, *". A compiled call may change it."""
+        return str(self.layout)
+
+    @property
+    def local_slices(self) -> tuple[Any, ...]:
+        """The subscript at which `local` lies in the whole array: slices, or index arrays for CYCLIC(k)."""
+        subscripts = parts.index(self._owned)[:-1]
+        return tuple(slice(0, 0) if isinstance(s, slice) and s.start is None else s for s in subscripts)
+
+    @property
+    def local(self) -> NDArray[Any]:
+        """This rank's elements, without halo. It can be written until the next compiled call."""
+        if self._compact is not None:
+            return self._compact
+        values = self.buffer.view(self._owned)
+        if not all(isinstance(subscript, slice) for subscript in self.local_slices):
+            self._compact = values  # no view can skip the gaps between blocks
+        return values
+
+    @local.setter
+    def local(self, values: ArrayLike) -> None:
+        self.local[...] = values
+
+    @property
+    def _owned(self) -> Box:
+        return self.layout.owned(self.world.rank)
+
+    def sync(self) -> None:
+        """Take in what was written through `local`, before compiled code uses the buffer. Collective."""
+        self.commit()
+        self._compact = None
+        if self.buffer.serial:
+            self.buffer.replicate()
+
+    def commit(self) -> Buffer:
+        """The buffer, with the owners' writes in it and no other copy trusted. `local` stays valid."""
+        if self.world is not world.current():
+            raise ValueError(
+                f"this DistArray lives on another communicator ({self.world.size} ranks) than the one in use "
+                f"({world.current().size} ranks): use it under the same rt.use(comm) as made it"
+            )
+        buffer = self.buffer
+        if self._compact is not None:
+            parts.store(buffer, self._owned, self._compact)
+        if buffer.replicated:
+            buffer.replicated = False
+        facts = buffer.state.facts
+        if facts.copies or not facts.defined:
+            buffer.touch()
+        return buffer
+
+    def _begin(self, operation: str) -> Buffer:
+        buffer = self.commit()
+        agreement.require_same(self.world, f"{operation} on {self.dtype}{list(self.shape)} ({self.dist})")
+        parts.reserve(buffer, self._owned)
+        return buffer
+
+    def gather(self, root: int | None = None) -> Any:
+        """A NumPy copy of the whole array: on every rank, or on `root` and None elsewhere. Collective."""
+        if root is None:
+            return self._collect(Selection(boxes.whole(self.shape), ()), "gather()")
+        root, rank, size = operator.index(root), self.world.rank, self.world.size
+        buffer = self._begin(f"gather(root={root})")
+        if not 0 <= root < size:
+            raise ValueError(f"root must be a rank from 0 to {size - 1}, not {root}")
+        with agreement.shared_errors(self.world):
+            result = np.empty(self.shape, self.dtype) if rank == root else None
+
+        mapping, everything = self.layout.mapping, boxes.whole(self.shape)
+        senders = mapping.holders(everything, mapping.replica(root)) if self.size else []
+        shares = {peer: mapping.share(peer, everything) for peer in senders if rank in (peer, root)}
+        parcels: Parcels = {
+            peer: [(0, box)] for peer, box in shares.items() if box is not None and peer != root
+        }
+        if result is None:
+            sends = {root: parcels[rank]} if parcels else {}
+            Exchange(rank, size, [self.dtype], sends, {}).run(self.world, [buffer])
+            return None
+        Exchange(rank, size, [self.dtype], {}, parcels).run(self.world, [Buffer.wrap(result)])
+        for piece in parts.pieces(self._owned):
+            result[parts.index(piece)] = buffer.view(piece)
+        return result
+
+    def __getitem__(self, key: Any) -> Any:
+        """A NumPy copy, on every rank, of a basic index. Only those elements travel. Collective."""
+        selection = select(key, self.shape)
+        return self._collect(selection, f"indexing with {selection.axes}")[selection.arrange]
+
+    def _collect(self, selection: Selection, operation: str) -> NDArray[Any]:
+        buffer = self._begin(operation)
+        result = np.empty(selection.shape, self.dtype)
+        if result.size:
+            where = selection.layout_within(self.layout)
+            for piece in parts.pieces(where.owned(self.world.rank)):
+                result[parts.index(piece)] = buffer.view(selection.source_of(piece))
+            gathered = Buffer.wrap(result)
+            gathered.place(where)
+            gathered.replicated = False
+            gathered.replicate()
+        return result
+
+    def __setitem__(self, key: Any, values: ArrayLike) -> None:
+        """Store values, the same on every rank, at a basic index. Nothing travels. Collective."""
+        selection = select(key, self.shape)
+        buffer = self._begin(f"storing at {selection.axes}")
+        arranged = np.broadcast_to(False, selection.shape)[selection.arrange]
+        spread = np.broadcast_to(np.asarray(values, self.dtype), arranged.shape).reshape(selection.shape)
+        turned = [slice(None) if step == 0 else step for step in selection.arrange if step is not None]
+        spread = spread[tuple(turned)]
+        if spread.size:
+            for piece in parts.pieces(selection.layout_within(self.layout).owned(self.world.rank)):
+                parts.store(buffer, selection.source_of(piece), spread[parts.index(piece)])
+        if self._compact is not None:
+            self._compact[...] = buffer.view(self._owned)
+
+    def copy(self) -> DistArray:
+        """A new DistArray with the same values and layout. Collective."""
+        buffer = self._begin("copy()")
+        twin = parts.owned_buffer(self.layout, self.dtype, self.world.rank)
+        for piece in parts.pieces(self._owned):
+            parts.store(twin, piece, buffer.view(piece))
+        return DistArray(twin)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> DistArray:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        held = ", ".join(_describe(axis) for axis in self._owned)
+        return (
+            f'DistArray(shape={self.shape}, dtype={self.dtype}, dist="{self.dist}"; '
+            f"rank {self.world.rank} of {self.world.size} holds "
+            f"{f'[{held}]' if boxes.volume(self._owned) else 'nothing'})"
+        )
+
+    # Gathering behind the user's back would hang if only one rank asked, or run out of memory if all did.
+
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError(f"a DistArray is spread over the ranks, so NumPy cannot work on it here: {_ADVICE}")
+
+    __array__ = __array_ufunc__ = __bool__ = __float__ = __int__ = __neg__ = __abs__ = __invert__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if isinstance(other, Number | np.ndarray) else self is other
+
+    __hash__ = object.__hash__
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DistArray cannot be pickled: write it with rt.save, or pickle d.gather()")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = f": {_ADVICE}" if not name.startswith("_") and hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"a DistArray has no attribute {name!r}{advice}")
+
+
+def _describe(axis: boxes.Axis) -> str:
+    if isinstance(axis, range):
+        return f"{axis.start}:{axis.stop}"
+    return f"{len(axis)} of {axis[0]}:{axis[-1] + 1}" if len(axis) else "0:0"
