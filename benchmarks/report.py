@@ -18,8 +18,8 @@ from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 
 _HEADINGS = (
-    *("kernel", "implementation", "ranks", "ms", "× NumPy", "× Numba", "interpreted"),
-    *("compile s", "first ms", "sent", "messages", "peak", "form"),
+    *("kernel", "implementation", "ranks", "ms", "× NumPy", "× Numba", "× C", "× SciPy"),
+    *("interpreted", "compile s", "first ms", "sent", "messages", "peak", "form"),
 )
 
 
@@ -100,8 +100,9 @@ def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str]:
     if "extrapolated_from" in row:
         return cells | {"ms": "~" + _text(1e3 * row["time"])}
     measured = [other for other in rows if "extrapolated_from" not in other]
-    for heading, peer in ("× NumPy", "numpy"), ("× Numba", "numba"):
-        if row["implementation"] not in ("numpy", peer) and (ratio := speedup(row, rows, peer)):
+    for heading, peer in ("× NumPy", "numpy"), ("× Numba", "numba"), ("× C", "c-mpi"), ("× SciPy", "scipy"):
+        compared = row["implementation"] == "hpfpy" or peer == "numpy" != row["implementation"]
+        if compared and (ratio := speedup(row, rows, peer)):
             cells[heading] = ("" if speedup(row, measured, peer) else "~") + _text(ratio)
     return cells | {
         "ms": _text(1e3 * row["time"]),

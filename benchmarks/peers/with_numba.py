@@ -284,17 +284,22 @@ def mandelbrot(width: int, height: int, iterations: int) -> Any:
     return escape
 
 
-@parallel
+@njit(parallel=True)  # Rows this short gain nothing from `fastmath`.
+def _sparse_product(data: Any, indices: Any, indptr: Any, x: Any, y: Any) -> None:
+    for i in prange(len(x)):
+        total = 0.0
+        for k in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
+            total += data[k] * x[np.uint64(indices[k])]
+        y[i] = total
+
+
 def csr_matvec(data: Any, indices: Any, indptr: Any, x: Any, steps: int) -> None:
-    y = np.empty_like(x)
+    old, new = x, np.empty_like(x)
     for _ in range(steps):
-        for i in prange(len(x)):
-            total = 0.0
-            for k in range(np.uint64(indptr[i]), np.uint64(indptr[i + 1])):
-                total += data[k] * x[np.uint64(indices[k])]
-            y[i] = total
-        for i in prange(len(x)):
-            x[i] = y[i]
+        _sparse_product(data, indices, indptr, old, new)
+        old, new = new, old
+    if old is not x:
+        x[:] = old
 
 
 @parallel
