@@ -4,6 +4,7 @@ import ast
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,12 @@ def two_hosts():
             result = subprocess.run([ip, *command.split()], capture_output=True, text=True)
             if result.returncode:
                 pytest.skip(f"network namespaces are not permitted here: {result.stderr.strip()}")
+        # The kernel takes up to a second to report the link as running, and UCX ignores it until then.
+        for name in names:
+            for _ in range(100):
+                if "state UP" in subprocess.check_output([ip, "-n", name, "link", "show", "eth0"], text=True):
+                    break
+                time.sleep(0.1)
         yield ip, names
     finally:
         for name in names:

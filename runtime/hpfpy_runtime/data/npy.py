@@ -12,7 +12,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +24,7 @@ from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.data.exchange import Exchange, Parcels
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.npyfile import File, Header
+from hpfpy_runtime.data.storage import Storage
 from hpfpy_runtime.job import agreement, world
 from hpfpy_runtime.job.world import World
 
@@ -77,7 +78,7 @@ def save_buffer(path: PathLike, buffer: Buffer) -> None:
                         file.write(stretch, buffer.view(stretch))
         else:
             for turn in _turns(header, ranks):
-                staged = Buffer(buffer.shape, buffer.dtype)
+                staged = _staging(buffer, turn.get(ranks.rank))
                 _shuffle(ranks, where, turn, buffer, staged, to_file=True)
                 with agreement.shared_errors(ranks):
                     if ranks.rank in turn:
@@ -110,7 +111,7 @@ def load_buffer(path: PathLike, dist: str | None = None, guess_suffix: bool = Fa
                     parts.store(buffer, stretch, file.read(stretch))
         else:
             for turn in _turns(header, ranks):
-                staged = Buffer(buffer.shape, buffer.dtype)
+                staged = _staging(buffer, turn.get(ranks.rank))
                 with agreement.shared_errors(ranks):
                     if ranks.rank in turn:
                         parts.store(staged, turn[ranks.rank], file.read(turn[ranks.rank]))
@@ -140,6 +141,14 @@ def _turns(header: Header, ranks: World) -> Iterator[dict[int, Box]]:
         yield dict(enumerate(stretches[first::rounds]))
 
 
+def _staging(like: Buffer, stretch: Box | None) -> Buffer:
+    """A buffer with room for exactly one stretch. Ordinary storage would keep every page it ever used."""
+    staged = Buffer(like.shape, like.dtype)
+    if stretch is not None:
+        staged.storage = Storage(np.empty(boxes.shape_of(stretch), like.dtype), boxes.hull([stretch]))
+    return staged
+
+
 def _shuffle(
     ranks: World, where: Layout, turn: dict[int, Box], source: Buffer, target: Buffer, to_file: bool
 ) -> None:
@@ -152,7 +161,6 @@ def _shuffle(
         shares = {clerk: mapping.share(me, stretch) for clerk, stretch in turn.items()}
         as_owner = {clerk: [(0, box)] for clerk, box in shares.items() if box is not None}
     if me in turn:
-        (target if to_file else source).reserve([turn[me]])
         shares = {
             owner: mapping.share(owner, turn[me])
             for owner in mapping.holders(turn[me], 0 if to_file else None)
@@ -228,7 +236,7 @@ def _discard(path: str) -> None:
 
 
 @contextlib.contextmanager
-def _named(name: str) -> Iterator[Any]:
+def _named(name: str) -> Iterator[None]:
     """Have an OSError name the user's file rather than the temporary one."""
     try:
         yield
