@@ -19,6 +19,8 @@ else:
     exec(others)
 """
 START = "rt.rank();"
+OWN = "from mpi4py import MPI;"
+OWN_HOOK = "sys.excepthook = sys.__excepthook__;"
 BOOM = "raise ValueError('bo' + 'om')"
 CALL = "rt.should_stop()"
 BARRIER = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
@@ -41,6 +43,8 @@ FAULTS = {
     "clean exit, others in a call": ("1", START + "sys.exit()", CALL, 1, LEFT),
     "clean exit before MPI starts": ("1", "sys.exit()", CALL, 1, LEFT),
     "raised SystemExit": ("1", START + "raise SystemExit(1)", CALL, 1, LEFT),
+    "raised SystemExit before the first call": ("1", OWN + "raise SystemExit(1)", OWN + CALL, 1, LEFT),
+    "exception, the program's own hook": ("1", START + OWN_HOOK + BOOM, START + SLEEP, 1, "ValueError: boom"),
     "killed": ("1", START + "os.kill(os.getpid(), 9)", CALL, None, "Killed"),
     "different calls": (
         "1",
@@ -54,6 +58,7 @@ FAULTS = {
 HARMLESS = {
     "an idle rank exits": ("1", START + "sys.exit()", START + "time.sleep(3)"),
     "others finalize by hand": ("1", START + "sys.exit()", START + "from mpi4py import MPI; MPI.Finalize()"),
+    "all exit before the first call": ("012", OWN + "sys.exit()", ""),
     "a caught exit": ("1", START + "\ntry: sys.exit(3)\nexcept SystemExit: pass", START + "time.sleep(3)"),
     "a rank's subprocess fails": (
         "1",
@@ -74,7 +79,7 @@ def faulty(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcomes(mpi, faulty):
     """All scenarios as futures. They spend their time waiting, so a few run at once."""
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(4) as pool:
         yield {
             name: pool.submit(mpi, 3, faulty, *scenario[:3], timeout=TIMEOUT, check=False)
             for name, scenario in (FAULTS | HARMLESS).items()
@@ -110,6 +115,10 @@ def test_fault_under_hpfpy_run(cli, faulty, who, fault, status, text):
     assert result.returncode == status
     assert result.stderr.count(text) == 1
     assert "program.py" not in result.stderr
+
+
+def test_caught_exit_under_hpfpy_run(cli, faulty):
+    assert cli("run", "-n", 2, faulty, *HARMLESS["a caught exit"][:2], "", timeout=TIMEOUT).stderr == ""
 
 
 @pytest.mark.parametrize("launcher", ["mpiexec", "hpfpy run"])

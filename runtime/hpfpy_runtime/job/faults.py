@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hpfpy_runtime.job import launch, startup, stopping, world
@@ -77,6 +77,8 @@ def leave(ending: Ending) -> None:
 
 def _leave_job(everyone: MPI.Intracomm, ending: Ending) -> None:
     rank, size = everyone.Get_rank(), everyone.Get_size()
+    if not ending.status and not world.live and _guard.cut_short():
+        _meet_first_call(everyone)
     answered = _last_roll_calls(ending)
     my_turn = all(roll.speaker == roll.world.rank for roll in answered)
     message = ending.message(rank, size)
@@ -93,6 +95,20 @@ def _leave_job(everyone: MPI.Intracomm, ending: Ending) -> None:
     _write(message)
     time.sleep(0.1)  # the launcher drops output that it has not yet forwarded
     everyone.Abort(ending.status or 1)
+
+
+def _meet_first_call(everyone: MPI.Intracomm) -> None:
+    """Join ranks that are making their first collective call, so that they get to hear the goodbye.
+
+    The wait is bounded, because they may never make one, nor even import the runtime.
+    """
+    comm, request = everyone.Idup()
+    deadline = time.monotonic() + PATIENCE / 2
+    while not request.Test():
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.001)
+    world.adopt(comm)
 
 
 def _last_roll_calls(ending: Ending) -> list[RollCall]:
@@ -157,7 +173,18 @@ class _Guard:
         self.roll_calls: list[RollCall] = []  # MPI writes to them until the process is gone
         self.python_excepthook = sys.excepthook
         self._python_exit = sys.exit
-        self._exit_call: tuple[Any, FrameType] | None = None
+        self._exit_status: Any = None
+        self._finalizing_by_hand = False
+        self._outermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        while self._outermost is not None and self._outermost.f_back is not None:
+            self._outermost = self._outermost.f_back
+
+    def cut_short(self) -> bool:
+        """Whether the program, now over, was ended by an exception such as SystemExit."""
+        frame = self._outermost
+        if frame is None or self._finalizing_by_hand:
+            return False
+        return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
     def watch_job(self) -> None:
         """The hooks that only a job of several ranks needs."""
@@ -176,7 +203,7 @@ class _Guard:
         if everyone.Get_size() > 1:
             self.watch_job()
         # MPI_Finalize deletes this attribute first, which reveals a program that calls it by hand.
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.at_exit()), None)
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=self.at_finalize), None)
 
     def excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -189,11 +216,12 @@ class _Guard:
     def exit(self, status: Any = None, /) -> NoReturn:
         """`sys.exit`, remembered: Python shows SystemExit to no hook."""
         if threading.current_thread() is threading.main_thread():
-            frame = sys._getframe()
-            while frame.f_back is not None:
-                frame = frame.f_back
-            self._exit_call = status, frame
+            self._exit_status = status
         self._python_exit(status)
+
+    def at_finalize(self, *attribute: object) -> None:
+        self._finalizing_by_hand = True
+        self.at_exit()
 
     def at_exit(self) -> None:
         leave(self._silent_ending())
@@ -203,16 +231,15 @@ class _Guard:
 
     def _silent_ending(self) -> Ending:
         """How the program ended, going by the traces left. Python has printed whatever there was to print."""
-        if self._exit_call is not None:
-            status, outermost = self._exit_call
-            # If the program ran on to its last instruction, it caught the SystemExit.
-            if not dis.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN"):
-                ending = ending_of(SystemExit(status))
-                return Ending(ending.status, "", ending.headline)
-        if sys.excepthook != self.excepthook and getattr(sys, "last_traceback", None) is not None:
-            outermost = sys.last_traceback.tb_frame  # type: ignore[union-attr]
-            if outermost.f_back is None and outermost.f_globals.get("__name__") == "__main__":
-                return Ending(1, "", "failed")
+        if not self.cut_short():
+            return Ending()
+        if self._exit_status:
+            ending = ending_of(SystemExit(self._exit_status))
+            return Ending(ending.status, "", ending.headline)
+        # An exception that went to a hook which the program put in place of ours.
+        trace = getattr(sys, "last_traceback", None)
+        if trace is not None and trace.tb_frame is self._outermost:
+            return Ending(1, "", "failed")
         return Ending()
 
 

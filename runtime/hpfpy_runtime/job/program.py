@@ -44,4 +44,5 @@ def _silence() -> None:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main(*sys.argv[1:]))
+    status = main(*sys.argv[1:])
+    sys.exit(status)  # the last call counts, not one that the program made and caught

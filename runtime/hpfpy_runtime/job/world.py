@@ -76,11 +76,15 @@ def current() -> World:
 @cache
 def whole_job() -> World:
     """The World of all ranks. Starts MPI if need be; collective the first time."""
-    return _duplicate(startup.start())
+    # Nonblocking, to match the attempt of a rank that is already leaving (see `faults`).
+    comm, request = startup.start().Idup()
+    request.Wait()
+    return adopt(comm)
 
 
-def _duplicate(comm: MPI.Intracomm) -> World:
-    world = World(comm.Dup(), comm.Get_rank(), comm.Get_size(), _counts)
+def adopt(comm: MPI.Intracomm) -> World:
+    """The World of a communicator that nobody else uses, and that it will free."""
+    world = World(comm, comm.Get_rank(), comm.Get_size(), _counts)
     live.append(world)
     return world
 
@@ -105,7 +109,7 @@ def _world_of(comm: MPI.Intracomm) -> World:
         return whole_job()
     world = comm.Get_attr(_world_key())
     if not isinstance(world, World):
-        world = _duplicate(comm)
+        world = adopt(comm.Dup())
         comm.Set_attr(_world_key(), world)
     return world
 
