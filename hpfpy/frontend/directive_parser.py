@@ -217,10 +217,8 @@ class _Reader:
         if aligned == anchor:
             hint = "align it with another array or a template"
             raise Malformed(f"`{aligned}` is aligned with itself", self.place(target.children[0]), hint)
-        sides = [
-            side and [self.entry(part) for part in side.children] for side in (source, target.children[1])
-        ]
-        dummies, subscripts = alignment.resolve(sides[0], sides[1], self.whole, self.span_at)
+        sides = self.entries(source), self.entries(target.children[1])
+        dummies, subscripts = alignment.resolve(*sides, self.whole, self.span_at)
         for subscript in filter(None, subscripts or ()):
             for term in (subscript.scale, subscript.offset):
                 _check_size(term, "a subscript of ALIGN", None)
@@ -257,6 +255,9 @@ class _Reader:
             first, last = subscripts.meta.start_pos, subscripts.meta.end_pos
             text = f"{self.text[name.start_pos : first]}[{self.text[first + 1 : last - 1]}]"
         return parse_expression(text, self.place(name))
+
+    def entries(self, tree: Parsed | None) -> list[alignment.Entry] | None:
+        return None if tree is None else [self.entry(part) for part in tree.children]
 
     def entry(self, tree: Any) -> alignment.Entry:
         text = self.spelled(tree)

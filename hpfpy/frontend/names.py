@@ -66,6 +66,8 @@ def check_names(source: Source, outer: Iterable[str] = ()) -> None:
     known: dict[Scope, _Known] = {}
     scopes = find_scopes(source.tree, lazy)
     scopes[0].bound.update(outer)
+    if any(read.id in ("globals", "exec") for scope in scopes for read in scope.reads):
+        scopes[0].bound.add("*")  # like `import *`, these can bind any name
     for scope in scopes:
         directives = [item for statement in scope.statements for item in source.directives.get(statement, ())]
         here = known[scope] = _inherit(scope, known)

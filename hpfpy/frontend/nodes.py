@@ -183,15 +183,36 @@ def _value_pattern(value: ast.expr) -> ast.pattern:
         return ast.MatchAs(None, _capture(value.id))
     if isinstance(value, ast.Constant) and (value.value is None or isinstance(value.value, bool)):
         return ast.MatchSingleton(value.value)
-    return ast.MatchValue(value)
+    return ast.MatchValue(_pattern_literal(value))
+
+
+def _pattern_literal(value: ast.expr) -> ast.expr:
+    """Refuse what the grammar takes for a literal in a pattern, and Python does not."""
+    if isinstance(value, ast.BinOp):
+        real, imaginary = ast.literal_eval(value.left), ast.literal_eval(value.right)
+        if isinstance(imaginary, complex) and not isinstance(real, complex):
+            return value
+    elif not isinstance(value, ast.Name | ast.JoinedStr):
+        return value
+    raise Malformed("a pattern cannot compute a value", value, "use a literal, or compare in an `if` guard")
 
 
 def _mapping_pattern(place: Place, *items: list[Any]) -> ast.MatchMapping:
     pairs = list(items)
     rest = pairs.pop()[0] if pairs and len(pairs[-1]) == 1 else None
-    if any(len(pair) == 1 for pair in pairs):
-        raise Malformed("`**` must come last in a mapping pattern", place, "move it to the end")
-    return ast.MatchMapping([key for key, _ in pairs], [pattern for _, pattern in pairs], rest)
+    if rest == "_" or any(len(pair) == 1 for pair in pairs):
+        raise Malformed(
+            "misplaced `**` in a mapping pattern", place, "put it last, with a name other than `_`"
+        )
+    return ast.MatchMapping(
+        [_pattern_literal(key) for key, _ in pairs], [pattern for _, pattern in pairs], rest
+    )
+
+
+def _as_pattern(pattern: ast.pattern, name: str) -> ast.MatchAs:
+    if name == "_":
+        raise Malformed("a pattern cannot be bound to `_`", pattern, "remove `as _`")
+    return ast.MatchAs(pattern, name)
 
 
 def _class_pattern(kind: ast.expr, *items: list[Any]) -> ast.MatchClass:
@@ -276,7 +297,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "case": ast.match_case,
     "sequence_pattern": lambda *patterns: ast.MatchSequence(list(patterns)),
     "star_pattern": lambda name: ast.MatchStar(_capture(name)),
-    "as_pattern": ast.MatchAs,
+    "as_pattern": _as_pattern,
     "or_pattern": lambda *patterns: ast.MatchOr(list(patterns)),
     "value_pattern": _value_pattern,
     "class_pattern": _class_pattern,

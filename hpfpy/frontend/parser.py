@@ -50,6 +50,8 @@ class _Builder:
         value = _value(rule, parts, place)
         if isinstance(value, ast.AST) and value._attributes and not hasattr(value, "lineno"):
             place.mark(value)
+            if "type_params" in value._fields:  # from Python 3.12
+                vars(value)["type_params"] = []
             depth += 1
             if depth > MAX_DEPTH:
                 message = f"operations or `elif`s are chained more than {MAX_DEPTH} deep"
@@ -84,7 +86,8 @@ def _parser() -> Lark:
 def _parse(text: str, start: str, origin: Place, comments: list[Comment]) -> Any:
     parser = _parser().parse_interactive(text, start)
     line: list[Word] = []  # the current logical line, or the last one until the next has a word
-    for word in words(parser.lexer_thread.lex(parser.parser_state), text, origin, comments):
+    tokens = parser.lexer_thread.lex(parser.parser_state)  # type: ignore[no-untyped-call]
+    for word in words(tokens, text, origin, comments):
         try:
             result = parser.feed_token(Token(word.type, word))
         except UnexpectedToken as error:

@@ -119,5 +119,3 @@ def _check_rules(tree: ast.Module) -> None:
         place = Place(line, column, error.end_lineno or line, (error.end_offset or 1) - 1)
         hints = (hint for words, hint in _RULE_HINTS.items() if words in error.msg)
         raise Malformed(error.msg, place, next(hints, "a .hpy file must be valid Python")) from None
-    except ValueError as error:  # a tree that the grammar allows and CPython does not, as for `case 1 + 2:`
-        raise Malformed(str(error), tree.body[0], "a .hpy file must be valid Python") from None
