@@ -12,6 +12,7 @@ from hpfpy.diagnostics import CompileError
 
 # Each is "module:attribute" of a Click command, imported only when it is needed.
 COMMANDS = {
+    "build": "hpfpy.cli.build:build",
     "run": "hpfpy.cli.run:run",
     "calibrate": "hpfpy.cli.calibrate:calibrate",
     "bench": "hpfpy.cli.bench:bench",

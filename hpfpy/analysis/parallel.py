@@ -1,0 +1,188 @@
+"""Which loops are parallel, and the ways in which a nest can be split with no communication inside it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hpfpy.analysis import scalars
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.bounds import extremes
+from hpfpy.analysis.dependence import Access, Dependences, accesses, accumulators, allocated, carried
+from hpfpy.analysis.scalars import Vars
+from hpfpy.diagnostics import CompileError, Diagnostic
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Assign, Block, Buffer, Const, Dim, Expr, For, Host, Stmt, Var
+from hpfpy.ir.printing import describe
+from hpfpy.ir.walk import blocks, jumps, map_blocks, names, statements
+
+Shifts = dict[Var, Expr]
+
+
+def mark_independent(block: Block, aliases: Aliases) -> Block:
+    """Flag the loops whose iterations share no array element. Raise CompileError for a false INDEPENDENT."""
+
+    def mark(s: Stmt) -> Stmt:
+        s = map_blocks(s, lambda body: mark_independent(body, aliases))
+        if (
+            not isinstance(s, For)
+            or s.independent
+            or any(isinstance(inner, Host) for inner in statements(s.body))
+        ):
+            return s
+        if s.asserted:
+            _refute(s, aliases)
+        return replace(s, independent=s.asserted or carried(s, aliases) is None)
+
+    return tuple(map(mark, block))
+
+
+def _refute(loop: For, aliases: Aliases) -> None:
+    """A directive is trusted unless two iterations certainly meet, whatever the sizes, once there are enough."""
+    test, local = Dependences(aliases, loop), allocated(loop)
+    found = [a for a in accesses((loop,)) if a.buffer not in local and a.certain and test.is_affine(a)]
+    spared = accumulators(list(accesses((loop,))), aliases)
+    for a, b in test.pairs(found, found):
+        offsets = (algebra.sub(x, y) for x, y in zip(a.element.indices, b.element.indices, strict=True))
+        plain = all(names(offset) <= test.variant for offset in offsets)
+        if (
+            plain
+            and a.buffer == b.buffer
+            and a.buffer not in spared
+            and test.crosses(a, b, loop.index, loop.index)
+        ):
+            message = f"INDEPENDENT loop carries a dependence: {_conflict(a, b)}"
+            hint = f"remove INDEPENDENT from the loop on line {loop.span.line}, or list a scratch array in NEW(...)"
+            raise CompileError(Diagnostic(message, b.span, hint))
+
+
+def _conflict(a: Access, b: Access) -> str:
+    verb = "writes" if b.writes else "reads"
+    return f"one iteration writes {describe(a.element)} (line {a.span.line}) and another {verb} {describe(b.element)} (line {b.span.line})"
+
+
+def obstacle(loop: For, aliases: Aliases) -> str | None:
+    """Why the iterations must run in order, or None if they need not."""
+    if any(jump.leaves for jump in jumps(loop.body)):
+        return "the loop can end early"
+    recurrent = scalars.assigned(loop) & scalars.exposed(loop.body) - scalars.reductions(loop).keys()
+    if recurrent:
+        return f"`{min(v.name for v in recurrent)}` is carried from one iteration to the next"
+    pair = None if loop.independent else carried(loop, aliases, updates=False)
+    return pair and _conflict(*pair)
+
+
+def _sinks(block: Block, results: Vars, loops: tuple[For, ...] = ()) -> Iterator[tuple[For, ...]]:
+    """The loops around each assignment to one of `results`."""
+    for s in block:
+        if isinstance(s, Assign) and s.target in results:
+            yield loops
+        for inner in blocks(s):
+            yield from _sinks(inner, results, (*loops, s) if isinstance(s, For) else loops)
+
+
+class Splitter:
+    """Finds the dims of a nest: each a choice of one loop around every store, such that whatever touches an
+    element that is written does so from one position. The loops outside run on all ranks alike."""
+
+    def __init__(self, root: For, live: Vars, aliases: Aliases) -> None:
+        self.root = root
+        self.results = scalars.assigned(root) & live
+        self.reductions = scalars.reductions(root)
+        self.after = scalars.live_after((root,))
+        self.test = Dependences(aliases, root)
+        self.accesses = list(accesses((root,)))
+        self.accumulators = accumulators(self.accesses, aliases) - allocated(root)
+
+    def dims(self) -> list[Dim]:
+        local = allocated(self.root)
+        writes = sorted((a for a in self.accesses if a.writes), key=lambda a: a.buffer in local)
+        sinks = [a.loops for a in writes if a.buffer not in local] + list(_sinks((self.root,), self.results))
+        seeds = max(sinks, key=len, default=(self.root,))
+        sinks += [a.loops for a in writes if a.buffer in local]
+        families = (self._family(seed, sinks) for seed in seeds)
+        return [dim for family in families if family and (dim := self._dim(family))]
+
+    def _family(self, seed: For, sinks: list[tuple[For, ...]]) -> Shifts | None:
+        shifts: Shifts = {seed.index: algebra.ZERO}
+        for loops in sinks:
+            if not any(loop.index in shifts for loop in loops):
+                apart = (
+                    loop
+                    for loop in loops
+                    if not any(getattr(s, "index", None) in shifts for s in statements(loop.body))
+                )
+                joined = next(((loop, shift) for loop in apart if (shift := self._shift(loop, shifts))), None)
+                if joined is None:
+                    return None
+                shifts[joined[0].index] = joined[1]
+        return shifts
+
+    def _shift(self, loop: For, shifts: Shifts) -> Expr | None:
+        """The shift that lines a loop up with the family on an axis of some array that both walk."""
+        for a in (a for a in self.accesses if a.loop_of({loop.index: loop.index})):
+            for b in self.accesses:
+                if a.buffer != b.buffer or (member := b.loop_of(shifts)) is None:
+                    continue
+                for x, y in zip(a.element.indices, b.element.indices, strict=True):
+                    scale = algebra.linear(x)[0].get(loop.index, 0)
+                    if abs(scale) == 1 and algebra.linear(y)[0].get(member.index) == scale:
+                        gap = algebra.mul(algebra.sub(x, y), scale)
+                        shift = algebra.add(algebra.sub(gap, loop.index), member.index, shifts[member.index])
+                        if not names(shift) & self.test.variant and (a.writes or b.writes):
+                            return shift
+        return None
+
+    def _dim(self, shifts: Shifts) -> Dim | None:
+        members = {path[-1].index: path for path in _paths((self.root,)) if path[-1].index in shifts}
+        if not all(self._scalars_allow(path[-1]) for path in members.values()):
+            return None
+        private = allocated(*(path[-1] for path in members.values()))
+        shared = [a for a in self.accesses if a.buffer not in private]
+        accumulated: set[Buffer] = set()
+        for a, b in self.test.pairs(shared, shared):
+            here, there = a.loop_of(shifts), b.loop_of(shifts)
+            if here is None or there is None:
+                if self.test.meets(a, b):
+                    return None
+            elif not (here is there is self.root and self.root.independent) or a.buffer in self.accumulators:
+                positions = (algebra.add(loop.index, shifts[loop.index]) for loop in (here, there))
+                if a.buffer not in accumulated and self.test.crosses(a, b, *positions):
+                    if a.buffer not in self.accumulators:
+                        return None
+                    accumulated.add(a.buffer)
+        starts, stops = [], []
+        for index, (*outer, loop) in members.items():
+            first, last = (
+                extremes(algebra.add(e, shifts[index]), outer, self.test.variant)
+                for e in (loop.start, loop.stop)
+            )
+            if first is None or last is None:
+                return None
+            starts.append(first[0])
+            stops.append(last[1])
+        start, stop = starts[0], stops[0]
+        for other_start, other_stop in zip(starts, stops, strict=True):
+            start, stop = algebra.least(start, other_start), algebra.greatest(stop, other_stop)
+        return Dim(tuple(shifts.items()), start, stop, frozenset(accumulated))
+
+    def _scalars_allow(self, loop: For) -> bool:
+        """Each scalar that the loop assigns must be a reduction, or private with at most its last value wanted."""
+        if any(jump.leaves for jump in jumps(loop.body)):
+            return False
+        private = scalars.assigned(loop) - self.reductions.keys()
+        if private & (scalars.exposed(loop.body) | self.after[id(loop)]):
+            return False
+        return loop is self.root or all(self._is_flag(variable) for variable in private & self.results)
+
+    def _is_flag(self, variable: Var) -> bool:
+        values = {s.value for s in statements((self.root,)) if isinstance(s, Assign) and s.target == variable}
+        return len(values) == 1 and isinstance(values.pop(), Const)
+
+
+def _paths(block: Block, loops: tuple[For, ...] = ()) -> Iterator[tuple[For, ...]]:
+    """Each loop, after those around it."""
+    for s in block:
+        inside = (*loops, s) if isinstance(s, For) else loops
+        if isinstance(s, For):
+            yield inside
+        for inner in blocks(s):
+            yield from _paths(inner, inside)

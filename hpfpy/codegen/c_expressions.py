@@ -1,0 +1,315 @@
+"""IR expressions as C, with NumPy's semantics and its order of floating-point operations."""
+
+import math
+import re
+from typing import Any
+
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
+from hpfpy.ir.operations import LIBM
+from hpfpy.ir.types import INT, Type
+
+_KEYWORDS = frozenset(
+    "asm auto bool break case char const continue default do double else enum extern false float for goto if "
+    "inline int linux long register restrict return short signed sizeof static struct switch true typedef "
+    "typeof union unix unsigned void volatile while i386 args box results done".split()
+)
+_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
+_C_TYPES |= {"complex64": "float _Complex", "complex128": "double _Complex"}
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_INFIX |= {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
+_RELATIONS = {
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
+}
+_LOGICAL = {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
+_BOOLEAN = {"add": "|", "maximum": "|", "fmax": "|", "multiply": "&", "minimum": "&", "fmin": "&"}
+_FACTORS = {
+    "deg2rad": math.pi / 180,
+    "radians": math.pi / 180,
+    "rad2deg": 180 / math.pi,
+    "degrees": 180 / math.pi,
+}
+
+OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
+OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
+
+
+def c_type(of: Type) -> str:
+    return _C_TYPES.get(of.name, f"{of.name}_t")
+
+
+def bare(text: str) -> str:
+    """Drop parentheses that enclose everything."""
+    depth = 0
+    for character in text[:-1]:
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return text
+    return text[1:-1] if len(text) > 1 else text
+
+
+def _literal(value: Any, of: Type) -> str:
+    if of.kind == "c":
+        part = Type("float32" if of.name == "complex64" else "float64")
+        return f"hp_complex_{of.name}({_literal(value.real, part)}, {_literal(value.imag, part)})"
+    if of.kind != "f":
+        number = int(value)
+        text = "INT64_MIN" if number == -(2**63) else f"{number}{'U' * (of.name in ('uint64', 'uint32'))}"
+        text += "LL" * (of.name.endswith("64") and not of.weak and number != -(2**63))
+    elif math.isfinite(value):
+        text = repr(float(value)) + "f" * (of.name == "float32")
+    else:
+        suffix = "f" * (of.name == "float32")
+        text = (
+            f'__builtin_nan{suffix}("")'
+            if math.isnan(value)
+            else f"{'-' * bool(value < 0)}__builtin_inf{suffix}()"
+        )
+    return f"({text})" if text[0] == "-" else text
+
+
+def _is_small(expr: Expr) -> bool:
+    """Whether the value is far from the ends of 64 bits, being made of extents, indices and narrow integers."""
+    match expr:
+        case Const():
+            return bool(abs(expr.value) < 2**31)
+        case Var():
+            return expr.small
+        case Sum():
+            return abs(expr.constant) < 2**62 and all(
+                abs(c) < 2**20 and _is_small(atom) for atom, c in expr.terms
+            )
+        case Op("cast" | "promote", (inner,)):
+            return inner.type.kind in "biu" and inner.type.dtype.itemsize <= 4
+        case Op("index" | "remainder", (_, extent)):
+            return _is_small(extent)
+        case Op("greatest" | "least" | "floor_divide", args):
+            return all(map(_is_small, args))
+    return False
+
+
+class CPrinter:
+    """Prints for one kernel, noting the `errors` it can flag and the `vector` math functions it calls.
+
+    `strides` has the C text of each buffer's strides but the last; `masks` that of the ring masks.
+    """
+
+    def __init__(self, vector_math: frozenset[str]) -> None:
+        self.vector_math = vector_math
+        self.vector: set[str] = set()
+        self.errors: dict[tuple[str, str], str] = {}
+        self.names: dict[str, str] = {}
+        self.strides: dict[Buffer, list[str]] = {}
+        self.masks: dict[Buffer, str] = {}
+
+    def name(self, source: str) -> str:
+        """A C identifier for a name of the IR, which is the name itself wherever C allows."""
+        if source not in self.names:
+            stem = re.sub(
+                r"[^A-Za-z0-9_]", lambda found: "_" if found[0].isascii() else f"u{ord(found[0]):x}", source
+            )
+            if stem in _KEYWORDS or re.match(r"_|hp_|HP|.*_t$|.*_(MIN|MAX|C|WIDTH)$", stem):
+                stem = f"v_{stem}_"
+            while stem in self.names.values():
+                stem += "_"
+            self.names[source] = stem
+        return self.names[source]
+
+    def flag(self, error: tuple[str, str]) -> str:
+        return self.errors.setdefault(error, f"hp_failed{len(self.errors) + 1}")
+
+    def index(self, expr: Expr) -> str:
+        return bare(self.value(expr, checked=False))
+
+    def value(self, expr: Expr, checked: bool = True) -> str:
+        """Text that can stand as an operand. If `checked`, Python ints that overflow are flagged."""
+        match expr:
+            case Const() if expr.type == INT and not -(2**63) <= expr.value < 2**63:
+                return f"({self.flag(OVERFLOW)} = 1)"
+            case Const():
+                return _literal(expr.value, expr.type)
+            case Var():
+                return self.name(expr.name)
+            case Load():
+                return self._element(expr)
+            case Sum():
+                return self._sum(expr, checked and not _is_small(expr))
+            case Op():
+                return self._op(expr, checked)
+        raise AssertionError(f"{expr} belongs on the host")
+
+    def _element(self, element: Load) -> str:
+        parts = [self.value(index, checked=False) for index in element.indices]
+        if element.buffer in self.masks:
+            parts[0] = f"({parts[0]} & {self.masks[element.buffer]})"
+        scaled = [
+            f"{part} * {stride}" for part, stride in zip(parts, self.strides[element.buffer], strict=False)
+        ]
+        return f"{self.name(element.buffer.name)}[{bare(' + '.join(scaled + parts[-1:])) or 0}]"
+
+    def _sum(self, expr: Sum, checked: bool) -> str:
+        terms = [
+            (self.value(atom, checked), c) for atom, c in sorted(expr.terms, key=lambda term: term[1] < 0)
+        ]
+        if any(abs(c) >= 2**63 for c in (expr.constant, *(c for _, c in terms))):
+            return f"({self.flag(OVERFLOW)} = 1)"
+        if not checked:
+            signed = [f"{'-+'[c > 0]} {atom if abs(c) == 1 else f'{abs(c)}LL * {atom}'}" for atom, c in terms]
+            signed += [f"{'-+'[expr.constant > 0]} {abs(expr.constant)}"] * bool(expr.constant)
+            return f"({' '.join(signed).removeprefix('+ ')})"
+        total = None
+        for atom, c in [*terms, *[(str(expr.constant), 1)] * bool(expr.constant)]:
+            subtracts = c == -1 and total is not None
+            term = atom if c == 1 or subtracts else self._checked("multiply", str(c), atom)
+            total = self._checked("subtract" if subtracts else "add", total, term) if total else term
+        return total or "0"
+
+    def _checked(self, name: str, *args: str, error: tuple[str, str] = OVERFLOW) -> str:
+        return f"hp_checked_{name}({', '.join(map(bare, args))}, &{self.flag(error)})"
+
+    def _cast(self, inner: Expr, to: Type, checked: bool) -> str:
+        text, source = self.value(inner, checked), inner.type
+        if c_type(source) == c_type(to) and source.kind == to.kind:
+            return text
+        if to.kind == "b":
+            return f"({text} != 0)"
+        if to == INT and source.kind == "f":
+            return self._checked("truncate", text)
+        if to == INT and source.name == "uint64" and checked:
+            return f"({self.flag(OVERFLOW)} |= {text} >> 63, (int64_t){text})"
+        if source.kind in "fc" and to.kind in "iu" and to.dtype.itemsize < 8 and to.name != "int32":
+            text = f"(int64_t){text}"  # NumPy wraps through a wider integer; C leaves it undefined.
+        return f"(({c_type(to)}){text})"
+
+    def _libm(self, name: str, of: Type, args: list[str]) -> str:
+        name = "c" * (of.kind == "c") + name + "f" * (of.name in ("float32", "complex64"))
+        if name in self.vector_math:
+            self.vector.add(name)
+        return f"{'hp_' if name in self.vector_math else '__builtin_'}{name}({', '.join(map(bare, args))})"
+
+    def _op(self, op: Op, checked: bool) -> str:
+        name, of = op.name, op.args[-1].type
+        if name in ("cast", "promote"):
+            return self._cast(op.args[0], op.type, checked)
+        if name in ("power", "float_power") and (rewritten := _small_power(op)):
+            return self.value(rewritten, checked)
+        if name in ("square", "reciprocal") or name in _FACTORS:
+            other = op.args[0] if name == "square" else Const(of.python(_FACTORS.get(name, 1)), of)
+            return self.value(
+                Op("divide" if name == "reciprocal" else "multiply", (other, op.args[0]), of), checked
+            )
+        args = [self.value(arg, checked and name != "index") for arg in op.args]
+        text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
+        narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
+        return f"(({c_type(op.type)}){text})" if narrow else text
+
+    def _logic(self, op: Op, args: list[str]) -> str | None:
+        name, of = op.name, op.args[-1].type
+        if name in _RELATIONS:
+            wide = "(__int128)" * (op.args[0].type.kind != of.kind)
+            return f"({wide}{args[0]} {_RELATIONS[name]} {wide}{args[1]})"
+        if name in _LOGICAL:
+            return f"(({args[0]} != 0) {_LOGICAL[name]} ({args[1]} != 0))"
+        if name in ("and", "or"):
+            return f"({(' && ' if name == 'and' else ' || ').join(args)})"
+        if name == "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if name == "logical_not" or (name == "invert" and of.kind == "b"):
+            return f"({args[0]} == 0)"
+        if name in _BOOLEAN and of.kind == "b":
+            return f"({args[0]} {_BOOLEAN[name]} {args[1]})"
+        if name in ("isnan", "isinf", "isfinite"):
+            if of.kind not in "fc":
+                return str(int(name == "isfinite"))
+            parts = [f"__real__ {args[0]}", f"__imag__ {args[0]}"] if of.kind == "c" else args
+            return f"({(' & ' if name == 'isfinite' else ' | ').join(f'(__builtin_{name}({p}) != 0)' for p in parts)})"
+        return f"(__builtin_signbit({args[0]}) != 0)" if name == "signbit" else None
+
+    def _python_int(self, op: Op, args: list[str], checked: bool) -> str | None:
+        if op.type != INT:
+            return None
+        divisor = algebra.constant(op.args[-1]) or 0
+        if op.name == "index":
+            return self._checked("index", *args, error=OUT_OF_BOUNDS)
+        if op.name in ("floor_divide", "remainder") and divisor > 0 and divisor & (divisor - 1) == 0:
+            return (
+                f"({args[0]} & {divisor - 1})"
+                if op.name == "remainder"
+                else f"({args[0]} >> {divisor.bit_length() - 1})"
+            )
+        if op.name == "remainder" and not divisor and _is_small(op.args[0]):
+            return f"hp_wrap({', '.join(map(bare, args))})"
+        if op.name in ("power", "left_shift") or op.name in ("add", "multiply") and checked:
+            return (
+                None
+                if op.name == "multiply" and all(map(_is_index, op.args))
+                else self._checked(op.name, *args)
+            )
+        return None
+
+    def _arithmetic(self, op: Op, args: list[str]) -> str:
+        name, of = op.name, op.args[-1].type
+        if name in _INFIX and not (of.kind == "c" and name in ("multiply", "divide")):
+            return f"({args[0]} {_INFIX[name]} {args[1]})"
+        if name in ("negative", "invert") or (name == "conjugate" and of.kind == "c"):
+            return f"({'-' if name == 'negative' else '~'}{args[0]})"
+        if name in ("positive", "conjugate") or (
+            name in ("floor", "ceil", "trunc", "absolute") and of.kind in "b" + "iu" * (name != "absolute")
+        ):
+            return args[0]
+        if name in ("real", "imag"):
+            return f"(__{name}__ {args[0]})"
+        if name in ("greatest", "least"):
+            return f"hp_{name}({', '.join(f'({c_type(of)}){arg}' if isinstance(e, Const) else bare(arg) for e, arg in zip(op.args, args, strict=True))})"
+        if name == "exp" and of.kind == "c":
+            part = Type("float32" if of.name == "complex64" else "float64")
+            modulus, angle = Op("exp", (Op("real", op.args, part),), part), Op("imag", op.args, part)
+            sine = Op(
+                "select",
+                (
+                    Op("equal", (angle, Const(0.0, part)), algebra.BOOL),
+                    angle,
+                    Op("multiply", (modulus, Op("sin", (angle,), part)), part),
+                ),
+                part,
+            )
+            return self.value(
+                Op("complex", (Op("multiply", (modulus, Op("cos", (angle,), part)), part), sine), of)
+            )
+        if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
+            return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
+        name = {
+            "float_power": "power",
+            **({"fmax": "maximum", "fmin": "minimum"} if of.kind != "f" else {}),
+        }.get(name, name)
+        return f"hp_{name}_{op.type.name if name == 'complex' else of.name}({', '.join(map(bare, args))})"
+
+
+def _is_index(expr: Expr) -> bool:
+    """Products of two indices or extents count positions in arrays that exist."""
+    return all(
+        isinstance(atom, Var) and atom.small and abs(c) <= 2 for atom, c in algebra.linear(expr)[0].items()
+    )
+
+
+def _small_power(op: Op) -> Expr | None:
+    """Small constant powers by multiplication, which is within the promised 4 ulp."""
+    base, exponent = op.args
+    if not isinstance(exponent, Const) or op.type == INT or (op.type.kind == "c" and exponent.value != 2):
+        return None
+    of, n = op.type, exponent.value.real
+    if of.kind == "f" and n in (0.5, 1.5, -1.5):
+        root = Op("sqrt", (base,), of)
+        power: Expr = root if n == 0.5 else Op("multiply", (base, root), of)
+    elif n in (1, 2, 3, 4, -1, -2, -3) and (n > 0 or of.kind == "f"):
+        power = base
+        for _ in range(int(abs(n)) - 1):
+            power = Op("multiply", (power, base), of)
+    else:
+        return None
+    return power if n > 0 else Op("reciprocal", (power,), of)

@@ -1,0 +1,231 @@
+"""Emitting IR: fresh names, the block under construction, loops over shapes, and checks."""
+
+import keyword
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from hpfpy.diagnostics import Span
+from hpfpy.frontend.assumptions import Assumptions
+from hpfpy.frontend.values import Array, Items, Retry, Scalar, Selection, Unreachable, Unsupported, Value
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Buffer,
+    Check,
+    Const,
+    Expr,
+    Fallback,
+    For,
+    Host,
+    If,
+    Load,
+    Op,
+    Python,
+    Stmt,
+    Store,
+    Var,
+)
+from hpfpy.ir.types import INT, OBJECT, Type
+from hpfpy.ir.walk import names, subexpressions
+
+# Names that generated Python uses for itself.
+RESERVED = frozenset(
+    {"call", "rt", "np", "math", "library", "bind", "guard", "enumerate", "zip", "reversed", "iter", "slice"}
+    | {"range", "min", "max", "abs", "int", "float", "complex", "bool", "len", "round", "print", "list"}
+)
+
+
+class Builder:
+    """`hosted` holds the sites that earlier attempts found not to be compile-time values."""
+
+    def __init__(self, span: Span, hosted: frozenset[Hashable], cautious: bool) -> None:
+        self.span = span
+        self.hosted = hosted
+        self.assumptions = Assumptions(cautious)
+        self.block: list[Stmt] = []
+        self.born: dict[str, int] = {}
+        self.changing: set[Var] = set()
+        self.depth = 0
+        self.escaped: dict[Hashable, bool] = {}
+        self.constants: dict[Buffer, Hashable] = {}
+        self.masks: dict[Hashable, Array] = {}
+        self.fallbacks: list[Fallback] = []
+        self.reducible: set[Var] = set()
+        self.target = "t"
+        self.at_entry = False
+
+    def name(self, hint: str) -> str:
+        stem = hint.lstrip("_") or "t"
+        stem = stem if stem.isidentifier() else "t"
+        name, count = stem, 1
+        while name in self.born or name in RESERVED or keyword.iskeyword(name):
+            count += 1
+            name = f"{stem}_{count}"
+        self.born[name] = -1 if self.at_entry else len(self.born)
+        return name
+
+    def forget_names(self, mark: int) -> None:
+        """Free the names taken since `born` had `mark` entries, except those of parameters met since."""
+        for name in list(self.born)[mark:]:
+            if self.born[name] >= 0:
+                del self.born[name]
+
+    def variable(self, hint: str, of: Type) -> Var:
+        return Var(self.name(hint), of)
+
+    def counter(self, hint: str, nonnegative: bool = True) -> Var:
+        return Var(self.name(hint), INT, small=True, nonnegative=nonnegative)
+
+    def emit(self, statement: Stmt) -> None:
+        if isinstance(statement, Host) and not statement.pure:
+            self.masks.clear()
+        self.block.append(statement)
+
+    def assign(self, target: Var, value: Expr, op: str | None = None) -> None:
+        if op or target != value:
+            self.emit(Assign(target, value, self.span, op))
+
+    def host(self, code: Python, hint: str = "t", of: Type = OBJECT, pure: bool = False) -> Var:
+        target = self.variable(hint, of)
+        self.emit(Host((target,), code, self.span, pure))
+        return target
+
+    def is_stable(self, expr: Expr) -> bool:
+        """Whether the expression keeps its value whatever is stored or assigned later."""
+        if any(isinstance(e, Load | Python) for e in subexpressions(expr)):
+            return False
+        return not names(expr) & self.changing
+
+    def let(self, expr: Expr, hint: str = "t") -> Expr:
+        """Evaluate now. Index arithmetic stays symbolic, for the analyses to see."""
+        if self.is_stable(expr) and (isinstance(expr, Const | Var) or _is_index(expr)):
+            return expr
+        if isinstance(expr, Python):
+            return self.host(expr, hint, expr.type)
+        variable = Var(
+            self.name(hint), expr.type, nonnegative=expr.type == INT and algebra.is_nonnegative(expr)
+        )
+        self.assign(variable, expr)
+        return variable
+
+    def settle(self, value: Value, hint: str = "t") -> Value:
+        """The value in a form that can be kept under a name."""
+        match value:
+            case Scalar():
+                return replace(
+                    value, expr=self.let(value.expr, hint), tag=value.tag and self.let(value.tag, "tag")
+                )
+            case Items():
+                return replace(value, items=tuple(self.settle(item, hint) for item in value.items))
+            case Array():
+                return replace(value, fresh=False)
+            case Selection():
+                return replace(value, array=replace(value.array, fresh=False))
+        return value
+
+    @contextmanager
+    def nested(self, *facts: Expr) -> Iterator[list[Stmt]]:
+        """Collect a block, in which those of `facts` that cannot change are known."""
+        parts = [part for f in facts for part in (f.args if isinstance(f, Op) and f.name == "and" else (f,))]
+        outer, self.block = self.block, []
+        masks = dict(self.masks)
+        try:
+            with self.assumptions.scope(*filter(self.is_stable, parts)):
+                yield self.block
+        finally:
+            self.block = outer
+            self.masks = {key: mask for key, mask in masks.items() if key in self.masks}
+
+    @contextmanager
+    def attempt(self, *failures: type[Exception]) -> Iterator[None]:
+        """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
+        block, facts = len(self.block), len(self.assumptions.facts)
+        fallbacks = len(self.fallbacks)
+        try:
+            yield
+        except (Unsupported, *failures):
+            del self.block[block:], self.assumptions.facts[facts:], self.fallbacks[fallbacks:]
+            self.masks.clear()
+            raise
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.nested(condition) as body:
+            yield
+        if condition == algebra.TRUE:
+            self.block += body
+        else:
+            self.emit(If(condition, tuple(body), (), self.span))
+
+    def holds(self, condition: Expr) -> bool:
+        return self.assumptions.holds(condition)
+
+    def choose(self, condition: Expr, a: Expr, b: Expr) -> Expr:
+        """`a if condition else b`, decided now if possible."""
+        if self.holds(condition):
+            return a
+        return b if self.holds(algebra.negate(condition)) else algebra.select(condition, a, b)
+
+    def require(self, condition: Expr, error: str, message: str) -> None:
+        if not self.holds(condition):
+            self.emit(Check(condition, error, message, self.span))
+            if self.is_stable(condition) and condition != algebra.FALSE:
+                self.assumptions.facts.append(condition)
+
+    def fail(self, error: str, message: str) -> Unreachable:
+        self.emit(Check(algebra.FALSE, error, message, self.span))
+        return Unreachable()
+
+    def allocate(self, shape: tuple[Expr, ...], element: Type, order: Sequence[int] | None = None) -> Array:
+        """A new array whose axes lie in memory in `order`, outermost first."""
+        order = list(order or range(len(shape)))
+        extents = tuple(shape[k] for k in order)
+        buffer = Buffer(self.name(self.target), element.strong, len(shape))
+        self.emit(Alloc(buffer, extents, self.span))
+        return Array.whole(buffer, extents, fresh=True).transposed(tuple(map(order.index, range(len(shape)))))
+
+    def store(self, array: Array, subscripts: tuple[Expr, ...], value: Expr, op: str | None = None) -> None:
+        if array.buffer in self.constants:
+            raise Retry(self.constants[array.buffer])
+        if array.element.kind == "b" and not array.fresh:
+            self.masks.clear()
+        target = Load(array.buffer, array.locate(subscripts))
+        value = algebra.cast(value, array.element)
+        if array.part:
+            if op:
+                value, op = Op(op, (array.at(subscripts), value), array.element), None
+            real, imag = (
+                value if p == array.part else Op(p, (target,), value.type) for p in ("real", "imag")
+            )
+            value = Op("complex", (real, imag), target.type)
+        self.emit(Store(target, value, self.span, op))
+
+    def forall(
+        self,
+        shape: tuple[Expr, ...],
+        body: Callable[[tuple[Expr, ...]], None],
+        order: Sequence[int] | None = None,
+        ordered: Sequence[int] = (),
+    ) -> None:
+        """Loop over `shape`, nesting the axes in `order`. Iterations are independent but along `ordered` axes."""
+        looped = [k for k in (order or range(len(shape))) if shape[k] != algebra.ONE]
+        indices = {k: self.counter("ijklmn"[min(depth, 5)]) for depth, k in enumerate(looped)}
+        with self.nested(*(algebra.lt(index, shape[k]) for k, index in indices.items())) as block:
+            body(tuple(indices.get(k, algebra.ZERO) for k in range(len(shape))))
+        nest = tuple(block)
+        for k in reversed(looped):
+            nest = (For(indices[k], algebra.ZERO, shape[k], nest, self.span, independent=k not in ordered),)
+        self.block += nest
+
+
+def _is_index(expr: Expr) -> bool:
+    """Integer arithmetic that is small enough to repeat, and that cannot fail."""
+    parts = list(subexpressions(expr))
+    if len(parts) > 40 or expr.type.kind not in "iub":
+        return False
+    return all(
+        e.type.kind in "iub" and not (isinstance(e, Op) and e.name in ("index", "power", "left_shift"))
+        for e in parts
+    )

@@ -1,0 +1,139 @@
+"""From a live Python function to its normalized syntax tree, and the frames in which trees are evaluated."""
+
+import ast
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Any
+
+from hpfpy.diagnostics import Span
+from hpfpy.frontend import source as sources
+from hpfpy.frontend.directives import Align, Directive, Distribute, Processors, Template
+from hpfpy.frontend.liveness import Liveness, Names, assigned, used
+from hpfpy.frontend.normalize import normalize, own_nodes
+from hpfpy.frontend.values import Scalar, Static, Unsupported, Value
+from hpfpy_runtime.calls.scopes import source_of
+
+_NOT_COMPILED = {
+    ast.Global: "`global`",
+    ast.Nonlocal: "`nonlocal`",
+    ast.Yield: "`yield`",
+    ast.YieldFrom: "`yield`",
+    ast.Await: "`await`",
+}
+
+
+class Definition:
+    """A function of `source`, already normalized."""
+
+    def __init__(self, unit: "Unit", node: ast.FunctionDef | ast.Lambda) -> None:
+        self.unit = unit
+        self.node = node
+        self.body = node.body if isinstance(node, ast.FunctionDef) else []
+        self.locals = assigned(*self.body) | {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)}
+        self.obstacle = next(
+            (_NOT_COMPILED[type(n)] for n in own_nodes(*self.body) if type(n) in _NOT_COMPILED), None
+        )
+        self.recursive = isinstance(node, ast.FunctionDef) and node.name in used(*self.body) - self.locals
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """A numbering of the tree, by which a suspended block is found again."""
+        return list(ast.walk(self.node))
+
+    @cached_property
+    def directives(self) -> list[Directive]:
+        inside = (node for node in own_nodes(*self.body) if isinstance(node, ast.stmt))
+        return [directive for node in inside for directive in self.unit.directives.get(node, ())]
+
+    @cached_property
+    def liveness(self) -> Liveness:
+        assert isinstance(self.node, ast.FunctionDef)
+        return Liveness(self.node, self.directive_names)
+
+    @cached_property
+    def directive_names(self) -> Names:
+        parts = [part for directive in self.directives for part in _parts(directive)]
+        return used(*(p for p in parts if isinstance(p, ast.AST))) | {p for p in parts if isinstance(p, str)}
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return [part for item in value for part in _parts(item)]
+    if hasattr(value, "span"):
+        return _parts(tuple(getattr(value, name) for name in value.__slots__))
+    return [value]
+
+
+class Unit:
+    """A source file whose functions are normalized as they are asked for."""
+
+    def __init__(self, source: sources.Source) -> None:
+        self.source = source
+        self.directives = dict(source.directives)
+        self.definitions: dict[ast.AST, Definition] = {}
+        self.rebound = {name for n in ast.walk(source.tree) if isinstance(n, ast.Global) for name in n.names}
+        top = (d for statement in source.tree.body for d in source.directives.get(statement, ()))
+        self.shared = [d for d in top if isinstance(d, Processors | Template | Distribute | Align)]
+
+    def definition(self, node: ast.FunctionDef | ast.Lambda, normalized: bool = False) -> Definition:
+        if node not in self.definitions:
+            if isinstance(node, ast.FunctionDef) and not normalized:
+                for old, new in normalize(node).items():
+                    self.directives[new] = self.directives.pop(old, ()) + self.directives.get(new, ())
+            self.definitions[node] = Definition(self, node)
+        return self.definitions[node]
+
+
+@cache
+def _unit(file: str, text: str) -> Unit:
+    return Unit(sources.parse(text, file))
+
+
+@cache
+def definition_of(function: Any) -> Definition:
+    """Raises Unsupported if the function's source is not to be had."""
+    if (found := source_of(function)) is not None:
+        file, text, name, line = found
+        unit = _unit(file, text)
+        for node in ast.walk(unit.source.tree):
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                if line in (node.lineno, *(decorator.lineno for decorator in node.decorator_list)):
+                    return unit.definition(node, normalized=_is_normalized(node))
+    raise Unsupported(f"the source of `{getattr(function, '__name__', function)}` is not available")
+
+
+def _is_normalized(node: ast.FunctionDef) -> bool:
+    """A nested function is normalized along with the one around it."""
+    return ast.unparse(node.body[0]) == "__done = False"
+
+
+@cache
+def prelude() -> dict[str, Definition]:
+    """NumPy's functions that are written in the language itself."""
+    unit = _unit("<prelude>", (files("hpfpy.frontend") / "prelude.hpy").read_text(encoding="utf-8"))
+    return {n.name: unit.definition(n) for n in unit.source.tree.body if isinstance(n, ast.FunctionDef)}
+
+
+@dataclass
+class Frame:
+    """One activation. Globals are those of `function`; a frame of the prelude has none, and takes the
+    span of its `caller`. `cells` are the variables that the loops now open assign in place. `done` holds
+    the largest subexpressions of the current statement that are evaluated, and `given` those that
+    were when it was suspended."""
+
+    definition: Definition
+    function: Static | None
+    env: dict[str, Value]
+    parent: "Frame | None" = None
+    caller: Span | None = None
+    cells: dict[str, Scalar] = field(default_factory=dict)
+    loops: list[Any] = field(default_factory=list)
+    done: list[tuple[ast.AST, Value]] = field(default_factory=list)
+    given: dict[ast.AST, Value] = field(default_factory=dict)
+    mappings: dict[str, Distribute | Align] = field(default_factory=dict)
+    templates: dict[str, Processors | Template] = field(default_factory=dict)
+    extents: dict[str, Value] = field(default_factory=dict)
+
+    def span(self, node: ast.AST) -> Span:
+        return self.caller or self.definition.unit.source.span(node)

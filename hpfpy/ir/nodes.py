@@ -1,0 +1,280 @@
+"""The IR: one tree of scalar statements, which prints as Python on the host and as C in a kernel."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpfpy.diagnostics import Span
+from hpfpy.ir.types import INT, OBJECT, Type
+
+
+@dataclass(frozen=True, slots=True)
+class Const:
+    value: Any
+    type: Type
+
+
+@dataclass(frozen=True, slots=True)
+class Var:
+    """A scalar variable. Extents and loop indices are `small`: sums of them cannot overflow."""
+
+    name: str
+    type: Type
+    small: bool = field(default=False, compare=False)
+    nonnegative: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """A variable that holds a whole array. `values` are those of a small constant, nested by axis."""
+
+    name: str
+    element: Type = field(compare=False)
+    ndim: int = field(compare=False)
+    values: Any = field(default=None, compare=False)
+    type: Type = field(default=OBJECT, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    buffer: Buffer
+    indices: tuple["Expr", ...]
+
+    @property
+    def type(self) -> Type:
+        return self.buffer.element
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """`constant + Σ coefficient * atom` over Python integers, in the canonical form of `algebra`."""
+
+    terms: tuple[tuple["Expr", int], ...]
+    constant: int
+    type: Type = field(default=INT, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """A NumPy ufunc, by name, on operands of its loop's types; with weak types, Python's operator.
+
+    Besides ufuncs: `cast`, `promote` (a cast that Python would make unasked), `select`, `and`, `or`
+    (all three lazy), `greatest` and `least` (Python's `max` and `min`), `real`, `imag`, `complex`,
+    `erf` and the like from `math`, and `index(i, n)`, which wraps a negative subscript and fails
+    with IndexError outside the extent.
+    """
+
+    name: str
+    args: tuple["Expr", ...]
+    type: Type
+
+
+@dataclass(frozen=True, slots=True)
+class Python:
+    """Host-only source text, in which the names `__0`, `__1`, ... stand for the operands."""
+
+    text: str
+    args: tuple["Expr", ...] = ()
+    type: Type = OBJECT
+
+
+Expr = Const | Var | Buffer | Load | Sum | Op | Python
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    """`target = value`, or with `op`, `target = op(target, value)`, which may be reassociated."""
+
+    target: Var
+    value: Expr
+    span: Span = field(compare=False)
+    op: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Like `Assign`, to an array element."""
+
+    target: Load
+    value: Expr
+    span: Span = field(compare=False)
+    op: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    """`for index in range(start, stop)`.
+
+    `independent` iterations are known not to conflict through arrays: by construction, or because a
+    directive has `asserted` it. `home` is the reference of an ON HOME directive.
+    """
+
+    index: Var
+    start: Expr
+    stop: Expr
+    body: "Block"
+    span: Span = field(compare=False)
+    independent: bool = False
+    asserted: bool = False
+    home: Load | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    """Repeat until a `Jump` leaves."""
+
+    body: "Block"
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    body: "Block"
+    orelse: "Block"
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Jump:
+    """`break` if it `leaves` the innermost loop, otherwise `continue`."""
+
+    leaves: bool
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Raise the built-in exception named `error` unless `condition` holds.
+
+    It is safe to run on past a `soft` failure, so a kernel may note it and keep its loop vectorized.
+    """
+
+    condition: Expr
+    error: str
+    message: str
+    span: Span = field(compare=False)
+
+    @property
+    def soft(self) -> bool:
+        return self.error in ("ZeroDivisionError", "OverflowError") or self.message == "math domain error"
+
+
+@dataclass(frozen=True, slots=True)
+class Alloc:
+    """Bind `buffer` to a new array. Here and in loops, a negative extent means zero."""
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+    span: Span = field(compare=False)
+    zeroed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    """Rebind buffer variables, all at once; None leaves one unbound."""
+
+    targets: tuple[Buffer, ...]
+    sources: tuple[Buffer | None, ...]
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Give `buffer` the layout of a directive, which distributes `axes`."""
+
+    buffer: Buffer
+    layout: Expr
+    axes: tuple[int, ...]
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A matrix product for BLAS: `nest` accumulates `left * right`, over its innermost loop, from zero."""
+
+    nest: For
+    span: Span = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """Run Python and unpack its value into `targets`. Unless `pure`, it may write any array it can reach."""
+
+    targets: tuple[Var | Buffer, ...]
+    code: Python
+    span: Span = field(compare=False)
+    pure: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Dim:
+    """One way to split a region: iteration `i` of each loop named in `shifts` is at position `i + shift`.
+
+    Positions, which lie in `range(start, stop)`, are independent but for updates of the `accumulated` buffers.
+    """
+
+    shifts: tuple[tuple[Var, Expr], ...]
+    start: Expr
+    stop: Expr
+    accumulated: frozenset[Buffer]
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if there are none.
+
+    Ranks may split the dims listed in `order`, the first by preference. The kernel takes the scalars
+    `inputs`. Each of `results` is combined over ranks by an operation of `REDUCTIONS`, "last" or "same".
+    `obstacle` tells what keeps the outermost loop serial.
+    """
+
+    body: "Block"
+    dims: tuple[Dim, ...]
+    order: tuple[int, ...]
+    inputs: tuple[Var, ...]
+    results: tuple[tuple[Var, str], ...]
+    obstacle: str | None
+    span: Span = field(compare=False)
+
+
+Stmt = Assign | Store | For | While | If | Jump | Check | Alloc | Bind | Place | Product | Host | Launch
+Block = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """A statement that NumPy will interpret."""
+
+    span: Span
+    reason: str
+    intended: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A name that the function reads from outside, and what it must be for this code to be valid.
+
+    Either its value is `baked` into the code, or only its kind is, and it is passed as an argument.
+    """
+
+    path: tuple[str | int, ...]
+    baked: bool
+    fingerprint: object
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """One specialization of a source function, or of the rest of one of its blocks.
+
+    `parameters` are the flattened arguments. The body is valid for those that satisfy `guards`.
+    Sums into the `reducible` variables may be reordered even in single precision.
+    """
+
+    name: str
+    parameters: tuple[Var | Buffer, ...]
+    globals: tuple[Global, ...]
+    guards: tuple[Expr, ...]
+    body: Block
+    fallbacks: tuple[Fallback, ...]
+    reducible: frozenset[Var]
+    span: Span

@@ -1,0 +1,251 @@
+"""Traversing and rewriting the IR, and what statements read and write."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Bind,
+    Block,
+    Buffer,
+    Check,
+    Expr,
+    For,
+    Host,
+    If,
+    Jump,
+    Launch,
+    Load,
+    Op,
+    Place,
+    Product,
+    Python,
+    Stmt,
+    Store,
+    Sum,
+    Var,
+    While,
+)
+
+Name = Var | Buffer
+Rule = Callable[[Expr], Expr | None]
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, Op | Python):
+        return expr.args
+    if isinstance(expr, Load):
+        return expr.indices
+    return tuple(atom for atom, _ in expr.terms) if isinstance(expr, Sum) else ()
+
+
+def subexpressions(*exprs: Expr) -> Iterator[Expr]:
+    stack = list(reversed(exprs))
+    while stack:
+        expr = stack.pop()
+        yield expr
+        stack.extend(reversed(operands(expr)))
+
+
+def names(*exprs: Expr) -> set[Name]:
+    """The variables and buffers that the expressions read."""
+    found = (e.buffer if isinstance(e, Load) else e for e in subexpressions(*exprs))
+    return {e for e in found if isinstance(e, Var | Buffer)}
+
+
+def loads(*exprs: Expr) -> list[Load]:
+    return [e for e in subexpressions(*exprs) if isinstance(e, Load)]
+
+
+def may_fail(*exprs: Expr) -> bool:
+    """Whether evaluation checks a subscript."""
+    return any(isinstance(e, Op) and e.name == "index" for e in subexpressions(*exprs))
+
+
+def rewrite(expr: Expr, rule: Rule) -> Expr:
+    """Apply `rule` bottom-up; where it gives None the node stays. What changes is simplified again."""
+    old = operands(expr)
+    new = tuple(rewrite(operand, rule) for operand in old)
+    if any(a is not b for a, b in zip(old, new, strict=True)):
+        match expr:
+            case Op():
+                expr = algebra.apply(expr.name, new, expr.type)
+            case Load():
+                expr = algebra.load(expr.buffer, new)
+            case Python():
+                expr = replace(expr, args=new)
+            case Sum():
+                weights = (weight for _, weight in expr.terms)
+                return algebra.weighted([*zip(new, weights, strict=True), (expr.constant, 1)])
+        if not isinstance(expr, Op | Load | Python) or operands(expr) != new:
+            return expr  # Simplified into parts that the rule has seen already.
+    return rule(expr) or expr
+
+
+def replacing(values: Mapping[Var, Expr]) -> Rule:
+    return lambda expr: values.get(expr) if isinstance(expr, Var) else None
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return rewrite(expr, replacing(values))
+
+
+def blocks(statement: Stmt) -> tuple[Block, ...]:
+    if isinstance(statement, For | While | Launch):
+        return (statement.body,)
+    if isinstance(statement, If):
+        return (statement.body, statement.orelse)
+    return ((statement.nest,),) if isinstance(statement, Product) else ()
+
+
+def statements(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, at any depth, in program order."""
+    for statement in block:
+        yield statement
+        for inner in blocks(statement):
+            yield from statements(inner)
+
+
+def evaluated(statement: Stmt) -> tuple[Expr, ...]:
+    """The expressions whose values the statement itself needs, leaving out its blocks."""
+    match statement:
+        case Assign() | Store() if statement.op:
+            return (statement.target, statement.value)
+        case Assign():
+            return (statement.value,)
+        case Store():
+            return (*statement.target.indices, statement.value)
+        case For():
+            return (statement.start, statement.stop)
+        case If() | Check():
+            return (statement.condition,)
+        case Alloc():
+            return statement.shape
+        case Bind():
+            return tuple(source for source in statement.sources if source)
+        case Place():
+            return (statement.buffer, statement.layout)
+        case Host():
+            return (statement.code,)
+    return ()
+
+
+def expressions(block: Iterable[Stmt]) -> list[Expr]:
+    return [expr for statement in statements(block) for expr in evaluated(statement)]
+
+
+def defined(statement: Stmt) -> tuple[Name, ...]:
+    """What the statement itself assigns, binds or stores into."""
+    match statement:
+        case Assign():
+            return (statement.target,)
+        case Store():
+            return (statement.target.buffer,)
+        case For():
+            return (statement.index,)
+        case Alloc():
+            return (statement.buffer,)
+        case Bind() | Host():
+            return statement.targets
+    return ()
+
+
+@dataclass(frozen=True)
+class Effects:
+    """`opaque` statements run Python that may touch any array that has escaped."""
+
+    reads: frozenset[Name]
+    writes: frozenset[Name]
+    opaque: bool
+    jumps: bool
+
+    @property
+    def touched(self) -> frozenset[Name]:
+        return self.reads | self.writes
+
+
+def effects(*block: Stmt) -> Effects:
+    inside = list(statements(block))
+    return Effects(
+        frozenset(names(*(expr for s in inside for expr in evaluated(s)))),
+        frozenset(name for s in inside for name in defined(s)),
+        any(isinstance(s, Host) and not s.pure for s in inside),
+        bool(jumps(block)),
+    )
+
+
+def jumps(block: Iterable[Stmt]) -> list[Jump]:
+    """The jumps that leave `block`, as opposed to those of loops inside it."""
+    found: list[Jump] = []
+    for statement in block:
+        if isinstance(statement, Jump):
+            found.append(statement)
+        elif isinstance(statement, If):
+            found += jumps(statement.body + statement.orelse)
+    return found
+
+
+def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    if isinstance(statement, For | While):
+        return replace(statement, body=change(statement.body))
+    if isinstance(statement, If):
+        return replace(statement, body=change(statement.body), orelse=change(statement.orelse))
+    return statement
+
+
+def rewrite_block(block: Block, rule: Rule) -> Block:
+    """Rewrite every expression, the targets of stores included."""
+    return tuple(rewrite_statement(statement, rule) for statement in block)
+
+
+def rewrite_statement(s: Stmt, rule: Rule) -> Stmt:
+    def new(expr: Expr) -> Expr:
+        return rewrite(expr, rule)
+
+    match s:
+        case Assign():
+            return replace(s, value=new(s.value))
+        case Store():
+            target = new(s.target)
+            if isinstance(target, Var):
+                return Assign(target, new(s.value), s.span, s.op)
+            assert isinstance(target, Load)
+            return replace(s, target=target, value=new(s.value))
+        case For():
+            home = s.home and Load(s.home.buffer, tuple(map(new, s.home.indices)))
+            s = replace(s, start=new(s.start), stop=new(s.stop), home=home)
+        case If() | Check():
+            s = replace(s, condition=new(s.condition))
+        case Alloc():
+            return replace(s, shape=tuple(map(new, s.shape)))
+        case Place():
+            return replace(s, layout=new(s.layout))
+        case Host():
+            return replace(s, code=replace(s.code, args=tuple(map(new, s.code.args))))
+        case Product():
+            nest = rewrite_statement(s.nest, rule)
+            assert isinstance(nest, For)
+            return replace(s, nest=nest)
+    return map_blocks(s, lambda block: rewrite_block(block, rule))
+
+
+def perfect_nest(statement: Stmt) -> tuple[list[For], Block]:
+    """The loops that directly enclose one another from `statement` inwards, and the body of the last."""
+    loops: list[For] = []
+    body: Block = (statement,)
+    while len(body) == 1 and isinstance(body[0], For):
+        loops.append(body[0])
+        body = body[0].body
+    return loops, body
+
+
+def enclose(loops: Iterable[For], body: Block) -> Block:
+    for loop in reversed(list(loops)):
+        body = (replace(loop, body=body),)
+    return body
+
+
+def trips(loop: For) -> Expr:
+    return algebra.sub(loop.stop, loop.start)

@@ -1,0 +1,132 @@
+"""Loop fusion, which brings a temporary's uses next to its definition and makes one pass of many."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from hpfpy.analysis import scalars
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.dependence import Dependences, accesses
+from hpfpy.analysis.parallel import obstacle
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Alloc, Assign, Bind, Block, Buffer, Check, For, Host, Place, Product, Stmt, Store
+from hpfpy.ir.walk import (
+    Effects,
+    effects,
+    map_blocks,
+    perfect_nest,
+    replacing,
+    rewrite_block,
+    statements,
+    trips,
+)
+
+# How many loops back a partner is looked for, and how many stores one loop may end up with.
+WINDOW, MAX_STORES = 10, 48
+
+
+@dataclass
+class _Entry:
+    statement: Stmt
+    aliases: Aliases
+
+    @cached_property
+    def effects(self) -> Effects:
+        done = effects(self.statement)
+        placed = {self.statement.buffer} if isinstance(self.statement, Place) else set()
+        return replace(
+            done, reads=self.aliases.close(done.reads), writes=self.aliases.close(done.writes | placed)
+        )
+
+    @cached_property
+    def stores(self) -> int:
+        return sum(isinstance(s, Store) for s in statements((self.statement,)))
+
+    @cached_property
+    def fusible(self) -> bool:
+        """Only parallel loops are fused, so that fusion never costs parallelism."""
+        loop = self.statement
+        if not isinstance(loop, For) or any(
+            isinstance(s, Host | Bind | Place | Product) for s in statements(loop.body)
+        ):
+            return False
+        return not effects(*loop.body).jumps and obstacle(loop, self.aliases) is None
+
+    def blocks(self, later: "_Entry") -> bool:
+        a, b = self.effects, later.effects
+        return bool(a.writes & (b.reads | b.writes) or a.reads & b.writes)
+
+
+def fuse(block: Block, aliases: Aliases, whole_nests: bool) -> Block:
+    """Fuse parallel loops of equal length that share an array and have no dependence between different
+    iterations. With `whole_nests`, only where all levels fuse, which keeps every axis splittable."""
+    done: list[_Entry] = []
+    for statement in block:
+        entry = _Entry(statement, aliases)
+        if not (entry.fusible and _join(done, entry, whole_nests)):
+            done.append(entry)
+    return tuple(map_blocks(entry.statement, lambda body: fuse(body, aliases, whole_nests)) for entry in done)
+
+
+def _join(done: list[_Entry], loop: _Entry, whole_nests: bool) -> bool:
+    """Move the loop up to a partner, with the allocations, scalars and checks that it needs."""
+    dragged: list[int] = []
+    passed = 0
+    for k in reversed(range(len(done))):
+        entry = done[k]
+        needed = any(entry.blocks(done[n]) for n in dragged)
+        if entry.effects.opaque or entry.effects.jumps or passed > WINDOW:
+            return False
+        if entry.fusible and not needed and (fused := _fused(entry, loop, whole_nests)):
+            rest = [done[n] for n in range(k + 1, len(done)) if n not in dragged]
+            joined = _Entry(fused, loop.aliases)
+            joined.fusible = True
+            done[k:] = [*(done[n] for n in reversed(dragged)), joined, *rest]
+            return True
+        guards = any(isinstance(s, Check) for s in statements((entry.statement,))) and not isinstance(
+            entry.statement, For
+        )
+        if needed or guards or entry.blocks(loop):
+            if not isinstance(entry.statement, Alloc | Assign | Check | Place) and not _fills(
+                entry.statement
+            ):
+                return False
+            dragged.append(k)
+        passed += isinstance(entry.statement, For)
+    return False
+
+
+def _fills(statement: Stmt) -> bool:
+    """Whether it only sets an array to a constant, as before an accumulation."""
+    _, body = perfect_nest(statement)
+    return (
+        len(body) == 1
+        and isinstance(body[0], Store)
+        and not any(isinstance(n, Buffer) for n in effects(statement).reads)
+    )
+
+
+def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
+    a, b = first.statement, second.statement
+    assert isinstance(a, For) and isinstance(b, For)
+    shared = (first.effects.reads | first.effects.writes) & (second.effects.reads | second.effects.writes)
+    if algebra.size(trips(a)) != algebra.size(trips(b)) or not any(
+        isinstance(name, Buffer) for name in shared
+    ):
+        return None
+    if first.stores + second.stores > MAX_STORES:
+        return None
+    if (scalars.assigned(a) | scalars.assigned(b)) & shared - scalars.reductions(a, b).keys():
+        return None
+    test = Dependences(first.aliases, a, b)
+    here, there = algebra.sub(a.index, a.start), algebra.sub(b.index, b.start)
+    if any(
+        test.crosses(x, y, here, there) for x, y in test.pairs(list(accesses((a,))), list(accesses((b,))))
+    ):
+        return None
+    moved = rewrite_block(b.body, replacing({b.index: algebra.add(here, b.start)}))
+    loop = replace(
+        a, body=a.body + moved, independent=a.independent and b.independent, asserted=a.asserted or b.asserted
+    )
+    if whole_nests and sum(isinstance(s, For) for s in fuse(loop.body, first.aliases, True)) > 1:
+        return None
+    return loop

@@ -1,0 +1,74 @@
+"""Loop interchange, for unit stride in the loop that is vectorized."""
+
+from hpfpy.analysis import scalars
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.dependence import Dependences, accesses, allocated
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Assign, Block, Check, For, If, Stmt, Store
+from hpfpy.ir.walk import enclose, map_blocks, names, perfect_nest, statements, trips
+
+# A loop of at most this many iterations is unrolled by the C compiler, so the next one out is vectorized.
+MAX_SHORT = 27
+
+
+def is_short(loop: For) -> bool:
+    count = algebra.constant(trips(loop))
+    return count is not None and count <= MAX_SHORT
+
+
+def interchange(block: Block, aliases: Aliases) -> Block:
+    return tuple(result for statement in block for result in _reordered(statement, aliases))
+
+
+def _reordered(statement: Stmt, aliases: Aliases) -> Block:
+    loops, body = perfect_nest(statement)
+    plain = all(isinstance(s, Store | Assign | If | Check) for s in statements(body))
+    indices = {loop.index for loop in loops}
+    rectangular = not any(names(loop.start, loop.stop) & indices for loop in loops)
+    if len(loops) < 2 or not plain or not rectangular:
+        return (map_blocks(statement, lambda inner: interchange(inner, aliases)),)
+    long = [loop for loop in loops if not is_short(loop)]
+    inner = min(reversed(long), key=lambda loop: stride_penalty(loop, body), default=None)
+    order = (
+        [loop for loop in long if loop is not inner] + [*filter(None, [inner])] + [*filter(is_short, loops)]
+    )
+    if order == loops or not _permutable(statement, loops, order, aliases):
+        return (statement,)
+    return enclose(order, body)
+
+
+def stride_penalty(loop: For, body: Block) -> int:
+    """How badly the references would stride if the loop were innermost."""
+    penalty = 0
+    for access in accesses(body):
+        moving = [k for k, index in enumerate(access.element.indices) if loop.index in names(index)]
+        short = {inner.index for inner in access.loops if is_short(inner)}
+        behind = access.element.indices[moving[0] + 1 :] if moving else ()
+        if behind and not all(names(index) and names(index) <= short for index in behind):
+            penalty += 4 + 2 * access.writes
+        elif access.writes and not moving:
+            penalty += 1  # A reduction: vectors must be folded at the end.
+    return penalty
+
+
+def _permutable(nest: Stmt, loops: list[For], order: list[For], aliases: Aliases) -> bool:
+    """Loops along which no dependence has a distance may go anywhere; the others must keep their order."""
+    body = loops[-1].body
+    if scalars.assigned(nest) - scalars.reductions(nest).keys() & (
+        scalars.exposed(body) | _conditional(body)
+    ):
+        return False
+    test, local = Dependences(aliases, nest), allocated(nest)
+    found = [access for access in accesses((nest,)) if access.buffer not in local]
+    pairs = list(test.pairs(found, found))
+    bound = {
+        loop.index for loop in loops if any(test.crosses(a, b, loop.index, loop.index) for a, b in pairs)
+    }
+    return [loop.index for loop in loops if loop.index in bound] == [
+        loop.index for loop in order if loop.index in bound
+    ]
+
+
+def _conditional(body: Block) -> scalars.Vars:
+    """Variables whose last value would depend on the order."""
+    return scalars.assigned(*(s for s in body if isinstance(s, If)))

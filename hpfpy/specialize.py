@@ -1,0 +1,81 @@
+"""Compiling at first call, behind a cache on disk. Nothing heavy is imported unless the cache misses.
+
+A cache entry is a folder for one function, its kinds of arguments and all else that affects the code.
+It holds numbered versions, each a JSON record beside its C source and library.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+
+from hpfpy.codegen import toolchain
+from hpfpy_runtime.calls import scopes
+from hpfpy_runtime.calls.versions import FORMAT, Artifact, Request
+from hpfpy_runtime.job.cache import directory
+
+# Once a function has this many versions for one signature, the next assumes nothing about sizes.
+MAX_VERSIONS = 12
+
+
+@cache
+def compiler_identity() -> str:
+    """Changes whenever the compiler's own code does."""
+    digest, root = hashlib.sha256(), Path(__file__).parent
+    stages = ("frontend", "ir", "analysis", "scheduling", "decomposition", "codegen")
+    for path in [root / "driver.py", *sorted(p for stage in stages for p in (root / stage).glob("*.*"))]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Artifact:
+    """A version that `suits` the call in hand."""
+    options = request.options
+    facts = (FORMAT, compiler_identity(), toolchain.identity(options.cpu), sorted(options.disable))
+    key = ascii((*facts, scopes.digest(request.function), request.block, request.kinds))
+    folder = directory() / "functions" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if found := next(filter(suits, _stored(folder)), None):
+        return found
+    from filelock import FileLock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        stored = list(_stored(folder))
+        found = next(filter(suits, stored), None)
+        return found or _compile(replace(request, cautious=len(stored) >= MAX_VERSIONS), folder)
+
+
+def _stored(folder: Path) -> Iterator[Artifact]:
+    """The versions that are whole, oldest first."""
+    for record in sorted(folder.glob("*.json")):
+        try:
+            fields = json.loads(record.read_text(encoding="utf-8"))
+            artifact = Artifact(
+                fields["python"],
+                fields["library"] and str(folder / fields["library"]),
+                tuple(fields["features"]),
+            )
+        except (OSError, ValueError, KeyError):
+            continue
+        if not artifact.library or Path(artifact.library).is_file():
+            yield artifact
+
+
+def _compile(request: Request, folder: Path) -> Artifact:
+    from hpfpy.codegen.library import Library
+    from hpfpy.driver import compile_version
+
+    library, cpu = Library(toolchain.vector_math()), request.options.cpu
+    python = compile_version(request, library, "bind").python
+    source = library.source()
+    stem = f"{len(list(folder.glob('*.json'))):03}-{hashlib.sha256((python + source + folder.name).encode()).hexdigest()[:16]}"
+    artifact = Artifact(python, f"{stem}.so" if library.functions else "", toolchain.cpu_features(cpu))
+    if library.functions:
+        (folder / f"{stem}.c").write_text(source, encoding="utf-8")
+        toolchain.compile_library(folder / f"{stem}.c", folder / artifact.library, cpu)
+    partial = folder / f"{stem}.partial"
+    partial.write_text(json.dumps({"format": FORMAT, **asdict(artifact)}), encoding="utf-8")
+    partial.replace(folder / f"{stem}.json")
+    return replace(artifact, library=artifact.library and str(folder / artifact.library))
