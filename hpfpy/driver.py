@@ -7,6 +7,7 @@ from hpfpy.analysis.parallel import mark_independent
 from hpfpy.analysis.scalars import recognize_updates
 from hpfpy.codegen.host import emit_version
 from hpfpy.codegen.library import Library
+from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
 from hpfpy.frontend.lower import lower
 from hpfpy.frontend.syntax import deep_recursion
@@ -33,8 +34,10 @@ def plan(request: Request) -> tuple[Function, Aliases]:
         function = lower(request)
         body = clean(function.body)
         aliases = find_aliases(body)
-        body = _schedule(function, body, aliases, request.options.disable)
-        return replace(function, body=form_regions(body, aliases)), aliases
+        disable = request.options.disable
+        body = _schedule(function, body, aliases, disable)
+        body = form_regions(body, aliases, disable)
+        return replace(function, body=choose_layouts(body, aliases, disable)), aliases
 
 
 def _schedule(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
@@ -51,4 +54,4 @@ def _schedule(function: Function, body: Block, aliases: Aliases, disable: frozen
 def compile_version(request: Request, library: Library, binder: str) -> Compiled:
     function, aliases = plan(request)
     with deep_recursion():
-        return Compiled(function, emit_version(function, aliases, library, binder, request.kinds))
+        return Compiled(function, emit_version(function, aliases, library, binder, request))

@@ -8,6 +8,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
 from hpfpy.codegen.kernels import Interface, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library, quote
+from hpfpy.codegen.tasks import emit_tasks
 from hpfpy.frontend.builder import RESERVED
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -30,12 +31,14 @@ from hpfpy.ir.nodes import (
     Python,
     Stmt,
     Store,
+    Tasks,
     Var,
     While,
 )
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
+from hpfpy_runtime.calls.versions import Request
 
 INDENT = "    "
 WIDTH = 110
@@ -57,7 +60,9 @@ def _wrapped(opening: str, items: list[str], closing: str, indent: int) -> list[
     )
 
 
-def emit_version(function: Function, aliases: Aliases, library: Library, binder: str, kinds: object) -> str:
+def emit_version(
+    function: Function, aliases: Aliases, library: Library, binder: str, request: Request
+) -> str:
     """A function `binder(library)` that returns the `rt.Version`. Kernels are added to `library`."""
     emitter = _Emitter(function, aliases, library)
     body = list(emitter.block(function.body))
@@ -68,7 +73,7 @@ def emit_version(function: Function, aliases: Aliases, library: Library, binder:
     )
     stored = _stored(function.body)
     fields = [
-        f"kinds={kinds!a}",
+        f"kinds={request.kinds!a}",
         f"outside={tuple((g.path, g.baked, g.fingerprint) for g in function.globals)!a}",
         f"stores={tuple(k for k, parameter in enumerate(function.parameters) if parameter in stored)}",
     ]
@@ -178,6 +183,8 @@ class _Emitter:
                 yield f"{targets} = {text(s.code)}" if targets else text(s.code)
             case Launch():
                 yield from self.launch(s)
+            case Tasks():
+                yield from emit_tasks(self, s)
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")

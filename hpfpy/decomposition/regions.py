@@ -32,7 +32,7 @@ from hpfpy.ir.walk import effects, map_blocks, perfect_nest, statements
 from hpfpy.scheduling.interchange import MAX_SHORT
 
 
-def form_regions(body: Block, aliases: Aliases) -> Block:
+def form_regions(body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
     return _Former(aliases, scalars.live_after(body)).block(body)
 
 

@@ -28,7 +28,7 @@ from hpfpy.ir.nodes import (
     Var,
 )
 from hpfpy.ir.types import INT, OBJECT, Type
-from hpfpy.ir.walk import names, subexpressions
+from hpfpy.ir.walk import names, subexpressions, substitute
 
 # Names that generated Python uses for itself.
 RESERVED = frozenset(
@@ -102,6 +102,12 @@ class Builder:
         """Evaluate now. Index arithmetic stays symbolic, for the analyses to see."""
         if self.is_stable(expr) and (isinstance(expr, Const | Var) or _is_index(expr)):
             return expr
+        if any(
+            name.name[0] == "@" for name in names(expr)
+        ):  # A view's index: only its variables can be kept.
+            return substitute(
+                expr, {v: self.let(v) for v in names(expr) & self.changing if isinstance(v, Var)}
+            )
         if isinstance(expr, Python):
             return self.host(expr, hint, expr.type)
         variable = Var(

@@ -32,7 +32,7 @@ def bind(build: Builder, frame: Frame, name: str, value: Value) -> None:
 
 
 def _made_before(build: Builder, mark: int) -> Callable[[Expr], bool]:
-    return lambda expr: all(build.born.get(name.name, -1) < mark for name in names(expr))
+    return lambda expr: all(build.born.get(n.name, mark) < mark or n.name[0] == "@" for n in names(expr))
 
 
 @contextmanager

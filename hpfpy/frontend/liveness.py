@@ -39,7 +39,10 @@ class Liveness:
     def __init__(self, function: ast.FunctionDef, always: Iterable[str]) -> None:
         self.after: dict[ast.stmt, Names] = {}
         self.head: dict[ast.stmt, Names] = {}
-        closures = (n for n in own_nodes(*function.body) if isinstance(n, ast.Lambda | ast.FunctionDef))
+        inside = list(own_nodes(*function.body))
+        # A closure may be called at any later time, unless it is a lambda handed straight to a call.
+        passed = {arg for node in inside if isinstance(node, ast.Call) for arg in node.args}
+        closures = (n for n in inside if isinstance(n, ast.Lambda | ast.FunctionDef) and n not in passed)
         self.always = frozenset(always).union(*(used(c) - _bound_in(c) for c in closures))
         self._suite(function.body, frozenset(), None)
 

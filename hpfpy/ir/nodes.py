@@ -237,7 +237,18 @@ class Launch:
     span: Span = field(compare=False)
 
 
-Stmt = Assign | Store | For | While | If | Jump | Check | Alloc | Bind | Place | Product | Host | Launch
+@dataclass(frozen=True, slots=True)
+class Tasks:
+    """Run a nest as a scheduled `graph` of tiles or, where the runtime finds that it does not pay, as `body`."""
+
+    graph: Any
+    body: "Block"
+    span: Span = field(compare=False)
+
+
+Stmt = (
+    Assign | Store | For | While | If | Jump | Check | Alloc | Bind | Place | Product | Host | Launch | Tasks
+)
 Block = tuple[Stmt, ...]
 
 

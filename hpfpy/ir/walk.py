@@ -25,6 +25,7 @@ from hpfpy.ir.nodes import (
     Stmt,
     Store,
     Sum,
+    Tasks,
     Var,
     While,
 )
@@ -93,7 +94,7 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def blocks(statement: Stmt) -> tuple[Block, ...]:
-    if isinstance(statement, For | While | Launch):
+    if isinstance(statement, For | While | Launch | Tasks):
         return (statement.body,)
     if isinstance(statement, If):
         return (statement.body, statement.orelse)
@@ -188,7 +189,7 @@ def jumps(block: Iterable[Stmt]) -> list[Jump]:
 
 
 def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
-    if isinstance(statement, For | While):
+    if isinstance(statement, For | While | Tasks):
         return replace(statement, body=change(statement.body))
     if isinstance(statement, If):
         return replace(statement, body=change(statement.body), orelse=change(statement.orelse))
