@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from hpfpy.ir.nodes import Alloc, Bind, Block, Buffer, For, If, Jump, Place, While
-from hpfpy.ir.walk import Name, evaluated, statements, subexpressions
+from hpfpy.ir.nodes import Alloc, Bind, Block, Buffer, For, If, Jump, Place, Product, Store, While
+from hpfpy.ir.walk import Name, blocks, evaluated, loads, statements, subexpressions
 
 Pairs = frozenset[frozenset[Buffer]]
+_NONE: Pairs = frozenset()
 
 
 @dataclass(frozen=True)
@@ -35,36 +36,43 @@ def find_aliases(body: Block) -> Aliases:
     allocated = {s.buffer for s in everything if isinstance(s, Alloc)}
     found: set[frozenset[Buffer]] = set()
     if any(isinstance(s, Bind) for s in everything):
-        _flow(body, frozenset(), found, [])
+        _flow(body, _NONE, found, {})
     return Aliases(frozenset(found), frozenset(allocated - handled))
 
 
-def _flow(block: Block, pairs: Pairs, found: set[frozenset[Buffer]], jumped: list[Pairs]) -> Pairs:
-    """Follow the pairs through the block, flow-sensitively: swapped buffers never meet."""
+def _flow(block: Block, pairs: Pairs, found: set[frozenset[Buffer]], jumped: dict[bool, Pairs]) -> Pairs:
+    """Follow the pairs through the block, flow-sensitively: swapped buffers never meet.
+
+    `found` collects those that hold where an element is touched, and `jumped` those at a `Jump`, by `leaves`.
+    """
     for statement in block:
+        if isinstance(statement, Store) or loads(*evaluated(statement)):
+            found |= pairs
         match statement:
             case Bind():
                 pairs = _rebound(pairs, statement)
             case Alloc():
                 pairs = _without(pairs, {statement.buffer})
             case Jump():
-                jumped.append(pairs)
+                jumped[statement.leaves] |= pairs
+                return _NONE
             case If():
-                pairs = _flow(statement.body, pairs, found, jumped) | _flow(
-                    statement.orelse, pairs, found, jumped
-                )
+                pairs = _NONE.union(*(_flow(arm, pairs, found, jumped) for arm in blocks(statement)))
             case For() | While():
-                local = {s.buffer for s in statements(statement.body) if isinstance(s, Alloc)}
-                while True:
-                    ends: list[Pairs] = []
-                    ends.append(_flow(statement.body, pairs, found, ends))
-                    widened = pairs | _without(frozenset().union(*ends), local)
-                    if widened == pairs:
-                        break
-                    pairs = widened
-            case _:
+                pairs = _around(statement.body, pairs, found)
+            case Product():
                 found |= pairs
     return pairs
+
+
+def _around(body: Block, pairs: Pairs, found: set[frozenset[Buffer]]) -> Pairs:
+    local = {s.buffer for s in statements(body) if isinstance(s, Alloc)}
+    while True:
+        jumped = {True: _NONE, False: _NONE}
+        widened = pairs | _without(_flow(body, pairs, found, jumped) | jumped[False], local)
+        if widened == pairs:
+            return pairs | _without(jumped[True], local)
+        pairs = widened
 
 
 def _without(pairs: Pairs, buffers: set[Buffer]) -> Pairs:

@@ -1,7 +1,10 @@
-"""Constant propagation and the removal of dead code."""
+"""Propagating constants, scalars and equal extents, and removing dead code."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import partial
 
+from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -10,29 +13,41 @@ from hpfpy.ir.nodes import (
     Block,
     Check,
     Const,
+    Expr,
     For,
     Host,
     If,
     Jump,
+    Op,
     Place,
     Stmt,
     Store,
+    Var,
     While,
 )
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     Name,
     blocks,
     defined,
+    effects,
     evaluated,
+    expressions,
     jumps,
+    loads,
     map_blocks,
     may_fail,
     names,
     replacing,
     rewrite_block,
+    rewrite_statement,
     statements,
+    subexpressions,
     trips,
 )
+
+# How many statements back a scalar is looked for.
+_REACH = 8
 
 
 def clean(body: Block) -> Block:
@@ -43,7 +58,66 @@ def clean(body: Block) -> Block:
         if isinstance(s, Assign) and not s.op and isinstance(s.value, Const) and counts[s.target] == 1
     }
     body = _fold(rewrite_block(body, replacing(constants)) if constants else body)
-    return _sweep(body, _needed(body))
+    body = _sweep(body, _needed(body) - _overwritten(body))
+    reads = Counter(e for e in subexpressions(*expressions(body)) if isinstance(e, Var))
+    once = {variable for variable, count in reads.items() if count == counts[variable] == 1}
+    return _forward(body, once) if once else body
+
+
+def _forward(block: Block, once: set[Var], in_loop: bool = False) -> Block:
+    """In loops, fold each scalar that is assigned and read `once` into a later assignment or store."""
+    result: list[Stmt] = []
+    for s in block:
+        s = map_blocks(s, partial(_forward, once=once, in_loop=in_loop or isinstance(s, For | While)))
+        for k in reversed(range(max(len(result) - _REACH, 0), len(result))) if in_loop else ():
+            earlier = result[k]
+            if not isinstance(s, Assign | Store) or not isinstance(earlier, Assign):
+                break
+            if earlier.target in once and _can_fold(earlier, result[k + 1 :], s):
+                s = rewrite_statement(s, replacing({earlier.target: earlier.value}))
+                del result[k]
+        result.append(s)
+    return tuple(result)
+
+
+def _can_fold(assign: Assign, between: list[Stmt], use: Assign | Store) -> bool:
+    if assign.op or assign.target not in names(use.value) or effects(*between).writes & names(assign.value):
+        return False
+    # The use might skip a check, or be unchecked itself, as subscripts are.
+    checks = may_fail(assign.value) or (assign.target.type == INT and not isinstance(assign.value, Var))
+    return not checks and assign.target not in names(*loads(use.target, use.value))
+
+
+def _equate(block: Block) -> Block:
+    """After a check that two extents are equal, loop over one of them, so that the loops can fuse."""
+    for k, s in enumerate(block):
+        match s:
+            case Check(Op("equal", (a, b))) if a.type == b.type == INT:
+                kept, other = sorted(map(_unclamped, (a, b)), key=lambda e: (not _is_small(e), len(repr(e))))
+                rest = tuple(_with_extent(later, other, kept) for later in block[k + 1 :])
+                if not names(a, b) & effects(*rest).writes:
+                    return (*block[: k + 1], *_equate(rest))
+    return block
+
+
+def _is_small(extent: Expr) -> bool:
+    return all(isinstance(name, Var) and name.small for name in names(extent))
+
+
+def _unclamped(size: Expr) -> Expr:
+    return (
+        size.args[0]
+        if isinstance(size, Op) and size.name == "greatest" and size.args[1] == algebra.ZERO
+        else size
+    )
+
+
+def _with_extent(s: Stmt, old: Expr, new: Expr) -> Stmt:
+    if isinstance(s, For) and (s.start, s.stop) == (algebra.ZERO, old):
+        s = replace(s, stop=new)
+    elif isinstance(s, Alloc):
+        s = replace(s, shape=tuple(new if extent == old else extent for extent in s.shape))
+    return map_blocks(s, lambda body: tuple(_with_extent(inner, old, new) for inner in body))
 
 
 def _fold(block: Block) -> Block:
@@ -61,7 +135,7 @@ def _fold(block: Block) -> Block:
             result += rewrite_block(s.body, replacing({s.index: s.start})) if count == 1 else ()
         elif not (isinstance(s, Check) and s.condition == algebra.TRUE or _copies_itself(s)):
             result.append(s)
-    return tuple(result)
+    return _equate(tuple(result))
 
 
 def _copies_itself(s: Stmt) -> bool:
@@ -92,6 +166,13 @@ def _needed(body: Block) -> set[int]:
             for name in names(*evaluated(s), *([s.target] if isinstance(s, Store) else [])):
                 work += definers.pop(name, [])
     return needed
+
+
+def _overwritten(body: Block) -> set[int]:
+    """The ids of the assignments of constants that nothing reads."""
+    live = live_after(body)
+    constants = (s for s in statements(body) if isinstance(s, Assign) and isinstance(s.value, Const))
+    return {id(s) for s in constants if s.target not in live[id(s)]}
 
 
 def _sweep(block: Block, needed: set[int]) -> Block:

@@ -51,6 +51,12 @@ class _Entry:
             return False
         return not effects(*loop.body).jumps and obstacle(loop, self.aliases) is None
 
+    @cached_property
+    def guards(self) -> bool:
+        """Whether it may stop the function before a later loop runs on sizes that do not fit."""
+        inside = statements((self.statement,))
+        return not isinstance(self.statement, For) and any(isinstance(s, Check) for s in inside)
+
     def blocks(self, later: "_Entry") -> bool:
         a, b = self.effects, later.effects
         return bool(a.writes & (b.reads | b.writes) or a.reads & b.writes)
@@ -61,38 +67,38 @@ def fuse(block: Block, aliases: Aliases, whole_nests: bool) -> Block:
     iterations. With `whole_nests`, only where all levels fuse, which keeps every axis splittable."""
     done: list[_Entry] = []
     for statement in block:
-        entry = _Entry(statement, aliases)
-        if not (entry.fusible and _join(done, entry, whole_nests)):
-            done.append(entry)
+        done.append(_Entry(statement, aliases))
+        position: int | None = len(done) - 1
+        while position is not None and done[position].fusible:
+            position = _join(done, position, whole_nests)
     return tuple(map_blocks(entry.statement, lambda body: fuse(body, aliases, whole_nests)) for entry in done)
 
 
-def _join(done: list[_Entry], loop: _Entry, whole_nests: bool) -> bool:
-    """Move the loop up to a partner, with the allocations, scalars and checks that it needs."""
+def _join(done: list[_Entry], position: int, whole_nests: bool) -> int | None:
+    """Move a loop up into a partner, with the allocations, scalars and checks that it needs.
+
+    Returns where the fused loop stands, or None if there is no partner.
+    """
+    loop = done[position]
     dragged: list[int] = []
     passed = 0
-    for k in reversed(range(len(done))):
+    for k in reversed(range(position)):
         entry = done[k]
         needed = any(entry.blocks(done[n]) for n in dragged)
         if entry.effects.opaque or entry.effects.jumps or passed > WINDOW:
-            return False
+            return None
         if entry.fusible and not needed and (fused := _fused(entry, loop, whole_nests)):
-            rest = [done[n] for n in range(k + 1, len(done)) if n not in dragged]
+            rest = [done[n] for n in range(k + 1, position) if n not in dragged]
             joined = _Entry(fused, loop.aliases)
             joined.fusible = True
-            done[k:] = [*(done[n] for n in reversed(dragged)), joined, *rest]
-            return True
-        guards = any(isinstance(s, Check) for s in statements((entry.statement,))) and not isinstance(
-            entry.statement, For
-        )
-        if needed or guards or entry.blocks(loop):
-            if not isinstance(entry.statement, Alloc | Assign | Check | Place) and not _fills(
-                entry.statement
-            ):
-                return False
+            done[k : position + 1] = [*(done[n] for n in reversed(dragged)), joined, *rest]
+            return k + len(dragged)
+        if needed or entry.guards or entry.blocks(loop):
+            if not (isinstance(entry.statement, Alloc | Assign | Check | Place) or _fills(entry.statement)):
+                return None
             dragged.append(k)
         passed += isinstance(entry.statement, For)
-    return False
+    return None
 
 
 def _fills(statement: Stmt) -> bool:
@@ -108,12 +114,16 @@ def _fills(statement: Stmt) -> bool:
 def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
     a, b = first.statement, second.statement
     assert isinstance(a, For) and isinstance(b, For)
-    shared = (first.effects.reads | first.effects.writes) & (second.effects.reads | second.effects.writes)
-    if algebra.size(trips(a)) != algebra.size(trips(b)) or not any(
-        isinstance(name, Buffer) for name in shared
+    shared = first.effects.touched & second.effects.touched
+    # Two reductions in one loop share a collective, even if they share no array.
+    pays = any(isinstance(name, Buffer) for name in shared) or (
+        scalars.reductions(a) and scalars.reductions(b)
+    )
+    if (
+        algebra.size(trips(a)) != algebra.size(trips(b))
+        or not pays
+        or first.stores + second.stores > MAX_STORES
     ):
-        return None
-    if first.stores + second.stores > MAX_STORES:
         return None
     if (scalars.assigned(a) | scalars.assigned(b)) & shared - scalars.reductions(a, b).keys():
         return None

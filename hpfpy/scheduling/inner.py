@@ -1,102 +1,117 @@
 """Preparing a kernel's innermost loops for the C compiler's vectorizer."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.dependence import Dependences, accesses, allocated, carried
+from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, carried
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Expr, For, If, Launch, Load, Op, Stmt, Store, Var, While
+from hpfpy.ir.nodes import Assign, Block, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import identity
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     effects,
-    expressions,
     jumps,
+    loads,
     map_blocks,
     may_fail,
     names,
+    replacing,
     rewrite_block,
     statements,
     subexpressions,
+    trips,
 )
-from hpfpy.scheduling.interchange import is_short
+from hpfpy.scheduling.blocking import confine
+from hpfpy.scheduling.interchange import is_innermost, is_short
+from hpfpy.scheduling.jamming import jam
 
-
-def box_bounds(dim: int) -> tuple[Var, Var]:
-    return Var(f".lo{dim}", INT, small=True), Var(f".hi{dim}", INT, small=True)
-
-
-def is_innermost(loop: For) -> bool:
-    """Short loops are unrolled, and do not count."""
-    inner = (s for s in statements(loop.body) if isinstance(s, For | While))
-    return not is_short(loop) and all(isinstance(s, For) and is_short(s) for s in inner)
+MAX_UNROLLED = 120
 
 
 def prepare(launch: Launch, aliases: Aliases) -> Block:
-    """The kernel's code: its split loops confined to the box, and its inner loops made plain."""
-    shifts = {index: (k, shift) for k, dim in enumerate(launch.dims) for index, shift in dim.shifts}
+    """The kernel's code: confined to its box, blocked and jammed, and with plain inner loops."""
 
     def visit(block: Block) -> Block:
         result: list[Stmt] = []
         for statement in block:
             s = map_blocks(statement, visit)
-            if isinstance(s, For) and s.index in shifts:
-                k, shift = shifts[s.index]
-                low, high = (algebra.sub(bound, shift) for bound in box_bounds(k))
-                dim = launch.dims[k]
-                start = low if algebra.add(s.start, shift) == dim.start else algebra.greatest(s.start, low)
-                stop = high if algebra.add(s.stop, shift) == dim.stop else algebra.least(s.stop, high)
-                s = replace(s, start=start, stop=stop)
             if isinstance(s, For) and is_innermost(s) and not jumps(s.body):
                 result += _with_registers(s, aliases)
             else:
                 result.append(s)
         return tuple(result)
 
-    return visit(launch.body)
+    kept = frozenset(variable for variable, _ in launch.results)
+    return visit(_unrolled(jam(confine(launch), aliases, kept)))
+
+
+def _unrolled(block: Block) -> Block:
+    """Write out short loops of plain statements, which folds the constants that they select."""
+    result: list[Stmt] = []
+    for statement in block:
+        s = map_blocks(statement, _unrolled)
+        if isinstance(s, For) and is_short(s):
+            count, inside = algebra.constant(trips(s)) or 0, list(statements(s.body))
+            if count * len(inside) <= MAX_UNROLLED and all(
+                isinstance(x, Assign | Store | If) for x in inside
+            ):
+                for k in range(count):
+                    result += rewrite_block(s.body, replacing({s.index: algebra.add(s.start, k)}))
+                continue
+        result.append(s)
+    return tuple(result)
 
 
 def _with_registers(loop: For, aliases: Aliases) -> Block:
-    """Keep in variables the elements that the whole loop reads, or accumulates into."""
-    test, found = Dependences(aliases, loop), list(accesses((loop,)))
-    local = allocated(loop)
-    registers: dict[Expr, Var] = {}
+    """Keep in variables what the whole loop reads, accumulates into, or uses as a subscript."""
     before: list[Stmt] = []
     after: list[Stmt] = []
-    for access in found:
-        element = access.element
-        if (
-            element in registers
-            or access.buffer in local
-            or names(*element.indices) & test.variant
-            or may_fail(element)
-        ):
-            continue
-        others = [
-            a for a in found if aliases.overlap(a.buffer, access.buffer) and (a.writes or access.writes)
-        ]
-        others = [a for a in others if not (access.op and a.op == access.op and a.element == element)]
-        if not (access.certain or access.op and access.buffer in aliases.private) or (
-            access.writes and not access.op
-        ):
-            continue
-        if any(test.meets(access, other) for other in others):
-            continue
-        registers[element] = register = Var(
-            f"{access.buffer.name}.{loop.index.name}.{len(registers)}", element.type
-        )
-        before.append(
-            Assign(register, identity(access.op, element.type) if access.op else element, loop.span)
-        )
-        after += [Store(element, register, loop.span, access.op)] if access.op else []
-    loop = replace(
-        loop, body=rewrite_block(loop.body, lambda e: registers.get(e) if isinstance(e, Load) else None)
-    )
+    while invariants := _invariant_subscripts(loop) or _invariant_elements(loop, aliases):
+        registers: dict[Expr, Expr] = {}
+        for expr, op in invariants.items():
+            stem = expr.buffer.name if isinstance(expr, Load) else "at"
+            registers[expr] = register = Var(f"{stem}.{loop.index.name}.{len(before)}", expr.type)
+            before.append(Assign(register, identity(op, expr.type) if op else expr, loop.span))
+            if op and isinstance(expr, Load):
+                after.append(Store(expr, register, loop.span, op))
+        loop = replace(loop, body=rewrite_block(loop.body, registers.get))
     if after and not loop.independent:
         loop = replace(loop, independent=carried(loop, aliases) is None)
     body = (*before, *_interior_first(loop), *after)
-    return (If(algebra.lt(loop.start, loop.stop), body, (), loop.span),) if registers else body
+    return (If(algebra.lt(loop.start, loop.stop), body, (), loop.span),) if before else body
+
+
+def _subscript_parts(found: Iterable[Access]) -> list[Op]:
+    parts = subexpressions(*(index for access in found for index in access.element.indices))
+    return [e for e in dict.fromkeys(parts) if isinstance(e, Op) and e.type == INT]
+
+
+def _invariant_subscripts(loop: For) -> dict[Expr, str | None]:
+    """Wrapping and checking take branches, which would keep the loop from being vectorized."""
+    variant, found = effects(loop).writes, list(accesses((loop,)))
+    checked = _subscript_parts(access for access in found if access.certain)
+    return {
+        e: None
+        for e in _subscript_parts(found)
+        if e.name in ("index", "remainder", "floor_divide") and not names(e) & variant and not loads(e)
+        if e in checked or not may_fail(e)
+    }
+
+
+def _invariant_elements(loop: For, aliases: Aliases) -> dict[Expr, str | None]:
+    """The elements that are only read, or only updated with one operation, by every iteration alike."""
+    test, found, local = Dependences(aliases, loop), list(accesses((loop,))), allocated(loop)
+    chosen: dict[Expr, str | None] = {}
+    for access in found:
+        element, op = access.element, access.op
+        fixed = not names(*element.indices) & test.variant and not may_fail(element)
+        exists = access.certain or (op and access.buffer in aliases.private)
+        if fixed and exists and access.buffer not in local and (op or not access.writes):
+            rivals = (a for a in found if aliases.overlap(a.buffer, access.buffer) and (a.writes or op))
+            if not any(test.meets(access, a) for a in rivals if not op or (a.op, a.element) != (op, element)):
+                chosen[element] = op
+    return chosen
 
 
 def _interior_first(loop: For) -> Block:
@@ -104,37 +119,20 @@ def _interior_first(loop: For) -> Block:
     variant = effects(loop).writes
     plain: dict[Expr, Expr] = {}
     first, end = loop.start, loop.stop
-    for e in subexpressions(
-        *expressions(loop.body), *(s.target for s in statements(loop.body) if isinstance(s, Store))
-    ):
-        if (
-            not isinstance(e, Op)
-            or e.type != INT
-            or e.name not in ("index", "remainder", "greatest", "least")
-        ):
+    for e in _subscript_parts(accesses((loop,))):
+        wraps = e.name in ("index", "remainder")
+        if not wraps and e.name not in ("greatest", "least"):
             continue
-        moving, limit = (
-            e.args if e.name in ("index", "remainder") or loop.index in names(e.args[0]) else e.args[::-1]
-        )
+        moving, limit = e.args if wraps or loop.index in names(e.args[0]) else e.args[::-1]
         offset = algebra.sub(moving, loop.index)
-        if (
-            e not in plain
-            and not names(offset, limit) & variant
-            and not may_fail(offset, limit)
-            and loop.index in names(moving)
-        ):
-            if (
-                e.name == "remainder"
-                and algebra.constant(limit) is not None
-                and (algebra.constant(limit) or 0) < 32
-            ):
-                continue
-            plain[e] = moving
-            if e.name != "least":
-                first = algebra.greatest(first, algebra.sub(limit if e.name == "greatest" else 0, offset))
-            if e.name != "greatest":
-                end = algebra.least(end, algebra.sub(algebra.add(limit, int(e.name == "least")), offset))
-    if not plain or not loop.independent or scalars.assigned(*(s for s in loop.body if isinstance(s, If))):
+        if names(offset, limit) & variant or loads(offset, limit) or may_fail(offset, limit):
+            continue
+        plain[e] = moving
+        if e.name != "least":
+            first = algebra.greatest(first, algebra.sub(0 if wraps else limit, offset))
+        if e.name != "greatest":
+            end = algebra.least(end, algebra.sub(algebra.add(limit, int(not wraps)), offset))
+    if not plain or not loop.independent:
         return (loop,)
     low, high = (Var(f"{loop.index.name}.{name}", INT, small=True) for name in ("first", "end"))
     return (

@@ -4,16 +4,24 @@ from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Check, For, If, Stmt, Store
+from hpfpy.ir.nodes import Assign, Block, Check, For, If, Stmt, Store, While
 from hpfpy.ir.walk import enclose, map_blocks, names, perfect_nest, statements, trips
 
-# A loop of at most this many iterations is unrolled by the C compiler, so the next one out is vectorized.
+# A loop of at most this many iterations is unrolled, so the next one out is vectorized.
 MAX_SHORT = 27
+# The penalty of one reference that is not of unit stride.
+STRIDED = 4
 
 
 def is_short(loop: For) -> bool:
     count = algebra.constant(trips(loop))
     return count is not None and count <= MAX_SHORT
+
+
+def is_innermost(loop: For) -> bool:
+    """Short loops are unrolled, and do not count."""
+    inner = (s for s in statements(loop.body) if isinstance(s, For | While))
+    return not is_short(loop) and all(isinstance(s, For) and is_short(s) for s in inner)
 
 
 def interchange(block: Block, aliases: Aliases) -> Block:
@@ -45,7 +53,7 @@ def stride_penalty(loop: For, body: Block) -> int:
         short = {inner.index for inner in access.loops if is_short(inner)}
         behind = access.element.indices[moving[0] + 1 :] if moving else ()
         if behind and not all(names(index) and names(index) <= short for index in behind):
-            penalty += 4 + 2 * access.writes
+            penalty += STRIDED + 2 * access.writes
         elif access.writes and not moving:
             penalty += 1  # A reduction: vectors must be folded at the end.
     return penalty

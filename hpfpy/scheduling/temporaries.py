@@ -1,4 +1,4 @@
-"""Removing temporaries: by substituting their definitions, or by contracting them into the loop that uses them."""
+"""Removing temporaries: by substituting their definitions, or by contracting them into a loop."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -39,6 +39,7 @@ from hpfpy.ir.walk import (
     substitute,
     trips,
 )
+from hpfpy.scheduling.interchange import MAX_SHORT, is_short
 
 # A definition this cheap is recomputed at every use. None grows past the given number of nodes.
 CHEAP_COST, MAX_NODES = 4, 400
@@ -63,6 +64,10 @@ class _Definition:
     @property
     def is_cheap(self) -> bool:
         """Recomputing costs less than the memory traffic that it saves."""
+        if not loads(self.value) and all(is_short(loop) for loop in self.loops) and self.loops:
+            return (
+                not may_fail(self.value) and cost(self.value) <= 2 * MAX_SHORT
+            )  # A table, which unrolling folds.
         streams = [
             e for e in set(loads(self.value)) if len(names(*e.indices) & set(self.indices)) >= len(self.loops)
         ]
@@ -181,7 +186,7 @@ def contract_temporaries(block: Block, aliases: Aliases) -> Block:
     users = defaultdict[Name, list[int]](list)
     for k, statement in enumerate(body):
         done = effects(statement)
-        for name in done.reads | done.writes:
+        for name in done.touched:
             users[name].append(k)
     dropped: set[int] = set()
     for k, alloc in enumerate(block):
@@ -191,10 +196,7 @@ def contract_temporaries(block: Block, aliases: Aliases) -> Block:
         if not alloc.shape and not any(isinstance(body[n], Place) for n in others):
             scalar = Var(alloc.buffer.name, alloc.buffer.element)
             for n in others:
-                body[n] = rewrite_statement(
-                    body[n],
-                    lambda e, b=alloc.buffer, v=scalar: v if isinstance(e, Load) and e.buffer == b else None,
-                )  # type: ignore[misc]
+                body[n] = rewrite_statement(body[n], {Load(alloc.buffer, ()): scalar}.get)  # type: ignore[arg-type]
             body[k] = Assign(scalar, algebra.cast(algebra.ZERO, scalar.type), alloc.span)
         elif (
             len(others) == 1

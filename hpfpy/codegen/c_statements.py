@@ -1,0 +1,203 @@
+"""IR statements as C, with the hints that make inner loops vectorize."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from hpfpy.analysis import scalars
+from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Block,
+    Check,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Op,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from hpfpy.ir.operations import REDUCTIONS, identity
+from hpfpy.ir.types import BOOL, INT
+from hpfpy.ir.walk import jumps, map_blocks, statements, trips
+from hpfpy.scheduling.interchange import is_innermost, is_short
+
+# Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
+SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 16
+MAX_STACK_ELEMENTS = 1024
+
+_NO_MEMORY = ("MemoryError", "a temporary array does not fit in memory")
+_CLAUSES = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
+# The C compiler vectorizes reductions of truth values only in the first form, and extrema in the second.
+_BITWISE: dict[str | None, str] = {"logical_or": "bitwise_or", "logical_and": "bitwise_and"}
+_BLIND_TO_NAN: dict[str | None, str] = {"maximum": "greatest", "minimum": "least"}
+
+
+class Writer:
+    """Writes the lines of one function.
+
+    Assigning a variable of `stamps` also records `position` in its stamp. The `counters` start from zero,
+    so that adding a constant to them cannot overflow. `memories` must be declared, and freed at `done`.
+    """
+
+    def __init__(self, printer: CPrinter, stamps: dict[Var, str], position: Expr, counters: set[Var]) -> None:
+        self.c = printer
+        self.stamps, self.position, self.counters = stamps, position, counters
+        self.lines: list[str] = []
+        self.depth = 1
+        self.memories: list[str] = []
+        self.exits = False
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def braces(self, header: str) -> Iterator[None]:
+        if header == "else":
+            self.lines[-1] += " else {"
+        else:
+            self.line(f"{header} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def declare(self, variable: Var, value: str) -> None:
+        self.line(f"{c_type(variable.type)} {self.c.value(variable)} = {value};")
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def statement(self, s: Stmt) -> None:
+        c = self.c
+        match s:
+            case Assign() | Store():
+                self._assign(s)
+            case For():
+                self._for(s)
+            case While():
+                with self.braces("for (;;)"):
+                    self.block(s.body)
+                    if c.errors:  # After a soft failure the values are garbage, and might never end the loop.
+                        self._exit_if(" | ".join(c.errors.values()))
+            case If():
+                with self.braces(f"if ({bare(c.value(s.condition))})"):
+                    self.block(s.body)
+                if s.orelse:
+                    with self.braces("else"):
+                        self.block(s.orelse)
+            case Jump():
+                self.line("break;" if s.leaves else "continue;")
+            case Check():
+                failed = bare(c.value(algebra.negate(s.condition)))
+                self.line(f"{c.flag((s.error, s.message))} |= {failed};")
+                if not s.soft:
+                    self._exit_if(c.flag((s.error, s.message)))
+            case Alloc():
+                self._allocate(s)
+            case _:
+                raise AssertionError(f"{s} belongs on the host")
+
+    def _assign(self, s: Assign | Store) -> None:
+        op = _BITWISE.get(s.op, s.op) if s.target.type.kind == "b" else s.op
+        value = Op(op, (s.target, s.value), s.target.type) if op else s.value
+        counts = s.target in self.counters and isinstance(s.value, Const) and abs(s.value.value) < 2**16
+        self.line(f"{self.c.value(s.target)} = {bare(self.c.value(value, checked=not counts))};")
+        if isinstance(s, Assign) and s.target in self.stamps:
+            self.line(f"{self.stamps[s.target]} = {self.c.index(self.position)};")
+
+    def _exit_if(self, condition: str) -> None:
+        self.exits = True
+        self.line(f"if ({condition}) goto done;")
+
+    def _allocate(self, alloc: Alloc) -> None:
+        c, buffer = self.c, alloc.buffer
+        element, name = c_type(buffer.element), c.name(buffer.name)
+        sizes = [algebra.product(map(algebra.size, alloc.shape[axis:])) for axis in range(buffer.ndim + 1)]
+        c.strides[buffer] = [c.value(size, checked=False) for size in sizes[1:-1]]
+        if _is_on_stack(alloc):
+            self.line(f"{element} {name}[{c.index(algebra.greatest(sizes[0], 1))}];")
+            return
+        self.memories.append(memory := c.name(f"{buffer.name}.memory{len(self.memories)}"))
+        count = c.value(sizes[0], checked=False)
+        self.line(f"{element} *restrict {name} = hp_reserve(&{memory}, {count} * sizeof({element}));")
+        self._exit_if(f"({c.flag(_NO_MEMORY)} = !{name})")
+
+    def _loop(self, loop: For) -> None:
+        index, stop = self.c.value(loop.index), self.c.index(loop.stop)
+        first = f"int64_t {index} = {self.c.index(loop.start)}"
+        if not all(isinstance(atom, Var) for atom in algebra.linear(loop.stop)[0]):
+            first, stop = f"{first}, {(end := self.c.name(f'{loop.index.name}.stop'))} = {stop}", end
+        with self.braces(f"for ({first}; {index} < {stop}; ++{index})"):
+            self.block(loop.body)
+
+    def _for(self, loop: For) -> None:
+        inside = list(statements(loop.body))
+        vector = (
+            is_innermost(loop) and loop.independent and not jumps(loop.body) and not any(map(_exits, inside))
+        )
+        # The C compiler vectorizes integer reductions unasked; these it may not reorder.
+        sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f"}
+        if vector and sums:
+            with self.braces(f"if ({self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION})"):
+                self._vector_reduction(loop, sums)
+            with self.braces("else"):
+                self._loop(loop)
+            return
+        if vector:
+            self.line("#pragma GCC ivdep")
+        elif is_short(loop) and all(is_short(s) for s in inside if isinstance(s, For)):
+            self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
+        self._loop(loop)
+
+    def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
+        """Reduce block by block, in vector lanes. A NaN is noted on the side, since lanes compare as C does."""
+        c = self.c
+        first, end = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("block", "block_end"))
+        parts = {v: Var(f"{v.name}.part", v.type) for v in sums}
+        nans = {v: Var(f"{v.name}.nan", INT.strong) for v, op in sums.items() if op in _BLIND_TO_NAN}
+        block, start, stop = c.value(first), c.index(loop.start), c.index(loop.stop)
+        with self.braces(f"for (int64_t {block} = {start}; {block} < {stop}; {block} += {SUM_BLOCK})"):
+            self.declare(end, c.index(algebra.least(algebra.add(first, SUM_BLOCK), loop.stop)))
+            clauses = []
+            for variable, part in parts.items():
+                self.declare(part, c.value(identity(sums[variable], part.type)))
+                clauses.append(f"reduction({_CLAUSES[REDUCTIONS[sums[variable]]]}:{c.value(part)})")
+            for nan in nans.values():
+                self.declare(nan, "0")
+                clauses.append(f"reduction(|:{c.value(nan)})")
+            self.line(f"#pragma omp simd {' '.join(clauses)}")
+            self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts, nans)))
+            for variable, part in parts.items():
+                total = algebra.select(
+                    nans.get(variable, algebra.FALSE), Const(float("nan"), part.type), part
+                )
+                self.statement(Assign(variable, total, loop.span, sums[variable]))
+
+
+def _into_parts(block: Block, parts: dict[Var, Var], nans: dict[Var, Var]) -> Block:
+    result: list[Stmt] = []
+    for s in block:
+        if isinstance(s, Assign) and s.target in nans:
+            is_nan = algebra.cast(Op("not_equal", (s.value, s.value), BOOL), INT.strong)
+            result.append(Assign(nans[s.target], is_nan, s.span, "bitwise_or"))
+        if isinstance(s, Assign) and s.target in parts:
+            s = replace(s, target=parts[s.target], op=_BLIND_TO_NAN.get(s.op, s.op))
+        result.append(map_blocks(s, lambda body: _into_parts(body, parts, nans)))
+    return tuple(result)
+
+
+def _is_on_stack(alloc: Alloc) -> bool:
+    count = algebra.constant(algebra.product(map(algebra.size, alloc.shape)))
+    return count is not None and count <= MAX_STACK_ELEMENTS
+
+
+def _exits(s: Stmt) -> bool:
+    return (isinstance(s, Check) and not s.soft) or (isinstance(s, Alloc) and not _is_on_stack(s))
