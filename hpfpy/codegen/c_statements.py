@@ -158,7 +158,7 @@ class Writer:
         self._loop(loop)
 
     def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
-        """Reduce block by block, in vector lanes. A NaN is noted on the side, since lanes compare as C does."""
+        """Reduce block by block, in vector lanes. Lanes compare as C does, so a NaN is noted on the side."""
         c = self.c
         first, end = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("block", "block_end"))
         parts = {v: Var(f"{v.name}.part", v.type) for v in sums}

@@ -126,6 +126,10 @@ def _fold(block: Block) -> Block:
         s = map_blocks(statement, _fold)
         if isinstance(s, If) and isinstance(s.condition, Const):
             result += s.body if s.condition.value else s.orelse
+        elif isinstance(s, If) and (check := _raising(s)):
+            holds = algebra.negate(s.condition)
+            parts = holds.args if isinstance(holds, Op) and holds.name == "and" else (holds,)
+            result += [*(replace(check, condition=part) for part in parts), *s.orelse]
         elif (
             isinstance(s, For)
             and (count := algebra.constant(trips(s))) is not None
@@ -136,6 +140,13 @@ def _fold(block: Block) -> Block:
         elif not (isinstance(s, Check) and s.condition == algebra.TRUE or _copies_itself(s)):
             result.append(s)
     return _equate(tuple(result))
+
+
+def _raising(branch: If) -> Check | None:
+    match branch.body:
+        case (Check(algebra.FALSE) as check,):
+            return check
+    return None
 
 
 def _copies_itself(s: Stmt) -> bool:

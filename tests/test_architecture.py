@@ -1,0 +1,40 @@
+"""Imports run one way: down the pipeline, and up the runtime's layers."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+COMPILER = ["diagnostics", "ir", "frontend", "analysis", "scheduling", "decomposition", "codegen"]
+COMPILER += ["driver", "specialize", "build", "report", "cli"]
+RUNTIME = ["schedule", "job", "machine", "data", "engine", "tasks", "calls"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "layers"), [(ROOT / "hpfpy", COMPILER), (ROOT / "runtime" / "hpfpy_runtime", RUNTIME)]
+)
+def test_no_layer_imports_a_later_one(folder, layers):
+    backwards = []
+    for path in folder.rglob("*.py"):
+        layer = path.relative_to(folder).parts[0].removesuffix(".py")
+        if not layer.startswith("__"):
+            later = layers[layers.index(layer) + 1 :]
+            backwards += [
+                (path.name, name) for name in imports(path) if name[0] == folder.name and name[1] in later
+            ]
+    assert not backwards
+
+
+def test_the_runtime_needs_no_compiler():
+    needed = {name[0] for path in (ROOT / "runtime").rglob("*.py") for name in imports(path)}
+    assert "numpy" in needed
+    assert not needed & {"hpfpy", "lark", "islpy", "sympy"}

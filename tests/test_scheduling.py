@@ -1,0 +1,111 @@
+"""The scheduling passes: what they remove, and that results survive them at sizes of several blocks."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hpfpy import build, driver
+from hpfpy.frontend import source
+from hpfpy.frontend.signatures import request_for
+from hpfpy.ir.nodes import Alloc, For, If, Launch
+from hpfpy.ir.walk import blocks, names, perfect_nest, statements
+from hpfpy_runtime.calls.versions import Options
+
+LOOPS = Path(__file__).parent / "kernels" / "loops.hpy"
+
+
+def planned(name, *args, disable=()):
+    with build.load(source.read(LOOPS), Options(disable=frozenset(disable)), LOOPS.parent) as namespace:
+        function = namespace[name]
+        return driver.plan(request_for(function, dict(zip(function.parameters, args, strict=True))))[0].body
+
+
+def on_host(block, kind):
+    """The statements of a kind outside kernels, leaving out the serial version of a loop."""
+    for s in block:
+        if isinstance(s, kind):
+            yield s
+        elif isinstance(s, If) and "is_small" in getattr(s.condition, "text", ""):
+            yield from on_host(s.orelse, kind)
+        elif not isinstance(s, Launch):
+            yield from (found for inner in blocks(s) for found in on_host(inner, kind))
+
+
+def ones(*shape):
+    return np.ones(shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "regions", "arrays"),
+    [
+        ("chain", (ones(5, 6), ones(5, 6), ones(5, 6)), 1, 0),
+        ("softmax", (ones(5, 6),), 1, 1),  # the result
+        ("two_sums", (ones(9), ones(9)), 1, 0),  # and so one collective
+        ("in_place", (ones(9),), 2, 1),  # must read everything before it stores
+        ("swapped", (ones(9), ones(9), 3), 1, 0),
+        ("components", (ones(3, 5, 6),), 1, 0),
+    ],
+)
+def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
+    body = planned(name, *args)
+    assert (len(list(on_host(body, Launch))), len(list(on_host(body, Alloc)))) == (regions, arrays)
+
+
+def test_without_fusion_each_operation_is_a_pass():
+    body = planned("chain", ones(5, 6), ones(5, 6), ones(5, 6), disable=["fuse"])
+    assert len(list(on_host(body, Launch))) == 10
+
+
+@pytest.mark.parametrize(("name", "count", "axis"), [("column_order", 2, 1), ("skewed_order", 1, 0)])
+def test_interchange_gives_unit_stride_only_where_it_is_legal(name, count, axis):
+    nest = next(
+        s for s in statements(planned(name, *(ones(5, 6) for _ in range(count)))) if isinstance(s, For)
+    )
+    loops, (store,) = perfect_nest(nest)
+    assert loops[-1].index in names(store.target.indices[axis])
+
+
+SCRIPT = """
+import runpy, sys
+import numpy as np
+sys.path.insert(0, {tests!r})
+import oracle
+
+def random(*shape):
+    return np.random.default_rng(sum(shape)).random(shape)
+
+def integers(*shape):
+    return (100 * random(*shape)).astype(np.int64)
+
+def with_nan(n):
+    x = random(n)
+    x[n // 3] = np.nan
+    return x
+
+CASES = [
+    ("components", lambda: (random(3, 9, 37),), 1e-14),
+    ("column_order", lambda: (random(9, 37), random(9, 37) + 1), 0),
+    ("skewed_order", lambda: (random(9, 37),), 0),
+    ("product_by_loops", lambda: (integers(5, 7), integers(7, 301), integers(5, 301)), 0),
+    ("row_solves", lambda: (random(61, 19), np.zeros((61, 19))), 0),
+    ("column_solves", lambda: (random(7, 21, 5), 3), 0),
+    ("iterated", lambda: (random(5, 1801), 9), 0),
+    ("transposed", lambda: (random(71, 101), np.zeros((101, 71))), 0),
+    ("gram", lambda: (random(77, 41), np.zeros((77, 77))), 1e-14),
+    *(("wrapped", lambda m=m, s=s: (random(5, m), s), 0) for m, s in ((3, 1), (50, -7), (50, 124))),
+    ("swapped", lambda: (random(99), np.zeros(99), 11), 0),
+    ("extremes", lambda: (random(9001),), 0),
+    ("extremes", lambda: (with_nan(9001),), 0),
+]
+compiled, reference = oracle.load(sys.argv[1]), runpy.run_path(sys.argv[2])
+oracle.run_all(
+    (name, lambda: oracle.check(getattr(compiled, name), reference[name], make, tolerance))
+    for name, make, tolerance in CASES
+)
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_transformed_loops_match_numpy(mpi, tmp_path, ranks):
+    mpi(ranks, SCRIPT.format(tests=str(LOOPS.parents[1])), build.build(LOOPS, tmp_path), LOOPS)
