@@ -1,1 +1,41 @@
 """Running compiled regions over distributed buffers."""
+
+from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
+from hpfpy_runtime.engine.footprint import ANY, Accumulate, Footprint, Index, MayWrite, Read, Write, span
+from hpfpy_runtime.engine.queue import (
+    cleared,
+    empty,
+    end_call,
+    flush,
+    is_small,
+    item,
+    options,
+    release,
+    scratch,
+)
+from hpfpy_runtime.engine.region import Region
+
+__all__ = [
+    "ANY",
+    "Accumulate",
+    "Footprint",
+    "Index",
+    "Launch",
+    "MayWrite",
+    "Operand",
+    "Read",
+    "Region",
+    "Transfer",
+    "Write",
+    "cleared",
+    "empty",
+    "end_call",
+    "flush",
+    "is_small",
+    "item",
+    "options",
+    "record",
+    "release",
+    "scratch",
+    "span",
+]

@@ -1,0 +1,59 @@
+"""Private copies of the arrays that several ranks accumulate into."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpfpy_runtime.data import boxes
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.engine.results import UFUNCS, identity
+from hpfpy_runtime.engine.step import Private, Step
+from hpfpy_runtime.engine.transfers import Transfers, private_block
+from hpfpy_runtime.job.world import World
+
+
+class Accumulation:
+    """One rank's part in accumulating into one array. The order of combination is fixed."""
+
+    def __init__(self, transfers: Transfers, step: Step, private: Private, rank: int) -> None:
+        self.private = private
+        self.slot = private.slot
+        self.block = private_block(step, private, rank)
+        self.stage = transfers.accumulation(step, private)
+        self.exchange = self.stage.part(rank)
+
+    def begin(self, target: Buffer) -> Buffer:
+        """A copy that holds the identity."""
+        copy = Buffer(target.shape, target.dtype)
+        if self.block is not None:
+            start = identity(self.private.op, target.dtype)
+            if self.private.op == "sum" and target.dtype.kind in "fc":
+                start = -target.dtype.type(0)  # Adding +0.0 would change the sign of a -0.0.
+            copy.view(self.block)[...] = start
+        return copy
+
+    def end(self, world: World, copies: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
+        """Fold the copies of all ranks into the target. Collective."""
+        combine, layout = UFUNCS[self.private.op], self.private.layout
+        copy, target = copies[self.slot], targets[self.slot]
+        if world.comm is None:
+            self.exchange.run(world, copies)
+            return
+        with np.errstate(all="ignore"):
+            if layout is None:
+                assert self.block is not None
+                world.counts.messages += len(self.exchange.sends)
+                world.counts.bytes += self.exchange.bytes
+                own = np.ascontiguousarray(copy.view(self.block))
+                parts = np.empty((world.size, *boxes.shape_of(self.block)), target.dtype)
+                world.comm.Allgather(own.reshape(-1).view(np.uint8), parts.reshape(-1).view(np.uint8))
+                total = target.view(self.block)
+                combine(total, combine.reduce(parts, dtype=target.dtype.type), out=total)
+                return
+            kept = None if self.block is None else layout.mapping.share(world.rank, self.block)
+            if kept is not None:
+                held = target.reserve([kept])
+                held.array[boxes.index(kept, held.origin)] = combine(held.view(kept), copy.view(kept))
+            self.exchange.run(world, copies, into=targets, combine=combine)

@@ -1,0 +1,76 @@
+"""The thresholds behind the engine's choices. They depend only on values that all ranks share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from hpfpy_runtime.machine.cost import Machine
+
+TINY_BYTES = 16 << 10
+"""Gathering an array up to this size costs about as much as the shortest message."""
+
+CHEAP_WORK = 32
+"""Up to this many operations per position, moving a position's data costs more than computing it."""
+
+ALLGATHER_BYTES = 1 << 20
+"""Private copies up to this size in all are combined on every rank, and larger ones by the owners."""
+
+MAX_DEPTH = 32
+MAX_DEPTH_3D = 8
+TILE_WIDTH = 1024
+"""Elements along the unit-stride axis that make the start of a vector loop negligible."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """`cache` is the bytes of cache that a rank has to itself."""
+
+    size: int
+    machine: Machine
+    cache: int
+    force_parallel: bool = False
+    disabled: frozenset[str] = frozenset()
+
+    def is_small(self, operations: float | None, nbytes: float) -> bool:
+        """Whether sharing this much work would save less time than one exchange takes."""
+        if operations is None or self.force_parallel:
+            return False
+        saved = self.machine.compute_time(operations, nbytes, working_set=nbytes) * (1 - 1 / self.size)
+        return saved <= self.machine.exchange_time(2, 0)
+
+    def is_tiny(self, nbytes: int) -> bool:
+        """Whether an array may as well be whole on every rank."""
+        return nbytes <= TINY_BYTES and not self.force_parallel
+
+    def exceeds_cache(self, nbytes: float) -> bool:
+        """Whether sweeps over this much data per rank gain from running tile by tile."""
+        return nbytes > 2 * self.cache and "time-tile" not in self.disabled
+
+    def depth(self, nbytes: int, ndim: int, block: float, operations: float) -> int:
+        """How many layers a chain of sweeps should reach, over arrays of `nbytes` in all.
+
+        Each rank has `block` layers (infinity if the sweeps are serial) and does `operations` per sweep.
+        """
+        deepest = MAX_DEPTH if ndim < 3 else MAX_DEPTH_3D
+        if block == math.inf:
+            return deepest
+        if self.exceeds_cache(nbytes / self.size):
+            return int(min(deepest, max(block / 12, 2)))
+        # Per sweep, depth h costs 1 / h of an exchange and about h redundant layers.
+        layer = self.machine.compute_time(max(operations, 1) / block)
+        return max(int(min(deepest, block / 2, math.sqrt(self.machine.exchange_time(2, 0) / layer))), 1)
+
+    def tile(self, extents: list[int], nbytes: int, unit_stride: bool) -> list[int]:
+        """Tile sizes for one or two axes of `extents`, the last perhaps of unit stride, over `nbytes`."""
+        cells = max(self.cache // 2 * math.prod(extents) // nbytes, 1)
+        if len(extents) == 1:
+            return [cells]
+        width = min(TILE_WIDTH, max(cells // 16, math.isqrt(cells))) if unit_stride else math.isqrt(2 * cells)
+        width = -(-extents[1] // -(-extents[1] // width))
+        return [max(cells // width, 1), width]
+
+    def overlaps(self, operations: float, nbytes: int) -> bool:
+        """Whether computing an interior hides enough of a halo's travel to be worth a second pass."""
+        hidden = min(self.machine.message_time(nbytes), self.machine.compute_time(operations))
+        return "overlap" not in self.disabled and hidden > self.machine.exchange_overhead
