@@ -10,9 +10,54 @@ from hpfpy.ir.operations import LIBM
 from hpfpy.ir.types import INT, Type
 
 _KEYWORDS = frozenset(
-    "asm auto bool break case char const continue default do double else enum extern false float for goto if "
-    "inline int linux long register restrict return short signed sizeof static struct switch true typedef "
-    "typeof union unix unsigned void volatile while i386 args box results done".split()
+    [
+        "asm",
+        "auto",
+        "bool",
+        "break",
+        "case",
+        "char",
+        "const",
+        "continue",
+        "default",
+        "do",
+        "double",
+        "else",
+        "enum",
+        "extern",
+        "false",
+        "float",
+        "for",
+        "goto",
+        "if",
+        "inline",
+        "int",
+        "linux",
+        "long",
+        "register",
+        "restrict",
+        "return",
+        "short",
+        "signed",
+        "sizeof",
+        "static",
+        "struct",
+        "switch",
+        "true",
+        "typedef",
+        "typeof",
+        "union",
+        "unix",
+        "unsigned",
+        "void",
+        "volatile",
+        "while",
+        "i386",
+        "args",
+        "box",
+        "results",
+        "done",
+    ]
 )
 _C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
 _C_TYPES |= {"complex64": "float _Complex", "complex128": "double _Complex"}

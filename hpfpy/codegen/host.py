@@ -1,6 +1,7 @@
 """The Python side of one version of a function: its regions, its guard, and the code that steers them."""
 
 from collections.abc import Iterator
+from itertools import chain, count
 from pathlib import PurePath
 
 from hpfpy.analysis import footprints
@@ -118,9 +119,8 @@ class _Emitter:
         self.scratch -= {s.buffer for s in statements(function.body) if isinstance(s, Alloc) and s.zeroed}
 
     def fresh(self, stem: str) -> str:
-        candidates = (
-            stem + suffix for suffix in ("", *"bcdefghijklmnopqrstuvwxyz", *map("_{}".format, range(1 << 20)))
-        )
+        suffixes = chain(("", *"bcdefghijklmnopqrstuvwxyz"), map("_{}".format, count()))
+        candidates = (stem + suffix for suffix in suffixes)
         name = next(name for name in candidates if name not in self.taken and name not in RESERVED)
         self.taken.add(name)
         return name

@@ -13,7 +13,10 @@ from hpfpy_runtime.calls.views import HANDLES, Handle, View, Walk, copy
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
 
-DTYPES = {np.dtype(name): np.dtype(name).name for name in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()}
+DTYPES = {
+    np.dtype(name): np.dtype(name).name
+    for name in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]
+}
 
 
 class _Memory:
@@ -80,7 +83,7 @@ def _within(part: NDArray[Any], whole: NDArray[Any]) -> tuple[Walk, ...] | None:
                 return None
             walks[a] = (k, walks[a][1], stride // whole.strides[a])
     ends = ((start, start + step * (0 if k is None else part.shape[k] - 1)) for k, start, step in walks)
-    inside = all(0 <= min(end) and max(end) < extent for end, extent in zip(ends, whole.shape, strict=True))
+    inside = all(min(end) >= 0 and max(end) < extent for end, extent in zip(ends, whole.shape, strict=True))
     return tuple(walks) if inside and offset == 0 else None
 
 

@@ -80,7 +80,8 @@ def _balanced(axis: AxisMap, extent: int, scratch: bool) -> bool:
 def is_narrow(partition: Mapping, grid: GridAxis, space: Block) -> bool:
     """Whether the positions lie at about one place of a grid axis, as those of a boundary do."""
     return any(axis == grid for axis, _ in partition.fixed) or any(
-        axis.deal.grid == grid and len(space[d]) <= min(THIN, axis.deal.extent // 4) for d, axis in partition.split
+        axis.deal.grid == grid and len(space[d]) <= min(THIN, axis.deal.extent // 4)
+        for d, axis in partition.split
     )
 
 
@@ -96,7 +97,11 @@ def reach(partition: Mapping, layout: Mapping, reference: Reference, space: Bloc
         grid, subscript = axis.deal.grid, reference.subscripts[k]
         if len(reference.extent[k]) <= 2 * THIN and is_narrow(partition, grid, space):
             continue
-        if grid not in along or along[grid][0] != subscript.dim or along[grid][1].deal.cyclic != axis.deal.cyclic:
+        if (
+            grid not in along
+            or along[grid][0] != subscript.dim
+            or along[grid][1].deal.cyclic != axis.deal.cyclic
+        ):
             return CONFLICT
         d, dealt = along[grid]
         if not axis.deal.cyclic:

@@ -59,20 +59,29 @@ class Chain:
         if self.sizes.get(region, sizes) != sizes:
             return None  # Such a chain would never be met again.
         facts = [*self.facts, *added]
-        plain = tuple([facts[slot]._replace(copies=()) if facts[slot].copies else facts[slot] for slot in slots])
+        plain = tuple(
+            [facts[slot]._replace(copies=()) if facts[slot].copies else facts[slot] for slot in slots]
+        )
         step = plan_step(self.policy, region, sizes, slots, plain)
-        lag = max([self.lags[r.slot] + step.reach.get(r.slot, 0) for r in step.reads if r.slot in self.lags], default=0)
+        lag = max(
+            [self.lags[r.slot] + step.reach.get(r.slot, 0) for r in step.reads if r.slot in self.lags],
+            default=0,
+        )
         if self.largest is not None and self._ends_before(step, lag, added):
             return None
         for slot, after in step.after.items():
             facts[slot] = after
         chain = self._longer(step, facts)
         chain.initial += added
-        depth = max([self.depths.get(r.slot, 0) + self._radius(step, r.slot) for r in step.references], default=0)
+        depth = max(
+            [self.depths.get(r.slot, 0) + self._radius(step, r.slot) for r in step.references], default=0
+        )
         for slot in step.written:
             # Positions are also repeated for a write that is out of line with the others.
             skew = step.reach.get(slot, 0) if len(step.written) > 1 and slot in step.layouts else 0
-            chain.lags[slot] = max(lag + min(skew, MAX_DEPTH), self.lags.get(slot, 0) if slot in step.live else 0)
+            chain.lags[slot] = max(
+                lag + min(skew, MAX_DEPTH), self.lags.get(slot, 0) if slot in step.live else 0
+            )
             chain.depths[slot] = depth
         if region in self.sizes and self.head in (None, region):
             chain.head, chain.rounds = region, self.rounds + 1
@@ -109,7 +118,9 @@ class Chain:
     @staticmethod
     def _radius(step: Step, slot: int) -> float:
         """How far a step looks into a buffer on either side of a position."""
-        widths = [s.width for r in step.by_slot[slot] for s in r.subscripts if s.sliding and abs(s.scale) == 1]
+        widths = [
+            s.width for r in step.by_slot[slot] for s in r.subscripts if s.sliding and abs(s.scale) == 1
+        ]
         return max(widths, default=0) // 2
 
     def _ends_before(self, step: Step, lag: float, added: tuple[Facts, ...]) -> bool:
@@ -118,7 +129,9 @@ class Chain:
         if any(slot in self.lags for slot in step.gathered):
             return True
         recurs = step.region in self.sizes
-        if any(_is_new(facts) for facts in added) and (recurs or sum(map(_is_new, self.initial)) >= MAX_NEW_ARRAYS):
+        if any(_is_new(facts) for facts in added) and (
+            recurs or sum(map(_is_new, self.initial)) >= MAX_NEW_ARRAYS
+        ):
             return True
         if not lag and not recurs:
             return False

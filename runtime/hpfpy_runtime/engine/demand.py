@@ -120,7 +120,8 @@ class Demands:
         if self.size == 2 or any(axis.deal.cyclic for mapping in mappings for _, axis in mapping.split):
             return range(self.size)
         terms = [
-            [grid.stride * place for place in self._places(slot, layout, rank, grid)] for grid in layout.mapping.grid
+            [grid.stride * place for place in self._places(slot, layout, rank, grid)]
+            for grid in layout.mapping.grid
         ]
         return sorted(map(sum, itertools.product(*terms)))
 
@@ -137,7 +138,10 @@ class Demands:
         places: set[int] = set()
         for step in self.steps:
             hits = [
-                hit for read in step.reads if read.slot in reached for hit in _hits(read, *reached[read.slot], step)
+                hit
+                for read in step.reads
+                if read.slot in reached
+                for hit in _hits(read, *reached[read.slot], step)
             ]
             for written in step.written:
                 if written not in step.live:
@@ -146,7 +150,9 @@ class Demands:
                 assert step.partition is not None
                 if step.required:
                     d = _dealt(step.partition, grid)
-                    places.update(_owners(step.partition, grid, positions if d == dim else step.space[d : d + 1]))
+                    places.update(
+                        _owners(step.partition, grid, positions if d == dim else step.space[d : d + 1])
+                    )
                 for write in step.writes:
                     k = _dealt(step.layouts[write.slot].mapping, grid)
                     pieces = reached.get(write.slot, (k, []))[1]

@@ -46,7 +46,9 @@ class Index:
         if isinstance(other, (Index, Anywhere)):
             return ANY
         if self.modulus:
-            return Index(self.dim, self.scale, self.offset, self.divisor, self.modulus, self.shift + int(other))
+            return Index(
+                self.dim, self.scale, self.offset, self.divisor, self.modulus, self.shift + int(other)
+            )
         return Index(self.dim, self.scale, self.offset + int(other) * self.divisor, self.divisor)
 
     def __mul__(self, other: Any) -> Any:
@@ -123,7 +125,9 @@ class Accumulate(Access):
 
     __slots__ = ()
 
-    def __init__(self, buffer: int, *subscripts: Index | Span | Anywhere | range | int, op: str = "sum") -> None:
+    def __init__(
+        self, buffer: int, *subscripts: Index | Span | Anywhere | range | int, op: str = "sum"
+    ) -> None:
         super().__init__(buffer, *subscripts)
         self.op = op
 

@@ -37,10 +37,14 @@ class Plan:
         self.transfers = Transfers(chain, self.demands)
         self.before = [stage.part(rank) for stage in self.transfers.before]
         self.after = [stage.part(rank) for stage in self.transfers.after]
-        self.reorganizations = sum([stage.reorganizations for stage in self.transfers.before + self.transfers.after])
+        self.reorganizations = sum(
+            [stage.reorganizations for stage in self.transfers.before + self.transfers.after]
+        )
         self.accumulations = [Accumulation(self.transfers, self.last, p, rank) for p in self.last.private]
         self.states = [intern(facts) for facts in self.transfers.facts]
-        self.released = [slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined]
+        self.released = [
+            slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined
+        ]
         self.results = self.last.region.results_among(world.size) if self.last.region.reports else None
         self.room = self.demands.room(rank, self.initial)
         self.tiling = self._tile()
@@ -54,7 +58,9 @@ class Plan:
         self.recipe = [k for n, step in enumerate(self.steps) for k in (*step.slots, len(self.initial) + n)]
         self.absent = [bytes(8 * _words(len(facts.shape))) for facts in self.initial]
         self.early, self.table = self._tables() if world.comm is not None else (NO_TABLE, NO_TABLE)
-        self.nbytes = 2 * len(self.table.rows) + 256 * sum([len(e.sends) + len(e.receives) for e in self.before])
+        self.nbytes = 2 * len(self.table.rows) + 256 * sum(
+            [len(e.sends) + len(e.receives) for e in self.before]
+        )
         self.request = object()
         self.report: Report | None = None
 
@@ -64,10 +70,13 @@ class Plan:
         covers = self.demands.of(self.world.rank).covers
         work = [(step, cover) for step, cover in zip(self.steps, covers, strict=True) if cover is not None]
         nbytes = sum(
-            max(map(boxes.volume, wanted)) * self.initial[slot].dtype.itemsize for slot, wanted in self.room.items()
+            max(map(boxes.volume, wanted)) * self.initial[slot].dtype.itemsize
+            for slot, wanted in self.room.items()
         )
         temporaries = {
-            slot for slot in self.released if not self.initial[slot].defined and len(self.initial[slot].shape) > 1
+            slot
+            for slot in self.released
+            if not self.initial[slot].defined and len(self.initial[slot].shape) > 1
         }
         return tiling.tile(self.policy, work, nbytes, temporaries)
 
@@ -97,7 +106,11 @@ class Plan:
         inside: list[Box] = list(itertools.product(*call.cover))
         operations = (step.work or 1) * sum(map(boxes.volume, inside))
         arriving = sum(message.length for message in exchange.receives)
-        if step.region.interpreted or len(exchange.receives) > 26 or not self.policy.overlaps(operations, arriving):
+        if (
+            step.region.interpreted
+            or len(exchange.receives) > 26
+            or not self.policy.overlaps(operations, arriving)
+        ):
             return [], [call]
         outside = list(inside)
         for reference in step.references:
@@ -176,7 +189,9 @@ class Plan:
         region = self.last.region
         if region.interpreted:
             for box in calls.boxes():
-                region.kernel(box, tuple(operands[slot] for slot in self.last.slots), region.values.unpack(values[0]))
+                region.kernel(
+                    box, tuple(operands[slot] for slot in self.last.slots), region.values.unpack(values[0])
+                )
             return 0
         parts = [
             absent if buffer.storage is None else buffer.storage.words

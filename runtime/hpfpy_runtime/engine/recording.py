@@ -76,7 +76,11 @@ class Report:
         covers = {rank: plan.demands.of(rank).covers[number] for rank in self.ranks}
         operands = tuple(
             trace.Operand(
-                name, step.facts[slot].shape, step.facts[slot].dtype.name, step.layouts.get(slot), slot in step.written
+                name,
+                step.facts[slot].shape,
+                step.facts[slot].dtype.name,
+                step.layouts.get(slot),
+                slot in step.written,
             )
             for slot, name in zip(step.slots, region.buffers, strict=True)
         )
@@ -96,7 +100,9 @@ class Report:
             chain=len(plan.steps),
             depth=int(plan.depth),
             tiles=plan.tiling.sizes if plan.tiling else (),
-            contracted=tuple(name for slot, name in zip(step.slots, region.buffers, strict=True) if slot in plan.rings),
+            contracted=tuple(
+                name for slot, name in zip(step.slots, region.buffers, strict=True) if slot in plan.rings
+            ),
         )
 
     def _memory(self, rank: int) -> int:
@@ -124,6 +130,7 @@ def _touched(step: Step, cover: Cover | None) -> int:
     if cover is None:
         return 0
     return sum(
-        _volume([box for reference in found for box in reference.image(cover)]) * step.facts[slot].dtype.itemsize
+        _volume([box for reference in found for box in reference.image(cover)])
+        * step.facts[slot].dtype.itemsize
         for slot, found in step.by_slot.items()
     )

@@ -74,7 +74,9 @@ class Subscript(NamedTuple):
         start = values.start % self.modulus
         stop = start + min(len(values), self.modulus)
         pieces = ((start, min(stop, self.modulus)), (0, stop - self.modulus))
-        return boxes.unite(boxes.clip(range(a + self.shift, b + self.shift), range(extent)) for a, b in pieces)
+        return boxes.unite(
+            boxes.clip(range(a + self.shift, b + self.shift), range(extent)) for a, b in pieces
+        )
 
     def preimage(self, elements: Axis, space: range, slack: int = 0) -> list[Axis]:
         """The positions in `space` that name any of `elements`, or come within `slack` of them.
@@ -144,7 +146,9 @@ class Reference(NamedTuple):
         for subscript, elements in zip(self.subscripts, inside, strict=True):
             if subscript.dim >= 0:
                 found = subscript.preimage(elements, space[subscript.dim])
-                cover[subscript.dim] = boxes.unite([boxes.common(a, b) for a in found for b in cover[subscript.dim]])
+                cover[subscript.dim] = boxes.unite(
+                    [boxes.common(a, b) for a in found for b in cover[subscript.dim]]
+                )
         return cover if all(cover) else None
 
 
@@ -166,7 +170,9 @@ def normalize(
             certain = isinstance(access, Write) and _exact(access, subscripts)
             found.append(_reference(slot, shape, subscripts, space, True, certain, access.op))
     for slot, many in reads.items():
-        found += [_reference(slot, facts[slot].shape, one, space, False, False, None) for one in _joined(many)]
+        found += [
+            _reference(slot, facts[slot].shape, one, space, False, False, None) for one in _joined(many)
+        ]
     return [reference for reference in dict.fromkeys(found) if reference is not None]
 
 
@@ -178,7 +184,14 @@ def _subscript(given: Any, space: Block, length: int) -> Subscript:
     if isinstance(given, Index):
         dim = given.dim if given.scale else -1
         one = Subscript(
-            dim, given.scale, given.offset, given.scale, given.offset, given.divisor, given.modulus, given.shift
+            dim,
+            given.scale,
+            given.offset,
+            given.scale,
+            given.offset,
+            given.divisor,
+            given.modulus,
+            given.shift,
         )
         if given.scale:
             return one

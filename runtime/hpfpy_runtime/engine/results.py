@@ -65,7 +65,10 @@ class Results:
     def local(self) -> tuple[Any, ...]:
         """The results of a region that this rank ran whole."""
         return tuple(
-            [None if op == "last" and stamps[0] == NEVER else values[0] for op, values, stamps in self.own_fields]
+            [
+                None if op == "last" and stamps[0] == NEVER else values[0]
+                for op, values, stamps in self.own_fields
+            ]
         )
 
     def combine(self, comm: Any, status: int) -> tuple[int, tuple[Any, ...]]:

@@ -57,7 +57,12 @@ class Step:
     """
 
     def __init__(
-        self, policy: Policy, region: Region, sizes: tuple[int, ...], slots: tuple[int, ...], facts: dict[int, Facts]
+        self,
+        policy: Policy,
+        region: Region,
+        sizes: tuple[int, ...],
+        slots: tuple[int, ...],
+        facts: dict[int, Facts],
     ) -> None:
         self.policy, self.region, self.sizes, self.slots, self.facts = policy, region, sizes, slots, facts
         footprint = region.footprint(*region.indices, *sizes)
@@ -96,7 +101,15 @@ class Step:
     def key(self) -> object:
         """Equal for steps that make equal demands."""
         layouts = tuple(sorted(self.layouts.items()))
-        return self.region, self.sizes, self.slots, self.partition, layouts, tuple(self.references), *self.live
+        return (
+            self.region,
+            self.sizes,
+            self.slots,
+            self.partition,
+            layouts,
+            tuple(self.references),
+            *self.live,
+        )
 
     @property
     def operations(self) -> float | None:
@@ -157,7 +170,9 @@ class Step:
             return False
         if any(self.facts[slot].serial for slot in self.written):
             return False
-        nbytes = sum(boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize for slot in self.by_slot)
+        nbytes = sum(
+            boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize for slot in self.by_slot
+        )
         small = self.policy.is_small(self.operations, nbytes)
         for partition, anchor in self._candidates(small):
             if self._suits(partition, anchor):
@@ -186,8 +201,16 @@ class Step:
                 continue
             if not resident and not partition.split:
                 continue
-            weight = boxes.volume(reference.extent) * resident * (8 if stores else 1) * (4 if facts.pinned else 1)
-            rank = (facts.pinned and stores, weight, -len(partition.replicated), -len(partition.fixed), -number)
+            weight = (
+                boxes.volume(reference.extent) * resident * (8 if stores else 1) * (4 if facts.pinned else 1)
+            )
+            rank = (
+                facts.pinned and stores,
+                weight,
+                -len(partition.replicated),
+                -len(partition.fixed),
+                -number,
+            )
             followed.append((rank, partition, slot))
         for _, partition, slot in sorted(followed, reverse=True):
             yield partition, slot
@@ -218,8 +241,14 @@ class Step:
         size, space = self.policy.size, self.space[dim]
         extent, scale, offset = len(space), 1, -space.start
         for reference in sorted(self.references, key=lambda r: (r.writes, self.facts[r.slot].volume)):
-            for subscript, length, named in zip(reference.subscripts, reference.shape, reference.extent, strict=True):
-                if subscript.dim == dim and subscript.affine and (2 * len(named) >= length or reference.writes):
+            for subscript, length, named in zip(
+                reference.subscripts, reference.shape, reference.extent, strict=True
+            ):
+                if (
+                    subscript.dim == dim
+                    and subscript.affine
+                    and (2 * len(named) >= length or reference.writes)
+                ):
                     extent, scale, offset = length, subscript.scale, subscript.centre
                     break
         grid = GridAxis(1, size)

@@ -66,7 +66,8 @@ def _is_plain(call: Call) -> bool:
     if call.tiles or not all([isinstance(axis, range) for pieces in call.cover for axis in pieces]):
         return False
     return not call.discard or (
-        call.counted is not None and all(boxes.contains(call.counted, box) for box in itertools.product(*call.cover))
+        call.counted is not None
+        and all(boxes.contains(call.counted, box) for box in itertools.product(*call.cover))
     )
 
 

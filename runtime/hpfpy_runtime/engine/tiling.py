@@ -47,7 +47,9 @@ class Tiling(NamedTuple):
     rings: dict[int, int]
 
 
-def tile(policy: Policy, work: Sequence[tuple[Step, Cover]], nbytes: int, temporaries: set[int]) -> Tiling | None:
+def tile(
+    policy: Policy, work: Sequence[tuple[Step, Cover]], nbytes: int, temporaries: set[int]
+) -> Tiling | None:
     """Tile steps that touch `nbytes`, or return None if nothing would be gained.
 
     `temporaries` are the scratch buffers that have no values before or after the steps.
@@ -77,7 +79,10 @@ def _outer_dims(step: Step, extents: list[int]) -> tuple[list[int], bool]:
     """Up to two dims, outermost in memory first, and whether the last of them has unit stride."""
     if not step.references:
         return [], False
-    main = max(step.references, key=lambda r: (sum(s.sliding for s in r.subscripts), r.writes, boxes.volume(r.extent)))
+    main = max(
+        step.references,
+        key=lambda r: (sum(s.sliding for s in r.subscripts), r.writes, boxes.volume(r.extent)),
+    )
     dims = [s.dim for s in main.subscripts if s.sliding and extents[s.dim] >= SHORTEST]
     dims = list(dict.fromkeys(dims))[:2]
     return dims, bool(dims) and main.subscripts[-1].dim == dims[-1]
@@ -102,7 +107,9 @@ class _TiledAxis:
         self.touched = {slot: np.full(((n - 1) >> self.shift) + 1, UNSET) for slot, n in lengths.items()}
         self.written = {slot: first.copy() for slot, first in self.touched.items()}
         self.last = {
-            slot: np.full(lengths[slot], -1) for slot in temporaries if self.axes.get(slot) == 0 and not self.shift
+            slot: np.full(lengths[slot], -1)
+            for slot in temporaries
+            if self.axes.get(slot) == 0 and not self.shift
         }
         self.numberings = [self._number(step, cover) for step, cover in reversed(work)][::-1]
 
@@ -136,7 +143,9 @@ class _TiledAxis:
     def _cells(self, pieces: Sequence[Axis]) -> tuple[Coordinates, Coordinates]:
         length = 1 << self.shift
         starts = [np.arange(piece[0], piece[-1] + 1, length) for piece in pieces]
-        stops = [np.minimum(first + length, piece[-1] + 1) for first, piece in zip(starts, pieces, strict=True)]
+        stops = [
+            np.minimum(first + length, piece[-1] + 1) for first, piece in zip(starts, pieces, strict=True)
+        ]
         return np.concatenate(starts), np.concatenate(stops)
 
     def _seed(self, positions: Coordinates, space: range) -> Coordinates:
@@ -189,7 +198,9 @@ class _TiledAxis:
         return rings
 
 
-def _wrapped(low: Coordinates, high: Coordinates, subscript: Subscript) -> list[tuple[Coordinates, Coordinates]]:
+def _wrapped(
+    low: Coordinates, high: Coordinates, subscript: Subscript
+) -> list[tuple[Coordinates, Coordinates]]:
     """Inclusive intervals of elements for intervals of values: up to the modulus, and on from 0."""
     if not subscript.modulus:
         return [(low, high)]

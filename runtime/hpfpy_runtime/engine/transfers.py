@@ -45,16 +45,18 @@ class Transfers:
         for slot, facts in enumerate(known):
             if slot not in chain.lags and not self.facts[slot].replicated:
                 self.facts[slot] = facts
-        written = {
-            slot: self.facts[slot]._replace(layout=last.layouts[slot]) for slot, _, _ in last.returns
-        }
+        written = {slot: self.facts[slot]._replace(layout=last.layouts[slot]) for slot, _, _ in last.returns}
         sources = [written.get(slot, facts) for slot, facts in enumerate(self.facts)]
         self._move(self.after, "write-back", last, last.returns, sources)
         if "merge" in chain.policy.disabled:
-            everything: dict[int, list[Box]] = {slot: [boxes.whole(last.facts[slot].shape)] for slot in last.written}
+            everything: dict[int, list[Box]] = {
+                slot: [boxes.whole(last.facts[slot].shape)] for slot in last.written
+            }
             self._gather(self.after, [(last, everything)], self.facts)
 
-    def _move(self, stages: list[Stage], kind: str, step: Step, moves: list[Move], known: list[Facts]) -> None:
+    def _move(
+        self, stages: list[Stage], kind: str, step: Step, moves: list[Move], known: list[Facts]
+    ) -> None:
         if not moves:
             return
         wanted = [exchange.move(slot, known[slot], layout, within) for slot, layout, within in moves]
@@ -101,8 +103,12 @@ class Transfers:
             )
             halo = Halo(demands, slot, turned)
             if halo not in facts.copies:
-                wanted.append(exchange.Demand(slot, facts, halo.held, partial(demands.readers, slot, facts.home)))
-                reorganizations += bool(turned.difference(*(c.turned for c in facts.copies if isinstance(c, Halo))))
+                wanted.append(
+                    exchange.Demand(slot, facts, halo.held, partial(demands.readers, slot, facts.home))
+                )
+                reorganizations += bool(
+                    turned.difference(*(c.turned for c in facts.copies if isinstance(c, Halo)))
+                )
                 known[slot] = facts.with_copy(halo)
         if wanted:
             slots = tuple(demand.slot for demand in wanted)
