@@ -142,7 +142,7 @@ def _refuse_foreign(path: Path) -> None:
     if path.exists() or path.is_symlink():
         with path.open("rb") as stream:
             if not re.match(rb"(#|/\*) " + MARK.encode(), stream.readline(200)):
-                advice = "hpfpy did not write this file and will not overwrite it: move it, or build elsewhere with -o DIR"
+                advice = "hpfpy will not overwrite a file that it did not write: move it, or use -o DIR"
                 raise FileExistsError(17, advice, str(path))
 
 
@@ -228,7 +228,7 @@ def _execute(node: ast.stmt, source: sources.Source, namespace: dict[str, Any]) 
         raise
     except (Exception, SystemExit) as error:
         span: Span = source.span(node)
-        hint = 'imports and constants are evaluated when building; other work belongs under `if __name__ == "__main__":`'
+        hint = 'building runs imports and constants; put other work under `if __name__ == "__main__":`'
         raise CompileError(
             Diagnostic(traceback.format_exception_only(error)[-1].strip(), span, hint)
         ) from None

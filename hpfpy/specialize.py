@@ -70,7 +70,8 @@ def _compile(request: Request, folder: Path) -> Artifact:
     library, cpu = Library(toolchain.vector_math()), request.options.cpu
     python = compile_version(request, library, "bind").python
     source = library.source()
-    stem = f"{len(list(folder.glob('*.json'))):03}-{hashlib.sha256((python + source + folder.name).encode()).hexdigest()[:16]}"
+    digest = hashlib.sha256((python + source + folder.name).encode()).hexdigest()[:16]
+    stem = f"{len(list(folder.glob('*.json'))):03}-{digest}"
     artifact = Artifact(python, f"{stem}.so" if library.functions else "", toolchain.cpu_features(cpu))
     if library.functions:
         (folder / f"{stem}.c").write_text(source, encoding="utf-8")

@@ -21,7 +21,7 @@ def load(module_path):
 
 
 def assert_same(actual, expected, tolerance=0.0, what="result"):
-    """Types, dtypes and shapes must be equal; floating point may differ by `tolerance` of the largest value."""
+    """Types, dtypes and shapes must be equal; floats may differ by `tolerance` of the largest."""
     if isinstance(actual, rt.DistArray):
         actual = actual.gather()
     if isinstance(expected, (tuple, list, dict)):
@@ -56,7 +56,7 @@ def outcome(function, args):
 
 
 def check(compiled, reference, make, tolerance=0.0, interpreted=False, dist=None):
-    """Call both on fresh arguments from `make()`. With `dist`, a function of ndim, arrays go as DistArrays."""
+    """Call both on fresh arguments from `make()`. With `dist(ndim)`, arrays go as DistArrays."""
     theirs, ours = make(), make()
     if dist:
         ours = [rt.distribute(a, dist(a.ndim)) if isinstance(a, np.ndarray) and a.ndim else a for a in ours]

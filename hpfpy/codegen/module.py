@@ -1,7 +1,8 @@
-"""The generated module: the source as written, with its functions handed to the runtime, after their SPMD code."""
+"""The generated module: SPMD code, then the source as written, with its functions handed to the runtime."""
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -33,9 +34,8 @@ def read_record(path: Path) -> Record | None:
         with path.open(encoding="utf-8") as stream:
             stream.readline()
             fields = json.loads(stream.readline().removeprefix(_RECORD))
-        return Record(
-            **{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-        )
+        fields.update({key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+        return Record(**fields)
     except (OSError, ValueError, TypeError, AttributeError):
         return None
 
@@ -66,16 +66,20 @@ def assemble(source: Source, record: Record, versions: Mapping[str, list[tuple[s
     split = (leading[-1].end_lineno or 0) if leading else 0
     options = f"strict={record.strict}, disable=frozenset({list(record.disable)}), cpu={record.cpu!a}"
     text = "".join(f"        {line + chr(10)!a}\n" for line in source.text.removesuffix("\n").split("\n"))
+    file = ascii(Path(source.file).name)
+    header = (
+        f"# {MARK} from {file[1:-1]}; edit that file, not this one.\n{_RECORD}{json.dumps(asdict(record))}"
+    )
     return "\n".join(
         [
-            f"# {MARK} from {ascii(Path(source.file).name)[1:-1].replace('coding', 'c-oding')}; edit that file, not this one.",
-            _RECORD + json.dumps(asdict(record)).replace("coding", "\\u0063oding"),
+            re.sub("coding(?=[:=])", r"\\u0063oding", header),  # Python would take it for an encoding.
             *lines[:split],
             "import math\n\nimport numpy as np\n\nimport hpfpy_runtime as rt\n\n",
             *(python + "\n" for group in versions.values() for _, python in group),
             "# Functions are compiled from this text for any kinds of arguments that were not foreseen.",
-            f"_program = rt.Program(\n    globals(),\n    format={FORMAT},\n    source={Path(source.file).name!a},\n    text=(\n{text}    ),",
-            f"    library={record.library!a},\n    features={record.features!a},\n    options=rt.Options({options}),\n)\n",
+            f"_program = rt.Program(\n    globals(),\n    format={FORMAT},\n    source={file},",
+            f"    text=(\n{text}    ),\n    library={record.library!a},",
+            f"    features={record.features!a},\n    options=rt.Options({options}),\n)\n",
             *lines[split:],
         ]
     )

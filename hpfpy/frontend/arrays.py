@@ -73,7 +73,7 @@ def match_extents(build: Builder, a: Expr, b: Expr, message: str = _MISMATCH) ->
 
 def common_extent(build: Builder, a: Expr, b: Expr) -> Expr:
     a, b = build.assumptions.canonical(a), build.assumptions.canonical(b)
-    if a == b or b == ONE or a == ONE:
+    if a == b or ONE in (a, b):
         return b if a == ONE else a
     if build.assumptions.unify(a, b):
         return build.assumptions.canonical(a)
@@ -394,7 +394,7 @@ def matrix_product(build: Builder, a: Array, b: Array) -> Array:
 
 
 def strides(array: Array) -> list[tuple[int | None, Expr, int]] | None:
-    """For each buffer axis the view's axis, start and step, if the view is no more than slices and a transpose."""
+    """For each buffer axis the view's axis, start and step, if the view only slices and transposes."""
     found: list[tuple[int | None, Expr, int]] = []
     own = {axis(k): k for k in range(array.ndim)}
     for index in array.index:

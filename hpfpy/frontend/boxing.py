@@ -100,8 +100,8 @@ def _box_static(value: Static) -> Python:
         return Python(f"np.{known.__name__}")
     if value.path is not None:
         return invoke("call.lookup", *map(literal, value.path))
-    if getattr(builtins, getattr(known, "__name__", ""), None) is known:
-        return invoke("call.lookup", literal("import builtins"), literal(known.__name__))
+    if getattr(builtins, name := getattr(known, "__name__", ""), None) is known:
+        return invoke("call.lookup", literal("import builtins"), literal(name))
     raise Unsupported(f"a value of type `{type(known).__name__}` is handed to Python")
 
 

@@ -149,9 +149,10 @@ class Builder:
         """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
         block, facts = len(self.block), len(self.assumptions.facts)
         fallbacks = len(self.fallbacks)
+        caught = (Unsupported, *failures)
         try:
             yield
-        except (Unsupported, *failures):
+        except caught:
             del self.block[block:], self.assumptions.facts[facts:], self.fallbacks[fallbacks:]
             self.masks.clear()
             raise
@@ -215,7 +216,7 @@ class Builder:
         order: Sequence[int] | None = None,
         ordered: Sequence[int] = (),
     ) -> None:
-        """Loop over `shape`, nesting the axes in `order`. Iterations are independent but along `ordered` axes."""
+        """Loop over `shape`, nested in `order`. Iterations are independent but along `ordered` axes."""
         looped = [k for k in (order or range(len(shape))) if shape[k] != algebra.ONE]
         indices = {k: self.counter("ijklmn"[min(depth, 5)]) for depth, k in enumerate(looped)}
         with self.nested(*(algebra.lt(index, shape[k]) for k, index in indices.items())) as block:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend import arrays, boxing, indexing, pybuiltins, sequences
+from hpfpy.frontend import arrays, boxing, indexing, sequences
 from hpfpy.frontend.definitions import Definition, Frame, definition_of, prelude
 from hpfpy.frontend.expressions import Expressions
+from hpfpy.frontend.pybuiltins import INTRINSICS
 from hpfpy.frontend.values import (
     NONE,
     Array,
@@ -25,12 +27,12 @@ from hpfpy.frontend.values import (
     Unsupported,
     Value,
     demand_types,
-    has_arrays,
     is_static,
     lift,
     pack,
     static,
 )
+from hpfpy.ir.nodes import Python
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
 from hpfpy.ir.types import type_of
 from hpfpy_runtime.calls import scopes
@@ -73,7 +75,7 @@ _FOLDED = (
 
 def _prelude_name(function: Any) -> str | None:
     name = getattr(function, "__name__", "")
-    homes = (("np", np), ("linalg", np.linalg), ("math", pybuiltins.math), ("py", scopes.builtins))
+    homes = (("np", np), ("linalg", np.linalg), ("math", math), ("py", scopes.builtins))
     found = (f"{prefix}_{name}" for prefix, home in homes if getattr(home, name, None) is function)
     return next((name for name in found if name in prelude()), None)
 
@@ -156,7 +158,7 @@ class Calls(Expressions):
             return self._ufunc_method(owner, callee.__name__, args, keywords)
         if name := _prelude_name(callee):
             return self._inline_prelude(prelude()[name], args, keywords)
-        if isinstance(callee, Hashable) and (intrinsic := pybuiltins.INTRINSICS.get(callee)):
+        if isinstance(callee, Hashable) and (intrinsic := INTRINSICS.get(callee)):
             try:
                 inspect.signature(intrinsic).bind(self, *args, **keywords)
             except TypeError as error:
@@ -266,18 +268,16 @@ class Calls(Expressions):
             views = {"keys": [*map(lift, entries)], "values": [*entries.values()]}
             views["items"] = [pack(*pair) for pair in zip(*views.values(), strict=True)]
             return pack(*views[name]) if name in views and not args else None
-        elif is_static(receiver) and isinstance(static(receiver), str | tuple) and not keywords:
-            if all(map(is_static, args)) and not has_arrays(*args) and hasattr(static(receiver), name):
-                return self.fold(getattr(static(receiver), name), *args)
+        elif all(map(is_static, (receiver, *args))) and not keywords:
+            if isinstance(known := static(receiver), str | tuple) and hasattr(known, name):
+                return self.fold(getattr(known, name), *args)
         return None
 
     def unpack(self, value: Value, count: int) -> list[Value]:
         if isinstance(value, Object):
             demand_types(value)
             parts = self.python.helper("unpack", value, lift(count))
-            return [
-                Object(self.build.host(boxing.Python(f"__0[{k}]", (parts,)), pure=True)) for k in range(count)
-            ]
+            return [Object(self.build.host(Python(f"__0[{k}]", (parts,)), pure=True)) for k in range(count)]
         return sequences.unrolled(self.build, value, count)
 
 

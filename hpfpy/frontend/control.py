@@ -17,7 +17,7 @@ _VALUE = " value"
 
 
 def bind(build: Builder, frame: Frame, name: str, value: Value) -> None:
-    """Assign to a variable. One that a loop carries is assigned in place, so that reductions keep their shape."""
+    """Assign to a variable: in place if a loop carries it, so that reductions keep their shape."""
     cell = frame.cells.get(name)
     if cell and isinstance(value, Scalar) and set(value.types) <= set(cell.types):
         if not holds(cell, value):
@@ -165,11 +165,14 @@ def loop(
             state.arrive(build, frame, head)
         frame.env = inside | {n: form for n, form in forms.items() if form is not None and n in head}
         frame.cells = {n: c for n, c in outer_cells.items() if n not in assigned} | cells
-        with _opened(build, frame, (state, head, after), changing), build.nested(*facts) as block:
-            with suppress(Unreachable):
-                body()
-                build.span = span
-                state.arrive(build, frame, head)
+        with (
+            _opened(build, frame, (state, head, after), changing),
+            build.nested(*facts) as block,
+            suppress(Unreachable),
+        ):
+            body()
+            build.span = span
+            state.arrive(build, frame, head)
         frame.cells, build.span = outer_cells, span
         if not state.misfits:
             build.block += prologue

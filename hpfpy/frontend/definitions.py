@@ -97,10 +97,13 @@ def definition_of(function: Any) -> Definition:
         file, text, name, line = found
         unit = _unit(file, text)
         for node in ast.walk(unit.source.tree):
-            if isinstance(node, ast.FunctionDef) and node.name == name:
-                if line in (node.lineno, *(decorator.lineno for decorator in node.decorator_list)):
-                    return unit.definition(node, normalized=_is_normalized(node))
+            if isinstance(node, ast.FunctionDef) and node.name == name and line in _first_lines(node):
+                return unit.definition(node, normalized=_is_normalized(node))
     raise Unsupported(f"the source of `{getattr(function, '__name__', function)}` is not available")
+
+
+def _first_lines(node: ast.FunctionDef) -> list[int]:
+    return [node.lineno, *(decorator.lineno for decorator in node.decorator_list)]
 
 
 def _is_normalized(node: ast.FunctionDef) -> bool:

@@ -79,7 +79,7 @@ def _is_numeric(value: Value) -> bool:
 
 
 class Expressions(ABC):
-    """While `testing` a condition, operators on Python objects stay Python: no type is needed for a truth value.
+    """While `testing` a condition, operators on Python objects stay Python: truth needs no type.
     Elements are read `eagerly` in statements that call a function, which might store into them."""
 
     def __init__(self, build: Builder, scope: Scope, frame: Frame) -> None:

@@ -161,7 +161,7 @@ def _apply_basic(build: Builder, array: Array, keys: list[Value], keep: bool) ->
 
 
 def _selection(build: Builder, parts: _Subscripted) -> Selection | None:
-    """The selection, if one mask is the only array subscript. Its mask is a snapshot, shared while it holds."""
+    """The selection, if one mask is the only array subscript. Its mask is a shared snapshot."""
     if (
         len(parts.advanced) != 1
         or parts.advanced[0][1].element.kind != "b"
@@ -193,7 +193,7 @@ def nonzero(build: Builder, mask: Array) -> list[Array]:
 def _gathered(
     build: Builder, parts: _Subscripted
 ) -> tuple[Subscripts, range, Callable[[Subscripts], Subscripts]]:
-    """The shape of an advanced subscript, its axes that come from index arrays, and where each element lies."""
+    """The shape of an advanced subscript, its axes from index arrays, and where each element lies."""
     view = parts.view
     indexed: dict[int, Array] = {}
     for first, key in parts.advanced:
@@ -281,7 +281,7 @@ def put(build: Builder, array: Array, key: Value, value: Operand, op: str | None
 
 
 def _put_listed(build: Builder, array: Array, key: Value, value: Operand) -> bool:
-    """Store through one short constant list, as in `a[[0, -1], :] = ...`, slice by slice: that stays affine."""
+    """Store through a short constant list, as in `a[[0, -1], :] = ...`, by slices: they are affine."""
     keys = list(key.items) if isinstance(key, Items) and key.kind is tuple else [key]
     listed = [k for k, part in enumerate(keys) if not (isinstance(part, Items) and part.kind is slice)]
     if len(listed) != 1 or not isinstance(keys[listed[0]], Items) or not is_static(keys[listed[0]]):

@@ -352,16 +352,12 @@ def _einsum_labels(text: object, ndims: list[int]) -> tuple[list[str], str]:
 
 def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str, dtype: Value) -> Value:
     summed = [c for c in dict.fromkeys("".join(inputs)) if c not in output]
-    if [len(set(term)) for term in inputs] == [f.ndim for f in factors] == [2, 2] and len(output) == 2:
-        if len(summed) == 1 and all(summed[0] in term for term in inputs):
-            (a, left), (b, right) = sorted(
-                zip(factors, inputs, strict=True), key=lambda pair: output[0] not in pair[1]
-            )
-            a, b = (
-                a.transposed((1, 0)) if left[0] in summed else a,
-                b.transposed((1, 0)) if right[1] in summed else b,
-            )
-            return cx.library("np_matmul", a, b)
+    matrices = [len(set(term)) for term in inputs] == [f.ndim for f in factors] == [2, 2]
+    if matrices and len(output) == 2 and len(summed) == 1 and all(summed[0] in term for term in inputs):
+        pairs = zip(factors, inputs, strict=True)
+        (a, left), (b, right) = sorted(pairs, key=lambda pair: output[0] not in pair[1])
+        a = a.transposed((1, 0)) if left[0] in summed else a
+        return cx.library("np_matmul", a, b.transposed((1, 0)) if right[1] in summed else b)
     widest = max(inputs, key=len)
     labels = list(dict.fromkeys("".join(c for c in output if c not in widest) + widest + "".join(inputs)))
     product: Value | None = None

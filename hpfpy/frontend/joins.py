@@ -71,22 +71,19 @@ class Former:
     def _form(self, name: str, values: list[Value]) -> Value:
         first = values[0]
         if numbers := _all(values, Scalar):
-            if all(v == first and repr(v) == repr(first) for v in numbers) and self._agreed(
-                [numbers[0].expr]
-            ):
-                if self.visible(numbers[0].tagged):
-                    return first
+            same = all(v == first and repr(v) == repr(first) for v in numbers)  # 0.0 equals -0.0
+            if same and all(map(self.visible, _exprs(first))):
+                return first
             cell = new_cell(self.build, name, numbers)
             self.made |= names(cell.expr, cell.tagged)
             return cell
         if (views := _all(values, Array)) and (form := self._array(name, views)):
             return form
-        if (groups := _all(values, Items)) and len(
-            {(g.kind, len(g.items), g.keys, g.site) for g in groups}
-        ) == 1:
-            if groups[0].site is None or (groups[0].twin is None and all(g == first for g in groups)):
-                columns = zip(*(g.items for g in groups), strict=True)
-                return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
+        groups = _all(values, Items)
+        alike = len({(g.kind, len(g.items), g.keys, g.site) for g in groups}) == 1
+        if alike and (groups[0].site is None or (groups[0].twin is None and all(g == first for g in groups))):
+            columns = zip(*(g.items for g in groups), strict=True)
+            return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
         if all(v is first or v == first for v in values) and all(map(self.visible, _exprs(first))):
             return first
         objects = _all(values, Object)
@@ -126,7 +123,7 @@ class Former:
         return Array(buffer, extents, index, shape, part=first.part, site=first.site)
 
 
-def _all(values: Sequence[Value], kind: type[T]) -> list[T]:
+def _all(values: Sequence[object], kind: type[T]) -> list[T]:
     chosen = [value for value in values if isinstance(value, kind)]
     return chosen if len(chosen) == len(values) else []
 

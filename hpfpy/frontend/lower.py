@@ -11,7 +11,7 @@ from hpfpy.frontend.builder import Builder
 from hpfpy.frontend.definitions import Definition, Frame, definition_of
 from hpfpy.frontend.scope import Scope
 from hpfpy.frontend.statements import NEXT, Statements, suite_from
-from hpfpy.frontend.values import Array, Items, Retry, Static, Unreachable, Value, number, pack
+from hpfpy.frontend.values import Array, Items, Object, Retry, Static, Unreachable, Value, number, pack
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, Function, Host, Python, Var
 from hpfpy.ir.walk import replacing, rewrite_block
@@ -83,7 +83,7 @@ def _run(lowering: Statements, request: Request) -> Value:
         reason = f"`{request.function.__name__}` uses {obstacle}"
         arguments = Items(dict, tuple(frame.env.values()), tuple(frame.env))
         site = lowering.python.site(reason, arguments)
-        return boxing.Object(
+        return Object(
             lowering.build.host(boxing.invoke("call.original", site, boxing.box(lowering.build, arguments)))
         )
     lowering.inlining = (frame.definition,)
@@ -101,8 +101,7 @@ def _resume(lowering: Statements, request: Request, received: list[Value | None]
 
     def leave(how: int) -> Unreachable:
         values = [
-            boxing.current(build, frame.env[n]) if n in frame.env else boxing.Object(boxing.UNBOUND)
-            for n in outputs
+            boxing.current(build, frame.env[n]) if n in frame.env else Object(boxing.UNBOUND) for n in outputs
         ]
         _return(build, boxing.box(build, pack(number(how), *values), read_only=outputs == ("__result",)))
         return Unreachable()

@@ -118,9 +118,9 @@ class Mappings:
         else:
             _check_rank(name, len(extents), len(directive.dummies), directive.span)
             _check_rank(directive.target, len(target_extents), len(directive.subscripts), directive.span)
-            sources = [s and s.axis for s in directive.subscripts]
+            sources = [s.axis if s else None for s in directive.subscripts]
             subscripts = [
-                self._value(s and s.offset)
+                self._value(s.offset if s else None)
                 if s is None or s.axis is None
                 else tuple_of(literal(s.axis), self._value(s.scale), self._value(s.offset))
                 for s in directive.subscripts

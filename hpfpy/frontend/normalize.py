@@ -67,7 +67,7 @@ def _is_errstate(statement: ast.stmt) -> bool:
 
 
 class _Normalizer:
-    """`replaced` maps a statement that is gone to the first that stands for it, for its directives to follow."""
+    """`replaced` maps a statement that is gone to the one that takes over its directives."""
 
     def __init__(self) -> None:
         self.replaced: dict[ast.stmt, ast.stmt] = {}

@@ -9,7 +9,8 @@ from functools import partial, reduce
 import numpy as np
 
 from hpfpy.frontend import arrays, boxing, scalars, sequences
-from hpfpy.frontend.intrinsics import INTRINSICS, Context, implements
+from hpfpy.frontend.intrinsics import INTRINSICS as INTRINSICS
+from hpfpy.frontend.intrinsics import Context, implements
 from hpfpy.frontend.values import (
     NONE,
     Array,

@@ -71,7 +71,7 @@ def unrolled(build: Builder, value: Value, count: int | None = None) -> list[Val
     """The items, whose number must be known, or be checked to be `count`."""
     demand_types(*[value] * (not isinstance(value, Items)))
     sequence = as_sequence(build, value)
-    length = sequence and algebra.constant(build.assumptions.canonical(sequence.length))
+    length = algebra.constant(build.assumptions.canonical(sequence.length)) if sequence else None
     if sequence and count is not None:
         if not build.assumptions.unify(sequence.length, algebra.integer(count)):
             message = f"wrong number of values to unpack (expected {count})"

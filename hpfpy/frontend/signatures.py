@@ -18,10 +18,8 @@ def request_for(function: Function, arguments: Mapping[str, Any]) -> Request:
     description = Description(Loans())
     kinds: list[Kind] = []
     for name, parameter in inspect.signature(function.python).parameters.items():
-        empty: Any = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}.get(
-            parameter.kind, parameter.default
-        )
-        given = arguments.get(name, empty)
+        variadic: dict[Any, Any] = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
+        given = arguments.get(name, variadic.get(parameter.kind, parameter.default))
         if given is parameter.empty:
             raise ValueError(f"the signature of `{function.__name__}` lacks its argument `{name}`")
         kinds.append(

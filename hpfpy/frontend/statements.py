@@ -35,7 +35,7 @@ from hpfpy.frontend.values import (
     pack,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import For, Host, Load, Python, Var, While
+from hpfpy.ir.nodes import Const, For, Host, Load, Python, Var, While
 from hpfpy.ir.types import BOOL, INT, OBJECT
 
 # A constant range is unrolled if it is this short, and its body times its length has this many syntax nodes.
@@ -414,7 +414,7 @@ class Statements(Calls):
         def generate(clauses: list[ast.comprehension], tests: list[ast.expr]) -> None:
             if tests:
                 condition = self.test(tests[0])
-                if listed is None and not isinstance(condition, algebra.Const):
+                if listed is None and not isinstance(condition, Const):
                     raise _NotStatic
                 control.branch(
                     build, self.frame, condition, (lambda: generate(clauses, tests[1:]), lambda: None), ()
@@ -545,7 +545,8 @@ class Statements(Calls):
         jumps = _has_jumps([node])
         if jumps:
             body = "\n".join(f"    {line}" for line in source.splitlines())
-            source = f"__jump = {BREAK}\nfor __once in (0,):\n{body}\n    __jump = {NEXT}\n    break\nelse:\n    __jump = {CONTINUE}"
+            ending = f"    __jump = {NEXT}\n    break\nelse:\n    __jump = {CONTINUE}"
+            source = f"__jump = {BREAK}\nfor __once in (0,):\n{body}\n{ending}"
         targets = self._execute(node, source, [*outputs, *["__jump"] * jumps], reason)
         if isinstance(node, ast.Raise):
             raise Unreachable
@@ -593,7 +594,7 @@ class _NotStatic(Exception):
 
 
 def _counts(iterable: Value) -> bool:
-    """Whether the items are numbers in arithmetic progression, or elements of an array that is not constant."""
+    """Whether the items are those of a range, or of an array that is not constant."""
     if isinstance(iterable, Sequence):
         return iterable.spelled[0] == "range" or any(map(_counts, iterable.spelled[1][:1]))
     return isinstance(iterable, Array) and iterable.buffer.values is None

@@ -185,7 +185,7 @@ class Object:
 
 @dataclass(frozen=True)
 class Sequence:
-    """A range, or `enumerate`, `zip` or `reversed` of things with a length. `spelled` is the call that made it."""
+    """A range, or `enumerate`, `zip` or `reversed` of what has a length. `spelled` is that call."""
 
     length: Expr
     item: Callable[[Expr], "Value"]

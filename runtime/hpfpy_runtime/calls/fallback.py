@@ -81,8 +81,8 @@ def _report(site: Site, buffers: set[Buffer], strict: bool) -> None:
     gathered, limit = sum(buffer.state.facts.nbytes for buffer in buffers), _gather_limit()
     if agreement.any_rank(world, f"the statement at {file}:{line}", gathered > limit):
         raise MemoryError(
-            f"{file}:{line}: error: interpreting this statement ({reason or 'SERIAL'}) would gather {gathered:,} bytes "
-            f"on each rank, more than the {limit:,} that HPFPY_MAX_GATHER or the node's memory allows"
+            f"{file}:{line}: error: interpreting this statement ({reason or 'SERIAL'}) would gather "
+            f"{gathered:,} bytes on each rank; HPFPY_MAX_GATHER or the node's memory allows {limit:,}"
         )
     world.counts.interpreted += 1
     if reason is not None and world.rank == 0 and site[:2] not in (seen[:2] for seen in State.warned):
@@ -153,7 +153,7 @@ def _generator_state(value: Any) -> Any:
 
 
 def _once(action: Callable[..., Any], operands: tuple[Any, ...], arrays: list[np.ndarray[Any, Any]]) -> Any:
-    """Run on rank 0, which sends the result, and what it changed of the operands and the random generators."""
+    """Run on rank 0, which sends the result and its changes to operands and random generators."""
     world = worlds.current()
     if world.size == 1 or world.comm is None:
         return action(*operands)

@@ -30,6 +30,7 @@ class _Unbound:
 UNBOUND = _Unbound()
 """The value of a variable that has none."""
 
+_CODE = (ModuleType, BuiltinFunctionType, np.ufunc, type)
 _WEAK: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _SCALARS: dict[type, Kind] = {kind: ("scalar", name, True) for kind, name in _WEAK.items()}
 _SCALARS |= {dtype.type: ("scalar", name, False) for dtype, name in DTYPES.items()}
@@ -94,9 +95,9 @@ class Description:
             if all(type(key) in (str, int) for key in keys):
                 items = value.values() if kind is dict else value
                 return (kind.__name__, tuple([self.describe(item) for item in items]), keys)
-        if isinstance(value, ModuleType | BuiltinFunctionType | np.ufunc | type) or scopes.is_function(value):
-            if (name := scopes.fingerprint(value)) is not None:
-                return ("code", name)
+        is_code = isinstance(value, _CODE) or scopes.is_function(value)
+        if is_code and (name := scopes.fingerprint(value)) is not None:
+            return ("code", name)
         return ("object", changed or kind in (list, dict))
 
     def _array(self, handle: Buffer | View) -> Kind:

@@ -20,7 +20,7 @@ DTYPES = {
 
 
 class _Memory:
-    """An array's memory under another owner, so that references to the one are not references to the other."""
+    """An array's memory under another owner, so that references to each are counted apart."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.owner = array.base if isinstance(array.base, np.ndarray) else array
@@ -125,14 +125,14 @@ class Loans:
         return array.buffer
 
     def take(self, value: Any) -> Any:
-        """What a Python call returned, with its arrays as handles. Those that overlap no loan are taken over."""
+        """What a Python call returned, with arrays as handles. Those that overlap no loan are taken over."""
         if type(value) is tuple:
             return tuple(map(self.take, value))
         if type(value) is not np.ndarray or value.dtype not in DTYPES:
             return value
         if any(np.may_share_memory(value, loan.array) for loan in self.loans):
             return self.adopt(value, shared=True) or value
-        return Buffer.wrap(np.require(value, requirements="CAW").reshape(value.shape))
+        return Buffer.wrap(np.require(value, requirements=["C", "A", "W"]).reshape(value.shape))
 
     def loan_of(self, buffer: Buffer) -> Loan | None:
         return next((loan for loan in self.loans if loan.buffer is buffer), None)

@@ -266,5 +266,5 @@ def bind_arguments(
 
 def call_with(function: Any, arguments: dict[str, Any]) -> Any:
     """Call the Python function with a value for each parameter."""
-    bound = inspect.BoundArguments(_signature(function)[0], arguments)  # type: ignore[arg-type]
+    bound = inspect.BoundArguments(_signature(function)[0], arguments)
     return _original(function)(*bound.args, **bound.kwargs)

@@ -47,7 +47,7 @@ class Options:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What the compiler needs. The values in `description` only guide its assumptions; if `cautious`, not even that."""
+    """What the compiler needs. Unless `cautious`, the values in `description` guide its assumptions."""
 
     function: Any
     names: tuple[str, ...]
@@ -60,7 +60,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Artifact:
-    """Python text that defines `bind`, the path of its library if it has one, and the CPU features that needs."""
+    """Python text that defines `bind`, the path of its library if any, and the CPU features needed."""
 
     python: str
     library: str
@@ -108,7 +108,7 @@ class Version:
 
 
 def bind(binder: FunctionType, path: str) -> Version:
-    """Run a binder under the names that generated code expects, whatever the user's module has made of them."""
+    """Run a binder under the names that generated code expects, whatever the user's module binds."""
     names = {"rt": importlib.import_module("hpfpy_runtime"), "np": np, "math": math, "__builtins__": builtins}
     version: Version = FunctionType(binder.__code__, names)(library.load(path) if path else None)
     return version

@@ -14,7 +14,7 @@ from hpfpy_runtime.engine import Footprint, Read, Region, Write
 from hpfpy_runtime.job.threads import limit_blas
 
 Walk = tuple[Any, int, int]
-"""One axis of a buffer as a view sees it: the view's axis that moves along it (or None), its start and step."""
+"""One axis of a buffer as a view sees it: the view's axis along it (or None), its start and step."""
 
 
 class View:
@@ -33,11 +33,8 @@ class View:
         """The same view of an ndarray that holds the buffer."""
         if 0 in self.shape:
             return np.empty(self.shape, whole.dtype)
-        return _arranged(
-            whole[(*(_slice(start, step, self.shape, k) for k, start, step in self.walks), ...)],
-            self.walks,
-            len(self.shape),
-        )
+        key: Any = (*(_slice(start, step, self.shape, k) for k, start, step in self.walks), ...)
+        return _arranged(whole[key], self.walks, len(self.shape))
 
 
 Handle = Buffer | View
@@ -72,7 +69,8 @@ def local(buffer: Buffer, walks: Sequence[Walk], box: Sequence[range]) -> NDArra
         for k, start, step in walks
     ]
     hull = buffer.view(tuple(range(min(s[0], s[-1]), max(s[0], s[-1]) + 1) for s in spans))
-    return _arranged(hull[(*(slice(None, None, span.step) for span in spans), ...)], walks, len(box))
+    key: Any = (*(slice(None, None, span.step) for span in spans), ...)
+    return _arranged(hull[key], walks, len(box))
 
 
 def copy(target: View, source: View) -> None:
@@ -111,7 +109,7 @@ class Matrix(NamedTuple):
 
 
 def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """A kernel for BLAS. `describe(*sizes)` gives the inner extent, then the result and both factors as Matrix."""
+    """A kernel for BLAS. `describe(*sizes)` gives the inner extent, the result and both factors."""
 
     def kernel(box: Sequence[range], buffers: Sequence[Buffer], sizes: Sequence[int]) -> None:
         limit_blas()

@@ -1,0 +1,34 @@
+"""The pitfalls and the whole programs, against NumPy on one to four ranks."""
+
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+FOLDERS = {"pitfalls": TESTS / "cases" / "pitfalls", "programs": TESTS.parent / "benchmarks" / "programs"}
+
+CHECK = """
+import sys
+from functools import partial
+from pathlib import Path
+
+import oracle
+
+built, folder = map(Path, sys.argv[1:])
+oracle.run_all(
+    (source.stem, partial(oracle.check_case, source, built / f"{source.stem}.py", 1e-11))
+    for source in sorted(folder.glob("*.hpy"))
+)
+"""
+
+
+@pytest.mark.parametrize("group", FOLDERS)
+def test_cases_match_numpy_with_nothing_interpreted(group, mpi, tmp_path):
+    from hpfpy.build import build
+
+    sources = list(FOLDERS[group].glob("*.hpy"))
+    assert len(sources) >= 8
+    for source in sources:
+        build(source, tmp_path)
+    for ranks in (1, 2, 3, 4):  # The first launch fills the cache.
+        mpi(ranks, CHECK, tmp_path, FOLDERS[group], env={"PYTHONPATH": TESTS}, timeout=600)
