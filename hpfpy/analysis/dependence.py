@@ -11,6 +11,7 @@ from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Block, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
 from hpfpy.ir.sets import satisfiable
+from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import (
     Name,
     blocks,
@@ -145,7 +146,7 @@ class Dependences:
 
 
 def _le(a: Expr, b: Expr) -> Expr:
-    return Op("less_equal", (a, b), algebra.BOOL)
+    return Op("less_equal", (a, b), BOOL)
 
 
 def carried(loop: For, aliases: Aliases, updates: bool = True) -> tuple[Access, Access] | None:

@@ -7,7 +7,7 @@ from typing import Any
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
-from hpfpy.ir.types import INT, Type
+from hpfpy.ir.types import BOOL, INT, Type
 
 _KEYWORDS = frozenset(
     [
@@ -119,7 +119,7 @@ def _literal(value: Any, of: Type) -> str:
 
 
 def _is_small(expr: Expr) -> bool:
-    """Whether the value is far from the ends of 64 bits, being made of extents, indices and narrow integers."""
+    """Whether it is far from the ends of 64 bits, being made of extents, indices and narrow integers."""
     match expr:
         case Const():
             return bool(abs(expr.value) < 2**31)
@@ -272,7 +272,8 @@ class CPrinter:
             if of.kind not in "fc":
                 return str(int(name == "isfinite"))
             parts = [f"__real__ {args[0]}", f"__imag__ {args[0]}"] if of.kind == "c" else args
-            return f"({(' & ' if name == 'isfinite' else ' | ').join(f'(__builtin_{name}({p}) != 0)' for p in parts)})"
+            tests = (f"(__builtin_{name}({part}) != 0)" for part in parts)
+            return f"({(' & ' if name == 'isfinite' else ' | ').join(tests)})"
         return f"(__builtin_signbit({args[0]}) != 0)" if name == "signbit" else None
 
     def _python_int(self, op: Op, args: list[str], checked: bool) -> str | None:
@@ -310,14 +311,14 @@ class CPrinter:
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
         if name in ("greatest", "least"):
-            return f"hp_{name}({', '.join(f'({c_type(of)}){arg}' if isinstance(e, Const) else bare(arg) for e, arg in zip(op.args, args, strict=True))})"
+            return f"hp_{name}({c_type(of)}, {', '.join(map(bare, args))})"
         if name == "exp" and of.kind == "c":
             part = Type("float32" if of.name == "complex64" else "float64")
             modulus, angle = Op("exp", (Op("real", op.args, part),), part), Op("imag", op.args, part)
             sine = Op(
                 "select",
                 (
-                    Op("equal", (angle, Const(0.0, part)), algebra.BOOL),
+                    Op("equal", (angle, Const(0.0, part)), BOOL),
                     angle,
                     Op("multiply", (modulus, Op("sin", (angle,), part)), part),
                 ),

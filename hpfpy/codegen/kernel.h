@@ -89,8 +89,8 @@ HP_REAL(float, float32, f) HP_REAL(double, float64, )
 HP_COMPLEX(float _Complex, complex64, float, f) HP_COMPLEX(double _Complex, complex128, double, )
 
 /* Python's max and min keep the first operand unless the second beats it. */
-#define hp_greatest(a, b) ({ __auto_type hp_a = (a); __auto_type hp_b = (b); hp_b > hp_a ? hp_b : hp_a; })
-#define hp_least(a, b) ({ __auto_type hp_a = (a); __auto_type hp_b = (b); hp_b < hp_a ? hp_b : hp_a; })
+#define hp_greatest(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b > hp_a ? hp_b : hp_a; })
+#define hp_least(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b < hp_a ? hp_b : hp_a; })
 
 /* A Python int that leaves 64 bits, or a subscript out of range, sets `failed` and yields something harmless. */
 #define HP_CHECKED(name, builtin) \

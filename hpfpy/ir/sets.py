@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, reduce
+from typing import Any
 
 import islpy as isl
 
@@ -52,7 +53,8 @@ class Formula:
             case Const():
                 return f"({int(expr.value)})"
             case Sum():
-                return f"({' + '.join(f'{c} * {self._value(atom)}' for atom, c in expr.terms)} + {expr.constant})"
+                terms = " + ".join(f"{c} * {self._value(atom)}" for atom, c in expr.terms)
+                return f"({terms} + {expr.constant})"
             case Op("greatest" | "least", args) if expr.type == INT:
                 return f"{'max' if expr.name == 'greatest' else 'min'}({', '.join(map(self._value, args))})"
             case Op("floor_divide", (a, Const(divisor))) if expr.type == INT and divisor > 0:
@@ -125,14 +127,11 @@ def _truth(expr: Expr) -> Expr:
     return algebra.compare("not_equal", expr, 0) if expr.type == INT else expr
 
 
-_FROM_ISL: dict[str, Callable[..., Expr]] = {
-    "and_": lambda *args: algebra.both(*map(_truth, args)),
-    "and_then": lambda *args: algebra.both(*map(_truth, args)),
-    "or_": lambda *args: algebra.either(*map(_truth, args)),
-    "or_else": lambda *args: algebra.either(*map(_truth, args)),
-    "max": lambda *args: reduce(algebra.greatest, args),
-    "min": lambda *args: reduce(algebra.least, args),
-    "minus": lambda a: algebra.mul(a, -1),
+_BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **dict.fromkeys(("and_", "and_then"), lambda a, b: algebra.both(_truth(a), _truth(b))),
+    **dict.fromkeys(("or_", "or_else"), lambda a, b: algebra.either(_truth(a), _truth(b))),
+    "max": algebra.greatest,
+    "min": algebra.least,
     "add": algebra.add,
     "sub": algebra.sub,
     "mul": algebra.mul,
@@ -146,10 +145,11 @@ _FROM_ISL: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _from_isl(expr: isl.AstExpr, parameters: dict[str, Expr]) -> Expr:
+def _from_isl(expr: Any, parameters: dict[str, Expr]) -> Expr:
     if expr.get_type() == isl.ast_expr_type.id:
         return parameters[expr.get_id().get_name()]
     if expr.get_type() == isl.ast_expr_type.int:
         return algebra.integer(int(expr.get_val().to_python()))
     args = (_from_isl(expr.get_op_arg(k), parameters) for k in range(expr.get_op_n_arg()))
-    return _FROM_ISL[expr.get_op_type().name](*args)
+    name = expr.get_op_type().name
+    return algebra.mul(next(args), -1) if name == "minus" else reduce(_BINARY[name], args)
