@@ -12,12 +12,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import oracle
+from oracle import check_case, run_all
 
 built, folder = map(Path, sys.argv[1:])
-oracle.run_all(
-    (source.stem, partial(oracle.check_case, source, built / f"{source.stem}.py", 1e-11))
-    for source in sorted(folder.glob("*.hpy"))
+allowed = {"aliased_arguments": None}  # Arguments that overlap irregularly may be.
+run_all(
+    (name, partial(check_case, folder / f"{name}.hpy", built / f"{name}.py", 1e-11, allowed.get(name, False)))
+    for name in sorted(path.stem for path in folder.glob("*.hpy"))
 )
 """
 

@@ -122,7 +122,7 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
     flags = _target(compiler, cpu, cache_directory.directory()).flags
     with tempfile.TemporaryDirectory(prefix=".hpfpy-", dir=output.parent) as scratch:
         partial = Path(scratch) / output.name
-        result = _run([*compiler, *flags, str(c_source.absolute()), "-o", str(partial), "-lm"])
+        result = _run([*compiler, *flags, *_extra_flags(), str(c_source.absolute()), "-o", str(partial), "-lm"])
         if result.returncode:
             raise ToolchainError(f"{compiler[0]} could not compile {c_source}:\n{_excerpt(result)}")
         partial.replace(output)
@@ -131,7 +131,12 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
 def identity(cpu: str | None = None) -> str:
     """All that determines the machine code besides the C source, for cache keys."""
     found = target(cpu)
-    return " | ".join((found.compiler, platform.machine(), " ".join(found.flags), " ".join(found.features)))
+    flags = " ".join((*found.flags, *_extra_flags()))
+    return " | ".join((found.compiler, platform.machine(), flags, " ".join(found.features)))
+
+
+def _extra_flags() -> list[str]:
+    return shlex.split(os.environ.get("HPFPY_CFLAGS", ""))
 
 
 def cpu_features(cpu: str | None = None) -> tuple[str, ...]:

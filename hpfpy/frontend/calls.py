@@ -269,7 +269,8 @@ class Calls(Expressions):
             views["items"] = [pack(*pair) for pair in zip(*views.values(), strict=True)]
             return pack(*views[name]) if name in views and not args else None
         elif all(map(is_static, (receiver, *args))) and not keywords:
-            if isinstance(known := static(receiver), str | tuple) and hasattr(known, name):
+            known = static(receiver)
+            if isinstance(known, str | tuple) and hasattr(known, name):
                 return self.fold(getattr(known, name), *args)
         return None
 
