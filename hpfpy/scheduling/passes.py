@@ -1,0 +1,22 @@
+"""The loop optimizations that come before regions are formed, in their order."""
+
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.parallel import mark_independent
+from hpfpy.analysis.scalars import recognize_updates
+from hpfpy.ir.nodes import Block, Function, Place
+from hpfpy.ir.walk import statements
+from hpfpy.scheduling.cleanup import clean
+from hpfpy.scheduling.fusion import fuse
+from hpfpy.scheduling.interchange import interchange
+from hpfpy.scheduling.temporaries import contract_temporaries, substitute_temporaries
+
+
+def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
+    # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
+    body = clean(substitute_temporaries(body, aliases)) if "fuse" not in disable else body
+    body = mark_independent(recognize_updates(body, function.reducible), aliases)
+    body = interchange(body, aliases)
+    if "fuse" not in disable:
+        inner_axes = any(isinstance(s, Place) and any(s.axes) for s in statements(body))
+        body = contract_temporaries(fuse(body, aliases, whole_nests=inner_axes), aliases)
+    return clean(body)
