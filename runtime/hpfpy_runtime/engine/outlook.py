@@ -52,7 +52,8 @@ def cheapest(step: Step, candidates: Iterator[Candidate]) -> Candidate | None:
     nbytes = sum(_bytes(step, slot, step.extent(slot)) for slot in step.by_slot)
     serial = machine.compute_time(step.operations or step.positions, nbytes)
     preferred = overhead(step, *first, serial)
-    if preferred <= NEGLIGIBLE * serial / step.policy.size:
+    # BLAS is so much faster than the model's loops that no overhead is negligible beside it.
+    if preferred <= NEGLIGIBLE * serial / step.policy.size * (not step.region.interpreted):
         return first
     others = [(overhead(step, *other, serial), other) for other in candidates if not other[0].fixed]
     least, best = min(others, key=lambda pair: pair[0], default=(math.inf, first))
