@@ -1,0 +1,161 @@
+"""Exact translation between the IR and isl, for passes that generate loops rather than ask questions."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import reduce
+
+import islpy as isl
+
+from hpfpy.diagnostics import Span
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Block, Const, Expr, For, If, Op, Sum, Var
+from hpfpy.ir.types import INT
+
+_RELATIONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "="}
+
+
+class NotAffine(Exception):
+    """An expression or a loop that the other side cannot express."""
+
+
+def _truth(expr: Expr) -> Expr:
+    return algebra.compare("not_equal", expr, 0) if expr.type == INT else expr
+
+
+_OPERATIONS: dict[str, Callable[..., Expr]] = {
+    **dict.fromkeys(("and_", "and_then"), lambda *args: algebra.both(*map(_truth, args))),
+    **dict.fromkeys(("or_", "or_else"), lambda *args: algebra.either(*map(_truth, args))),
+    **dict.fromkeys(("cond", "select"), lambda test, a, b: algebra.select(_truth(test), a, b)),
+    **dict.fromkeys(("div", "fdiv_q", "pdiv_q"), algebra.floordiv),
+    **dict.fromkeys(("pdiv_r", "zdiv_r"), algebra.mod),
+    "max": lambda *args: reduce(algebra.greatest, args),
+    "min": lambda *args: reduce(algebra.least, args),
+    "minus": lambda a: algebra.mul(a, -1),
+    "add": algebra.add,
+    "sub": algebra.sub,
+    "mul": algebra.mul,
+    "eq": algebra.eq,
+    "le": algebra.le,
+    "lt": algebra.lt,
+    "ge": lambda a, b: algebra.le(b, a),
+    "gt": lambda a, b: algebra.lt(b, a),
+}
+
+
+class Translator:
+    """Writes isl's syntax and reads its results. Integer atoms that are `invariant` become parameters.
+
+    Loop indices are named by their depth, which keeps users' names out of isl.
+    """
+
+    def __init__(self, invariant: Callable[[Expr], bool]) -> None:
+        self.invariant = invariant
+        self.parameters: dict[Expr, str] = {}
+        self.loops = 0
+
+    def value(self, expr: Expr, indices: Collection[Var] = ()) -> str:
+        if expr.type != INT:
+            raise NotAffine
+        match expr:
+            case Const():
+                return f"({expr.value})"
+            case Sum():
+                terms = (f"{weight} * {self.value(atom, indices)}" for atom, weight in expr.terms)
+                return f"({' + '.join(terms)} + {expr.constant})"
+            case Var() if expr in indices:
+                return f"i{list(indices).index(expr)}"
+            case _ if self.invariant(expr):
+                return self.parameters.setdefault(expr, f"p{len(self.parameters)}")
+            case Op("greatest" | "least", (a, b)):
+                name = "max" if expr.name == "greatest" else "min"
+                return f"{name}({self.value(a, indices)}, {self.value(b, indices)})"
+            case Op("floor_divide", (a, Const(divisor))) if divisor > 0:
+                return f"floor({self.value(a, indices)} / {divisor})"
+        raise NotAffine
+
+    def condition(self, expr: Expr, indices: Collection[Var] = ()) -> str:
+        match expr:
+            case Const():
+                return "true" if expr.value else "false"
+            case Op("and" | "or", args):
+                return f"({f' {expr.name} '.join(self.condition(arg, indices) for arg in args)})"
+            case Op("not_equal", (a, b)) if a.type == b.type == INT:
+                return self.condition(algebra.either(algebra.lt(a, b), algebra.lt(b, a)), indices)
+            case Op(name, (a, b)) if name in _RELATIONS:
+                return f"0 + {self.value(a, indices)} {_RELATIONS[name]} 0 + {self.value(b, indices)}"
+        raise NotAffine
+
+    def declared(self, text: str) -> str:
+        """The text of a set or map, with its parameters."""
+        return f"[{', '.join(self.parameters.values())}] -> {{ {text} }}"
+
+    def affine(self, function: isl.Aff, indices: Collection[Var]) -> Expr:
+        """A function with integer coefficients."""
+        atoms = {name: atom for atom, name in self.parameters.items()}
+        kind = isl.dim_type
+        if function.dim(kind.div) or not function.get_denominator_val().is_one():
+            raise NotAffine
+        terms: list[tuple[Expr | int, isl.Val]] = [(1, function.get_constant_val())]
+        terms += [(index, function.get_coefficient_val(kind.in_, k)) for k, index in enumerate(indices)]
+        terms += [
+            (atoms[function.get_dim_name(kind.param, k)], function.get_coefficient_val(kind.param, k))
+            for k in range(function.dim(kind.param))
+        ]
+        return algebra.weighted((atom, weight.to_python()) for atom, weight in terms)
+
+    def test(self, wanted: isl.Set, context: isl.Set) -> Expr:
+        """Whether the parameters, known to be in `context`, are in `wanted`."""
+        wanted = wanted.align_params(context.get_space())
+        build = isl.AstBuild.from_context(context.align_params(wanted.get_space()))
+        return _truth(self._expression(build.expr_from_set(wanted.coalesce()), {}))
+
+    def extent(self, points: isl.Set, axis: int) -> tuple[Expr, Expr]:
+        """The half-open range of a coordinate, for parameters at which there are points."""
+        build = isl.AstBuild.from_context(points.params().coalesce())
+        first, last = (
+            self._expression(build.expr_from_pw_aff(bound.coalesce()), {})
+            for bound in (points.dim_min(axis), points.dim_max(axis))
+        )
+        return first, algebra.add(last, 1)
+
+    def _expression(self, expr: isl.AstExpr, scope: Mapping[str, Expr]) -> Expr:
+        if expr.get_type() == isl.ast_expr_type.id:
+            name = expr.get_id().get_name()
+            return scope.get(name) or next(atom for atom, own in self.parameters.items() if own == name)
+        if expr.get_type() == isl.ast_expr_type.int:
+            return algebra.integer(int(expr.get_val().to_python()))
+        args = (self._expression(expr.get_op_arg(k), scope) for k in range(expr.get_op_n_arg()))
+        return _OPERATIONS[expr.get_op_type().name](*args)
+
+    def code(self, tree: isl.AstNode, instance: Callable[[str, list[Expr]], Block], span: Span) -> Block:
+        """Generated loops. `instance` gives the body of a named statement at some indices."""
+
+        def visit(node: isl.AstNode, scope: dict[str, Expr]) -> Block:
+            match node.get_type():
+                case isl.ast_node_type.block:
+                    children = node.block_get_children()
+                    return tuple(s for k in range(len(children)) for s in visit(children.get_at(k), scope))
+                case isl.ast_node_type.if_:
+                    condition = _truth(self._expression(node.if_get_cond(), scope))
+                    orelse = visit(node.if_get_else_node(), scope) if node.if_has_else_node() else ()
+                    return (If(condition, visit(node.if_get_then_node(), scope), orelse, span),)
+                case isl.ast_node_type.for_:
+                    return loop(node, scope)
+            call = node.user_get_expr()
+            at = [self._expression(call.get_op_arg(k), scope) for k in range(1, call.get_op_n_arg())]
+            return instance(call.get_op_arg(0).get_id().get_name(), at)
+
+        def loop(node: isl.AstNode, scope: dict[str, Expr]) -> Block:
+            name, start = node.for_get_iterator().get_id().get_name(), node.for_get_init()
+            first = self._expression(start, scope)
+            if node.for_is_degenerate():
+                return visit(node.for_get_body(), scope | {name: first})
+            bound = node.for_get_cond()
+            if self._expression(node.for_get_inc(), scope) != algebra.ONE:
+                raise NotAffine
+            inclusive = bound.get_op_type() == isl.ast_expr_op_type.le
+            stop = algebra.add(self._expression(bound.get_op_arg(1), scope), int(inclusive))
+            self.loops += 1
+            index = Var(f"{name}.{self.loops}", INT, small=True)
+            return (For(index, first, stop, visit(node.for_get_body(), scope | {name: index}), span),)
+
+        return visit(tree, {})
