@@ -9,11 +9,14 @@ import click
 
 from hpfpy.codegen.toolchain import ToolchainError
 from hpfpy.diagnostics import CompileError
+from hpfpy_runtime.machine.profile import ProfileError
 
 # Each is "module:attribute" of a Click command, imported only when it is needed.
 COMMANDS = {
     "build": "hpfpy.cli.build:build",
     "run": "hpfpy.cli.run:run",
+    "explain": "hpfpy.cli.explain:explain",
+    "predict": "hpfpy.cli.predict:predict",
     "calibrate": "hpfpy.cli.calibrate:calibrate",
     "bench": "hpfpy.cli.bench:bench",
     "doctor": "hpfpy.cli.doctor:doctor",
@@ -49,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
     except (CompileError, ToolchainError) as error:
         sys.exit(error.render().rstrip("\n"))
+    except ProfileError as error:
+        sys.exit(f"hpfpy: error: {error}")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"hpfpy: error: {place}{error.strerror or error}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections import deque
+from contextlib import nullcontext
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -18,7 +19,7 @@ from hpfpy_runtime.calls.kinds import UNBOUND, Description
 from hpfpy_runtime.calls.loans import Loans
 from hpfpy_runtime.calls.versions import Block, Options, Request, Version
 from hpfpy_runtime.calls.views import HANDLES, View
-from hpfpy_runtime.data import layout, npy
+from hpfpy_runtime.data import layout, npy, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import world as worlds
@@ -57,30 +58,36 @@ class Activation:
 
     def dispatch(self, request: Request) -> Any:
         """Run the first version that suits, obtaining one if need be. Collective."""
-        world = worlds.current()
+        world, options = worlds.current(), self.options
         # Kept by world, so that its ranks miss together.
         table: dict[Any, list[Version]] = world.caches.setdefault(Activation, {})
-        key = (self.function, self.options, request.block, request.kinds)
+        key = (self.function, options.disable, options.cpu, request.block, request.kinds)
         if (known := table.get(key)) is None:
             if len(table) >= MAX_SIGNATURES:
                 table.clear()
-            built = (
-                self.function.built(world)
-                if request.block is None and hasattr(self.function, "built")
-                else ()
-            )
-            known = table[key] = [version for version in built if version.kinds == request.kinds]
+            known = table[key] = self.prepared(world, request)
         for version in known:
             if (parts := version.arguments(self, request.description)) is not None:
                 break
         else:
-            known.append(version := versions.obtain(world, self, request))
+            known.append(version := self.obtain(world, request))
             parts = version.arguments(self, request.description)
             assert parts is not None
         self.parts = parts
         for k in version.stores:
             self.loans.will_write(parts[k])
         return version.run(self, *parts)
+
+    def prepared(self, world: worlds.World, request: Request) -> list[Version]:
+        """The versions that were built for such a call. Collective."""
+        if request.block is not None or not hasattr(self.function, "built"):
+            return []
+        with trace.interval("compile"):
+            return [version for version in self.function.built(world) if version.kinds == request.kinds]
+
+    def obtain(self, world: worlds.World, request: Request) -> Version:
+        with trace.interval("compile"):
+            return versions.obtain(world, self, request)
 
     def _enter(self, function: Any, names: tuple[str, ...], values: Any, block: Block | None) -> Any:
         description = Description(self.loans, shared=True)
@@ -91,7 +98,7 @@ class Activation:
             ]
         )
         request = Request(function, names, kinds, description, self.options, block)
-        return Activation(function, self.loans, self.options).dispatch(request)
+        return type(self)(function, self.loans, self.options).dispatch(request)
 
     def resume(self, function: Any, block: Block, *values: Any) -> Any:
         """Run the rest of a block, compiled for the values that have now arrived."""
@@ -120,6 +127,8 @@ class Activation:
         return layout.Format(kind, self._quietly(lambda sizes: np.asarray(sizes).tolist(), argument))
 
     def _interpret(self, site: Site | None, pure: bool, action: Any, *operands: Any) -> Any:
+        if trace.recordings and site is not None:
+            action = _timed(site, action)
         return fallback.interpret(self.loans, site, self.options.strict, pure, action, *operands)
 
     def _quietly(self, action: Any, *operands: Any) -> Any:
@@ -191,7 +200,7 @@ class Activation:
         self, site: Site, function: Any, source: str, variables: dict[str, Any], outputs: tuple[str, ...]
     ) -> Any:
         """Interpret a statement, and return the variables named in `outputs`."""
-        code, calls = _prepared(source, site)
+        code, calls = _parsed(source, site)
 
         def run(given: dict[str, Any]) -> tuple[Any, ...]:
             namespace = scopes.namespace(function) | {
@@ -281,8 +290,20 @@ class Activation:
         return items
 
 
+def _timed(site: Site, action: Any) -> Any:
+    """`action`, which leaves an event if it turns out to be an interpreted statement."""
+    counts = worlds.current().counts
+    before = counts.interpreted
+
+    def timed(*operands: Any) -> Any:
+        with trace.interval("interpreted", *site[:2]) if counts.interpreted > before else nullcontext():
+            return action(*operands)
+
+    return timed
+
+
 @lru_cache(maxsize=1024)
-def _prepared(source: str, site: Site) -> tuple[CodeType, tuple[str, ...]]:
+def _parsed(source: str, site: Site) -> tuple[CodeType, tuple[str, ...]]:
     """The statement's code, and the names of what it calls."""
     tree = ast.parse(source)
     calls = tuple(ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))

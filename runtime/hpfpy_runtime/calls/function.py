@@ -4,41 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import inspect
-import numbers
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-import numpy as np
-
 from hpfpy_runtime import engine
-from hpfpy_runtime.calls import scopes, verify, versions
+from hpfpy_runtime.calls import arguments, profiling, scopes, verify, versions
 from hpfpy_runtime.calls.activation import Activation
+from hpfpy_runtime.calls.arguments import Declared
 from hpfpy_runtime.calls.fallback import State
 from hpfpy_runtime.calls.kinds import Description, Kind
 from hpfpy_runtime.calls.loans import Loans
 from hpfpy_runtime.calls.versions import FORMAT, Options, Request, Version
-from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import agreement, library
 from hpfpy_runtime.job import world as worlds
 
-SAMPLE = 61
-"""How many elements of each NumPy argument are compared between ranks."""
+# Like the compiler, it is called upon if it is there.
+EXPLAINER = "hpfpy.report.explanation"
 
-_NUMBERS: dict[str, Any] = {
-    "b": (numbers.Integral, np.bool_),
-    "i": (numbers.Integral, np.bool_),
-    "u": numbers.Integral,
-}
-_NUMBERS |= {"f": (numbers.Real, np.bool_), "c": (numbers.Complex, np.bool_)}
 _distributing: list[None] = []
-
-Declared = tuple[str, tuple[Any, ...] | None]
-"""The name of a type, and for an array its extents: names, numbers or None."""
 
 
 @contextlib.contextmanager
@@ -67,8 +56,8 @@ class Program:
     ) -> None:
         if not 1 <= format <= FORMAT:
             raise ImportError(
-                f"this module was built for version {format} of the hpfpy runtime, and this is version {FORMAT}: "
-                f"upgrade hpfpy, or run `hpfpy build {source}` again"
+                f"this module was built for version {format} of the hpfpy runtime, "
+                f"and this is version {FORMAT}: upgrade hpfpy, or run `hpfpy build {source}` again"
             )
         folder = os.path.dirname(os.path.abspath(namespace.get("__file__", "")))
         self.source, self.text, self.features, self.options = source, text, features, options
@@ -99,6 +88,8 @@ class Function:
         functools.update_wrapper(self, python)
         self.python, self.options, self.program, self.line = python, options, program, line
         self.types, self.binders = types, binders
+        self._well_typed: object = None
+        self._explained = False
         self.parameters = tuple(inspect.signature(python, follow_wrapped=False).parameters)
 
     def __repr__(self) -> str:
@@ -118,141 +109,70 @@ class Function:
             return [versions.bind(binder, self.program.library) for binder in self.binders]
 
     def explain(self, *args: Any, **keywords: Any) -> Any:
-        """Line by line, how a call with these arguments would run. Nothing is computed or sent."""
-        return importlib.import_module(versions.COMPILER).explain(self, args, keywords)
+        """Line by line, how a call with these arguments would run: text to print, which has the figures too.
+
+        No array is changed and nothing is sent. `ranks=P` asks about another number of ranks than this job's.
+        """
+        ranks = None if "ranks" in self.parameters else keywords.pop("ranks", None)
+        given = dict(zip(*scopes.bind_arguments(self, args, keywords), strict=True))
+        return importlib.import_module(EXPLAINER).explain(self, given, ranks)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if State.serial:
             return self.python(*args, **keywords)
         names, values = scopes.bind_arguments(self, args, keywords)
-        if _verifying():
-            return verify.checked(self, names, values, self.run)
-        return self.run(names, values)
+        return self._observe(names, values) if _observers() else self.run(names, values)
 
-    def run(self, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-        world, loans = worlds.current(), Loans()
+    def _observe(self, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+        """`run`, under what the environment asks for."""
+        if "HPFPY_EXPLAIN" in _observers() and not self._explained and worlds.current().rank == 0:
+            self._explained = True
+            given = dict(zip(names, values, strict=True))
+            # The call itself reports its mistakes, on every rank.
+            with contextlib.suppress(Exception):
+                print(importlib.import_module(EXPLAINER).explain(self, given), file=sys.stderr)
+        run = self._profile if "HPFPY_PROFILE" in _observers() else self.run
+        return (
+            verify.checked(self, names, values, run) if "HPFPY_VERIFY" in _observers() else run(names, values)
+        )
+
+    def _profile(self, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+        return profiling.profiled(self, lambda: self.run(names, values))
+
+    def run(self, names: tuple[str, ...], values: tuple[Any, ...], activation: Any = Activation) -> Any:
+        """Call with a value for each parameter. Collective."""
+        world, loans, options = worlds.current(), Loans(), self.options
         description = Description(loans)
-        kinds = tuple([description.describe(value) for value in values])
+        kinds = tuple(map(description.describe, values))
         if world.size > 1:
-            self._compare(world, names, values, kinds, description)
+            topic = _topic(self.__name__, kinds, bool(_distributing)) + arguments.digest(description.parts)
+            if not agreement.same(world, topic):
+                call = f"{self.__name__}(){' under rt.distributed()' * bool(_distributing)}"
+                arguments.raise_difference(world, call, names, values)
         if self.types:
-            _check_types(self.__name__, self.types, dict(zip(names, values, strict=True)))
+            form = (*map(type, values), kinds, *[getattr(value, "shape", None) for value in values])
+            if form != self._well_typed:
+                arguments.check_types(self.__name__, self.types, dict(zip(names, values, strict=True)))
+                self._well_typed = form
+        call, request = activation(self, loans, options), Request(self, names, kinds, description, options)
         failed = True
         try:
-            with engine.options(self.options.disable) if self.options.disable else contextlib.nullcontext():
-                result = Activation(self, loans, self.options).dispatch(
-                    Request(self, names, kinds, description, self.options)
-                )
-                result = loans.settle(result, bool(_distributing or loans.handles))
+            if options.disable:
+                with engine.options(options.disable):
+                    result = loans.settle(call.dispatch(request), bool(_distributing or loans.handles))
+            else:
+                result = loans.settle(call.dispatch(request), bool(_distributing or loans.handles))
             failed = False
         finally:
             engine.end_call(failed)
         return result
 
-    def _compare(
-        self,
-        world: worlds.World,
-        names: tuple[str, ...],
-        values: tuple[Any, ...],
-        kinds: tuple[Kind, ...],
-        description: Description,
-    ) -> None:
-        """Raise ValueError on every rank unless all make the same call."""
-        if agreement.same(
-            world,
-            repr((self.__name__, kinds, [*map(_summary, description.parts)], bool(_distributing))).encode(),
-        ):
-            return
-        mine = [(self.__name__, bool(_distributing))] + [_summary_of(value) for value in values]
-        everyone = world.comm.allgather(mine)
-        rank = next((rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]), 1)
-        pairs = zip(("", *names), everyone[0], everyone[rank], strict=False)
-        name, a, b = next((pair for pair in pairs if pair[1] != pair[2]), ("", "", ""))
-        what = f"argument `{name}` differs" if name else "the call differs"
-        detail = (
-            "in its values"
-            if a[:-1] == b[:-1] and isinstance(a, tuple) and name
-            else f"{_shown(a)} against {_shown(b)}"
-        )
-        raise ValueError(
-            f"{self.__name__}(): {what} between ranks 0 and {rank} ({detail}). Every rank must make the same call: "
-            "seed random draws alike, or pass a DistArray"
-        )
-
 
 @functools.cache
-def _verifying() -> bool:
-    return worlds.flag("HPFPY_VERIFY")
+def _observers() -> frozenset[str]:
+    return frozenset(filter(worlds.flag, ("HPFPY_VERIFY", "HPFPY_PROFILE", "HPFPY_EXPLAIN")))
 
 
-def _summary(part: Any) -> Any:
-    """What must be equal on all ranks."""
-    if type(part) is Buffer:
-        if not part.wrapped or part.storage is None or part.layout is not None:
-            return None
-        part = part.storage.array
-    if isinstance(part, np.ndarray):
-        if part.dtype.hasobject or not part.size:
-            return part.shape
-        return (
-            str(part.dtype),
-            part.shape,
-            part.flat[:: part.size // SAMPLE | 1].tobytes() + part.flat[-1:].tobytes(),
-        )
-    return repr(part) if isinstance(part, numbers.Number | str | np.generic) else type(part).__name__
-
-
-def _summary_of(value: Any) -> Any:
-    if isinstance(value, DistArray):
-        return f"DistArray {value.dtype}{list(value.shape)}"
-    if type(value) in (tuple, list, dict):
-        return repr([_summary_of(item) for item in (value.items() if type(value) is dict else value)])
-    return _summary(value)
-
-
-def _shown(summary: Any) -> str:
-    return (
-        f"{summary[0]}{list(summary[1])}"
-        if isinstance(summary, tuple) and len(summary) == 3
-        else str(summary)[:80]
-    )
-
-
-def _check_types(function: str, types: Mapping[str, Declared], values: Mapping[str, Any]) -> None:
-    sizes: dict[str, tuple[str, int]] = {}
-    for name, (declared, extents) in types.items():
-        value, dtype = values[name], np.dtype(declared)
-        is_array = isinstance(value, np.ndarray | DistArray)
-        if extents is None:
-            if (
-                value is not None
-                and not isinstance(value, _NUMBERS[dtype.kind])
-                and not (is_array and value.ndim == 0)
-            ):
-                raise TypeError(
-                    f"{function}(): `{name}` must be {declared}, not {type(value).__name__}: convert it, or change the annotation"
-                )
-            continue
-        if not is_array or value.dtype != dtype or value.ndim != len(extents):
-            if value is None:
-                continue
-            wanted = f"{declared}[{', '.join(':' if e is None else str(e) for e in extents)}]"
-            got = f"{value.dtype}{list(value.shape)}" if is_array else type(value).__name__
-            advice = (
-                f"convert it with np.asarray({name}, dtype={declared!r})"
-                if not is_array or value.ndim == len(extents)
-                else "reshape it"
-            )
-            raise TypeError(
-                f"{function}(): `{name}` must be an array {wanted}, not {got}: {advice}, or change the annotation"
-            )
-        for extent, size in zip(extents, value.shape, strict=True):
-            other, expected = (
-                ("the annotation", extent)
-                if isinstance(extent, int)
-                else sizes.setdefault(extent, (f"`{name}`", size))
-            )
-            if extent is not None and size != expected:
-                raise ValueError(
-                    f"{function}(): `{name}` has shape {value.shape}, but {other} makes extent {extent} equal to {expected}"
-                )
+@functools.lru_cache(maxsize=256)
+def _topic(name: str, kinds: tuple[Kind, ...], distributing: bool) -> bytes:
+    return hashlib.blake2b(ascii((name, kinds, distributing)).encode(), digest_size=8).digest()

@@ -121,7 +121,7 @@ class Buffer:
             self.assume(intern(self.state.facts.with_copy(Everywhere(block))))
 
     def replicate(self) -> NDArray[Any]:
-        """The whole array on every rank, as its storage: C-contiguous unless it wraps an array. Collective."""
+        """The whole array on every rank, as its storage: C-contiguous unless wrapped. Collective."""
         held = self.storage
         if held is None or not held.complete or not (self.wrapped or held.array.flags.c_contiguous):
             held = None if worlds.current().comm is None else self._dense()
@@ -191,9 +191,8 @@ class Buffer:
         if trace.recordings:
             wait = time.perf_counter() - started
             traffic = trace.traffic(world, lambda rank: _plan(state, goal, rank, world.size))
-            trace.emit(
-                trace.Transfer("reorganize" if moved else "gather", traffic, moved, start=started, wait=wait)
-            )
+            kind, line = "reorganize" if moved else "gather", trace.current_line()
+            trace.emit(trace.Transfer(kind, traffic, moved, line=line, start=started, wait=wait))
 
     def __repr__(self) -> str:
         where = "replicated" if self.replicated else f"({self.layout})" if self.defined else "undefined"

@@ -164,7 +164,7 @@ class DistArray:
         """Take in what was written through `local`, before compiled code uses the buffer. Collective."""
         self.commit()
         self._compact = None
-        if self.buffer.serial:
+        if self.buffer.state.facts.serial:
             self.buffer.replicate()
 
     def commit(self) -> Buffer:
@@ -177,10 +177,10 @@ class DistArray:
         buffer = self.buffer
         if self._compact is not None:
             parts.store(buffer, self._owned, self._compact)
-        if buffer.replicated:
-            buffer.replicated = False
         facts = buffer.state.facts
-        if facts.copies or not facts.defined:
+        if facts.replicated:
+            buffer.replicated = False
+        elif facts.copies or not facts.defined:
             buffer.touch()
         return buffer
 

@@ -203,7 +203,7 @@ def block_deal(extent: int, grid: GridAxis, size: int, at_least: int | None = No
     """BLOCK or BLOCK(at_least). Plain BLOCK over all of `size` unequal ranks follows their speeds."""
     block = max(-(-extent // grid.length), at_least or 1)
     if at_least is None and grid.length == size > 1 and not (machine := cost.current(size)).uniform:
-        return Deal(grid, extent, block, cuts=tuple(itertools.accumulate(machine.split(extent)[:-1])))
+        return Deal(grid, extent, block, cuts=machine.cuts(extent))
     return Deal(grid, extent, block)
 
 

@@ -9,8 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import os
+import re
 import stat
+import time
+import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -34,6 +38,8 @@ T = TypeVar("T")
 # A stretch is a sixteenth of a rank's share, within these bounds.
 LEAST_BYTES = 1 << 20
 MOST_BYTES = 16 << 20
+
+ABANDONED_SECONDS = 3600
 
 
 def save(path: PathLike, array: DistArray | ArrayLike) -> None:
@@ -204,7 +210,8 @@ def _replacing(ranks: World, name: str, prefix: bytes) -> Iterator[str]:
     def create() -> tuple[str, str]:
         target = os.path.realpath(name)
         folder, base = os.path.split(target)
-        partial = os.path.join(folder, f".{base[:40]}.{os.urandom(4).hex()}.partial")
+        _discard_abandoned(folder, base[:40])
+        partial = os.path.join(folder, f".{base[:40]}.{_host()}-{os.getpid()}-{os.urandom(2).hex()}.partial")
         if os.path.exists(target) and not os.path.isfile(target):
             raise OSError(errno.EISDIR if os.path.isdir(target) else errno.EINVAL, "not a regular file", name)
         try:
@@ -228,6 +235,25 @@ def _replacing(ranks: World, name: str, prefix: bytes) -> Iterator[str]:
     except BaseException:
         _discard(partial)
         raise
+
+
+def _host() -> str:
+    return f"{zlib.crc32(os.uname().nodename.encode()):08x}"
+
+
+def _discard_abandoned(folder: str, base: str) -> None:
+    """Remove what killed saves left of a file: their process is gone, or has long stopped writing."""
+    for path in glob.glob(glob.escape(os.path.join(folder, f".{base}.")) + "*.partial"):
+        if writer := re.search(r"\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{4}\.partial$", path):
+            try:
+                if time.time() - os.path.getmtime(path) > ABANDONED_SECONDS:
+                    _discard(path)
+                elif writer[1] == _host():
+                    os.kill(int(writer[2]), 0)  # Signal 0 only asks whether the process exists.
+            except ProcessLookupError:
+                _discard(path)
+            except OSError:
+                continue
 
 
 def _discard(path: str) -> None:

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import linecache
+import re
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
 
-from hpfpy_runtime.data.exchange import Exchange
+from hpfpy_runtime.data.exchange import Collective, Exchange
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.job.world import World
 
@@ -30,20 +37,22 @@ class Launch:
     """One launch of a region. The dicts have an entry for each rank looked at (see `ranks`).
 
     `positions` include those computed redundantly; `work` is per position; `touched` is the bytes
-    read or written and `memory` the bytes held of the operands of the whole chain. The launch is
-    number `member` of a chain of `chain`, whose halos are `depth` deep. In a real run the chain's
-    time is shared between its launches in proportion to their work; `start` is a `perf_counter`.
+    read or written, `stored` those written, and `memory` the bytes held of the operands of the whole
+    chain. The launch is number `member` of a chain of `chain`, whose halos are `depth` deep. In a real
+    run the chain's time is shared between its launches in proportion to their work; `start` is a
+    `perf_counter`.
     """
 
     source: str
     line: int
-    region: object
+    region: Any
     form: str
     operands: tuple[Operand, ...]
     space: tuple[range, ...]
     work: float | None
     positions: dict[int, int]
     touched: dict[int, int]
+    stored: dict[int, int]
     memory: dict[int, int]
     collectives: int
     member: int
@@ -56,16 +65,33 @@ class Launch:
     wait: float = 0.0
 
 
+class Load(NamedTuple):
+    """What one rank sends and receives in an exchange, in messages and in bytes."""
+
+    sends: int
+    sent: int
+    receives: int
+    received: int
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """The `loads` of the ranks looked at, and unless they are a sample, the bytes by sender and receiver."""
+
+    loads: dict[int, Load] = field(default_factory=dict)
+    pairs: dict[tuple[int, int], int] = field(default_factory=dict)
+    collective: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """One exchange: `traffic[sender, receiver]` is (messages, bytes), for the senders looked at.
+    """One exchange. `kind` is "halo", "gather", "reorganize", "write-back" or "accumulate".
 
-    `kind` is "halo", "gather", "reorganize", "write-back" or "accumulate". A transfer that no region
-    asked for has no `region`, no `names` and line 0.
+    One that no region asked for has no `region` and no `source`, and line 0 outside generated code.
     """
 
     kind: str
-    traffic: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
+    traffic: Traffic
     reorganizations: int = 0
     source: str = ""
     line: int = 0
@@ -75,25 +101,80 @@ class Transfer:
     wait: float = 0.0
 
 
-Event = Launch | Transfer
+class Task(NamedTuple):
+    """A tile in a static schedule, in predicted seconds. A `critical` one is on the longest path."""
 
-recordings: list[list[Event]] = []
+    rank: int
+    start: float
+    end: float
+    critical: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """One run of a graph of tile tasks, with all that it sends. `method` says how it was scheduled."""
+
+    source: str
+    line: int
+    operands: tuple[Operand, ...]
+    tasks: tuple[Task, ...]
+    traffic: Traffic
+    method: str = ""
+    memory: dict[int, int] = field(default_factory=dict)
+    start: float = 0.0
+    compute: float = 0.0
+    wait: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    """Time outside kernels: `kind` is "compile" or "interpreted"."""
+
+    kind: str
+    source: str
+    line: int
+    start: float = 0.0
+    compute: float = 0.0
+
+
+Event = Launch | Transfer | Schedule | Interval
+
+
+class Listener(Protocol):
+    def append(self, event: Event, /) -> None: ...
+
+
+recordings: list[Listener] = []
+
+
+@contextmanager
+def listen(listener: Listener) -> Iterator[None]:
+    """Pass on, in order, an event for each region that runs and each exchange. Blocks nest."""
+    recordings.append(listener)
+    try:
+        yield
+    finally:
+        recordings.pop()
 
 
 @contextmanager
 def record() -> Iterator[list[Event]]:
-    """Collect, in order, an event for each region that runs and each exchange. Blocks nest."""
+    """`listen` with a list."""
     events: list[Event] = []
-    recordings.append(events)
-    try:
+    with listen(events):
         yield events
-    finally:
-        recordings.pop()
 
 
 def emit(event: Event) -> None:
     for events in recordings:
         events.append(event)
+
+
+@contextmanager
+def interval(kind: str, source: str = "", line: int = 0) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    emit(Interval(kind, source, line, start, time.perf_counter() - start))
 
 
 def ranks(world: World) -> Sequence[int]:
@@ -103,14 +184,40 @@ def ranks(world: World) -> Sequence[int]:
     if world.size <= ALL_RANKS:
         return range(world.size)
     size = world.size
-    return sorted({0, 1, size // 3, size // 2, size // 2 + 1, size - 2, size - 1, world.rank})
+    return sorted({0, 1, size // 3, size // 2, size - 1, world.rank})
 
 
-def traffic(world: World, plan: Callable[[int], Exchange]) -> dict[tuple[int, int], tuple[int, int]]:
-    """Messages and bytes by sender and receiver, where `plan(rank)` is a rank's part in an exchange."""
-    totals: dict[tuple[int, int], tuple[int, int]] = {}
+def traffic(world: World, plan: Callable[[int], Exchange]) -> Traffic:
+    """The traffic of an exchange in which `plan(rank)` is a rank's part."""
+    loads: dict[int, Load] = {}
+    pairs: dict[tuple[int, int], int] = {}
     for rank in ranks(world):
-        for message in plan(rank).sends:
-            messages, length = totals.get((rank, message.peer), (0, 0))
-            totals[rank, message.peer] = messages + 1, length + message.length
-    return totals
+        part = plan(rank)
+        received = sum([message.length for message in part.receives])
+        loads[rank] = Load(len(part.sends), part.bytes, len(part.receives), received)
+        for message in part.sends if world.size <= ALL_RANKS else ():
+            pairs[rank, message.peer] = pairs.get((rank, message.peer), 0) + message.length
+    return Traffic(loads, pairs, isinstance(part, Collective))
+
+
+def generated_frame() -> FrameType | None:
+    """The innermost frame of generated code, whose first parameter is always `call`."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (frame.f_code.co_varnames[:1] != ("call",) or "rt" not in frame.f_globals):
+        frame = frame.f_back
+    return frame
+
+
+def current_line() -> int:
+    """The source line that generated code is running, or 0."""
+    frame = generated_frame()
+    return cited_line(frame.f_code, frame.f_lineno) if frame else 0
+
+
+@lru_cache(maxsize=1024)
+def cited_line(code: CodeType, number: int) -> int:
+    """The source line that the last comment before a line of generated code cites."""
+    for text in reversed(linecache.getlines(code.co_filename)[code.co_firstlineno : number]):
+        if cited := re.match(r"\s*# line (\d+):", text):
+            return int(cited[1])
+    return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ class Report:
         later = [*(accumulation.stage for accumulation in plan.accumulations), *plan.transfers.after]
         self.before, self.after = self._transfers(plan.transfers.before), self._transfers(later)
         self.launches = [self._launch(number, step) for number, step in enumerate(plan.steps)]
+        self.events: list[trace.Event] = [*self.before, *self.launches, *self.after]
 
     def emit(self, times: list[float]) -> None:
         """`times` are the start, the starts and ends of computing, and the end.
@@ -37,14 +39,14 @@ class Report:
         Waiting goes to the transfers before and after; failing any after, to the last launch's results.
         """
         if self.plan.world.comm is None:
-            for event in (*self.before, *self.launches, *self.after):
+            for event in self.events:
                 trace.emit(event)
             return
         computing = sum(times[2:-1:2]) - sum(times[1:-1:2])
         start = times[-2] - computing
-        for transfer in self.before:
+        for number, transfer in enumerate(self.before):
             share = (start - times[0]) / len(self.before)
-            trace.emit(replace(transfer, start=times[0] + share * self.before.index(transfer), wait=share))
+            trace.emit(replace(transfer, start=times[0] + share * number, wait=share))
         rank = self.plan.world.rank
         weights = [launch.positions[rank] * (launch.work or 1) for launch in self.launches]
         waiting = times[-1] - times[-2]
@@ -93,7 +95,8 @@ class Report:
             space=step.space,
             work=step.work,
             positions={rank: _positions(cover) for rank, cover in covers.items()},
-            touched={rank: _touched(step, cover) for rank, cover in covers.items()},
+            touched={rank: _touched(step, cover, step.by_slot) for rank, cover in covers.items()},
+            stored={rank: _touched(step, cover, step.written) for rank, cover in covers.items()},
             memory=self.memory,
             collectives=int(region.reports and step.partition is not None),
             member=number,
@@ -126,11 +129,11 @@ def _positions(cover: Cover | None) -> int:
     return 0 if cover is None else math.prod(sum(map(len, pieces)) for pieces in cover)
 
 
-def _touched(step: Step, cover: Cover | None) -> int:
+def _touched(step: Step, cover: Cover | None, slots: Iterable[int]) -> int:
     if cover is None:
         return 0
     return sum(
-        _volume([box for reference in found for box in reference.image(cover)])
+        _volume([box for reference in step.by_slot[slot] for box in reference.image(cover)])
         * step.facts[slot].dtype.itemsize
-        for slot, found in step.by_slot.items()
+        for slot in slots
     )

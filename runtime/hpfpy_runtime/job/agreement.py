@@ -12,8 +12,9 @@ import time
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpfpy_runtime.job.world import World
@@ -24,22 +25,30 @@ _ABSENT = -(2**62)
 PATIENCE = 10.0
 
 
+@cache
+def _mpi() -> Any:
+    from mpi4py import MPI
+
+    return MPI
+
+
 class RollCall:
     """One nonblocking reduction, after which all ranks know whether they gave the same `topic`.
 
     A rank may also raise its hand. From a rank that is `leaving` the program, that means it has failed.
     """
 
-    def __init__(self, world: World, topic: bytes, leaving: bool = False, raised: bool = False) -> None:
-        from mpi4py import MPI
+    __slots__ = ("_votes", "request", "world")
 
+    def __init__(self, world: World, topic: bytes, leaving: bool = False, raised: bool = False) -> None:
+        mpi = _mpi()
         self.world = world
         digest = int.from_bytes(blake2b(topic, digest_size=7).digest())
         # Under MAX, a value beside its negation yields both extremes, and a negated rank the lowest one.
         hand = -world.rank if raised else _ABSENT
         farewell = -world.rank - (0 if raised else world.size) if leaving else _ABSENT
         self._votes = array("q", (digest, -digest, hand, farewell, not leaving))
-        self.request = world.comm.Iallreduce(MPI.IN_PLACE, (self._votes, MPI.INT64_T), MPI.MAX)
+        self.request = world.comm.Iallreduce(mpi.IN_PLACE, (self._votes, mpi.INT64_T), mpi.MAX)
 
     @property
     def unanimous(self) -> bool:

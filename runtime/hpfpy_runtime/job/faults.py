@@ -17,6 +17,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 # How long a failed rank waits to learn whether the others fail too.
 GRACE = 2.0
+
+on_success: list[Callable[[], None]] = []
+"""Called on every rank, while MPI still runs, if all ranks end without a fault."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +77,8 @@ def leave(ending: Ending) -> None:
         _leave_job(everyone, ending)
     else:
         _write(ending.report)
+        for hook in on_success if first_time and not ending.status else ():
+            hook()
 
 
 def _leave_job(everyone: MPI.Intracomm, ending: Ending) -> None:
@@ -84,6 +90,8 @@ def _leave_job(everyone: MPI.Intracomm, ending: Ending) -> None:
     message = ending.message(rank, size)
     if not any(roll.anyone_staying for roll in answered):
         if not ending.status:
+            for hook in on_success if all(roll.first_raised is None for roll in answered) else ():
+                hook()
             return
         if whole := next((roll for roll in answered if roll.world.size == size), None):
             if whole.speaker == whole.world.rank:

@@ -6,7 +6,8 @@ import datetime
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from mpi4py import MPI
 
@@ -42,12 +43,15 @@ def calibrate(
     beyond_cache = min(max(4 * caches[-1], 96 << 20), hardware.memory() // (4 * node.size))
 
     begin("arithmetic")
-    flops = probes.flops(comm, 0.25 * seconds)
+    flops = probes.flops(comm, 0.2 * seconds)
+    rates = probes.special_rates(comm, 0.15 * seconds)
     begin("memory")
     bandwidth = probes.bandwidth(comm, beyond_cache, 0.2 * seconds)
     begin("cache")
     cache_bandwidth = probes.bandwidth(comm, caches[:2][-1] // 2, 0.1 * seconds)
     processor = Processor(flops, bandwidth, 1, caches, cache_bandwidth, hardware.cpu_name())
+    rates["outer_bandwidth"] = probes.bandwidth(comm, processor.outer_working_set, 0.05 * seconds)
+    processor = replace(processor, **cast(dict[str, Any], rates))
 
     begin("links within nodes")
     local = _link(comm, host if node.rank < 2 <= node.size else None, 0.1 * seconds)
@@ -66,7 +70,10 @@ def calibrate(
     thresholds = {
         pattern: _threshold(world, pattern, 0.05 * seconds) for pattern in PATTERNS if world.size > 1
     }
-    overhead = probes.exchange_overhead(comm, 0.01 * seconds)
+    overhead, launch = (
+        survey.round_figure(probe(comm, 0.01 * seconds))
+        for probe in (probes.exchange_overhead, probes.launch_overhead)
+    )
 
     reading = survey.Reading(host, hardware.memory(), processor, local, remote)
     nodes, networks = survey.summarize(comm.allgather(reading))
@@ -75,7 +82,7 @@ def calibrate(
         description += " There was no C compiler, so the rates are NumPy's and too low."
     name, description = comm.bcast((socket.gethostname(), description))
     synchronized = {pattern: size for pattern, size in thresholds.items() if size is not None}
-    return Profile(nodes, networks, name, description, True, survey.round_figure(overhead), synchronized)
+    return Profile(nodes, networks, name, description, True, overhead, synchronized, launch)
 
 
 def _link(comm: Any, colour: int | None, seconds: float) -> Network | None:

@@ -6,7 +6,9 @@ same decisions. Only the methods that return one value per rank take time in pro
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +22,8 @@ from hpfpy_runtime.machine import profile as profiles
 from hpfpy_runtime.machine.profile import Accelerator, Network, Node, Processor, Profile, ProfileError
 
 Collective = Literal["barrier", "broadcast", "allreduce", "allgather", "alltoall"]
+
+TYPICAL_ELEMENTS, TYPICAL_OPERATIONS = 1 << 22, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,15 @@ class Step:
     messages: float = 0.0
     message_bytes: float = 0.0
     reductions: float = 0.0
+
+
+def typical_step(extent: int) -> Step:
+    """A sweep over a plane of `extent` rows, large enough to be worth sharing.
+
+    Blocks may depend on nothing but the extent, so that arrays of equal extent stay aligned.
+    """
+    columns = max(extent, TYPICAL_ELEMENTS // max(extent, 1))
+    return Step(TYPICAL_OPERATIONS * columns, messages=2, message_bytes=8 * extent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +122,7 @@ class Machine:
         self.uniform = len(kinds) == 1
         #: One rank's share of each level of cache, innermost first: the smallest over the ranks.
         self.caches = tuple(map(min, zip(*(g.processor.caches for g in self.groups), strict=False)))
+        self._cuts: dict[int, tuple[int, ...]] = {}
 
     def processor(self, rank: int) -> Processor:
         return self._locate(rank)[0].processor
@@ -132,7 +146,7 @@ class Machine:
 
         def seconds(processor: Processor) -> float:
             if working_set is not None and working_set <= processor.caches[:2][-1]:
-                processor = replace(processor, bandwidth=processor.cache_bandwidth or 4 * processor.bandwidth)
+                processor = replace(processor, bandwidth=processor.rate("cache_bandwidth"))
             return roofline(processor, operations, bytes)
 
         if rank is not None:
@@ -176,6 +190,14 @@ class Machine:
             sizes[ranks] = share.rows
             sizes[ranks[: share.extra]] += 1
         return tuple(sizes.tolist())
+
+    def cuts(self, extent: int) -> tuple[int, ...]:
+        """Where BLOCK cuts an axis among unequal ranks. One that would only slow the job gets nothing."""
+        if extent not in self._cuts:
+            if len(self._cuts) > 256:
+                self._cuts.clear()
+            self._cuts[extent] = tuple(itertools.accumulate(self.split(extent, typical_step(extent))[:-1]))
+        return self._cuts[extent]
 
     def balance(self, extent: int, step: Step) -> tuple[float, tuple[Share, ...]]:
         """The time of the best split, and that split by groups of equal ranks.
@@ -301,12 +323,27 @@ def _groups(profile: Profile, size: int) -> Iterator[Group]:
             first_node += nodes
 
 
+_assumed: list[Machine] = []
+
+
+@contextlib.contextmanager
+def assume(machine: Machine) -> Iterator[None]:
+    """Plan for `machine` inside the block."""
+    _assumed.append(machine)
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
 def current(size: int) -> Machine:
     """The machine under `size` ranks: the profile that HPFPY_MACHINE names, or else a uniform default.
 
     Raises `ProfileError` if the profile is wrong or does not fit the job. The ranks of a
     sub-communicator are taken to be alike, since the profile does not say which ones they are.
     """
+    if _assumed and _assumed[-1].size == size:
+        return _assumed[-1]
     everyone = startup.running()
     job = everyone.size if everyone else size
     return _machine(os.environ.get("HPFPY_MACHINE"), size, max(job, size))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import statistics
+import struct
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from threadpoolctl import threadpool_limits
 
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import native, patterns
@@ -47,6 +49,39 @@ def bandwidth(comm: Any, working_set: int, seconds: float) -> float:
         arguments = (a.ctypes.data, b.ctypes.data, c.ctypes.data, a.size, repeats)
         return 3 * a.nbytes * repeats * _calls_per_second(comm, lambda: library.hp_triad(*arguments), seconds)
     return 3 * a.nbytes * _calls_per_second(comm, lambda: np.add(b, c, out=a), seconds)
+
+
+def special_rates(comm: Any, seconds: float) -> dict[str, float]:
+    """This rank's rates for the operations that are not vector additions, by their names in a profile."""
+    x, y = np.full((2, 16384), 1.5)
+    a, b = np.ones((2, 512, 512))
+    probes: dict[str, tuple[int, Callable[[], object]]] = {
+        "serial_flops": (x.size, lambda: np.cumsum(x, out=y)),
+        "matrix_flops": (2 * len(a) ** 3, lambda: np.matmul(a, a, out=b)),
+        "divisions": (x.size, lambda: np.divide(x, x, out=y)),
+        "transcendentals": (x.size, lambda: np.exp(x, out=y)),
+    }
+    with threadpool_limits(1):
+        return {
+            name: operations * _calls_per_second(comm, action, seconds / len(probes))
+            for name, (operations, action) in probes.items()
+        }
+
+
+def launch_overhead(comm: Any, seconds: float) -> float:
+    """The time of about as much Python as queueing a kernel takes."""
+    layout, slots, chains = struct.Struct("qqqq"), dict[object, int](), dict[object, list[bytes]]()
+
+    def launch(*arguments: Any) -> None:
+        key = [slots.setdefault(argument, len(slots)) for argument in arguments[:4]]
+        chains.setdefault((*key, arguments[4:]), []).append(layout.pack(*arguments[4:]))
+
+    def many() -> None:
+        chains.clear()
+        for _ in range(100):
+            launch("a", "b", "c", "d", 1, 2, 3, 4)
+
+    return median_time(comm, many, seconds) / 100
 
 
 def median_time(comm: Any, action: Callable[[], object], seconds: float) -> float:

@@ -19,6 +19,15 @@ from typing import Any
 VERSION = 1
 PATTERNS = ("shift", "exchange", "broadcast")
 
+OPTIONAL_RATES = {
+    "cache_bandwidth": ("bandwidth", 4),
+    "outer_bandwidth": ("bandwidth", 2),
+    "serial_flops": ("flops", 1 / 12),
+    "matrix_flops": ("flops", 3),
+    "divisions": ("flops", 1 / 6),
+    "transcendentals": ("flops", 1 / 20),
+}
+
 _MAY_BE_ZERO = {"zero": True}
 
 
@@ -40,8 +49,9 @@ class Network:
 class Processor:
     """`count` equal cores of a node, one rank each. Rates are per rank, with all ranks running.
 
-    `caches` holds one rank's share of each level, innermost first, and `cache_bandwidth` the rate
-    for data that fit in the second. It is four times `bandwidth` unless given.
+    `caches` holds one rank's share of each level, innermost first. `cache_bandwidth` is for data that
+    fit in the second, and `outer_bandwidth` for those in the last. `serial_flops` are operations that
+    each wait for the one before, and `matrix_flops` those of BLAS.
     """
 
     flops: float
@@ -50,6 +60,21 @@ class Processor:
     caches: tuple[int, ...] = (32 << 10, 1 << 20, 4 << 20)
     cache_bandwidth: float | None = None
     name: str = "cpu"
+    outer_bandwidth: float | None = None
+    serial_flops: float | None = None
+    matrix_flops: float | None = None
+    divisions: float | None = None
+    transcendentals: float | None = None
+
+    @property
+    def outer_working_set(self) -> int:
+        """Bytes that fit in the last cache, and not in the second."""
+        return 4 * self.caches[:2][-1]
+
+    def rate(self, name: str) -> float:
+        """The field `name`, or if it was left out, what is usual beside the other rates."""
+        basis, factor = OPTIONAL_RATES.get(name, (name, 1))
+        return float(getattr(self, name) or factor * getattr(self, basis))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +111,9 @@ class Node:
 class Profile:
     """A cluster.
 
-    `exchange_overhead` is the time that Python takes to steer one exchange. `synchronized` gives,
-    for each of `PATTERNS` whose synchronized form is the faster, the message size from which it is.
+    `exchange_overhead` is the time that Python takes to steer one exchange, and `launch_overhead` to
+    queue one kernel. `synchronized` gives, for each of `PATTERNS` whose synchronized form is the
+    faster, the message size from which it is.
     A `measured` profile describes the ranks of one job as they were placed, and fits no other size.
     """
 
@@ -98,6 +124,7 @@ class Profile:
     measured: bool = False
     exchange_overhead: float = field(default=10e-6, metadata=_MAY_BE_ZERO)
     synchronized: dict[str, int] = field(default_factory=dict, metadata=_MAY_BE_ZERO)
+    launch_overhead: float = field(default=2e-6, metadata=_MAY_BE_ZERO)
 
     @property
     def ranks(self) -> int:
@@ -109,6 +136,21 @@ def default(size: int) -> Profile:
     node = Node((Processor(flops=8e9, bandwidth=8e9, count=size),), local_network="default")
     link = Network(latency=1e-6, bandwidth=6e9, overhead=0.5e-6, gap=1e-6)
     return Profile((node,), {"default": link}, name="default")
+
+
+def extended(profile: Profile, size: int) -> Profile:
+    """The profile, with each type of node multiplied alike if it has fewer than `size` ranks."""
+    factor = -(-size // profile.ranks)
+    if factor == 1:
+        return profile
+    note = f"It has {profile.ranks:,} ranks, so its nodes are taken {factor:,} times over"
+    if any(node.network is None for node in profile.nodes):
+        note += ", joined by links as fast as those within a node"
+    nodes = tuple(
+        dataclasses.replace(node, count=node.count * factor, network=node.network or node.local_network)
+        for node in profile.nodes
+    )
+    return dataclasses.replace(profile, nodes=nodes, description=f"{profile.description} {note}.".strip())
 
 
 def load(path: str | Path) -> Profile:

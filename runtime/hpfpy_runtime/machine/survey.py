@@ -6,6 +6,7 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hpfpy_runtime.machine import profile
 from hpfpy_runtime.machine.profile import Network, Node, Processor
@@ -47,6 +48,11 @@ def summarize(readings: Sequence[Reading]) -> tuple[tuple[Node, ...], dict[str, 
             strict=True,
         )
     ]
+    alike: dict[tuple[float, float], list[Processor]] = {}
+    for levelled in processors:
+        alike.setdefault((levelled.flops, levelled.bandwidth), []).append(levelled)
+    medians = {key: _median_rates(members) for key, members in alike.items()}
+    processors = [replace(each, **medians[each.flops, each.bandwidth]) for each in processors]
     nodes = []
     for host, run in itertools.groupby(range(len(readings)), key=lambda rank: readings[rank].host):
         ranks = list(run)
@@ -55,6 +61,15 @@ def summarize(readings: Sequence[Reading]) -> tuple[tuple[Node, ...], dict[str, 
         memory = int(round_figure(readings[ranks[0]].memory))
         nodes.append(Node(counted, local.get(host, "unmeasured"), remote.get(host), memory=memory))
     return tuple(replace(node, count=len(list(same))) for node, same in itertools.groupby(nodes)), networks
+
+
+def _median_rates(alike: Sequence[Processor]) -> dict[str, Any]:
+    """The rates that only predictions use, which must not tell ranks apart."""
+    return {
+        name: round_figure(statistics.median(each.rate(name) for each in alike))
+        for name in profile.OPTIONAL_RATES
+        if name != "cache_bandwidth" and getattr(alike[0], name)
+    }
 
 
 def round_figure(value: float) -> float:

@@ -1,0 +1,269 @@
+"""What a dry run and the compiler's own notes say about each source line."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpfpy.diagnostics import Span, source_line
+from hpfpy.ir import nodes
+from hpfpy.ir.walk import statements
+from hpfpy.report import timing
+from hpfpy.report.loops import BUDGET
+from hpfpy.report.rehearsal import Array, Rehearsal
+from hpfpy_runtime.calls.fallback import ADVICE
+from hpfpy_runtime.calls.function import Function
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.job import units, world
+from hpfpy_runtime.machine import cost, profile
+
+Place = tuple[str, int]
+
+_TRANSFERS = {
+    "halo": "fetches neighbouring elements",
+    "gather": "gathers on every rank",
+    "reorganize": "changes the layout",
+    "write-back": "sends results to their owners",
+    "accumulate": "combines private sums",
+    "symbolic": "fetches by solved sets",
+    "inspected": "fetches by an inspector's schedule, at most",
+}
+
+
+@dataclass
+class Line:
+    """Totals over the call and all ranks; `memory` is the most that one rank holds of the arrays in use."""
+
+    file: str
+    line: int
+    text: str
+    form: str = ""
+    layouts: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    runs: float = 0
+    messages: float = 0
+    bytes: float = 0
+    reorganizations: float = 0
+    memory: int = 0
+    seconds: float = 0.0
+
+    def note(self, *notes: str) -> None:
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+
+@dataclass
+class Report:
+    """One call on one machine. `steps` are its distinct events in order, each with its line and count.
+
+    `traffic` is the bytes by sender and receiver, if every rank was looked at. Unless the report is
+    `exact`, its `notes` say why not, or its `doubts`, which are by line.
+    """
+
+    call: str
+    machine: cost.Machine
+    lines: list[Line] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    steps: list[tuple[Line, trace.Event, float]] = field(default_factory=list)
+    traffic: dict[tuple[int, int], float] = field(default_factory=lambda: defaultdict(float))
+    exact: bool = True
+    doubts: dict[int, str] = field(default_factory=dict)
+
+    def total(self, name: str) -> int:
+        """Of "messages", "bytes" or "reorganizations"."""
+        return round(sum(getattr(line, name) for line in self.lines))
+
+    @property
+    def memory(self) -> int:
+        return max(line.memory for line in self.lines)
+
+    @property
+    def seconds(self) -> float:
+        return sum(line.seconds for line in self.lines)
+
+
+def machine_for(ranks: int, described: profile.Profile | None = None) -> cost.Machine:
+    """`ranks` ranks of a profile, by default that of HPFPY_MACHINE, with more nodes if it has too few."""
+    if described is None and (path := os.environ.get("HPFPY_MACHINE")):
+        described = profile.load(path)
+    return cost.Machine(profile.extended(described, ranks) if described else profile.default(ranks), ranks)
+
+
+def explain(function: Function, arguments: Mapping[str, Any], ranks: int | None = None) -> str:
+    """What `Function.explain` returns."""
+    from hpfpy.report.text import Explanation
+
+    if ranks is not None and (not isinstance(ranks, int) or ranks < 1):
+        raise ValueError(f"`ranks` must be a positive whole number, not {ranks!r}")
+    return Explanation(report(Rehearsal(function, arguments), machine_for(ranks or world.size())))
+
+
+def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) -> Report:
+    outcome = rehearsal.run(machine, budget)
+    shown = ", ".join(map(_shown, rehearsal.arguments.values()))
+    result = Report(f"{rehearsal.function.__name__}({shown})", machine)
+    listing = _Listing(rehearsal, result)
+    listing.add_events(outcome.totals)
+    listing.add_program()
+    result.doubts = dict(outcome.guesses)
+    if rehearsal.steered_by_data:
+        result.notes.append("Computed values steer this function; each is taken to be 1.")
+    if outcome.failure:
+        result.doubts[outcome.failure[0]] = f"the dry run ends here: {outcome.failure[1]}"
+        result.notes.append(f"The figures cover only what comes before line {outcome.failure[0]}.")
+    if machine.size > trace.ALL_RANKS:
+        result.notes.append("Totals are scaled up from a sample of the ranks.")
+    if machine.size == 1:
+        result.notes.append(
+            "One rank sends nothing: ask about more with `-n P`, or `.explain(..., ranks=P)`."
+        )
+    for number, doubt in result.doubts.items():
+        listing.at("", number).note(doubt)
+    result.exact &= not (result.doubts or rehearsal.steered_by_data or machine.size > trace.ALL_RANKS)
+    result.lines = listing.ordered()
+    return result
+
+
+def _shown(value: Any) -> str:
+    if getattr(value, "shape", ()) and not isinstance(value, Array):
+        return f"{value.dtype}{list(value.shape)}"
+    text = repr(value) if isinstance(value, str) else " ".join(str(value).split())
+    return text if len(text) < 40 else f"<{type(value).__name__}>"
+
+
+class _Listing:
+    def __init__(self, rehearsal: Rehearsal, result: Report) -> None:
+        self.result, self.machine = result, result.machine
+        self.functions = [compiled.function for compiled in rehearsal.compiled]
+        self.home = self.functions[0].span
+        self.lines: dict[Place, Line] = {}
+        self.program = [s for function in self.functions for s in statements(function.body)]
+        self.paths = {os.path.basename(s.span.file): s.span.file for s in self.program}
+        self.paths[""] = self.paths[os.path.basename(self.home.file)] = self.home.file
+        self.launches: dict[tuple[str, int, int], nodes.Launch] = {}
+        for s in self.program:
+            if isinstance(s, nodes.Launch):
+                self.launches.setdefault((os.path.basename(s.span.file), s.span.line, len(s.dims)), s)
+        self.mixes: dict[object, timing.Mix | None] = {}
+        for number in range(self.home.line, self.home.end_line + 1):
+            self.at("", number)
+
+    def at(self, file: str, number: int) -> Line:
+        """A line. Without a file, it is the function's; line 0 is its `def`."""
+        path = self.paths.get(os.path.basename(file), file)
+        place = (os.path.basename(path), number or self.home.line)
+        if place not in self.lines:
+            self.lines[place] = Line(*place, source_line(path, place[1]).rstrip())
+        return self.lines[place]
+
+    def of(self, span: Span) -> Line:
+        return self.at(span.file, span.line)
+
+    def ordered(self) -> list[Line]:
+        """The function, then those lines of its helpers of which there is something to say."""
+        own, first, last = os.path.basename(self.home.file), self.home.line, self.home.end_line
+        inside = {place for place in self.lines if place[0] == own and first <= place[1] <= last}
+        return [self.lines[place] for place in sorted(self.lines, key=lambda p: (p not in inside, p))]
+
+    def add_events(self, totals: Sequence[tuple[trace.Event, float]]) -> None:
+        self.at("", 0).seconds += timing.call_time(self.machine)
+        seconds = dict(self._launch_times([event for event, _ in totals if isinstance(event, trace.Launch)]))
+        sent: dict[tuple[Place, str], float] = defaultdict(float)
+        for event, times in totals:
+            line = self.at(event.source, event.line)
+            self.result.steps.append((line, event, times))
+            match event:
+                case trace.Launch():
+                    self._launch(line, event)
+                    line.seconds += times * seconds[id(event)]
+                case trace.Schedule():
+                    line.form = "tasks"
+                    line.note(*filter(None, [event.method]))
+                    line.seconds += times * max((task.end for task in event.tasks), default=0)
+                    self._traffic(line, event.traffic, times)
+                case trace.Transfer():
+                    if nbytes := self._traffic(line, event.traffic, times):
+                        what = _TRANSFERS.get(event.kind, event.kind)
+                        what += f" ({', '.join(event.names)})" * bool(event.names)
+                        sent[(line.file, line.line), what + " at the end" * (not event.line)] += nbytes
+                    line.reorganizations += times * event.reorganizations
+                    line.seconds += times * timing.traffic_time(self.machine, event.traffic)
+                    self.result.exact &= event.kind != "inspected"
+                case trace.Interval():
+                    line.form = "interpreted"
+                    line.seconds += times * event.compute
+                    line.note("its time was measured here, on made-up values")
+            line.runs += times * (not isinstance(event, trace.Transfer))
+            if isinstance(event, trace.Launch | trace.Schedule):
+                line.memory = max(line.memory, *event.memory.values(), 0)
+                for operand in sorted(event.operands, key=lambda operand: not operand.written):
+                    if operand.shape:
+                        line.layouts[operand.name] = str(operand.layout or "replicated")
+        for (place, what), nbytes in sent.items():
+            self.lines[place].note(f"{what}: {units.size(nbytes)}")
+
+    def _launch_times(self, launches: list[trace.Launch]) -> Iterator[tuple[int, float]]:
+        resident = max((max(launch.memory.values()) for launch in launches), default=0)
+        for first, launch in enumerate(launches):
+            if launch.member == 0:
+                chain = launches[first : first + launch.chain]
+                times = timing.chain_times(self.machine, chain, list(map(self._mix, chain)), resident)
+                yield from zip(map(id, chain), times, strict=True)
+
+    def _mix(self, event: trace.Launch) -> timing.Mix | None:
+        if event.region not in self.mixes:
+            launch = self.launches.get((event.source, event.line, len(event.space)))
+            self.mixes[event.region] = launch and timing.instruction_mix(launch)
+        return self.mixes[event.region]
+
+    def _launch(self, line: Line, event: trace.Launch) -> None:
+        if event.form == "parallel" or (event.space and self.machine.size == 1):
+            line.form = "parallel"
+        elif not line.form:
+            line.form = "serial"
+        if event.form == "serial" and event.space and self.machine.size > 1:
+            line.note("could be split, but every rank runs all of it where that is too little work to share")
+        if event.member == 0:
+            deep = event.depth > 1 and self.machine.size > 1
+            gains = [f"one exchange {event.depth} layers deep"] * deep + ["tiles in cache"] * bool(
+                event.tiles
+            )
+            if gains and not any(note.startswith("begins a chain") for note in line.notes):
+                line.note(f"begins a chain of {event.chain} launches that share {' and '.join(gains)}")
+        if event.contracted:
+            line.note(f"only a few rows of {', '.join(event.contracted)} exist at a time")
+        line.note(*getattr(event.region, "notes", ()))
+
+    def _traffic(self, line: Line, traffic: trace.Traffic, times: float) -> float:
+        # Senders are often few, as in a broadcast, so receivers make the better sample.
+        loads = traffic.loads.values()
+        scale = times * self.machine.size / max(len(loads), 1)
+        nbytes = scale * sum(load.received for load in loads)
+        line.messages += scale * sum(load.receives for load in loads)
+        line.bytes += nbytes
+        for pair, length in traffic.pairs.items():
+            self.result.traffic[pair] += times * length
+        return nbytes
+
+    def add_program(self) -> None:
+        """What the compiler knows, also of lines that this call does not reach."""
+        for s in self.program:
+            if notes := getattr(s.graph if isinstance(s, nodes.Tasks) else s, "notes", ()):
+                self.of(s.span).note(*notes)
+            if isinstance(s, nodes.Launch) and s.obstacle:
+                line = self.of(s.span)
+                line.form = line.form or "in order"
+                lead = "serial" if line.form == "serial" else "the outer loop runs in order"
+                line.notes[:0] = [n for n in [f"{lead}: {s.obstacle}"] if n not in line.notes]
+        for s in self.program:
+            if isinstance(s, nodes.Launch) and self.of(s.span).runs:
+                for inner in statements(s.body):
+                    part = self.of(inner.span)
+                    part.form = part.form or f"in line {s.span.line}"
+        for fallback in (fallback for function in self.functions for fallback in function.fallbacks):
+            line = self.of(fallback.span)
+            line.form = "interpreted"
+            advice = "as `SERIAL` asks" if fallback.intended else f"{fallback.reason}; {ADVICE}"
+            line.notes[:0] = [
+                n for n in [f"NumPy runs it on gathered arrays: {advice}"] if n not in line.notes
+            ]

@@ -1,0 +1,212 @@
+"""Running the host's loops in a dry run without paying for their length.
+
+A loop that returns to an earlier state repeats itself, so whole periods are counted and not run, which is
+exact. Any other is run until the budget is spent, and from there on sampled.
+"""
+
+import ast
+import builtins
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import count
+from numbers import Number
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.engine import queue
+
+BUDGET = 300_000
+"""In units of effort, each about the cost of one launch that has been planned before."""
+
+PLANNING_EFFORT = 25
+ASSUMED_ROUNDS = 100
+"""Of a `while` loop that only the data can end."""
+
+_GOLDEN = 0.6180339887
+_ONLY_SHOW = ("call.print", "call.format", "call.interpolate")
+
+
+def instrument(python: str) -> tuple[ast.Module, bool]:
+    """A binder whose loops go through `call.loop`, and whether computed values steer it."""
+    tree = ast.parse(python)
+    regions = {
+        ast.unparse(node.targets[0]): sum(
+            len(word.value.elts)
+            for word in node.value.keywords
+            if word.arg in ("buffers", "sizes") and isinstance(word.value, ast.Tuple)
+        )
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign)
+        and isinstance(node.value, ast.Call)
+        and ast.unparse(node.value.func) == "rt.Region"
+    }
+    steering, by_data = _steering(tree, regions)
+    return ast.fix_missing_locations(_Loops(tuple(sorted(steering))).visit(tree)), by_data
+
+
+def _names(*nodes: ast.AST) -> set[str]:
+    return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _steering(tree: ast.Module, regions: dict[str, int]) -> tuple[set[str], bool]:
+    """The variables that may decide what is launched, and whether a kernel's result is among them.
+
+    `regions` tells how many of each one's arguments are more than operands of arithmetic.
+    """
+    steering: set[str] = set()
+    computed: set[str] = set()
+    flows = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.If(test, body) if not isinstance(body[0], ast.Raise) or node.orelse:
+                steering |= _names(test)
+            case ast.For(iter=values):
+                steering |= _names(values)
+            case ast.Call(function, arguments) if (name := ast.unparse(function)) not in _ONLY_SHOW:
+                if not name.startswith(("np.", "math.")) and not hasattr(builtins, name):
+                    steering |= _names(*arguments[: regions.get(name)])
+            case ast.Assign(targets, value):
+                calls = [ast.unparse(part.func) for part in ast.walk(value) if isinstance(part, ast.Call)]
+                if any(name in regions or name == "rt.item" for name in calls):
+                    computed |= _names(*targets)
+                if not any(name in regions for name in calls):
+                    flows.append((_names(*targets), _names(value)))
+    while more := {name for targets, used in flows if targets & steering for name in used} - steering:
+        steering |= more
+    return steering, bool(steering & computed)
+
+
+class _Loops(ast.NodeTransformer):
+    def __init__(self, steering: tuple[str, ...]) -> None:
+        self.steering = steering
+
+    def _through(self, values: ast.expr) -> ast.expr:
+        method = ast.Attribute(ast.Name("call", ast.Load()), "loop", ast.Load())
+        names = ast.Tuple([ast.Constant(name) for name in self.steering], ast.Load())
+        return ast.Call(method, [values, names], [])
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if ast.unparse(node.iter).startswith("range("):
+            node.iter = self._through(node.iter)
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.test, ast.Constant):
+            return node
+        loop = ast.For(ast.Name("<round>", ast.Store()), self._through(ast.Constant(None)), node.body, [])
+        return ast.copy_location(loop, node)
+
+
+class Timeline:
+    """The `events` of a dry run, with the number of times that each stands for.
+
+    `guesses` says, by source line, where the count is not exact.
+    """
+
+    def __init__(self, budget: float = BUDGET) -> None:
+        self.events: list[trace.Event] = []
+        self.weights: list[float] = []
+        self.guesses: dict[int, str] = {}
+        self._budget, self._effort, self._sampling = budget, 0, 0
+        self._seen: set[int] = set()
+
+    def append(self, event: trace.Event) -> None:
+        self.events.append(event)
+        self.weights.append(1)
+        self._effort += 1
+        if id(event) not in self._seen:
+            self._seen.add(id(event))
+            if isinstance(event, trace.Launch):
+                self._effort += PLANNING_EFFORT * len(event.positions)
+            elif isinstance(event, trace.Transfer | trace.Schedule):
+                loads = event.traffic.loads.values()
+                self._effort += sum(PLANNING_EFFORT + load.sends + 4 * load.receives for load in loads)
+
+    def totals(self) -> list[tuple[trace.Event, float]]:
+        """Each distinct event, in order of first appearance, and how often it happens."""
+        events = {id(event): event for event in self.events}
+        counts = dict.fromkeys(events, 0.0)
+        for event, weight in zip(self.events, self.weights, strict=True):
+            counts[id(event)] += weight
+        return [(events[key], weight) for key, weight in counts.items()]
+
+    def loop(self, values: range | None, steering: tuple[str, ...]) -> Iterable[int]:
+        """What generated code iterates over in place of `values`, or of `while True`."""
+        frame = sys._getframe(2)
+        line = trace.cited_line(frame.f_code, frame.f_lineno)
+        if values is None:
+            return self._rounds(frame, steering, line)
+        return values if len(values) < 4 else self._counted(values, frame, steering, line)
+
+    def _state(self, frame: FrameType, steering: tuple[str, ...]) -> object:
+        """All that decides what the host does next."""
+        self._effort += 2
+        waiting, variables = queue.current(), frame.f_locals
+        buffers = [value for value in variables.values() if type(value) is Buffer]
+        return (
+            waiting.chain,
+            *[(waiting.slots.get(buffer), buffer.state) for buffer in (*buffers, *waiting.spare)],
+            *[_identity(variables.get(name)) for name in steering],
+        )
+
+    def _repeat(self, first: int, factor: float) -> None:
+        self.weights[first:] = [weight * factor for weight in self.weights[first:]]
+
+    def _counted(
+        self, values: range, frame: FrameType, steering: tuple[str, ...], line: int
+    ) -> Iterator[int]:
+        met: dict[object, tuple[int, int]] = {}
+        done, effort = 0, self._effort
+        while done < len(values):
+            then, first = met.setdefault(self._state(frame, steering), (done, len(self.events)))
+            if then < done:
+                # The last round is always run, which leaves the index at its last value.
+                periods = (len(values) - 1 - done) // (done - then)
+                self._repeat(first, 1 + periods)
+                yield from values[done + periods * (done - then) :]
+                return
+            if done > 1 and self._effort > self._budget:
+                yield from self._sampled(values[done:], (self._effort - effort) / done, line)
+                return
+            yield values[done]
+            done += 1
+
+    def _sampled(self, values: range, effort: float, line: int) -> Iterator[int]:
+        samples = int(min(max(self._budget / 4 / 30**self._sampling / effort, 4), 2000))
+        if samples >= len(values):
+            yield from values
+            return
+        self.guesses[line] = "estimated from a sample of this loop's rounds"
+        stride = len(values) / samples
+        queue.flush()
+        first = len(self.events)
+        self._sampling += 1
+        try:
+            # Uneven steps meet a branch that is taken every so many rounds as often as they should.
+            yield from (values[int((k + (0.5 + k * _GOLDEN) % 1) * stride)] for k in range(samples))
+        finally:
+            self._sampling -= 1
+        queue.flush()
+        self._repeat(first, stride)
+
+    def _rounds(self, frame: FrameType, steering: tuple[str, ...], line: int) -> Iterator[int]:
+        met: set[object] = set()
+        for done in count():
+            state = self._state(frame, steering)
+            if done >= ASSUMED_ROUNDS and (state in met or self._effort > min(self._budget, 10 * BUDGET)):
+                self.guesses[line] = f"the end of this loop cannot be foreseen: {done:,} rounds are counted"
+                return
+            met.add(state)
+            yield done
+
+
+def _identity(value: Any) -> object:
+    if isinstance(value, Number | np.generic):
+        return repr(value)
+    return None if type(value) is Buffer else id(value)
