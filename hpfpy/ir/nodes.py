@@ -210,7 +210,8 @@ class Host:
 class Dim:
     """One way to split a region: iteration `i` of each loop named in `shifts` is at position `i + shift`.
 
-    Positions, which lie in `range(start, stop)`, are independent but for updates of the `accumulated` buffers.
+    Positions, which lie in `range(start, stop)`, are independent but for the `accumulated` buffers: these
+    are only updated, or only stored to, in which case the last position's value stays.
     """
 
     shifts: tuple[tuple[Var, Expr], ...]
@@ -221,7 +222,7 @@ class Dim:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if there are none.
+    """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if none.
 
     Ranks may split the dims listed in `order`, the first by preference. The kernel takes the scalars
     `inputs`. Each of `results` is combined over ranks by an operation of `REDUCTIONS`, "last" or "same".
@@ -239,7 +240,7 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Tasks:
-    """Run a nest as a scheduled `graph` of tiles or, where the runtime finds that it does not pay, as `body`."""
+    """Run a nest as a scheduled `graph` of tiles or, where the runtime finds that slower, as `body`."""
 
     graph: Any
     body: "Block"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import time
 import weakref
@@ -21,29 +22,33 @@ from hpfpy_runtime.job import world as worlds
 transient: dict[int, weakref.ref[Buffer]] = {}
 """The buffers with pins or copies that lapse when the call ends."""
 
+_versions = itertools.count()
+
 
 class Buffer:
     """Owners always hold current values; other copies count only while the facts say so.
 
     Methods do not run the engine's queue: code outside the engine flushes it first. Attributes are
-    facts that all ranks share, so all ranks must set them alike.
+    facts that all ranks share, so all ranks must set them alike. `version` is renewed whenever the
+    values may have changed during a call: by the engine, by `touch`, and by the setters.
     """
 
-    __slots__ = ("__weakref__", "dtype", "shape", "state", "storage", "wrapped", "zeroed")
+    __slots__ = ("__weakref__", "dtype", "shape", "state", "storage", "version", "wrapped", "zeroed")
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        self.state = initial_state(tuple(shape), dtype)
+        self.state = initial_state(tuple(shape), np.dtype(dtype))
         self.shape = self.state.facts.shape
         self.dtype = self.state.facts.dtype
         self.storage: storage.Storage | None = None
         self.wrapped = False
         self.zeroed = False
+        self.version = next(_versions)
 
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         """All zero, and so replicated without taking any memory."""
         buffer = cls(shape, dtype)
-        buffer.state = initial_state(buffer.shape, dtype, replicated=True)
+        buffer.state = initial_state(buffer.shape, buffer.dtype, replicated=True)
         buffer.zeroed = True
         return buffer
 
@@ -134,6 +139,9 @@ class Buffer:
         """Forget copies, after owners changed their values, or all ranks alike if replicated."""
         self.defined = True
 
+    def renew(self) -> None:
+        self.version = next(_versions)
+
     def settle(self) -> None:
         """Forget what holds only during a call: the pin, and copies that users could outdate."""
         facts = self.state.facts
@@ -180,6 +188,7 @@ class Buffer:
 
     def _change(self, **changes: Any) -> None:
         self.assume(intern(self.state.facts._replace(**changes)))
+        self.renew()
 
     def _transfer(self, goal: Layout | Block) -> None:
         world, state, started = worlds.current(), self.state, time.perf_counter()
@@ -199,14 +208,19 @@ class Buffer:
         return f"<Buffer {self.dtype}{list(self.shape)} {where}>"
 
 
+def stamp(buffers: Sequence[Buffer]) -> object:
+    """Equal to an earlier stamp only if the values are the same, and then on every rank."""
+    return [object() if buffer.state.facts.serial else buffer.version for buffer in buffers]
+
+
 @lru_cache(maxsize=1024)
 def initial_state(
-    shape: tuple[int, ...], dtype: DTypeLike, replicated: bool = False, scratch: bool = False
+    shape: tuple[int, ...], dtype: np.dtype[Any], replicated: bool = False, scratch: bool = False
 ) -> State:
     shape = tuple(map(operator.index, shape))
     if min(shape, default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
-    return intern(Facts(shape, np.dtype(dtype), defined=replicated, replicated=replicated, scratch=scratch))
+    return intern(Facts(shape, dtype, defined=replicated, replicated=replicated, scratch=scratch))
 
 
 @lru_cache(maxsize=1024)

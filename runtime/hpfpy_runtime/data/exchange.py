@@ -66,7 +66,7 @@ class Message(NamedTuple):
         """The stretch of storage that is this message, if there is one."""
         piece = self.pieces[0]
         if len(self.pieces) == 1 and all(isinstance(axis, range) for axis in piece.box):
-            view = piece.locate(buffers)[piece.index]
+            view: NDArray[Any] = piece.locate(buffers)[piece.index]
             if view.flags.c_contiguous:
                 return view.reshape(-1).view(np.uint8)
         return None
@@ -74,13 +74,24 @@ class Message(NamedTuple):
     def pack(self, buffers: Sequence[Buffer]) -> NDArray[np.uint8]:
         packed = memory.staging(self.length)
         for piece in self.pieces:
-            piece.within(packed)[...] = piece.locate(buffers)[piece.index]
+            array = piece.locate(buffers)
+            if array.ndim == 1 and isinstance(piece.index[0], np.ndarray):
+                array.take(piece.index[0], out=piece.within(packed), mode="clip")
+            else:
+                piece.within(packed)[...] = array[piece.index]
         return packed
 
     def unpack(self, buffers: Sequence[Buffer], packed: NDArray[np.uint8], combine: np.ufunc | None) -> None:
         for piece in self.pieces:
             array, values = piece.locate(buffers), piece.within(packed)
-            array[piece.index] = values if combine is None else combine(array[piece.index], values)
+            if combine is None:
+                array[piece.index] = values
+                continue
+            with np.errstate(all="ignore"):
+                if array.ndim == 1 and isinstance(piece.index[0], np.ndarray):
+                    combine.at(array, piece.index[0], values)
+                else:
+                    array[piece.index] = combine(array[piece.index], values)
 
 
 def _messages(peer: int, parcel: list[tuple[int, Box]], dtypes: Sequence[np.dtype[Any]]) -> list[Message]:
@@ -152,6 +163,15 @@ class Exchange:
                     message.unpack(into, packed, combine)
         if meanwhile is not None:
             meanwhile()
+
+    def fill(self, buffers: Sequence[Buffer], value: Any) -> None:
+        """Set all the elements that this rank sends."""
+        for slot, wanted in self.read.items():
+            buffers[slot].reserve(wanted, request=self._requests[0])
+        for message in self.sends:
+            for piece in message.pieces:
+                array = piece.locate(buffers)
+                array[piece.index] = value
 
     def _prepare(self, world: World, buffers: Sequence[Buffer], into: Sequence[Buffer]) -> bool:
         """Count the traffic and make room for it. False in a dry run."""

@@ -41,7 +41,7 @@ class Pages:
         self._advise("MADV_NOHUGEPAGE", 0, self.offset + length)
 
     def expect(self, start: int, stop: int, touched: int) -> None:
-        """Note that `touched` of the bytes from `start` to `stop` will be used; most of them earns huge pages."""
+        """Note that `touched` of the bytes from `start` to `stop` will be used. Most earns huge pages."""
         self.resident = max(self.resident, touched)
         if 4 * touched >= 3 * (stop - start) and touched >= 2 * HUGE_PAGE:
             self._advise("MADV_HUGEPAGE", start - start % mmap.PAGESIZE, stop - start)
@@ -51,9 +51,9 @@ class Pages:
             self.map.madvise(getattr(mmap, advice), start, length)
 
 
-def lease(length: int, zeroed: bool = False) -> tuple[NDArray[np.uint8], Pages]:
+def lease(length: int) -> tuple[NDArray[np.uint8], Pages]:
     """`length` bytes aligned to a cache line, which go to the pool when the last view of them dies."""
-    pages = None if zeroed else next((block for block in reversed(_pool) if block.length == length), None)
+    pages = next((block for block in reversed(_pool) if block.length == length), None)
     if pages is None:
         trim()  # Idle blocks that fit no request must not add to the peak.
         pages = Pages(length)

@@ -24,17 +24,18 @@ class Storage:
     """`array` holds the elements of `block`, of which those in `used` have been asked for.
 
     `words` are the kernel arguments that describe it (see `driver.h`). It is `complete` if nothing
-    need ever be reserved in it. `served` names requests that it is known to satisfy.
+    need ever be reserved in it. `served` names requests that it is known to satisfy. If it is
+    `dirty`, it stands for zeros but has been used before, so elements are cleared when first asked for.
     """
 
-    __slots__ = ("array", "block", "complete", "origin", "pages", "served", "used", "words")
+    __slots__ = ("array", "block", "complete", "dirty", "origin", "pages", "served", "used", "words")
 
     def __init__(self, array: NDArray[Any], block: Block, pages: memory.Pages | None = None) -> None:
         self.array = array
         self.block = block
         self.origin = tuple([axis.start for axis in block])
         self.pages = pages
-        self.complete = False
+        self.complete = self.dirty = False
         self.used: list[Box] = []
         self.served: set[object] = set()
         self.words = self.describe(mask=-1)
@@ -51,21 +52,26 @@ class Storage:
 
     def view(self, box: Box) -> NDArray[Any]:
         """The elements of a box inside `block`: a copy if an axis is unevenly spaced."""
-        return self.array[boxes.index(box, self.origin)]
+        return np.asarray(self.array[boxes.index(box, self.origin)])
 
     def use(self, block: Block) -> None:
         """Note that a non-empty block inside this one is about to be touched."""
         if any(boxes.contains(other, block) for other in self.used):
             return
-        boxes.include(self.used, block)
-        if len(self.used) > MAX_USED:
-            self.used = [boxes.hull(self.used)]
+        fresh: list[Box] = [boxes.hull([*self.used, block]) if len(self.used) >= MAX_USED else block]
+        earlier = list(self.used)
+        boxes.include(self.used, fresh[0])
         if self.pages is not None:
             corners = [
                 sum((axis[end] - first) * stride for axis, first, stride in self._axes(block))
                 for end in (0, -1)
             ]
             self.pages.expect(corners[0], corners[1], boxes.volume(block) * self.array.itemsize)
+        if self.dirty:
+            for other in earlier:
+                fresh = boxes.subtract(fresh, other)
+            for box in fresh:
+                self.view(box).fill(0)
 
     def _axes(self, block: Block) -> zip[tuple[range, int, int]]:
         return zip(block, self.origin, self.array.strides, strict=True)
@@ -101,17 +107,16 @@ def allocate(
         strides.insert(0, _padded(stride) if padded and 64 % dtype.itemsize == 0 else stride)
     # Untouched rows cost only addresses, so storage spans the first axis and never grows along it.
     rows = _widened(first, ADDRESS_SPACE // 2 // strides[0], shape[0])
-    dense = len(wanted) == 1 and boxes.hull(wanted) == (rows, *inner)
     try:
-        raw, pages = memory.lease(len(rows) * strides[0], zeroed and not dense)
+        raw, pages = memory.lease(len(rows) * strides[0])
     except MemoryError:  # Addresses are rationed, by `ulimit -v` for one.
         rows = _widened(first, len(first) // 16, shape[0])
-        raw, pages = memory.lease(len(rows) * strides[0], zeroed and not dense)
-    if zeroed and dense and pages.resident:
-        raw.fill(0)
+        raw, pages = memory.lease(len(rows) * strides[0])
     block = (rows, *inner)
+    storage = Storage(np.ndarray(boxes.shape_of(block), dtype, raw, 0, strides), block, pages)
+    storage.dirty = zeroed and bool(pages.resident)
     pages.resident = max(pages.resident, 1)
-    return Storage(np.ndarray(boxes.shape_of(block), dtype, raw, 0, strides), block, pages)
+    return storage
 
 
 def _widened(axis: range, slack: int, extent: int) -> range:

@@ -2,12 +2,14 @@
 
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
 from hpfpy_runtime.engine.footprint import ANY, Accumulate, Footprint, Index, MayWrite, Read, Write, span
+from hpfpy_runtime.engine.irregular import Found, Inspector, Solved
 from hpfpy_runtime.engine.queue import (
     cleared,
     empty,
     end_call,
     flush,
     is_small,
+    is_spread,
     item,
     options,
     release,
@@ -19,12 +21,15 @@ __all__ = [
     "ANY",
     "Accumulate",
     "Footprint",
+    "Found",
     "Index",
+    "Inspector",
     "Launch",
     "MayWrite",
     "Operand",
     "Read",
     "Region",
+    "Solved",
     "Transfer",
     "Write",
     "cleared",
@@ -32,6 +37,7 @@ __all__ = [
     "end_call",
     "flush",
     "is_small",
+    "is_spread",
     "item",
     "options",
     "record",

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.engine.results import UFUNCS, identity
+from hpfpy_runtime.engine.results import UFUNCS, neutral
 from hpfpy_runtime.engine.step import Private, Step
 from hpfpy_runtime.engine.transfers import Transfers, private_block
 from hpfpy_runtime.job.world import World
@@ -28,10 +28,7 @@ class Accumulation:
         """A copy that holds the identity."""
         copy = Buffer(target.shape, target.dtype)
         if self.block is not None:
-            start = identity(self.private.op, target.dtype)
-            if self.private.op == "sum" and target.dtype.kind in "fc":
-                start = -target.dtype.type(0)  # Adding +0.0 would change the sign of a -0.0.
-            copy.view(self.block)[...] = start
+            copy.view(self.block)[...] = neutral(self.private.op, target.dtype)
         return copy
 
     def end(self, world: World, copies: Sequence[Buffer], targets: Sequence[Buffer]) -> None:

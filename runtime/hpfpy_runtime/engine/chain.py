@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hpfpy_runtime.data import memory
 from hpfpy_runtime.data.state import Facts, State
 from hpfpy_runtime.engine.policy import MAX_DEPTH, Policy
-from hpfpy_runtime.engine.step import Step, plan_step
+from hpfpy_runtime.engine.step import Cuts, Step, plan_step
 
 if TYPE_CHECKING:
     from hpfpy_runtime.engine.plan import Plan
@@ -52,7 +52,7 @@ class Chain:
         return max(self.depths.values(), default=0)
 
     def launch(
-        self, region: Region, sizes: tuple[int, ...], slots: tuple[int, ...], new: list[State]
+        self, region: Region, sizes: tuple[int, ...], slots: tuple[int, ...], new: list[State], cuts: Cuts
     ) -> Chain | None:
         """This chain and one more launch, which brings `new` buffers; None if this one must run first."""
         added = tuple([state.facts for state in new])
@@ -62,7 +62,7 @@ class Chain:
         plain = tuple(
             [facts[slot]._replace(copies=()) if facts[slot].copies else facts[slot] for slot in slots]
         )
-        step = plan_step(self.policy, region, sizes, slots, plain)
+        step = plan_step(self.policy, region, sizes, slots, plain, cuts)
         lag = max(
             [self.lags[r.slot] + step.reach.get(r.slot, 0) for r in step.reads if r.slot in self.lags],
             default=0,
@@ -113,7 +113,7 @@ class Chain:
         return chain
 
     def _stands_alone(self, step: Step) -> bool:
-        return bool(step.private or step.region.interpreted or "merge" in self.policy.disabled)
+        return step.stands_alone or "merge" in self.policy.disabled
 
     @staticmethod
     def _radius(step: Step, slot: int) -> float:

@@ -92,14 +92,14 @@ class Demands:
         return Work(covers[::-1], needs)
 
     def room(self, rank: int, facts: Sequence[Facts]) -> dict[int, list[Box]]:
-        """For each slot, boxes that hold everything that the kernels of `rank` touch, and what it will own."""
+        """For each slot, boxes that hold what `rank` will own and, but for ghosts, what it touches."""
         room: dict[int, list[Box]] = {}
         done = set()
         for step, cover in zip(self.steps, self.of(rank).covers, strict=True):
-            private = [entry.slot for entry in step.private]
+            apart = [*(entry.slot for entry in step.private), *step.scheduled]
             for reference in step.references if cover is not None else ():
                 slot = reference.slot
-                if slot in done or slot in private:
+                if slot in done or slot in apart:
                     continue
                 if self.size == 1 or facts[slot].nbytes <= memory.SMALL:
                     room[slot] = [boxes.whole(reference.shape)]

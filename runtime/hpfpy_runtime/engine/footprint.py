@@ -121,7 +121,7 @@ class MayWrite(Access):
 
 
 class Accumulate(Access):
-    """The elements may be updated with a commutative `op`, by several positions, and are not otherwise read."""
+    """The elements may be updated with a commutative `op`, by several positions, and are not read."""
 
     __slots__ = ()
 

@@ -16,6 +16,7 @@ from hpfpy_runtime.engine import table, tiling
 from hpfpy_runtime.engine.accumulation import Accumulation
 from hpfpy_runtime.engine.chain import Chain
 from hpfpy_runtime.engine.demand import Demands
+from hpfpy_runtime.engine.ghosts import Ghosts
 from hpfpy_runtime.engine.recording import Report
 from hpfpy_runtime.engine.step import Step
 from hpfpy_runtime.engine.transfers import Transfers
@@ -41,6 +42,8 @@ class Plan:
             [stage.reorganizations for stage in self.transfers.before + self.transfers.after]
         )
         self.accumulations = [Accumulation(self.transfers, self.last, p, rank) for p in self.last.private]
+        self.ghosts = Ghosts(self.demands, world) if self.last.scheduled else None
+        self.written = {slot for step in self.steps for slot in step.written}
         self.states = [intern(facts) for facts in self.transfers.facts]
         self.released = [
             slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined
@@ -102,12 +105,14 @@ class Plan:
     def _separate(
         self, step: Step, call: table.Call, exchange: Exchange
     ) -> tuple[list[table.Call], list[table.Call]]:
-        """Split the first step into the positions that an exchange cannot affect and the others, if it pays."""
+        """Split the first step into positions that an exchange cannot affect and the rest, if it pays."""
         inside: list[Box] = list(itertools.product(*call.cover))
         operations = (step.work or 1) * sum(map(boxes.volume, inside))
         arriving = sum(message.length for message in exchange.receives)
         if (
             step.region.interpreted
+            or step.scheduled
+            or step.scatters
             or len(exchange.receives) > 26
             or not self.policy.overlaps(operations, arriving)
         ):
@@ -127,7 +132,7 @@ class Plan:
         return interior, boundary
 
     def run(self, buffers: list[Buffer], values: list[bytes]) -> tuple[Any, ...] | None:
-        """Run the chain on the buffers of its slots, with each launch's packed sizes and scalars. Collective."""
+        """Run the chain on the buffers of its slots, with each launch's packed values. Collective."""
         world, results = self.world, self.results
         times = [time.perf_counter()] if trace.recordings else None
         real = world.comm is not None
@@ -143,7 +148,11 @@ class Plan:
         for exchange in self.before:
             early = self.early.length and exchange is self.before[-1]
             exchange.run(world, buffers, (lambda: _timed(compute, self.early, times)) if early else None)
+        ghosts = self.ghosts
+        schedule = ghosts and ghosts.fetch(buffers, values[0], lambda: self._arguments(operands, values))
         _timed(compute, self.table, times)
+        if ghosts and schedule:
+            ghosts.deliver(schedule, buffers)
         for accumulation in self.accumulations:
             accumulation.end(world, operands, buffers)
         for exchange in self.after:
@@ -152,6 +161,8 @@ class Plan:
         for buffer, state in zip(buffers, self.states, strict=True):
             if buffer.state is not state:
                 buffer.assume(state)
+        for slot in self.written:
+            buffers[slot].renew()
         status, outcome = statuses[0], None
         if results is not None:
             if not real:
@@ -193,13 +204,16 @@ class Plan:
                     box, tuple(operands[slot] for slot in self.last.slots), region.values.unpack(values[0])
                 )
             return 0
+        arguments = self._arguments(operands, values)
+        return region.run_table(*calls, arguments, self.results.address if self.results else 0)
+
+    def _arguments(self, operands: Sequence[Buffer], values: list[bytes]) -> bytes:
         parts = [
             absent if buffer.storage is None else buffer.storage.words
             for buffer, absent in zip(operands, self.absent, strict=True)
         ]
         parts += values
-        arguments = b"".join([parts[k] for k in self.recipe])
-        return region.run_table(*calls, arguments, self.results.address if self.results else 0)
+        return b"".join([parts[k] for k in self.recipe])
 
 
 def _words(ndim: int) -> int:

@@ -6,13 +6,16 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from hpfpy_runtime.data import boxes, memory
-from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all
+from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all, stamp
+from hpfpy_runtime.engine import ghosts
 from hpfpy_runtime.engine.chain import Chain
 from hpfpy_runtime.engine.plan import Plan
 from hpfpy_runtime.engine.policy import Policy
+from hpfpy_runtime.engine.step import Cuts
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.machine import cost
 
@@ -22,13 +25,20 @@ if TYPE_CHECKING:
 MAX_WEIGHT = 8192
 """Cached chains weigh 1 each, and their plans 1 for every 4 KiB. Past this, the cache starts afresh."""
 
+SPREAD_BYTES = 1 << 20
+"""A running sum over more distributed data than this takes two parallel passes."""
+
 MAX_SPARE = 16
 KEPT_SCRATCH_BYTES = 4 << 20
 """Released scratch keeps up to this much storage per rank. More goes to the pool, for any array to use."""
 
 
 class Queue:
-    """The launches that have not run yet: their `chain`, buffers by `slots`, and packed `values`."""
+    """The launches that have not run yet: their `chain`, buffers by `slots`, and packed `values`.
+
+    For the length of a call, `answers` has the last results of each region that writes nothing, and `cuts`
+    the balanced split of each region whose work is uneven, both after what they were found from.
+    """
 
     def __init__(self, world: worlds.World) -> None:
         self.world = world
@@ -41,6 +51,8 @@ class Queue:
         self.slots: dict[Buffer, int] = {}
         self.values: list[bytes] = []
         self.spare: list[Buffer] = []
+        self.answers: dict[Region, tuple[object, tuple[Any, ...] | None]] = {}
+        self.cuts: dict[Region, tuple[object, Cuts]] = {}
 
     def root(self) -> Chain:
         """The empty chain, which carries the policy now in force."""
@@ -56,9 +68,13 @@ class Queue:
             if any(isinstance(value, int) and value.bit_length() > 63 for value in arguments):
                 raise OverflowError("Python int too large for the 64 bits of compiled code") from error
             raise
+        buffers = arguments[: region.first_size]
+        if region in self.answers and self.answers[region][0] == (self.stamp(buffers), values):
+            return self.answers[region][1]
         chain, slots = self.chain or self.root(), self.slots
-        key: list[Any] = [region, arguments[region.first_size : region.first_scalar]]
-        for buffer in arguments[: region.first_size]:
+        cuts = self.cuts[region][1] if region in self.cuts else None
+        key: list[Any] = [region, arguments[region.first_size : region.first_scalar], cuts]
+        for buffer in buffers:
             slot = slots.get(buffer)
             if slot is None:
                 slots[buffer] = len(slots)
@@ -69,18 +85,29 @@ class Queue:
         try:
             longer = chain.next[edge]
         except KeyError:
-            longer = self._extend(chain, edge, arguments[: region.first_size])
+            longer = self._extend(chain, edge, buffers)
         if longer is None:
             self.flush()
             return self.launch(region, arguments)
         self.chain = longer
         self.values.append(values)
-        return self.flush() if longer.closed else None
+        if not longer.closed:
+            return None
+        results = self.flush()
+        if results and longer.plan and not longer.plan.last.written:
+            self.answers[region] = (stamp(buffers), values), results
+        return results
+
+    def stamp(self, buffers: Sequence[Buffer]) -> object:
+        """Equal to an earlier stamp only if the buffers have not been written since, nor wait to be."""
+        changing = self.chain.lags if self.chain else ()
+        return object() if any([self.slots.get(buffer) in changing for buffer in buffers]) else stamp(buffers)
 
     def _extend(self, chain: Chain, edge: tuple[Any, ...], buffers: Sequence[Buffer]) -> Chain | None:
-        new = [entry for entry in edge[2:] if not isinstance(entry, int)]
+        new = [entry for entry in edge[3:] if not isinstance(entry, int)]
         try:
-            longer = chain.launch(edge[0], edge[1], tuple([self.slots[buffer] for buffer in buffers]), new)
+            slots = tuple([self.slots[buffer] for buffer in buffers])
+            longer = chain.launch(edge[0], edge[1], slots, new, edge[2])
         except BaseException:
             self.slots = dict(list(self.slots.items())[: len(chain.facts)])
             raise
@@ -159,7 +186,7 @@ def cleared(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
 
 def scratch(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
     """An undefined temporary that never escapes: a released one if possible, so that loops repeat exactly."""
-    state = initial_state(tuple(shape), dtype, False, True)
+    state = initial_state(tuple(shape), np.dtype(dtype), False, True)
     facts, spare = state.facts, current().spare
     for buffer in reversed(spare):
         if buffer.shape == facts.shape and buffer.dtype == facts.dtype:
@@ -198,6 +225,16 @@ def is_small(work_per_step: float | None, *buffers: Buffer) -> bool:
     return policy.is_small(work_per_step, 0) and not policy.exceeds_cache(nbytes)
 
 
+def is_spread(*buffers: Buffer) -> bool:
+    """Whether running serially would gather so much of the buffers that a second pass costs less."""
+    queue = current()
+    if queue.world.size == 1 or queue.world.force_parallel:
+        return queue.world.size > 1
+    queued = queue.chain.facts if queue.chain else ()
+    known = [queued[queue.slots[b]] if b in queue.slots else b.state.facts for b in buffers]
+    return sum([facts.nbytes for facts in known if facts.home is not None]) > SPREAD_BYTES
+
+
 def end_call(failed: bool = False) -> None:
     """Run the queue, or drop it after an exception, and forget what holds only during a call. Collective."""
     queue = current()
@@ -207,12 +244,15 @@ def end_call(failed: bool = False) -> None:
     finally:
         queue.drop()
         queue.spare.clear()
+        queue.answers.clear()
+        queue.cuts.clear()
+        ghosts.forget(queue.world)
         settle_all()
         memory.trim()
 
 
 class options:
-    """Switch optimizations off inside a `with` block: "merge", "overlap" and "time-tile" concern the engine."""
+    """Switch optimizations off inside a `with` block. The engine's are "merge", "overlap", "time-tile"."""
 
     def __init__(self, disable: frozenset[str] = frozenset()) -> None:
         self._disabled = frozenset(disable)

@@ -13,6 +13,7 @@ from hpfpy_runtime.data.boxes import Axis, Block, Box, Coordinates
 from hpfpy_runtime.data.mapping import solve
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine.footprint import Access, Anywhere, Index, Read, Span, Write
+from hpfpy_runtime.engine.irregular import Found, Solved
 
 Cover: TypeAlias = Sequence[Sequence[Axis]]
 """A set of positions: the product, over the dims, of unions of disjoint pieces."""
@@ -115,6 +116,7 @@ class Reference(NamedTuple):
     """An access to the buffer in `slot`, whose footprint over the whole space lies in non-empty `extent`.
 
     A `certain` write leaves no element of its image unwritten. `op` is that of an accumulation.
+    `access` numbers the footprint's entry if that has a solved or inspected subscript, else it is -1.
     """
 
     slot: int
@@ -124,9 +126,14 @@ class Reference(NamedTuple):
     writes: bool
     certain: bool
     op: str | None
+    access: int = -1
 
     def image(self, cover: Cover) -> list[Box]:
         """Disjoint boxes that hold the elements that the positions in `cover` touch."""
+        return list(itertools.product(*self.axes(cover)))
+
+    def axes(self, cover: Cover) -> list[Sequence[Axis]]:
+        """The image as disjoint pieces of each axis."""
         axes: list[Sequence[Axis]] = []
         for subscript, length, extent in zip(self.subscripts, self.shape, self.extent, strict=True):
             if subscript.dim < 0:
@@ -135,7 +142,7 @@ class Reference(NamedTuple):
                 axes.append(subscript.image(pieces[0], length))
             else:
                 axes.append(boxes.unite(a for piece in pieces for a in subscript.image(piece, length)))
-        return list(itertools.product(*axes))
+        return axes
 
     def preimage(self, box: Box, space: Block) -> Cover | None:
         """The positions that may touch `box`, or None if there are none."""
@@ -158,13 +165,16 @@ def normalize(
     """The references of a non-empty space. Neighbouring reads are joined, and empty ones dropped."""
     found = []
     reads: dict[int, list[tuple[Subscript, ...]]] = {}
-    for access in accesses:
+    for number, access in enumerate(accesses):
         slot = slots[access.buffer]
         shape = facts[slot].shape
         subscripts = tuple(
             [_subscript(given, space, length) for given, length in zip(access.subscripts, shape, strict=True)]
         )
-        if isinstance(access, Read):
+        if any([isinstance(given, (Found, Solved)) for given in access.subscripts]):
+            one = _reference(slot, shape, subscripts, space, not isinstance(access, Read), False, access.op)
+            found.append(one and one._replace(access=number))
+        elif isinstance(access, Read):
             reads.setdefault(slot, []).append(subscripts)
         else:
             certain = isinstance(access, Write) and _exact(access, subscripts)

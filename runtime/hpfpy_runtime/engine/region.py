@@ -10,6 +10,7 @@ from typing import Any
 
 from hpfpy_runtime.engine import queue
 from hpfpy_runtime.engine.footprint import Footprint, Index
+from hpfpy_runtime.engine.irregular import Inspector
 from hpfpy_runtime.engine.results import UFUNCS, Results
 
 _DRIVER = ctypes.CFUNCTYPE(
@@ -25,6 +26,7 @@ class Region:
     `footprint` takes an Index per dim, then the `sizes`. `scalars` are struct codes (q, Q, d) of
     further arguments. Ranks may split the dims in `order`, best first, and `cyclic` asks for a cyclic
     split. `results` are (op, dtype) pairs. A kernel status of k raises `errors[k - 1]` on every rank.
+    `inspector` serves the footprint's `Found` subscripts. `notes` tell users how irregular ones are handled.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class Region:
         cyclic: bool = False,
         results: Sequence[tuple[str, Any]] = (),
         errors: Sequence[tuple[type[BaseException], str]] = (),
+        inspector: Inspector | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         self.kernel, self.driver, self.footprint = kernel, driver, footprint
         self.line, self.source = line, source
@@ -50,6 +54,7 @@ class Region:
         self.dims, self.cyclic = dims, cyclic
         self.order = tuple(range(dims) if order is None else order)
         self.results, self.errors = tuple(results), tuple(errors)
+        self.inspector, self.notes = inspector, tuple(notes)
         assert all(op in UFUNCS or op in ("last", "same") for op, _ in self.results)
         self.reports = bool(results or errors)
         self.interpreted = callable(kernel) and not isinstance(kernel, ctypes._CFuncPtr)  # type: ignore[attr-defined]

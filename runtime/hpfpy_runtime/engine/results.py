@@ -35,6 +35,11 @@ def identity(op: str, dtype: np.dtype[Any]) -> Any:
     return ~dtype.type(0) if op == "and" else int(op == "prod")
 
 
+def neutral(op: str, dtype: np.dtype[Any]) -> Any:
+    """Like `identity`, for a partial result that may stay unused: adding +0.0 would change a -0.0."""
+    return -dtype.type(0) if op == "sum" and dtype.kind in "fc" else identity(op, dtype)
+
+
 class Results:
     """Memory for a region's `hp_result`s: those that count, a status, then a set for repeated positions."""
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpfpy_runtime.data import boxes, layout
@@ -18,11 +19,20 @@ from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.mapping import AxisMap, Deal, GridAxis, Mapping
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine import alignment, references
+from hpfpy_runtime.engine.footprint import Anywhere, MayWrite
+from hpfpy_runtime.engine.irregular import Found, Solved
 from hpfpy_runtime.engine.policy import ALLGATHER_BYTES, CHEAP_WORK, Policy
 from hpfpy_runtime.engine.references import Reference
 
 if TYPE_CHECKING:
     from hpfpy_runtime.engine.region import Region
+
+
+DENSE = 64
+"""With this many positions per rank for each element of an array, ranks are taken to touch all of it."""
+
+Cuts = tuple[int, ...] | None
+"""The positions along a region's preferred dim at which the shares of all ranks but the first begin."""
 
 
 class Move(NamedTuple):
@@ -51,6 +61,7 @@ class Step:
     gathered   what every rank needs beforehand
     reads      the other references that read live buffers
     writes     the references that write, but for those to `private` copies
+    scheduled  the buffers with irregular subscripts, whose remote elements are left to `Ghosts`
     moves      reorganizations beforehand; `returns` take written elements back to a layout that stays
     reach      for each buffer that is not aligned with the partition, by about how many layers
     after      the facts that change
@@ -63,12 +74,18 @@ class Step:
         sizes: tuple[int, ...],
         slots: tuple[int, ...],
         facts: dict[int, Facts],
+        cuts: Cuts = None,
     ) -> None:
         self.policy, self.region, self.sizes, self.slots, self.facts = policy, region, sizes, slots, facts
         footprint = region.footprint(*region.indices, *sizes)
         self.space: Block = tuple(footprint.space)
         self.positions = boxes.volume(self.space)
-        self.work = footprint.work
+        self.work, self.accesses, self.cuts = footprint.work, footprint.accesses, cuts
+        #: Whether positions may store to one element, so that each rank must run its own in order.
+        self.scatters = bool(region.dims) and any(
+            isinstance(access, MayWrite) and any([isinstance(s, Anywhere) for s in access.subscripts])
+            for access in self.accesses
+        )
         self.references = (
             references.normalize(footprint.accesses, self.space, slots, facts) if self.positions else []
         )
@@ -83,6 +100,7 @@ class Step:
         self.reads: list[Reference] = []
         self.writes: list[Reference] = []
         self.private: list[Private] = []
+        self.scheduled: list[int] = []
         self.moves: list[Move] = []
         self.returns: list[Move] = []
         self.reach: dict[int, float] = {}
@@ -95,7 +113,16 @@ class Step:
     @property
     def required(self) -> bool:
         """Whether every position must run, whoever needs what it writes."""
-        return bool(self.partition is None or self.region.reports or self.private)
+        return bool(self.partition is None or self.region.reports or self.private or self.scheduled)
+
+    @property
+    def stands_alone(self) -> bool:
+        return bool(self.private or self.scheduled or self.scatters or self.region.interpreted)
+
+    def irregular(self, reference: Reference) -> dict[int, Found | Solved]:
+        """The solved and inspected subscripts of a reference, by axis."""
+        given = self.accesses[reference.access].subscripts if reference.access >= 0 else ()
+        return {k: subscript for k, subscript in enumerate(given) if isinstance(subscript, (Found, Solved))}
 
     @property
     def key(self) -> object:
@@ -184,6 +211,8 @@ class Step:
         """Partitions, best first, each with the slot of the buffer whose layout it follows."""
         order = self.region.order
         cheap = small or not order or (self.work is not None and self.work <= CHEAP_WORK)
+        if not small and (balanced := self._balanced()) is not None:
+            yield balanced, None
         followed = []
         for number, reference in enumerate(self.references):
             slot = reference.slot
@@ -220,6 +249,26 @@ class Step:
                 if len(self.space[dim]) > 1 or self.policy.force_parallel:
                     yield self._split(dim), None
 
+    def _balanced(self) -> Mapping | None:
+        """Rows of unequal length, shared out by their work or where a formula says that they lie."""
+        order, size = self.region.order, self.policy.size
+        dim, cuts = order[0] if order else -1, self.cuts
+        for reference in sorted(self.references, key=lambda r: not r.writes):
+            for k, given in self.irregular(reference).items():
+                if cuts or not isinstance(given, Solved) or len(given.loops) < 2 or given.loops[0][0] != dim:
+                    continue
+                owners = self._owners(reference.slot)
+                starts = [boxes.bounds(owners.owned(rank)[k]).start for rank in range(1, size)]
+                cuts = tuple([given.touching(start, start + 1)[0] for start in starts])
+        if not cuts or not all(
+            a < b for a, b in pairwise((self.space[dim].start, *cuts, self.space[dim].stop))
+        ):
+            return None
+        extent = self.space[dim].stop
+        axis = AxisMap(Deal(GridAxis(1, size), extent, max(-(-extent // size), 1), cuts=cuts))
+        partition = Mapping(tuple(axis if d == dim else None for d in range(self.region.dims)))
+        return partition if self._runs_once(partition, None) else None
+
     def _is_temporary(self) -> bool:
         """Whether the step only fills scratch buffers, which may then live wherever its operands do."""
         fresh = [self.facts[slot].scratch and not self.facts[slot].defined for slot in self.written]
@@ -252,7 +301,7 @@ class Step:
                     extent, scale, offset = length, subscript.scale, subscript.centre
                     break
         grid = GridAxis(1, size)
-        if self.region.cyclic:
+        if self.region.cyclic and not self.scatters:
             deal = Deal(grid, extent, min(max(extent // (16 * size), 1), 16), cyclic=True)
         else:
             deal = layout.block_deal(extent, grid, size)
@@ -263,7 +312,50 @@ class Step:
         """Whether several ranks accumulate into the same elements."""
         found = self.by_slot[slot]
         ops = {reference.op for reference in found}
-        return len(ops) == 1 and None not in ops and not self._is_owned(partition, slot)
+        shared = len(ops) == 1 and None not in ops and not self._is_owned(partition, slot)
+        return shared and not self._is_scheduled(partition, slot)
+
+    def _is_scheduled(self, partition: Mapping, slot: int) -> bool:
+        """Whether it is possible, and pays, to move just the elements that irregular subscripts touch."""
+        facts, found = self.facts[slot], self.by_slot[slot]
+        writes = [reference for reference in found if reference.writes]
+        axes = {k for reference in writes or found for k in self.irregular(reference)}
+        if not axes:
+            return False
+        dense = self.policy.is_tiny(facts.nbytes) or self.positions >= DENSE * facts.volume * self.policy.size
+        if not writes:
+            return (
+                facts.home is not None and not dense and any(k in axes for k, _ in facts.home.mapping.split)
+            )
+        if self._is_owned(partition, slot) or partition.replicated or self._owners(slot).mapping.replicated:
+            return False
+        if writes[0].op:
+            return not dense and all(reference.op == writes[0].op for reference in found)
+        if not all(not r.op and (r.certain or len(self.irregular(r)) == 1) for r in writes):
+            return False
+        if not any(isinstance(given, Found) for r in writes for given in self.irregular(r).values()):
+            return True
+        # Inspecting costs as much as storing, so it pays only if it saves gathering.
+        spread = self.policy.force_parallel or any(self._home(other) for other in self.by_slot)
+        split = [axis for _, axis in partition.split]
+        return spread and len(split) == 1 and split[0].scale > 0 and not split[0].deal.cyclic
+
+    def _owners(self, slot: int) -> Layout:
+        """The layout of a buffer whose subscripts suggest none: the one it has, or else blocks."""
+        facts = self.facts[slot]
+        formats = [layout.Format("*")] * len(facts.shape)
+        axes = [k for r in self.by_slot[slot] for k in self.irregular(r)] + list(range(len(facts.shape)))
+        formats[next((k for k in axes if facts.shape[k] >= self.policy.size), 0)] = layout.Format("BLOCK")
+        kept = facts.layout if facts.pinned else facts.home
+        return kept or layout.distribute(formats, facts.shape, self.policy.size)
+
+    def _runs_once(self, partition: Mapping, anchor: int | None) -> bool:
+        """Whether owners computing what they own leaves each position to one rank."""
+        return all(
+            alignment.is_aligned(partition, self._layout(partition, anchor, r.slot).mapping, r)
+            for r in self.references
+            if r.writes and self._is_owned(partition, r.slot)
+        )
 
     def _is_owned(self, partition: Mapping, slot: int) -> bool:
         """Whether a buffer can be laid out so that each rank's positions write about its own part."""
@@ -272,10 +364,13 @@ class Step:
 
     def _suits(self, partition: Mapping, anchor: int | None) -> bool:
         private = [slot for slot in self.written if self._is_private(partition, slot)]
-        if private and partition.replicated:
-            return False
+        scheduled = [slot for slot in self.written if self._is_scheduled(partition, slot)]
+        if (private or scheduled) and (partition.replicated or not self._runs_once(partition, anchor)):
+            return False  # Positions that ran on two ranks would be accumulated twice.
         for slot in self.written:
             facts = self.facts[slot]
+            if slot in scheduled:
+                continue
             if slot in private:
                 if facts.layout is not None and facts.layout.mapping.replicated and self._is_large(slot):
                     return False
@@ -283,10 +378,6 @@ class Step:
             if not self._is_owned(partition, slot):
                 return False
             chosen = self._layout(partition, anchor, slot)
-            if private and not all(
-                alignment.is_aligned(partition, chosen.mapping, r) for r in self.by_slot[slot] if r.writes
-            ):
-                return False  # Positions that ran on two ranks would be accumulated twice.
             crowded = chosen.mapping.fixed and not facts.pinned and self._home(slot) is None
             if crowded and not self._is_major(slot, self.extent(slot)):
                 return False
@@ -299,6 +390,8 @@ class Step:
     def _settled(self, partition: Mapping, anchor: int | None) -> Mapping:
         """Let a partition that follows a read give way to the layout that the first written buffer takes."""
         if not self.written or anchor in self.written or any(r.op for r in self.references):
+            return partition
+        if not all(self._is_owned(partition, slot) for slot in self.written):
             return partition
         first = next(reference for reference in self.references if reference.writes)
         chosen = self._layout(partition, anchor, first.slot).mapping
@@ -328,6 +421,14 @@ class Step:
         for slot, found in self.by_slot.items():
             if slot in self.written and self._is_private(partition, slot):
                 self._privatize(slot)
+                continue
+            if self._is_scheduled(partition, slot):
+                self.scheduled.append(slot)
+                self.layouts[slot] = owners = self._owners(slot)
+                if slot in self.written:
+                    self.after[slot] = self.facts[slot]._replace(
+                        layout=owners, defined=True, replicated=False
+                    )
                 continue
             home = self._home(slot)
             if slot in self.written:
@@ -378,11 +479,7 @@ class Step:
         assert op is not None
         owners = None
         if self._is_large(slot) and facts.shape:
-            formats = [layout.Format("*")] * len(facts.shape)
-            long_enough = [k for k, length in enumerate(facts.shape) if length >= self.policy.size]
-            formats[long_enough[0] if long_enough else 0] = layout.Format("BLOCK")
-            kept = facts.layout if facts.pinned else facts.home
-            owners = kept or layout.distribute(formats, facts.shape, self.policy.size)
+            owners = self._owners(slot)
             self.after[slot] = facts._replace(layout=owners, defined=True, replicated=False)
         elif facts.home is not None and not self._is_major(slot, self.extent(slot)):
             self.after[slot] = facts
@@ -398,7 +495,12 @@ def _replicated(facts: Facts) -> Facts:
 
 @lru_cache(maxsize=512)
 def plan_step(
-    policy: Policy, region: Region, sizes: tuple[int, ...], slots: tuple[int, ...], facts: tuple[Facts, ...]
+    policy: Policy,
+    region: Region,
+    sizes: tuple[int, ...],
+    slots: tuple[int, ...],
+    facts: tuple[Facts, ...],
+    cuts: Cuts,
 ) -> Step:
     """The step for buffers in `slots`, whose `facts` list no copies."""
-    return Step(policy, region, tuple(map(int, sizes)), slots, dict(zip(slots, facts, strict=True)))
+    return Step(policy, region, tuple(map(int, sizes)), slots, dict(zip(slots, facts, strict=True)), cuts)

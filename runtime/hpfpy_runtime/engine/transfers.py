@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 
 
 class Transfers:
-    """The stages `before` a chain (its halo exchange last) and `after` it, and the `facts` that they leave."""
+    """The stages `before` a chain (its halo exchange last) and `after` it, and the `facts` they leave."""
 
     def __init__(self, chain: Chain, demands: Demands) -> None:
         self.size = chain.policy.size
