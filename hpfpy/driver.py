@@ -32,7 +32,7 @@ def plan(request: Request) -> tuple[Function, Aliases]:
         disable = request.options.disable
         body = optimize_loops(function, body, aliases, disable)
         body = form_regions(body, aliases, disable)
-        return replace(function, body=choose_layouts(body, aliases, disable)), aliases
+        return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 
 
 def compile_version(request: Request, library: Library, binder: str) -> Compiled:

@@ -5,8 +5,23 @@ from dataclasses import dataclass
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.bounds import extremes, is_size
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated
+from hpfpy.analysis.overwrites import overwrites
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Dim, Expr, For, Launch, Op, Product, Python, Store, Var, While
+from hpfpy.ir.nodes import (
+    Assign,
+    Block,
+    Buffer,
+    Dim,
+    Expr,
+    For,
+    Launch,
+    Op,
+    Product,
+    Python,
+    Store,
+    Var,
+    While,
+)
 from hpfpy.ir.operations import REDUCTIONS, cost
 from hpfpy.ir.sets import satisfiable
 from hpfpy.ir.types import INT
@@ -29,13 +44,15 @@ class Reference:
     buffer: Buffer
     subscripts: tuple[Expr, ...]
     op: str | None = None
+    overwrites: bool = False
 
 
 def references(launch: Launch, aliases: Aliases) -> list[Reference]:
     test, local = Dependences(aliases, *launch.body), allocated(*launch.body)
     accumulated = frozenset().union(*(dim.accumulated for dim in launch.dims))
     found: list[Reference] = []
-    for access in accesses(launch.body):
+    every = list(accesses(launch.body))
+    for place, access in enumerate(every):
         if access.buffer in local:
             continue
         subscripts, exact = _footprint(access, launch.dims, test)
@@ -46,7 +63,10 @@ def references(launch: Launch, aliases: Aliases) -> list[Reference]:
             found.append(Reference("Read", access.buffer, subscripts))
         if access.writes:
             whole = isinstance(launch.body[0], Product) or (exact and access.certain)
-            found.append(Reference("Write" if whole else "MayWrite", access.buffer, subscripts))
+            first = whole and overwrites(place, every, test)
+            found.append(
+                Reference("Write" if whole else "MayWrite", access.buffer, subscripts, overwrites=first)
+            )
     return list(dict.fromkeys(found))
 
 
@@ -155,7 +175,9 @@ def work(
     split = {index for dim in dims for index, _ in dim.shifts}
     total: list[Expr | int] = []
     for s in block:
-        total.append(cost(*evaluated(s)) + isinstance(s, Store))
+        total.append(
+            cost(*evaluated(s)) + isinstance(s, Store) + (isinstance(s, Assign | Store) and bool(s.op))
+        )
         for inner in blocks(s):
             each = work(inner, dims, variant, (*loops, s) if isinstance(s, For) else loops)
             count: Expr | int = GUESSED_WHILE_TRIPS if isinstance(s, While) else 1

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from hpfpy.analysis import footprints
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
+from hpfpy.codegen.decisions import decision_options
 from hpfpy.codegen.kernels import Interface, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.tasks import emit_tasks
@@ -242,9 +243,7 @@ class _Emitter:
         options += [f"scalars={''.join(slot_codes(v.type) for v in interface.scalars)!r}"] * bool(
             interface.scalars
         )
-        options.append(
-            f"dims={len(launch.dims)}, order={launch.order}" + ", cyclic=True" * _is_triangular(launch)
-        )
+        options += decision_options(launch, interface.buffers, references)
         results = tuple(slot for variable, op in launch.results for slot in result_slots(variable, op))
         options += [f"results={results!r}"] * bool(results)
         space = _tuple([f"range({text(dim.start)}, {text(dim.stop)})" for dim in launch.dims])
@@ -298,14 +297,3 @@ def _passed(variable: Var) -> list[str]:
     if variable.type.kind == "c":
         return [f"{variable.name}.real", f"{variable.name}.imag"]
     return [f"int({variable.name})" if variable.type.kind == "b" else variable.name]
-
-
-def _is_triangular(launch: Launch) -> bool:
-    """Whether the work at a position of the preferred dim depends on the position."""
-    if not launch.order:
-        return False
-    indices = {index for index, _ in launch.dims[launch.order[0]].shifts}
-    return any(
-        isinstance(s, For) and names(trips(s)) & indices and not loads(trips(s))
-        for s in statements(launch.body)
-    )

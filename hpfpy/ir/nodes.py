@@ -221,6 +221,17 @@ class Dim:
 
 
 @dataclass(frozen=True, slots=True)
+class Decision:
+    """What the choice of layouts found out about a launch: see the runtime's `Outlook`. `reasons` are for users."""
+
+    later: tuple[frozenset[Buffer], ...] = ()
+    repeated: tuple[float, ...] = ()
+    invariant: frozenset[Buffer] = frozenset()
+    cyclic: bool = False
+    reasons: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if none.
 
@@ -236,6 +247,7 @@ class Launch:
     results: tuple[tuple[Var, str], ...]
     obstacle: str | None
     span: Span = field(compare=False)
+    decision: Decision = Decision()
 
 
 @dataclass(frozen=True, slots=True)

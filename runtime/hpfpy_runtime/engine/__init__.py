@@ -3,6 +3,8 @@
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
 from hpfpy_runtime.engine.footprint import ANY, Accumulate, Footprint, Index, MayWrite, Read, Write, span
 from hpfpy_runtime.engine.irregular import Found, Inspector, Solved
+from hpfpy_runtime.engine.orientation import orient
+from hpfpy_runtime.engine.outlook import Outlook
 from hpfpy_runtime.engine.queue import (
     cleared,
     empty,
@@ -27,6 +29,7 @@ __all__ = [
     "Launch",
     "MayWrite",
     "Operand",
+    "Outlook",
     "Read",
     "Region",
     "Solved",
@@ -40,6 +43,7 @@ __all__ = [
     "is_spread",
     "item",
     "options",
+    "orient",
     "record",
     "release",
     "scratch",

@@ -22,6 +22,31 @@ class Anywhere:
 ANY = Anywhere()
 
 
+class Diagonal(Anywhere):
+    """A sum of affine indices along different dims, such as the `i + k` of a convolution."""
+
+    def __init__(self, *terms: Index) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Any = None) -> Anywhere:
+        if isinstance(other, Index) and other.affine and all(t.dim != other.dim for t in self.terms):
+            return Diagonal(*self.terms, other)
+        return (
+            ANY if isinstance(other, (Index, Anywhere)) else Diagonal(self.terms[0] + other, *self.terms[1:])
+        )
+
+    def __sub__(self, other: Any = None) -> Anywhere:
+        return self + -other
+
+    __radd__ = __add__
+
+    def window(self, space: Sequence[range]) -> Span:
+        """The term that reaches furthest, widened by all the values of the others."""
+        *others, longest = sorted(self.terms, key=lambda term: abs(term.scale) * len(space[term.dim]))
+        ends = [sorted(t.scale * space[t.dim][k] + t.offset for k in (0, -1)) for t in others]
+        return Span(longest + sum(low for low, _ in ends), longest + sum(high for _, high in ends))
+
+
 class Index:
     """`((scale * i + offset) // divisor) % modulus + shift`, for position i along `dim`.
 
@@ -43,6 +68,8 @@ class Index:
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Index) and other.dim == self.dim and self.affine and other.affine:
             return Index(self.dim, self.scale + other.scale, self.offset + other.offset)
+        if isinstance(other, Index) and self.affine and other.affine:
+            return Diagonal(self, other)
         if isinstance(other, (Index, Anywhere)):
             return ANY
         if self.modulus:

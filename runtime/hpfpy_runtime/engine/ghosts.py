@@ -11,7 +11,6 @@ import itertools
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -191,7 +190,12 @@ class Ghosts:
                     schedule.fetched.pop(slot, None)
             self._refresh(schedule, buffers, [route[0] for route in indices if route in schedule.sets])
         if trace.recordings:
-            self._report("inspect", sorted(sources), {}, started)
+            self._report(
+                "inspect",
+                sorted(sources),
+                trace.traffic(self.world, lambda rank: self._part(rank, {})),
+                started,
+            )
 
     def _mark(self, level: int, arguments: bytes) -> Marks:
         """Run one kernel of the inspector. If it fails, so will the executor, which reports it."""
@@ -266,7 +270,7 @@ class Ghosts:
             kind = "symbolic" if self.inspected.isdisjoint(routes) else "inspected"
             self._report(kind, [slot for slot, _ in routes], trace.traffic(self.world, part), started)
 
-    def _report(self, kind: str, slots: list[int], traffic: Any, started: float) -> None:
+    def _report(self, kind: str, slots: list[int], traffic: trace.Traffic, started: float) -> None:
         region = self.step.region
         names = tuple(region.buffers[self.step.slots.index(slot)] for slot in slots)
         wait = time.perf_counter() - started

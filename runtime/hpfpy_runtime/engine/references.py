@@ -12,7 +12,7 @@ from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Axis, Block, Box, Coordinates
 from hpfpy_runtime.data.mapping import solve
 from hpfpy_runtime.data.state import Facts
-from hpfpy_runtime.engine.footprint import Access, Anywhere, Index, Read, Span, Write
+from hpfpy_runtime.engine.footprint import Access, Anywhere, Diagonal, Index, Read, Span, Write
 from hpfpy_runtime.engine.irregular import Found, Solved
 
 Cover: TypeAlias = Sequence[Sequence[Axis]]
@@ -191,6 +191,8 @@ def _constant(first: int, last: int) -> Subscript:
 
 
 def _subscript(given: Any, space: Block, length: int) -> Subscript:
+    if isinstance(given, Diagonal):
+        given = given.window(space)
     if isinstance(given, Index):
         dim = given.dim if given.scale else -1
         one = Subscript(

@@ -11,6 +11,7 @@ from typing import Any
 from hpfpy_runtime.engine import queue
 from hpfpy_runtime.engine.footprint import Footprint, Index
 from hpfpy_runtime.engine.irregular import Inspector
+from hpfpy_runtime.engine.outlook import Outlook
 from hpfpy_runtime.engine.results import UFUNCS, Results
 
 _DRIVER = ctypes.CFUNCTYPE(
@@ -43,6 +44,8 @@ class Region:
         dims: int = 0,
         order: Sequence[int] | None = None,
         cyclic: bool = False,
+        outlook: Outlook | None = None,
+        reasons: Sequence[str] = (),
         results: Sequence[tuple[str, Any]] = (),
         errors: Sequence[tuple[type[BaseException], str]] = (),
         inspector: Inspector | None = None,
@@ -52,6 +55,7 @@ class Region:
         self.line, self.source = line, source
         self.buffers, self.sizes, self.scalars = tuple(buffers), tuple(sizes), scalars
         self.dims, self.cyclic = dims, cyclic
+        self.outlook, self.reasons = outlook or Outlook(), tuple(reasons)
         self.order = tuple(range(dims) if order is None else order)
         self.results, self.errors = tuple(results), tuple(errors)
         self.inspector, self.notes = inspector, tuple(notes)

@@ -18,7 +18,7 @@ from hpfpy_runtime.data.boxes import Block, Box
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.mapping import AxisMap, Deal, GridAxis, Mapping
 from hpfpy_runtime.data.state import Facts
-from hpfpy_runtime.engine import alignment, references
+from hpfpy_runtime.engine import alignment, outlook, references
 from hpfpy_runtime.engine.footprint import Anywhere, MayWrite
 from hpfpy_runtime.engine.irregular import Found, Solved
 from hpfpy_runtime.engine.policy import ALLGATHER_BYTES, CHEAP_WORK, Policy
@@ -159,7 +159,7 @@ class Step:
             r.certain and r.image(everything) == [block] for r in found
         )
 
-    def _home(self, slot: int) -> Layout | None:
+    def home_of(self, slot: int) -> Layout | None:
         """The layout of a buffer whose values are distributed, and still needed."""
         facts = self.facts[slot]
         return None if facts.home is None or self._fills(slot, boxes.whole(facts.shape)) else facts.home
@@ -169,7 +169,7 @@ class Step:
 
     def _run_everywhere(self) -> None:
         for slot, found in self.by_slot.items():
-            facts, home = self.facts[slot], self._home(slot)
+            facts, home = self.facts[slot], self.home_of(slot)
             written = slot in self.written
             if home is not None and (
                 self.policy.is_tiny(facts.nbytes) or (written and self._is_major(slot, self.extent(slot)))
@@ -201,11 +201,10 @@ class Step:
             boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize for slot in self.by_slot
         )
         small = self.policy.is_small(self.operations, nbytes)
-        for partition, anchor in self._candidates(small):
-            if self._suits(partition, anchor):
-                self._arrange(self._settled(partition, anchor), anchor)
-                return True
-        return False
+        best = outlook.cheapest(self, (pair for pair in self._candidates(small) if self._suits(*pair)))
+        if best is not None:
+            self._arrange(self._settled(*best), best[1])
+        return best is not None
 
     def _candidates(self, small: bool) -> Iterator[tuple[Mapping, int | None]]:
         """Partitions, best first, each with the slot of the buffer whose layout it follows."""
@@ -219,7 +218,7 @@ class Step:
             facts = self.facts[slot]
             if facts.layout is None or facts.layout.size != self.policy.size or not facts.layout.mapping.grid:
                 continue
-            resident = facts.pinned or self._home(slot) is not None
+            resident = facts.pinned or self.home_of(slot) is not None
             if small and (not resident or self.policy.is_tiny(facts.nbytes)):
                 continue
             partition = alignment.follow(facts.layout.mapping, reference, self.region.dims, order)
@@ -308,7 +307,7 @@ class Step:
         axis = AxisMap(deal).through(scale, offset)
         return Mapping(tuple(axis if d == dim else None for d in range(self.region.dims)))
 
-    def _is_private(self, partition: Mapping, slot: int) -> bool:
+    def is_private(self, partition: Mapping, slot: int) -> bool:
         """Whether several ranks accumulate into the same elements."""
         found = self.by_slot[slot]
         ops = {reference.op for reference in found}
@@ -336,7 +335,7 @@ class Step:
         if not any(isinstance(given, Found) for r in writes for given in self.irregular(r).values()):
             return True
         # Inspecting costs as much as storing, so it pays only if it saves gathering.
-        spread = self.policy.force_parallel or any(self._home(other) for other in self.by_slot)
+        spread = self.policy.force_parallel or any(self.home_of(other) for other in self.by_slot)
         split = [axis for _, axis in partition.split]
         return spread and len(split) == 1 and split[0].scale > 0 and not split[0].deal.cyclic
 
@@ -352,7 +351,7 @@ class Step:
     def _runs_once(self, partition: Mapping, anchor: int | None) -> bool:
         """Whether owners computing what they own leaves each position to one rank."""
         return all(
-            alignment.is_aligned(partition, self._layout(partition, anchor, r.slot).mapping, r)
+            alignment.is_aligned(partition, self.layout_under(partition, anchor, r.slot).mapping, r)
             for r in self.references
             if r.writes and self._is_owned(partition, r.slot)
         )
@@ -363,7 +362,7 @@ class Step:
         return len(carriers) == 1 and None not in carriers
 
     def _suits(self, partition: Mapping, anchor: int | None) -> bool:
-        private = [slot for slot in self.written if self._is_private(partition, slot)]
+        private = [slot for slot in self.written if self.is_private(partition, slot)]
         scheduled = [slot for slot in self.written if self._is_scheduled(partition, slot)]
         if (private or scheduled) and (partition.replicated or not self._runs_once(partition, anchor)):
             return False  # Positions that ran on two ranks would be accumulated twice.
@@ -377,8 +376,8 @@ class Step:
                 continue
             if not self._is_owned(partition, slot):
                 return False
-            chosen = self._layout(partition, anchor, slot)
-            crowded = chosen.mapping.fixed and not facts.pinned and self._home(slot) is None
+            chosen = self.layout_under(partition, anchor, slot)
+            crowded = chosen.mapping.fixed and not facts.pinned and self.home_of(slot) is None
             if crowded and not self._is_major(slot, self.extent(slot)):
                 return False
         return True
@@ -394,15 +393,15 @@ class Step:
         if not all(self._is_owned(partition, slot) for slot in self.written):
             return partition
         first = next(reference for reference in self.references if reference.writes)
-        chosen = self._layout(partition, anchor, first.slot).mapping
+        chosen = self.layout_under(partition, anchor, first.slot).mapping
         better = alignment.follow(chosen, first, self.region.dims, self.region.order)
         return better if better and better.split and self._suits(better, anchor) else partition
 
-    def _layout(self, partition: Mapping, anchor: int | None, slot: int) -> Layout:
+    def layout_under(self, partition: Mapping, anchor: int | None, slot: int) -> Layout:
         """The layout that a written buffer has during the step."""
         facts = self.facts[slot]
         writes = [reference for reference in self.by_slot[slot] if reference.writes]
-        options = [facts.layout] if facts.pinned or self._home(slot) or slot == anchor else []
+        options = [facts.layout] if facts.pinned or self.home_of(slot) or slot == anchor else []
         if anchor is not None and self.facts[anchor].shape == facts.shape and partition.fixed:
             options.append(self.facts[anchor].layout)
         for option in options:
@@ -419,7 +418,7 @@ class Step:
     def _arrange(self, partition: Mapping, anchor: int | None) -> None:
         self.partition = partition
         for slot, found in self.by_slot.items():
-            if slot in self.written and self._is_private(partition, slot):
+            if slot in self.written and self.is_private(partition, slot):
                 self._privatize(slot)
                 continue
             if self._is_scheduled(partition, slot):
@@ -430,9 +429,9 @@ class Step:
                         layout=owners, defined=True, replicated=False
                     )
                 continue
-            home = self._home(slot)
+            home = self.home_of(slot)
             if slot in self.written:
-                self._place(slot, self._layout(partition, anchor, slot), home)
+                self._place(slot, self.layout_under(partition, anchor, slot), home)
             elif home is None:
                 continue
             else:
@@ -442,7 +441,7 @@ class Step:
             for reference in found:
                 if not reference.writes and slot not in self.live:
                     continue
-                if not reference.writes and self._is_uniform(partition, reference):
+                if not reference.writes and self.is_uniform(partition, reference):
                     self._gather(slot, reference.extent)
                     continue
                 (self.writes if reference.writes else self.reads).append(reference)
@@ -450,7 +449,7 @@ class Step:
                     layers = alignment.reach(partition, mapping, reference, self.space)
                     self.reach[slot] = max(self.reach.get(slot, 0), layers)
 
-    def _is_uniform(self, partition: Mapping, reference: Reference) -> bool:
+    def is_uniform(self, partition: Mapping, reference: Reference) -> bool:
         """Whether all ranks read the same elements."""
         split = [d for d, _ in partition.split]
         return not any(subscript.dim in split for subscript in reference.subscripts) and not any(
@@ -471,7 +470,7 @@ class Step:
             if home is not None and self._fills(slot, within):
                 self.live.remove(slot)
             elif home is not None:
-                self.moves.append(Move(slot, chosen, within))
+                self.moves += [Move(slot, chosen, part) for part in outlook.surviving(self, slot, within)]
         self.after[slot] = facts._replace(layout=final, defined=True, replicated=False)
 
     def _privatize(self, slot: int) -> None:

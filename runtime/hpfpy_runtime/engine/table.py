@@ -72,9 +72,12 @@ def _is_plain(call: Call) -> bool:
 
 
 def _rows(call: Call, width: int) -> tuple[Coordinates, Coordinates]:
-    numberings = dict(call.tiles)
     segments = [
-        _segments(pieces, call.counted[d] if call.discard and call.counted else None, numberings.get(d))
+        _segments(
+            pieces,
+            call.counted[d] if call.discard and call.counted else None,
+            [numbering for dim, numbering in call.tiles if dim == d],
+        )
         for d, pieces in enumerate(call.cover)
     ]
     shape = [len(starts) for starts, _, _ in segments]
@@ -94,15 +97,14 @@ def _rows(call: Call, width: int) -> tuple[Coordinates, Coordinates]:
 
 
 def _segments(
-    pieces: Sequence[Axis], counted: Axis | None, numbering: Numbering | None
+    pieces: Sequence[Axis], counted: Axis | None, numberings: list[Numbering]
 ) -> tuple[Coordinates, Coordinates, Coordinates]:
     """Starts and stops of stretches that are each in one tile, and wholly in or out of `counted`."""
     starts, stops = _runs(pieces)
     cuts = [starts, stops]
     if counted is not None:
         cuts += boxes.runs(counted)
-    if numbering is not None:
-        cuts.append(numbering.starts)
+    cuts += [numbering.starts for numbering in numberings]
     edges = np.unique(np.concatenate(cuts))
     wanted = _within(edges[:-1], starts, stops)
     low, high = edges[:-1][wanted], edges[1:][wanted]
