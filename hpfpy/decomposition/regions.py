@@ -59,7 +59,12 @@ class _Former:
             dims = tuple(
                 Dim(((loop.index, algebra.ZERO),), loop.start, loop.stop, frozenset()) for loop in loops[:2]
             )
-            yield self.launch(s, dims, None)
+            # The inner dim has a position even if it is empty, for the zeros must still be written.
+            stop = algebra.greatest(loops[2].stop, 1)
+            summed = frozenset(store.target.buffer for store in statements(loops) if isinstance(store, Store))
+            yield self.launch(
+                s, (*dims, Dim(((loops[2].index, algebra.ZERO),), algebra.ZERO, stop, summed)), None
+            )
         elif isinstance(s, Store):
             yield self.launch(s, (), None)
         elif isinstance(s, For | While) and is_numeric(s):

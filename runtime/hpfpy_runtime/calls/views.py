@@ -114,7 +114,7 @@ def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., No
     def kernel(box: Sequence[range], buffers: Sequence[Buffer], sizes: Sequence[int]) -> None:
         limit_blas()
         inner, *matrices = describe(*sizes)
-        spans = {"rows": box[0], "columns": box[1], "inner": range(inner)}
+        spans = {"rows": box[0], "columns": box[1], "inner": box[2] if len(box) > 2 else range(inner)}
 
         def part(matrix: Matrix, *axes: str) -> NDArray[Any]:
             walks = [(axes.index(name) if name else None, start, step) for name, start, step in matrix[1]]
@@ -125,7 +125,11 @@ def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., No
             return
         left, right = part(matrices[1], "rows", "inner"), part(matrices[2], "inner", "columns")
         with np.errstate(all="ignore"):
-            np.matmul(left, right, out=part(matrices[0], "rows", "columns"))
+            result = part(matrices[0], "rows", "columns")
+            if len(spans["inner"]) < inner:  # One rank's part of the sum, into its private copy.
+                result += left @ right
+            else:
+                np.matmul(left, right, out=result)
 
     return kernel
 

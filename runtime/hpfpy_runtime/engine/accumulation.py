@@ -21,11 +21,19 @@ class Accumulation:
         self.private = private
         self.slot = private.slot
         self.block = private_block(step, private, rank)
+        #: What is cleared first, since a matrix product sums from zero and not from the array's values.
+        self.cleared = None
+        if step.region.interpreted:
+            owners = private.layout
+            self.cleared = private.extent if owners is None else owners.mapping.share(rank, private.extent)
         self.stage = transfers.accumulation(step, private)
         self.exchange = self.stage.part(rank)
 
     def begin(self, target: Buffer) -> Buffer:
         """A copy that holds the identity."""
+        if self.cleared is not None:
+            held = target.reserve([self.cleared])
+            held.array[boxes.index(self.cleared, held.origin)] = 0
         copy = Buffer(target.shape, target.dtype)
         if self.block is not None:
             copy.view(self.block)[...] = neutral(self.private.op, target.dtype)
