@@ -65,7 +65,7 @@ def _kernel(name: str, group: str, power: int, tiny: Size, quick: Size, full: Si
     )
 
 
-def _program(name: str, *quick: Any, **options: Any) -> Kernel:
+def _program(name: str, *quick: Any, group: str = "programs", **options: Any) -> Kernel:
     """A whole program. Its "size" picks its first test case, `make(*quick)` or `large()`."""
 
     def make(choice: int) -> Arguments:
@@ -74,7 +74,7 @@ def _program(name: str, *quick: Any, **options: Any) -> Kernel:
         return tuple(makers[choice]())
 
     sizes = {preset: (choice,) for choice, preset in enumerate(PRESETS)}
-    return Kernel(name, "programs", HERE / "programs" / f"{name}.hpy", make, sizes, 0, **options)
+    return Kernel(name, group, HERE / "programs" / f"{name}.hpy", make, sizes, 0, **options)
 
 
 def _layouts(arrays: str) -> dict[str, str]:
@@ -140,6 +140,11 @@ _ALL = (
     _program("lbm_d2q9", 451, 303, 30, 3, tolerance=1e-8),
     _program("multigrid", 1025, 1537, 4, 3, tolerance=1e-9),
     _program("smith_waterman", 503, 601, 3),
+    _program("american_option", 100_003, 20, 3, group="fields", tolerance=1e-8),
+    _program("hidden_markov", 3001, 60, 6, 2, 3, group="fields", tolerance=1e-9),
+    _program("ising", 602, 598, 10, 3, group="fields", tolerance=1e-9),
+    _program("spiking_network", 1001, 30, 3, group="fields", tolerance=1e-7),
+    _program("tomography", 301, 16, 2, group="fields", tolerance=1e-9),
 )
 
 KERNELS = {kernel.name: kernel for kernel in _ALL}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from hpfpy.decomposition.phases import End, Flow, Phase, Use, common, count, frequency, work
+from hpfpy.decomposition.phases import End, Flow, Phase, Use, common, count, flow_bytes, frequency, work
 from hpfpy.decomposition.selection import Factor, select
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Launch
@@ -102,18 +102,21 @@ def model(phases: Sequence[Phase], flows: Sequence[Flow]) -> tuple[list[int], li
     ]
     for (writer, written), times, readers in _values(flows):
         # One copy serves all the readers that want it, so a further variable says which copies are made.
-        wanted = list(dict.fromkeys(axis for _, use in readers for axis in use.axes))
+        prices = [
+            {axis: times * move_time(flow_bytes(((writer, written), end)), axis is None) for axis in end[1].axes}
+            for end in readers
+        ]
+        wanted = list(dict.fromkeys(axis for own in prices for axis in own))
+        shared = {axis: max(own.get(axis, 0) for own in prices) for axis in wanted}
         copies = [chosen for n in range(len(wanted) + 1) for chosen in itertools.combinations(wanted, n)]
-        nbytes = min(written.nbytes, max(use.nbytes for _, use in readers))
-        price = {axis: times * move_time(nbytes, axis is None) for axis in wanted}
         making = [
-            [sum(price[axis] for axis in made if not serves(held, axis)) for made in copies]
+            [sum(shared[axis] for axis in made if not serves(held, axis)) for made in copies]
             for held in written.axes
         ]
         factors.append(Factor.of((numbers[writer], len(sizes)), making))
-        for reader, use in readers:
+        for (reader, use), own in zip(readers, prices, strict=True):
             lacking = [
-                [0 if any(serves(held, axis) for held in made) else price[axis] for made in copies]
+                [0 if any(serves(held, axis) for held in made) else own[axis] for made in copies]
                 for axis in use.axes
             ]
             factors.append(Factor.of((numbers[reader], len(sizes)), lacking))

@@ -27,6 +27,7 @@ from hpfpy.ir.nodes import (
     Product,
     Stmt,
     Store,
+    Var,
     While,
 )
 from hpfpy.ir.operations import cost
@@ -42,7 +43,8 @@ class Use:
     """`axes` has, for each option of a phase, the axis that it splits, or None if all ranks touch it all.
 
     The use `needs` the earlier values unless it overwrites them. It reaches `volume` elements, along
-    `rank` axes. A dim among `accumulates` makes several ranks add to one element.
+    `rank` axes, and each of the host's loops in `sweeps` takes it along one more. A dim among `accumulates`
+    makes several ranks add to one element.
     """
 
     buffer: Buffer
@@ -53,10 +55,15 @@ class Use:
     writes: bool
     accumulates: frozenset[int] = frozenset()
     reference: Reference | None = field(default=None, compare=False)
+    sweeps: tuple[Var, ...] = ()
 
     @property
     def nbytes(self) -> int:
         return self.volume * self.buffer.element.dtype.itemsize
+
+    @property
+    def spread(self) -> int:
+        return min(self.rank + len(self.sweeps), self.buffer.ndim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +97,12 @@ def common(a: Loops, b: Loops) -> Loops:
     return tuple(x for x, y in zip(a, b, strict=False) if x is y)
 
 
+def flow_bytes(flow: Flow) -> int:
+    """What passes in one iteration of the loops around both ends."""
+    shared = {loop.index for loop in common(*(phase.loops for phase, _ in flow)) if isinstance(loop, For)}
+    return min(int(use.nbytes * EXTENT ** len(set(use.sweeps) - shared)) for _, use in flow)
+
+
 def work(block: Block, skipped: Iterable[Hashable] = ()) -> int:
     """Operations in all, leaving out the loops whose indices are `skipped`."""
     total = 0
@@ -115,21 +128,21 @@ def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch, Loops]]:
 
 def find_flows(body: Block, aliases: Aliases) -> tuple[list[Phase], list[Flow]]:
     """The launches that can be split, and what reaches each. References to boundaries are left out."""
-    found = [(launch, loops, _uses(launch, aliases)) for launch, loops in launches(body) if launch.dims]
+    found = [(launch, loops, _uses(launch, loops, aliases)) for launch, loops in launches(body) if launch.dims]
     ranks: dict[Buffer, int] = {}
     for use in (use for _, _, uses in found for use in uses):
-        ranks[use.buffer] = max(ranks.get(use.buffer, 0), use.rank)
+        ranks[use.buffer] = max(ranks.get(use.buffer, 0), use.spread)
     phases = {
         id(launch): Phase(launch, loops, whole)
         for launch, loops, uses in found
-        if (whole := tuple(use for use in uses if use.rank == ranks[use.buffer] > 0))
+        if (whole := tuple(use for use in uses if use.rank and use.spread == ranks[use.buffer]))
     }
     flow = _Reaching(phases, ranks)
     flow.block(body, {}, ())
     return list(phases.values()), list(flow.flows)
 
 
-def _uses(launch: Launch, aliases: Aliases) -> list[Use]:
+def _uses(launch: Launch, around: Loops, aliases: Aliases) -> list[Use]:
     test, local = Dependences(aliases, *launch.body), allocated(*launch.body)
     found = list(accesses(launch.body))
     is_product = isinstance(launch.body[0], Product)
@@ -146,14 +159,14 @@ def _uses(launch: Launch, aliases: Aliases) -> list[Use]:
         for loop in a.loops
         if a.writes and loop.home
     ]
-    return [_use(a, launch, test, a.buffer not in fresh) for a in found if a.buffer not in local]
+    return [_use(a, launch, around, test, a.buffer not in fresh) for a in found if a.buffer not in local]
 
 
 def _is_deep(access: Access, found: list[Access]) -> bool:
     return all(len(other.loops) <= len(access.loops) for other in found if other.buffer == access.buffer)
 
 
-def _use(access: Access, launch: Launch, test: Dependences, needs: bool) -> Use:
+def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs: bool) -> Use:
     indices = access.element.indices
     loops = {loop.index: loop for loop in access.loops}
     dims = {index: d for d, dim in enumerate(launch.dims) for index, _ in dim.shifts if index in loops}
@@ -168,11 +181,13 @@ def _use(access: Access, launch: Launch, test: Dependences, needs: bool) -> Use:
         max((count(trips(loops[name])) if name in loops else EXTENT for name in moving), default=1)  # type: ignore[index]
         for moving in walked
     ]
+    across = names(*(index for index, moving in zip(indices, walked, strict=True) if not moving))
+    sweeps = tuple(loop.index for loop in around if isinstance(loop, For) and loop.index in across)
     rows, offsets = [], []
     for index in indices:
         row: dict[Hashable, Fraction] = {}
         for atom, weight in _slopes(index).items():
-            if names(atom) & test.variant:
+            if names(atom) & test.variant or atom in sweeps:
                 key = dims.get(atom, atom)  # type: ignore[call-overload]
                 row[key] = row.get(key, 0) + weight
         rows.append(row)
@@ -182,10 +197,11 @@ def _use(access: Access, launch: Launch, test: Dependences, needs: bool) -> Use:
         axes,
         math.prod(extents),
         sum(map(bool, walked)),
-        needs,
+        needs or bool(sweeps),
         access.writes,
         frozenset(d for d, dim in enumerate(launch.dims) if access.op and access.buffer in dim.accumulated),
         Reference(access.buffer, tuple(rows), tuple(offsets)),
+        sweeps,
     )
 
 
