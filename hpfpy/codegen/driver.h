@@ -13,7 +13,8 @@ typedef struct { _Alignas(16) char value[16]; int64_t stamp; } hp_result;
    `args` holds, for each buffer, the address that global element (0, ..., 0) would have and, if it
    has two axes or more, a ring mask and the element strides of all axes but the last. Sizes and
    scalars follow. Element (i, j, k) of a scratch buffer is p[(i & mask) * s0 + j * s1 + k]. */
-typedef int64_t (*hp_kernel)(const int64_t *box, const hp_slot *args, hp_result *results);
+#define HP_PARAMETERS const int64_t *box, const hp_slot *args, hp_result *results
+typedef int64_t (*hp_kernel)(HP_PARAMETERS);
 
 /* Run the rows of a table, each `width` long: kernel, offset into args, offset into results, box.
    Stops at the first error, and returns its number. */

@@ -27,9 +27,13 @@ class Interface:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`text` is the function's body. A status of k stands for `errors[k - 1]`."""
+    """`text` is the function's body, and `arrays` its further parameters, each with the slot that holds it.
+
+    A status of k stands for `errors[k - 1]`.
+    """
 
     text: str
+    arrays: tuple[tuple[str, int], ...]
     errors: tuple[tuple[str, str], ...]
     vector_math: frozenset[str]
 
@@ -56,7 +60,7 @@ def emit_kernel(
     # A last value varies only if the outermost loop is the one that is split; see `parallel.Splitter`.
     position = getattr(launch.body[0], "index", algebra.ZERO)
     out = Writer(c, stamps, position, {variable for variable, op in results.items() if op == "add"})
-    _arguments(out, interface, scratch)
+    arrays = _arguments(out, interface, scratch, aliases)
     for k in range(len(launch.dims)):
         low, high = map(c.value, box_bounds(k))
         out.line(f"const int64_t {low} = box[{2 * k}], {high} = box[{2 * k + 1}];")
@@ -76,13 +80,17 @@ def emit_kernel(
         *(f"    int64_t {flag} = 0;" for flag in c.errors.values()),
         *(f"    hp_local {memory} = {{0}};" for memory in out.memories),
     ]
-    return Kernel("\n".join(out.lines), tuple(c.errors), frozenset(c.vector))
+    return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector))
 
 
-def _arguments(out: Writer, interface: Interface, scratch: frozenset[Buffer]) -> None:
-    c, slot = out.c, 0
+def _arguments(
+    out: Writer, interface: Interface, scratch: frozenset[Buffer], aliases: Aliases
+) -> tuple[tuple[str, int], ...]:
+    """Unpack the arguments but for the arrays: C compilers heed `restrict` only on parameters."""
+    c, slot, arrays = out.c, 0, []
     for buffer in interface.buffers:
-        out.line(f"{c_type(buffer.element)} *{c.name(buffer.name)} = args[{slot}].p;")
+        alone = sum(aliases.overlap(buffer, other) for other in interface.buffers) == 1
+        arrays.append((f"{c_type(buffer.element)} *{'restrict ' * alone}{c.name(buffer.name)}", slot))
         c.strides[buffer] = [c.name(f"{buffer.name}.s{axis}") for axis in range(buffer.ndim - 1)]
         if buffer.ndim > 1:
             fields = list(enumerate(c.strides[buffer], slot + 2))
@@ -97,6 +105,7 @@ def _arguments(out: Writer, interface: Interface, scratch: frozenset[Buffer]) ->
             variable, f"hp_complex_{variable.type.name}({', '.join(parts)})" if parts[1:] else parts[0]
         )
         slot += len(parts)
+    return tuple(arrays)
 
 
 def _results(out: Writer, results: dict[Var, str]) -> None:

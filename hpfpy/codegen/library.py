@@ -36,16 +36,23 @@ class Library:
 
     def add(self, kernel: Kernel, name: str, span: Span) -> str:
         """Return the symbol of the kernel."""
-        numbers = {name: f"${k}" for k, name in enumerate(dict.fromkeys(_DECLARED.findall(kernel.text)))}
-        key = _TOKEN.sub(lambda token: numbers.get(token[0], token[0]), kernel.text)
+        whole = "".join(f"{declaration} = {slot};" for declaration, slot in kernel.arrays) + kernel.text
+        numbers = {name: f"${k}" for k, name in enumerate(dict.fromkeys(_DECLARED.findall(whole)))}
+        key = _TOKEN.sub(lambda token: numbers.get(token[0], token[0]), whole)
         if key not in self.symbols:
             symbol = re.sub(r"[^A-Za-z0-9_]|^_|^hp_", "x", name)
             while symbol in self.symbols.values():
                 symbol += "_"
             self.symbols[key] = symbol
             comment = quote(span).replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?")
-            signature = f"int64_t {symbol}(const int64_t *box, const hp_slot *args, hp_result *results)"
-            self.functions.append(f"/* {comment} */\n{signature}\n{{\n{kernel.text}\n}}\n")
+            parameters = "".join(f", {declaration}" for declaration, _ in kernel.arrays)
+            arguments = "".join(f", args[{slot}].p" for _, slot in kernel.arrays)
+            self.functions.append(
+                f"/* {comment} */\nstatic int64_t hp_loops_{symbol}(HP_PARAMETERS{parameters})\n"
+                f"{{\n{kernel.text}\n}}\n"
+                f"int64_t {symbol}(HP_PARAMETERS)\n"
+                f"{{ return hp_loops_{symbol}(box, args, results{arguments}); }}\n"
+            )
             self.vector |= kernel.vector_math
         return self.symbols[key]
 

@@ -6,12 +6,13 @@ from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import map_blocks, names, rewrite_block, statements
+from hpfpy.ir.walk import blocks, map_blocks, names, rewrite_block, statements
 from hpfpy.scheduling.interchange import STRIDED, is_innermost, is_short, stride_penalty
 
 # Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
-# interleaved recurrences, along each side of a transposition, and of rows that every outer iteration reads.
-RUN, LANES, SQUARE, PANEL = 768, 8, 32, 32
+# interleaved recurrences, along each side of a transposition, of rows that every outer iteration reads, and
+# of columns that go down their rows side by side.
+RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 32, 32, 128
 
 Bounds = tuple[Expr, Expr]
 
@@ -65,11 +66,18 @@ def _clip(block: Block, dim: Dim, bounds: Bounds) -> Block:
 
 def _widths(launch: Launch) -> dict[int, int]:
     """The dims that are worth cutting, with the positions in a block of each."""
-    dim_of = {index: k for k, dim in enumerate(launch.dims) if not dim.accumulated for index, _ in dim.shifts}
+    dim_of = {
+        index: k
+        for k, dim in enumerate(launch.dims)
+        if not dim.accumulated and not _repeats_work(launch.body, dim)
+        for index, _ in dim.shifts
+    }
     found = [a for a in accesses(launch.body) if any(loop.index in dim_of for loop in a.loops)]
     loops = [
         s for s in statements(launch.body) if isinstance(s, For) and s.index in dim_of and not is_short(s)
     ]
+    depths = {loop.index: depth for a in found for depth, loop in enumerate(a.loops)}
+    loops.sort(key=lambda loop: depths.get(loop.index, 0))
     vector = {dim_of[loop.index]: loop for loop in loops if is_innermost(loop)}
     strided = {k for k, loop in vector.items() if stride_penalty(loop, loop.body) >= STRIDED}
     nested = {
@@ -78,13 +86,27 @@ def _widths(launch: Launch) -> dict[int, int]:
     if strided & nested:
         return {k: LANES if k in strided else 1 for k in nested}
     if nested and (any(_is_revisited(a, dim_of) for a in found) or _hoards(launch, dim_of)):
-        return {k: RUN if k in vector else 1 if vector else LANES for k in nested}
+        columns = {dim_of[loop.index] for loop in loops if stride_penalty(loop, loop.body) < STRIDED}
+        return {k: RUN if k in vector else 1 if vector else WIDE if k in columns else LANES for k in nested}
     across = {
         dim_of[v] for a in found for v in names(*a.element.indices[-1:]) if isinstance(v, Var) and v in dim_of
     }
     if strided and across - strided:
         return dict.fromkeys(strided | across, SQUARE)
-    return {k: PANEL for a in found if (k := _panel(a, dim_of)) is not None}
+    return dict(panel for a in found if (panel := _panel(a, dim_of)))
+
+
+def _repeats_work(block: Block, dim: Dim) -> bool:
+    """Whether some loop lies apart from those of the dim, so that every block would run all of it."""
+    indices = dict(dim.shifts)
+    for s in block:
+        inside = [x for x in statements((s,)) if isinstance(x, For)]
+        if not any(loop.index in indices for loop in inside):
+            if not all(map(is_short, inside)):
+                return True
+        elif getattr(s, "index", None) not in indices and any(_repeats_work(b, dim) for b in blocks(s)):
+            return True
+    return False
 
 
 def _around(access: Access, loop: For, dim_of: dict[Var, int]) -> list[For]:
@@ -115,15 +137,16 @@ def _hoards(launch: Launch, dim_of: dict[Var, int]) -> bool:
     return any(isinstance(s, Alloc) and id(s) not in inside for s in statements(launch.body))
 
 
-def _panel(access: Access, dim_of: dict[Var, int]) -> int | None:
-    """The dim along which lie the rows that a reduction reads again at each position of an outer dim."""
+def _panel(access: Access, dim_of: dict[Var, int]) -> tuple[int, int] | None:
+    """The dim and width of the lines that a reduction reads again at each position of an outer dim."""
     walked = names(*access.element.indices)
     match [loop for loop in access.loops if not is_short(loop)]:
         case [*_, outer, rows, inner] if (
             outer.index in dim_of and rows.index in dim_of and inner.index not in dim_of
         ):
             reused = outer.index not in walked and {rows.index, inner.index} <= walked
-            return dim_of[rows.index] if reused and inner.index in names(access.element.indices[-1]) else None
+            along_rows = reused and inner.index in names(access.element.indices[-1])
+            return (dim_of[rows.index], PANEL if along_rows else WIDE) if reused else None
     return None
 
 

@@ -1,10 +1,11 @@
 """Preparing a kernel's innermost loops for the C compiler's vectorizer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, carried
+from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import identity
@@ -16,50 +17,32 @@ from hpfpy.ir.walk import (
     map_blocks,
     may_fail,
     names,
-    replacing,
     rewrite_block,
-    statements,
     subexpressions,
-    trips,
 )
 from hpfpy.scheduling.blocking import confine
-from hpfpy.scheduling.interchange import is_innermost, is_short
+from hpfpy.scheduling.interchange import is_innermost
 from hpfpy.scheduling.jamming import jam
-
-MAX_UNROLLED = 120
+from hpfpy.scheduling.unrolling import unroll_and_jam, unroll_short
 
 
 def prepare(launch: Launch, aliases: Aliases) -> Block:
     """The kernel's code: confined to its box, blocked and jammed, and with plain inner loops."""
-
-    def visit(block: Block) -> Block:
-        result: list[Stmt] = []
-        for statement in block:
-            s = map_blocks(statement, visit)
-            if isinstance(s, For) and is_innermost(s) and not jumps(s.body):
-                result += _with_registers(s, aliases)
-            else:
-                result.append(s)
-        return tuple(result)
-
     kept = frozenset(variable for variable, _ in launch.results)
-    return visit(_unrolled(jam(confine(launch), aliases, kept)))
+    body = _each_innermost(unroll_short(confine(launch)), lambda loop: _with_registers(loop, aliases))
+    body = jam(body, aliases, live_after(body, kept))
+    body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
+    body = unroll_and_jam(body, aliases, live_after(body, kept))
+    return _each_innermost(body, _interior_first)
 
 
-def _unrolled(block: Block) -> Block:
-    """Write out short loops of plain statements, which folds the constants that they select."""
+def _each_innermost(block: Block, change: Callable[[For], Block]) -> Block:
     result: list[Stmt] = []
-    for statement in block:
-        s = map_blocks(statement, _unrolled)
-        if isinstance(s, For) and is_short(s):
-            count, inside = algebra.constant(trips(s)) or 0, list(statements(s.body))
-            if count * len(inside) <= MAX_UNROLLED and all(
-                isinstance(x, Assign | Store | If) for x in inside
-            ):
-                for k in range(count):
-                    result += rewrite_block(s.body, replacing({s.index: algebra.add(s.start, k)}))
-                continue
-        result.append(s)
+    for s in block:
+        if isinstance(s, For) and is_innermost(s) and not jumps(s.body):
+            result += change(s)
+        else:
+            result.append(map_blocks(s, lambda body: _each_innermost(body, change)))
     return tuple(result)
 
 
@@ -76,9 +59,9 @@ def _with_registers(loop: For, aliases: Aliases) -> Block:
             if op and isinstance(expr, Load):
                 after.append(Store(expr, register, loop.span, op))
         loop = replace(loop, body=rewrite_block(loop.body, registers.get))
-    if after and not loop.independent:
+    if not loop.independent:  # What it accumulated into may have become a variable since it was asked.
         loop = replace(loop, independent=carried(loop, aliases) is None)
-    body = (*before, *_interior_first(loop), *after)
+    body = (*before, loop, *after)
     return (If(algebra.lt(loop.start, loop.stop), body, (), loop.span),) if before else body
 
 

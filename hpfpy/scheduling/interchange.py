@@ -1,11 +1,23 @@
 """Loop interchange, for unit stride in the loop that is vectorized."""
 
+from dataclasses import replace
+
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Check, For, If, Stmt, Store, While
-from hpfpy.ir.walk import enclose, map_blocks, names, perfect_nest, statements, trips
+from hpfpy.ir.walk import (
+    effects,
+    enclose,
+    expressions,
+    map_blocks,
+    may_fail,
+    names,
+    perfect_nest,
+    statements,
+    trips,
+)
 
 # A loop of at most this many iterations is unrolled, so the next one out is vectorized.
 MAX_SHORT = 27
@@ -24,24 +36,50 @@ def is_innermost(loop: For) -> bool:
     return not is_short(loop) and all(isinstance(s, For) and is_short(s) for s in inner)
 
 
-def interchange(block: Block, aliases: Aliases) -> Block:
-    return tuple(result for statement in block for result in _reordered(statement, aliases))
+def perfected(statement: Stmt, live: scalars.Vars, aliases: Aliases) -> Stmt:
+    """The nest with the scalars that precede each inner loop moved into it, where they are the same anyway.
+
+    `live` are the variables that are read after the nest.
+    """
+    if not isinstance(statement, For) or not statement.body:
+        return statement
+    *leading, inner = statement.body
+    if not isinstance(inner, For) or not all(isinstance(s, Assign) and not s.op for s in leading):
+        return statement
+    own, values = scalars.assigned(*leading), expressions(leading)
+    needed = live | scalars.exposed(statement.body) | names(inner.start, inner.stop)
+    stays = not aliases.close(effects(inner).writes) & (own | names(*values))
+    if own & needed or may_fail(*values) or not stays:
+        return statement
+    return replace(statement, body=(perfected(replace(inner, body=(*leading, *inner.body)), live, aliases),))
 
 
-def _reordered(statement: Stmt, aliases: Aliases) -> Block:
+def interchange(body: Block, aliases: Aliases) -> Block:
+    live = scalars.live_after(body)
+
+    def visit(block: Block) -> Block:
+        return tuple(
+            result for s in block for result in _reordered(s, live[id(s)], aliases) or (map_blocks(s, visit),)
+        )
+
+    return visit(body)
+
+
+def _reordered(original: Stmt, live: scalars.Vars, aliases: Aliases) -> Block | None:
+    statement = perfected(original, live, aliases)
     loops, body = perfect_nest(statement)
     plain = all(isinstance(s, Store | Assign | If | Check) for s in statements(body))
     indices = {loop.index for loop in loops}
     rectangular = not any(names(loop.start, loop.stop) & indices for loop in loops)
     if len(loops) < 2 or not plain or not rectangular:
-        return (map_blocks(statement, lambda inner: interchange(inner, aliases)),)
+        return None
     long = [loop for loop in loops if not is_short(loop)]
     inner = min(reversed(long), key=lambda loop: stride_penalty(loop, body), default=None)
     order = (
         [loop for loop in long if loop is not inner] + [*filter(None, [inner])] + [*filter(is_short, loops)]
     )
     if order == loops or not _permutable(statement, loops, order, aliases):
-        return (statement,)
+        return None
     return enclose(order, body)
 
 

@@ -1,115 +1,155 @@
-"""Unroll-and-jam: running a strip of an independent loop's iterations side by side through its inner loops.
+"""Outer-loop vectorization: a strip of independent iterations goes through the inner loops in lanes.
 
 That hides the latency of a recurrence, and gives unit stride to a loop that walks down columns.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.dependence import carried
+from hpfpy.analysis.dependence import accesses, allocated
+from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Check, Expr, For, If, Load, Stmt, Store, Var
-from hpfpy.ir.walk import effects, loads, map_blocks, names, rewrite_block, statements
-from hpfpy.scheduling.blocking import LANES, strips
-from hpfpy.scheduling.interchange import STRIDED, is_innermost, is_short, stride_penalty
+from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from hpfpy.ir.operations import cost
+from hpfpy.ir.types import Type
+from hpfpy.ir.walk import (
+    blocks,
+    effects,
+    expressions,
+    loads,
+    map_blocks,
+    names,
+    rewrite_block,
+    statements,
+)
+from hpfpy.scheduling.blocking import LANES, WIDE, strips
+from hpfpy.scheduling.interchange import is_innermost
+from hpfpy.scheduling.lockstep import Lockstep, has_long_loop, is_long
 
-# The strip's length where its iterations touch neighbouring elements.
-WIDE = 128
+# The elements of a vector, and the trips of a loop, as far as the choice is concerned.
+VECTOR, TRIPS = 8, 16
+# The strip's length where the lanes read no array: enough independent vectors to fill the pipelines.
+NARROW = 64
 
 
-def jam(block: Block, aliases: Aliases, kept: scalars.Vars) -> Block:
-    """`kept` are the variables whose last values the kernel returns."""
+def jam(block: Block, aliases: Aliases, live: dict[int, scalars.Vars]) -> Block:
+    """`live` has the variables that are read after each statement, by its `id`."""
     result: list[Stmt] = []
     for statement in block:
-        s = map_blocks(statement, lambda body: jam(body, aliases, kept))
-        width = _width(s, aliases) if isinstance(s, For) and _can_jam(s, kept) else None
-        result.append(_jammed(s, width) if isinstance(s, For) and width else s)
+        s = map_blocks(statement, lambda body: jam(body, aliases, live))
+        if isinstance(s, For) and s == statement and s.independent and is_long(s) and has_long_loop(*s.body):
+            stored = frozenset(name for name in effects(s).writes if isinstance(name, Buffer))
+            lockstep = Lockstep(s, aliases.close(stored))
+            if lockstep.is_possible(live[id(statement)]) and (width := _width(s, aliases)):
+                s = _jammed(lockstep, width)
+        result.append(s)
     return tuple(result)
 
 
-def _is_long(s: Stmt) -> bool:
-    return isinstance(s, For) and not is_short(s)
+def _innermost(block: Block, weight: int = 1) -> list[tuple[For, int]]:
+    """The innermost loops, each with about how often it runs."""
+    found = []
+    for s in block:
+        if isinstance(s, For) and is_innermost(s):
+            found.append((s, weight))
+        else:
+            found += [x for inner in blocks(s) for x in _innermost(inner, weight * TRIPS ** is_long(s))]
+    return found
 
 
-def _can_jam(loop: For, kept: scalars.Vars) -> bool:
-    inside = list(statements(loop.body))
-    inner = [s for s in inside if isinstance(s, For) and not is_short(s)]
-    if not (loop.independent and _is_long(loop) and inner and all(map(is_innermost, inner))):
-        return False
-    if not all(
-        isinstance(s, Assign | Store | For | If | Alloc) or (isinstance(s, Check) and s.soft) for s in inside
-    ):
-        return False
-    if sum(map(_is_long, loop.body)) < len(inner):  # One of them is under a condition.
-        return False
-    private = scalars.assigned(loop) - scalars.reductions(loop).keys()
-    extents = [e for s in inner for e in (s.start, s.stop)] + [
-        e for s in loop.body if isinstance(s, Alloc) for e in s.shape
-    ]
-    varies = names(*extents) & effects(loop).writes or loads(*extents)
-    return not varies and not private & (scalars.exposed(loop.body) | kept)
+def _scattered(index: Var, body: Block, ignored: frozenset[Buffer] = frozenset()) -> int:
+    """How many references a vector along `index` would make element by element. Stores count twice."""
+    found = {(a.element, a.writes) for a in accesses(body) if a.buffer not in ignored}
+    return sum(
+        1 + writes
+        for element, writes in found
+        if index in names(*element.indices[:-1], *loads(*element.indices))
+    )
 
 
 def _width(loop: For, aliases: Aliases) -> int | None:
-    inner = [s for s in loop.body if isinstance(s, For) and not is_short(s)]
-    contiguous = stride_penalty(loop, loop.body) < STRIDED
-    if contiguous and any(stride_penalty(s, s.body) >= STRIDED for s in inner):
-        return WIDE
-    recurs = [s for s in inner if _is_recurrence(s, aliases)]
-    # Strided lanes slow down the loops that were vectorized already, so most of the work must gain.
-    weight = sum(1 for _ in statements(recurs)) * 3 >= sum(1 for _ in statements(inner)) * 2
-    return (WIDE if contiguous else LANES) if recurs and weight else None
+    """The length of a strip, or None if the inner loops are better vectorized as they are."""
+    inner, local = _innermost(loop.body), allocated(loop)
+    alone = jammed = 0.0
+    for s, weight in inner:
+        operations = cost(*expressions(s.body)) + 1
+        if obstacle(s, aliases):
+            alone += weight * (2 * operations + 2 * _scattered(s.index, s.body))
+        else:
+            # Down a column, every element is also in a cache line of its own.
+            alone += weight * (operations / VECTOR + 2 * _scattered(s.index, s.body))
+        jammed += weight * (operations / VECTOR + _scattered(loop.index, s.body, local))
+    shapes = (s.shape for s in statements(loop.body) if isinstance(s, Alloc))
+    bulky = any(sum(algebra.constant(extent) is None for extent in shape) > 1 for shape in shapes)
+    if bulky or 4 * jammed >= 3 * alone:
+        return None
+    if any(_scattered(loop.index, s.body, local) for s, _ in inner):
+        return LANES
+    streams = any(loop.index in names(a.element) for s, _ in inner for a in accesses(s.body))
+    return WIDE if streams else NARROW
 
 
-def _is_recurrence(loop: For, aliases: Aliases) -> bool:
-    chained = scalars.assigned(loop) & scalars.exposed(loop.body) - scalars.reductions(loop).keys()
-    return bool(chained) or not (loop.independent or carried(loop, aliases, updates=False) is None)
-
-
-def _jammed(loop: For, width: int) -> For:
+def _jammed(lockstep: Lockstep, width: int) -> For:
+    loop = lockstep.loop
     outer, (low, high) = strips(f"{loop.index.name}.jam", (loop.start, loop.stop), width, loop)
-    lane = algebra.sub(loop.index, low)
-    segments: list[Block] = []
-    for s in (s for s in loop.body if not isinstance(s, Alloc)):
-        joins = bool(segments) and not _is_long(s) and not _is_long(segments[-1][0])
-        segments[len(segments) - joins :] = [(*segments[-1], s) if joins else (s,)]
-    # A scalar needs a value per lane if one segment, or one inner iteration, leaves it to another.
-    bodies = (
-        segment[0].body if isinstance(segment[0], For) and _is_long(segment[0]) else segment
-        for segment in segments
-    )
-    passed = (
-        scalars.assigned(loop)
-        & frozenset().union(*map(scalars.exposed, bodies)) - scalars.reductions(loop).keys()
-    )
-    lanes = {v: Buffer(f"{v.name}.lanes", v.type, 1) for v in sorted(passed, key=lambda v: v.name)}
-    local = {s.buffer: s for s in loop.body if isinstance(s, Alloc)}
+    lane, extent = algebra.sub(loop.index, low), algebra.integer(width)
+    stretches = list(lockstep.stretches(loop.body))
+    # A scalar needs a value per lane if a stretch leaves it to another, or to its own next run. So do arrays.
+    passed = lockstep.private & frozenset().union(*map(scalars.exposed, stretches))
+    lanes = {v: _lanes(v) for v in sorted(passed, key=lambda v: v.name)}
+    uses = Counter(name for stretch in stretches for name in effects(*stretch).touched)
+    local = {buffer for buffer in allocated(loop) if uses[buffer] > 1}
 
-    def expanded(e: Expr) -> Expr | None:
+    def widened(e: Expr) -> Expr | None:
         if isinstance(e, Load) and e.buffer in local:
             return Load(replace(e.buffer, ndim=e.buffer.ndim + 1), (*e.indices, lane))
-        return Load(lanes[e], (lane,)) if isinstance(e, Var) and e in lanes else None
+        return None
 
-    def stored(block: Block) -> Block:
-        return tuple(
-            Store(Load(lanes[s.target], (lane,)), s.value, s.span, s.op)
-            if isinstance(s, Assign) and s.target in lanes
-            else map_blocks(s, stored)
-            for s in block
+    def across(stretch: Block) -> Block:
+        allocs = [s for s in stretch if isinstance(s, Alloc) and s.buffer in local]
+        rest = tuple(s for s in stretch if s not in allocs)
+        assigned = scalars.assigned(*rest)
+        wanted = scalars.exposed(rest) | assigned - {s.target for s in rest if isinstance(s, Assign)}
+        body = (
+            *(Assign(v, _joined(v, parts, lane), loop.span) for v, parts in lanes.items() if v in wanted),
+            *rewrite_block(rest, widened),
+            *(
+                Store(Load(part, (lane,)), value, loop.span)
+                for v, parts in lanes.items()
+                if v in assigned
+                for part, value in parts.items()
+            ),
+        )
+        return (
+            *(Alloc(replace(s.buffer, ndim=s.buffer.ndim + 1), (*s.shape, extent), s.span) for s in allocs),
+            *([replace(loop, start=low, stop=high, body=body)] if body else []),
         )
 
-    def across(block: Block) -> Block:
-        return (replace(loop, start=low, stop=high, body=stored(rewrite_block(block, expanded))),)
+    arrays = [Alloc(part, (extent,), loop.span) for parts in lanes.values() for part in parts]
+    return replace(outer, body=(*outer.body, *arrays, *_ordered(lockstep.expand(loop.body, across), loop)))
 
-    extent = algebra.integer(width)
-    body: list[Stmt] = [Alloc(buffer, (extent,), loop.span) for buffer in lanes.values()]
-    body += [Alloc(replace(b, ndim=b.ndim + 1), (*s.shape, extent), s.span) for b, s in local.items()]
-    for first, *rest in segments:
-        long = isinstance(first, For) and _is_long(first)
-        body += (
-            [replace(first, body=across(first.body), independent=False)]
-            if long and isinstance(first, For)
-            else across((first, *rest))
-        )
-    return replace(outer, body=(*outer.body, *body))
+
+def _lanes(variable: Var) -> dict[Buffer, Expr]:
+    """The arrays that hold a variable, with what each holds. Complex parts are apart, to save shuffles."""
+    if variable.type.kind != "c":
+        return {Buffer(f"{variable.name}.lanes", variable.type, 1): variable}
+    real = Type("float32" if variable.type.name == "complex64" else "float64")
+    return {Buffer(f"{variable.name}.{p}", real, 1): Op(p, (variable,), real) for p in ("real", "imag")}
+
+
+def _joined(variable: Var, parts: dict[Buffer, Expr], lane: Expr) -> Expr:
+    values = tuple(Load(part, (lane,)) for part in parts)
+    return Op("complex", values, variable.type) if values[1:] else values[0]
+
+
+def _ordered(block: Block, lanes: For) -> Block:
+    """The loops around lanes may now carry values through the lanes' arrays."""
+
+    def visit(s: Stmt) -> Stmt:
+        around = isinstance(s, For) and s.index != lanes.index and any(map(is_long, statements(s.body)))
+        s = map_blocks(s, lambda body: _ordered(body, lanes))
+        return replace(s, independent=False) if around and isinstance(s, For) else s
+
+    return tuple(map(visit, block))

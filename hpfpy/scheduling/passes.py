@@ -8,15 +8,20 @@ from hpfpy.ir.walk import statements
 from hpfpy.scheduling.cleanup import clean
 from hpfpy.scheduling.fusion import fuse
 from hpfpy.scheduling.interchange import interchange
+from hpfpy.scheduling.numbering import lift_checks, number_values
+from hpfpy.scheduling.sweeps import fuse_sweeps
 from hpfpy.scheduling.temporaries import contract_temporaries, substitute_temporaries
 
 
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     body = clean(substitute_temporaries(body, aliases)) if "fuse" not in disable else body
+    body = clean(lift_checks(number_values(body)))
     body = mark_independent(recognize_updates(body, function.reducible), aliases)
     body = interchange(body, aliases)
     if "fuse" not in disable:
-        inner_axes = any(isinstance(s, Place) and any(s.axes) for s in statements(body))
-        body = contract_temporaries(fuse(body, aliases, whole_nests=inner_axes), aliases)
+        axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]
+        body = contract_temporaries(fuse(body, aliases, whole_nests=any(axes)), aliases)
+        # Fused sweeps can be split only across their lines, which a directive might not allow.
+        body = body if axes else fuse_sweeps(body, aliases)
     return clean(body)
