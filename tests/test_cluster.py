@@ -2,14 +2,11 @@
 
 import ast
 import os
-import shutil
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+from hpfpy.benchmarks import namespaces
 
 TRAFFIC = """
 import numpy as np, hpfpy_runtime as rt
@@ -31,56 +28,13 @@ if rt.rank() == 0:
 """
 
 
-@pytest.fixture
-def two_hosts():
-    """The names of two network namespaces that are joined by a cable and to nothing else."""
-    ip = shutil.which("ip", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
-    if ip is None:
-        pytest.skip("the `ip` command (iproute2) is not installed")
-    token = os.urandom(4).hex()
-    names = [f"hpfpy-{token}-{number}" for number in (1, 2)]
-    commands = [f"netns add {name}" for name in names]
-    commands.append(f"link add eth0 netns {names[0]} type veth peer name eth0 netns {names[1]}")
-    for name, address in zip(names, ADDRESSES, strict=True):
-        commands += [f"-n {name} addr add {address}/24 dev eth0"]
-        commands += [f"-n {name} link set {device} up" for device in ("eth0", "lo")]
-    try:
-        for command in commands:
-            result = subprocess.run([ip, *command.split()], capture_output=True, text=True)
-            if result.returncode:
-                pytest.skip(f"network namespaces are not permitted here: {result.stderr.strip()}")
-        # The kernel takes up to a second to report the link as running, and UCX ignores it until then.
-        for name in names:
-            for _ in range(100):
-                if "state UP" in subprocess.check_output([ip, "-n", name, "link", "show", "eth0"], text=True):
-                    break
-                time.sleep(0.1)
-        yield ip, names
-    finally:
-        for name in names:
-            subprocess.run([ip, "netns", "delete", name], capture_output=True)
-
-
-def test_two_hosts_send_what_stats_counts(start, mpi_command, two_hosts, tmp_path):
-    ip, names = two_hosts
-    remote_shell = tmp_path / "rsh"
-    remote_shell.write_text(
-        f'#!/bin/sh\nhost=$1; shift\nexec {ip} netns exec {names[0][:-1]}"${{host##*.}}" sh -c "$*"\n'
-    )
-    remote_shell.chmod(0o755)
+def test_two_hosts_send_what_stats_counts(start, mpi_command, tmp_path):
     mpiexec, *job = mpi_command(2, TRAFFIC)
-    hosts = [
-        "-launcher",
-        "rsh",
-        "-launcher-exec",
-        remote_shell,
-        "-iface",
-        "eth0",
-        "-hosts",
-        ",".join(ADDRESSES),
-    ]
-    # Left to itself, UCX notices the shared kernel and bypasses the network.
-    result = start([ip, "netns", "exec", names[0], mpiexec, *hosts, *job], {"UCX_TLS": "tcp,self"}).finish()
+    try:
+        with namespaces.two_hosts(mpiexec, tmp_path) as launcher:
+            result = start([*launcher, *job], namespaces.OVER_TCP).finish()
+    except namespaces.Unavailable as reason:
+        pytest.skip(str(reason))
 
     counted, on_the_wire = zip(*ast.literal_eval(result.stdout), strict=True)
     assert counted == (8 * 1000 * 500, 8 * 500 * 500 + 8 * 1500 * 500)

@@ -48,8 +48,8 @@ class Line:
     memory: int = 0
     seconds: float = 0.0
 
-    def note(self, *notes: str) -> None:
-        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+    def note(self, *notes: str, first: bool = False) -> None:
+        self.notes = list(dict.fromkeys([*notes, *self.notes] if first else [*self.notes, *notes]))
 
 
 @dataclass
@@ -178,13 +178,14 @@ class _Listing:
                     line.seconds += times * seconds[id(event)]
                 case trace.Schedule():
                     line.form = "tasks"
-                    line.note(*filter(None, [event.method]))
-                    line.seconds += times * max((task.end for task in event.tasks), default=0)
+                    line.note(*filter(None, [event.method]), *event.notes)
+                    line.seconds += times * max([event.seconds, *(task.end for task in event.tasks)])
                     self._traffic(line, event.traffic, times)
                 case trace.Transfer():
                     if nbytes := self._traffic(line, event.traffic, times):
-                        what = _TRANSFERS.get(event.kind, event.kind)
-                        what += f" ({', '.join(event.names)})" * bool(event.names)
+                        moves = event.kind == "halo" and event.reorganizations
+                        what = _TRANSFERS.get("reorganize" if moves else event.kind, event.kind)
+                        what += f" ({', '.join(dict.fromkeys(event.names))})" * bool(event.names)
                         sent[(line.file, line.line), what + " at the end" * (not event.line)] += nbytes
                     line.reorganizations += times * event.reorganizations
                     line.seconds += times * timing.traffic_time(self.machine, event.traffic)
@@ -232,7 +233,7 @@ class _Listing:
                 line.note(f"begins a chain of {event.chain} launches that share {' and '.join(gains)}")
         if event.contracted:
             line.note(f"only a few rows of {', '.join(event.contracted)} exist at a time")
-        line.note(*getattr(event.region, "notes", ()))
+        line.note(*getattr(event.region, "reasons", ()), *getattr(event.region, "notes", ()))
 
     def _traffic(self, line: Line, traffic: trace.Traffic, times: float) -> float:
         # Senders are often few, as in a broadcast, so receivers make the better sample.
@@ -248,22 +249,22 @@ class _Listing:
     def add_program(self) -> None:
         """What the compiler knows, also of lines that this call does not reach."""
         for s in self.program:
-            if notes := getattr(s.graph if isinstance(s, nodes.Tasks) else s, "notes", ()):
-                self.of(s.span).note(*notes)
-            if isinstance(s, nodes.Launch) and s.obstacle:
+            why = s.graph.reason if isinstance(s, nodes.Tasks) else getattr(s, "obstacle", None)
+            if why:
                 line = self.of(s.span)
                 line.form = line.form or "in order"
-                lead = "serial" if line.form == "serial" else "the outer loop runs in order"
-                line.notes[:0] = [n for n in [f"{lead}: {s.obstacle}"] if n not in line.notes]
+                leads = {"parallel": "one loop stays serial", "tasks": "not simply parallel"}
+                line.note(f"{leads.get(line.form, 'serial')}: {why}", first=True)
         for s in self.program:
-            if isinstance(s, nodes.Launch) and self.of(s.span).runs:
+            if isinstance(s, nodes.Launch | nodes.Tasks) and self.of(s.span).runs:
                 for inner in statements(s.body):
                     part = self.of(inner.span)
                     part.form = part.form or f"in line {s.span.line}"
+        for s in self.program:
+            if isinstance(s, nodes.For | nodes.While) and not self.of(s.span).form:
+                self.of(s.span).form = "in order" * any(self.of(t.span).runs > 0 for t in statements(s.body))
         for fallback in (fallback for function in self.functions for fallback in function.fallbacks):
             line = self.of(fallback.span)
             line.form = "interpreted"
             advice = "as `SERIAL` asks" if fallback.intended else f"{fallback.reason}; {ADVICE}"
-            line.notes[:0] = [
-                n for n in [f"NumPy runs it on gathered arrays: {advice}"] if n not in line.notes
-            ]
+            line.note(f"NumPy runs it on gathered arrays: {advice}", first=True)

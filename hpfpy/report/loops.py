@@ -84,22 +84,27 @@ class _Loops(ast.NodeTransformer):
     def __init__(self, steering: tuple[str, ...]) -> None:
         self.steering = steering
 
-    def _through(self, values: ast.expr) -> ast.expr:
+    def _through(self, values: ast.expr, line: int) -> ast.expr:
         method = ast.Attribute(ast.Name("call", ast.Load()), "loop", ast.Load())
         names = ast.Tuple([ast.Constant(name) for name in self.steering], ast.Load())
-        return ast.Call(method, [values, names], [])
+        call = ast.Call(method, [values, names], [])
+        for node in ast.walk(call):
+            node.__dict__.update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+        return call
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         if ast.unparse(node.iter).startswith("range("):
-            node.iter = self._through(node.iter)
+            node.iter = self._through(node.iter, node.lineno)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
         self.generic_visit(node)
         if not isinstance(node.test, ast.Constant):
             return node
-        loop = ast.For(ast.Name("<round>", ast.Store()), self._through(ast.Constant(None)), node.body, [])
+        loop = ast.For(
+            ast.Name("<round>", ast.Store()), self._through(ast.Constant(None), node.lineno), node.body, []
+        )
         return ast.copy_location(loop, node)
 
 

@@ -52,8 +52,8 @@ def _section(report: Report) -> Iterator[str]:
     if report.steps:
         yield _heading(
             "Regions",
-            "In order of first appearance, coloured by layout. Arrows are transfers, with their bytes over the "
-            "whole call; red ones change a layout.",
+            "In order of first appearance, coloured by layout. Arrows are transfers, with their bytes over "
+            "the whole call; red ones change a layout.",
         )
         yield pictures.regions(report)
     if report.traffic:

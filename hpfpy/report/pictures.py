@@ -81,10 +81,10 @@ def _stages(report: Report) -> Iterator[tuple[str, str, str]]:
             what = "reorganize" if event.reorganizations else event.kind
             where = f"for line {line.line}" if event.line else "at the end"
             if nbytes:
-                key = (kind, " ".join(filter(None, (what, ", ".join(event.names), where))), "")
+                key = (kind, " ".join(filter(None, (what, ", ".join(dict.fromkeys(event.names)), where))), "")
                 moved[key] = moved.get(key, 0) + nbytes * report.machine.size / len(event.traffic.loads)
         else:
-            operands = sorted(getattr(event, "operands", ()), key=lambda o: (not o.written, not o.layout))
+            operands = sorted(getattr(event, "operands", ()), key=lambda o: (not o.layout, not o.written))
             layout = f"({operands[0].layout})" if operands and operands[0].layout else line.form
             moved.setdefault(("region", f"{line.line}: {line.text.strip()}", layout), 0)
     for (kind, title, layout), nbytes in moved.items():

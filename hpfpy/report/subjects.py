@@ -70,7 +70,7 @@ def subjects(question: Question) -> Iterator[list[Subject]]:
         if stray := set(question.dists).difference(*(subject.rehearsal.arguments for subject in found)):
             raise ValueError(f"--dist names `{min(stray)}`, which is not a parameter")
         if not asked and (others := [name for name in functions if name not in ready]):
-            found[-1].notes.append(f"To see {', '.join(others)} too, give types with --signature.")
+            found[-1].notes.append(f"Not shown, for lack of types (see --signature): {', '.join(others)}.")
         yield found
 
 

@@ -112,7 +112,10 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """One run of a graph of tile tasks, with all that it sends. `method` says how it was scheduled."""
+    """One run of a graph of tile tasks, with all that it sends. `method` says how it was scheduled.
+
+    `seconds` is the predicted time, if that is more than the tasks take.
+    """
 
     source: str
     line: int
@@ -120,6 +123,8 @@ class Schedule:
     tasks: tuple[Task, ...]
     traffic: Traffic
     method: str = ""
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
     memory: dict[int, int] = field(default_factory=dict)
     start: float = 0.0
     compute: float = 0.0
