@@ -7,57 +7,15 @@ from typing import Any
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
-from hpfpy.ir.types import BOOL, INT, Type
+from hpfpy.ir.types import INT, Type
+from hpfpy.ir.walk import may_speculate
 
-_KEYWORDS = frozenset(
-    [
-        "asm",
-        "auto",
-        "bool",
-        "break",
-        "case",
-        "char",
-        "const",
-        "continue",
-        "default",
-        "do",
-        "double",
-        "else",
-        "enum",
-        "extern",
-        "false",
-        "float",
-        "for",
-        "goto",
-        "if",
-        "inline",
-        "int",
-        "linux",
-        "long",
-        "register",
-        "restrict",
-        "return",
-        "short",
-        "signed",
-        "sizeof",
-        "static",
-        "struct",
-        "switch",
-        "true",
-        "typedef",
-        "typeof",
-        "union",
-        "unix",
-        "unsigned",
-        "void",
-        "volatile",
-        "while",
-        "i386",
-        "args",
-        "box",
-        "results",
-        "done",
-    ]
+# C's keywords, the C compiler's own macros, the names in every kernel, and those of headers.
+_RESERVED = re.compile(
+    r"(asm|auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern|false|float|for|goto"
+    r"|if|inline|int|long|register|restrict|return|short|signed|sizeof|static|struct|switch|true|typedef"
+    r"|typeof|union|unsigned|void|volatile|while|alignas|alignof|constexpr|nullptr|static_assert|thread_local"
+    r"|linux|unix|i386|args|box|results|done|.*_(t|MIN|MAX|C|WIDTH))$|_|hp_|HP"
 )
 _C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
 _C_TYPES |= {"complex64": "float _Complex", "complex128": "double _Complex"}
@@ -73,12 +31,11 @@ _RELATIONS = {
 }
 _LOGICAL = {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
 _BOOLEAN = {"add": "|", "maximum": "|", "fmax": "|", "multiply": "&", "minimum": "&", "fmin": "&"}
-_FACTORS = {
-    "deg2rad": math.pi / 180,
-    "radians": math.pi / 180,
-    "rad2deg": 180 / math.pi,
-    "degrees": 180 / math.pi,
-}
+_FACTORS = dict.fromkeys(("deg2rad", "radians"), (math.pi, 180.0))
+_FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
+
+# Constant powers up to this one are multiplied out, as are those with a half up to the second.
+MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
 
 OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
@@ -98,14 +55,19 @@ def bare(text: str) -> str:
     return text[1:-1] if len(text) > 1 else text
 
 
+def _call(function: str, *args: str) -> str:
+    return f"{function}({', '.join(map(bare, args))})"
+
+
 def _literal(value: Any, of: Type) -> str:
     if of.kind == "c":
-        part = Type("float32" if of.name == "complex64" else "float64")
-        return f"hp_complex_{of.name}({_literal(value.real, part)}, {_literal(value.imag, part)})"
+        return _call(f"hp_complex_{of.name}", *(_literal(x, _part(of)) for x in (value.real, value.imag)))
     if of.kind != "f":
         number = int(value)
-        text = "INT64_MIN" if number == -(2**63) else f"{number}{'U' * (of.name in ('uint64', 'uint32'))}"
-        text += "LL" * (of.name.endswith("64") and not of.weak and number != -(2**63))
+        if of.kind == "i" and number == -(2 ** (8 * of.dtype.itemsize - 1)):
+            return f"{of.name.upper()}_MIN"  # C would read the negation of a wider number.
+        text = f"{number}{'U' * (of.name in ('uint64', 'uint32'))}"
+        text += "LL" * (of.name.endswith("64") and not of.weak)
     elif math.isfinite(value):
         text = repr(float(value)) + "f" * (of.name == "float32")
     else:
@@ -158,7 +120,7 @@ class CPrinter:
             stem = re.sub(
                 r"[^A-Za-z0-9_]", lambda found: "_" if found[0].isascii() else f"u{ord(found[0]):x}", source
             )
-            if stem in _KEYWORDS or re.match(r"_|hp_|HP|.*_t$|.*_(MIN|MAX|C|WIDTH)$", stem):
+            if _RESERVED.match(stem):
                 stem = f"v_{stem}_"
             while stem in self.names.values():
                 stem += "_"
@@ -215,7 +177,7 @@ class CPrinter:
         return total or "0"
 
     def _checked(self, name: str, *args: str, error: tuple[str, str] = OVERFLOW) -> str:
-        return f"hp_checked_{name}({', '.join(map(bare, args))}, &{self.flag(error)})"
+        return _call(f"hp_checked_{name}", *args, f"&{self.flag(error)}")
 
     def _cast(self, inner: Expr, to: Type, checked: bool) -> str:
         text, source = self.value(inner, checked), inner.type
@@ -226,32 +188,52 @@ class CPrinter:
         if to == INT and source.kind == "f":
             return self._checked("truncate", text)
         if to == INT and source.name == "uint64" and checked:
-            return f"({self.flag(OVERFLOW)} |= {text} >> 63, (int64_t){text})"
+            return self._checked("signed", text)
+        if source.kind in "fc" and to.name == "uint64":
+            return _call("hp_unsigned", text)
         if source.kind in "fc" and to.kind in "iu" and to.dtype.itemsize < 8 and to.name != "int32":
-            text = f"(int64_t){text}"  # NumPy wraps through a wider integer; C leaves it undefined.
+            # NumPy wraps through a wider integer; C leaves it undefined.
+            text = f"({'int64_t' if to.name == 'uint32' else 'int32_t'}){text}"
         return f"(({c_type(to)}){text})"
 
     def _libm(self, name: str, of: Type, args: list[str]) -> str:
+        if name in ("exp", "log") and of.kind == "f":
+            return _call(f"hp_{name}_{of.name}", *args)
         name = "c" * (of.kind == "c") + name + "f" * (of.name in ("float32", "complex64"))
         if name in self.vector_math:
             self.vector.add(name)
-        return f"{'hp_' if name in self.vector_math else '__builtin_'}{name}({', '.join(map(bare, args))})"
+        return _call(("hp_" if name in self.vector_math else "__builtin_") + name, *args)
 
     def _op(self, op: Op, checked: bool) -> str:
         name, of = op.name, op.args[-1].type
         if name in ("cast", "promote"):
             return self._cast(op.args[0], op.type, checked)
-        if name in ("power", "float_power") and (rewritten := _small_power(op)):
-            return self.value(rewritten, checked)
-        if name in ("square", "reciprocal") or name in _FACTORS:
-            other = op.args[0] if name == "square" else Const(of.python(_FACTORS.get(name, 1)), of)
-            return self.value(
-                Op("divide" if name == "reciprocal" else "multiply", (other, op.args[0]), of), checked
-            )
+        if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
+            return text
+        if name == "reciprocal" or name in _FACTORS:
+            above, below = map(of.python, _FACTORS.get(name, (1, 1)))
+            factor = Const(above / below, of)
+            return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))
         args = [self.value(arg, checked and name != "index") for arg in op.args]
         text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
         narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
         return f"(({c_type(op.type)}){text})" if narrow else text
+
+    def _constant_power(self, op: Op, checked: bool) -> str | None:
+        """By multiplication and a square root, where that stays within the promised 4 ulp."""
+        (base, exponent), of = op.args, op.type
+        if not isinstance(exponent, Const) or exponent.value == 0:
+            return None
+        n = exponent.value
+        if n in (2, 0.5) and (n == 2 or of.kind == "f" and not of.weak):  # NumPy's own short cuts.
+            return self.value(Op("square" if n == 2 else "sqrt", (base,), of), checked)
+        if of.kind != "f" or not abs(n) <= MAX_WHOLE_POWER:
+            return None
+        if n % 1 and (n % 1 != 0.5 or abs(n) > MAX_HALF_POWER):
+            return None
+        function = f"hp_{'half' if n % 1 else 'whole'}_power_{of.name}"
+        text = _call(function, self.value(base, checked), str(int(abs(n))))
+        return text if n > 0 else f"(1 / {text})"
 
     def _logic(self, op: Op, args: list[str]) -> str | None:
         name, of = op.name, op.args[-1].type
@@ -263,6 +245,10 @@ class CPrinter:
         if name in ("and", "or"):
             return f"({(' && ' if name == 'and' else ' || ').join(args)})"
         if name == "select":
+            # The C compiler cannot mask a call or a complex load, so a lazy choice would not vectorize.
+            calls = any(f"hp_{function}(" in args[1] + args[2] for function in self.vector)
+            if (of.kind == "c" or of.kind == "f" and calls) and may_speculate(*op.args):
+                return _call(f"hp_select_{of.name}", *args)
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if name == "logical_not" or (name == "invert" and of.kind == "b"):
             return f"({args[0]} == 0)"
@@ -289,7 +275,9 @@ class CPrinter:
                 else f"({args[0]} >> {divisor.bit_length() - 1})"
             )
         if op.name == "remainder" and not divisor and _is_small(op.args[0]):
-            return f"hp_wrap({', '.join(map(bare, args))})"
+            return _call("hp_wrap", *args)
+        if op.name == "power" and algebra.constant(op.args[0]) == 2:
+            return self._checked("left_shift", "1", args[1])
         if op.name in ("power", "left_shift") or op.name in ("add", "multiply") and checked:
             return (
                 None
@@ -311,29 +299,26 @@ class CPrinter:
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
         if name in ("greatest", "least"):
-            return f"hp_{name}({c_type(of)}, {', '.join(map(bare, args))})"
+            return _call(f"hp_{name}", c_type(of), *args)
         if name == "exp" and of.kind == "c":
-            part = Type("float32" if of.name == "complex64" else "float64")
-            modulus, angle = Op("exp", (Op("real", op.args, part),), part), Op("imag", op.args, part)
-            sine = Op(
-                "select",
-                (
-                    Op("equal", (angle, Const(0.0, part)), BOOL),
-                    angle,
-                    Op("multiply", (modulus, Op("sin", (angle,), part)), part),
-                ),
-                part,
-            )
-            return self.value(
-                Op("complex", (Op("multiply", (modulus, Op("cos", (angle,), part)), part), sine), of)
-            )
+            return self._complex_exp(of, args[0])
         if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
             return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
-        name = {
-            "float_power": "power",
-            **({"fmax": "maximum", "fmin": "minimum"} if of.kind != "f" else {}),
-        }.get(name, name)
-        return f"hp_{name}_{op.type.name if name == 'complex' else of.name}({', '.join(map(bare, args))})"
+        if of.kind != "f":
+            name = {"float_power": "power", "fmax": "maximum", "fmin": "minimum"}.get(name, name)
+        return _call(f"hp_{name}_{op.type.name if name == 'complex' else of.name}", *args)
+
+    def _complex_exp(self, of: Type, z: str) -> str:
+        """In real functions, which vectorize."""
+        part = _part(of)
+        modulus = self._libm("exp", part, ["__real__ hp_z"])
+        cosine, sine = (self._libm(name, part, ["__imag__ hp_z"]) for name in ("cos", "sin"))
+        polar = _call(f"hp_polar_{of.name}", modulus, "__imag__ hp_z", cosine, sine)
+        return f"(({{ {c_type(of)} hp_z = {bare(z)}; {polar}; }}))"
+
+
+def _part(of: Type) -> Type:
+    return Type("float32" if of.name == "complex64" else "float64")
 
 
 def _is_index(expr: Expr) -> bool:
@@ -341,21 +326,3 @@ def _is_index(expr: Expr) -> bool:
     return all(
         isinstance(atom, Var) and atom.small and abs(c) <= 2 for atom, c in algebra.linear(expr)[0].items()
     )
-
-
-def _small_power(op: Op) -> Expr | None:
-    """Small constant powers by multiplication, which is within the promised 4 ulp."""
-    base, exponent = op.args
-    if not isinstance(exponent, Const) or op.type == INT or (op.type.kind == "c" and exponent.value != 2):
-        return None
-    of, n = op.type, exponent.value.real
-    if of.kind == "f" and n in (0.5, 1.5, -1.5):
-        root = Op("sqrt", (base,), of)
-        power: Expr = root if n == 0.5 else Op("multiply", (base, root), of)
-    elif n in (1, 2, 3, 4, -1, -2, -3) and (n > 0 or of.kind == "f"):
-        power = base
-        for _ in range(int(abs(n)) - 1):
-            power = Op("multiply", (power, base), of)
-    else:
-        return None
-    return power if n > 0 else Op("reciprocal", (power,), of)

@@ -11,6 +11,7 @@
     { T r = hp_fmod_##N(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r; } \
     HP_INLINE T hp_power_##N(T a, T b) \
     { T r = 1; for (; b > 0; b >>= 1, a *= a) if (b & 1) r *= a; return r; } \
+    HP_INLINE T hp_square_##N(T a) { return a * a; } \
     HP_INLINE T hp_left_shift_##N(T a, T b) { return (uint64_t)b < 8 * sizeof a ? (uint64_t)a << b : 0; } \
     HP_INLINE T hp_right_shift_##N(T a, T b) { return (uint64_t)b < 8 * sizeof a ? a >> b : -(a < 0); } \
     HP_INLINE T hp_absolute_##N(T a) { return a < 0 ? -a : a; } \
@@ -20,26 +21,50 @@
     HP_INLINE T hp_lcm_##N(T a, T b) \
     { T g = hp_gcd_##N(a, b); return g ? hp_absolute_##N(a) / g * hp_absolute_##N(b) : 0; }
 
-/* F is the suffix of the C library's functions for the type. */
-#define HP_REAL(T, N, F) \
-    HP_INLINE T hp_maximum_##N(T a, T b) { return a > b || a != a ? a : b; } \
-    HP_INLINE T hp_minimum_##N(T a, T b) { return a < b || a != a ? a : b; } \
-    HP_INLINE T hp_fmax_##N(T a, T b) { return a > b || b != b ? a : b; } \
-    HP_INLINE T hp_fmin_##N(T a, T b) { return a < b || b != b ? a : b; } \
-    HP_INLINE T hp_fmod_##N(T a, T b) { return __builtin_fmod##F(a, b); } \
+/* F is the suffix of the C library's functions for the type, which holds every integer below WHOLE. */
+#define HP_REAL(T, N, F, WHOLE) \
+    HP_INLINE T hp_maximum_##N(T a, T b) { return (a > b) | (a != a) ? a : b; } \
+    HP_INLINE T hp_minimum_##N(T a, T b) { return (a < b) | (a != a) ? a : b; } \
+    HP_INLINE T hp_fmax_##N(T a, T b) { return (a > b) | (b != b) ? a : b; } \
+    HP_INLINE T hp_fmin_##N(T a, T b) { return (a < b) | (b != b) ? a : b; } \
+    HP_INLINE T hp_select_##N(_Bool which, T a, T b) { return which ? a : b; } \
+    HP_INLINE T hp_fmod_##N(T a, T b) /* The library's divides bit by bit. This is exact too. */ \
+    { \
+        T x = __builtin_fabs##F(a), y = __builtin_fabs##F(b), q = __builtin_trunc##F(x / y); \
+        if (__builtin_expect(!(q < WHOLE && y < __builtin_inf()), 0)) return __builtin_fmod##F(a, b); \
+        T r = __builtin_fma##F(-q, y, x); \
+        return __builtin_copysign##F(r < 0 ? r + y : r, a); \
+    } \
     HP_INLINE T hp_remainder_##N(T a, T b) \
     { \
-        T r = __builtin_fmod##F(a, b); \
+        T r = hp_fmod_##N(a, b); \
         return b == 0 ? r : r == 0 ? __builtin_copysign##F(0, b) : (r < 0) != (b < 0) ? r + b : r; \
     } \
     HP_INLINE T hp_floor_divide_##N(T a, T b) \
     { \
-        T r = __builtin_fmod##F(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)); \
+        T r = hp_fmod_##N(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)); \
         T whole = __builtin_floor##F(q); \
         return b == 0 ? a / b : q == 0 ? __builtin_copysign##F(0, a / b) : q - whole > 0.5 ? whole + 1 : whole; \
     } \
+    HP_INLINE T hp_square_##N(T a) { return a * a; } \
+    HP_INLINE T hp_whole_power_##N(T a, int n) /* for a constant n; `low` keeps what `high` has rounded off */ \
+    { \
+        T high = a, low = 0; \
+        _Pragma("GCC unroll 8") for (int bit = 30 - __builtin_clz(n); bit >= 0; --bit) { \
+            T square = high * high, product = square * a; \
+            low = __builtin_fma##F(high + high, low, __builtin_fma##F(high, high, -square)); \
+            low = n >> bit & 1 ? __builtin_fma##F(low, a, __builtin_fma##F(square, a, -product)) : low; \
+            high = n >> bit & 1 ? product : square; \
+        } \
+        return n > 3 && __builtin_fabs##F(low) < __builtin_fabs##F(high) ? high + low : high; \
+    } \
+    HP_INLINE T hp_half_power_##N(T a, int n) /* to the power n + 1/2; pow takes -inf and -0 as positive */ \
+    { \
+        T x = a == -__builtin_inf() ? -a : a + 0, root = __builtin_sqrt##F(x); \
+        return n ? hp_whole_power_##N(x, n) * root : root; \
+    } \
     HP_INLINE T hp_absolute_##N(T a) { return __builtin_fabs##F(a); } \
-    HP_INLINE T hp_sign_##N(T a) { return a > 0 ? 1 : a < 0 ? -1 : a == 0 ? 0 : a; } \
+    HP_INLINE T hp_sign_##N(T a) { return __builtin_fabs##F(a) > 0 ? __builtin_copysign##F(1, a) : a + 0; } \
     HP_INLINE T hp_heaviside_##N(T a, T b) { return a > 0 ? 1 : a < 0 ? 0 : a == 0 ? b : a; } \
     HP_INLINE T hp_logaddexp_##N(T a, T b) \
     { \
@@ -47,31 +72,76 @@
         return a == b ? a + (T)0.6931471805599453 : (a > b ? a : b) + __builtin_log1p##F(__builtin_exp##F(gap)); \
     }
 
-#define HP_COMPLEX(T, N, R, F) \
+#ifdef __FP_FAST_FMA
+#define HP_FMA(F, a, b, c) __builtin_fma##F(a, b, c)
+#else
+#define HP_FMA(F, a, b, c) ((a) * (b) + (c))
+#endif
+
+/* exp and log to 1 ulp, by series. libmvec's stray further, and a call would spill every vector register.
+   U has the bits of T: MANTISSA of them, after an exponent with BIAS. HIGH + LOW is log(2), and HIGH is
+   short, so that its multiples are exact. Adding `shift` leaves the nearest integer in the low bits. */
+#define HP_EXP_LOG(T, N, F, U, MANTISSA, BIAS, HIGH, LOW, EXP_TERMS, FACTORIAL, LOG_TERMS) \
+    HP_INLINE U hp_bits_##N(T x) { U u; __builtin_memcpy(&u, &x, sizeof u); return u; } \
+    HP_INLINE T hp_from_bits_##N(U u) { T x; __builtin_memcpy(&x, &u, sizeof x); return x; } \
+    HP_INLINE T hp_exp_##N(T a) \
+    { \
+        const T far = BIAS, shift = 3 * (T)((U)1 << (MANTISSA - 1)) + 2 * BIAS; \
+        T x = __builtin_fabs##F(a) > far ? __builtin_copysign##F(far, a) : a; \
+        T shifted = HP_FMA(F, x, (T)1.4426950408889634, shift), k = shifted - shift; \
+        T r = HP_FMA(F, k, -LOW, HP_FMA(F, k, -HIGH, x)), sum = 1 / (T)FACTORIAL; \
+        int64_t factorial = FACTORIAL; \
+        _Pragma("GCC unroll 16") for (int n = EXP_TERMS; n > 0; --n) \
+            factorial /= n, sum = HP_FMA(F, sum, r, 1 / (T)factorial); \
+        U both = hp_bits_##N(shifted), half = both >> 1; /* 2^k in two factors, since it may be out of range */ \
+        return sum * hp_from_bits_##N(half << MANTISSA) * hp_from_bits_##N((both - half) << MANTISSA); \
+    } \
+    HP_INLINE T hp_log_##N(T a) /* a = 2^k (1 + f), and log(1 + f) = 2 atanh(s) */ \
+    { \
+        const T whole = (U)1 << MANTISSA, root = 0.7071067811865476, huge = __builtin_inf(); \
+        int subnormal = a < hp_from_bits_##N((U)1 << MANTISSA); \
+        U bits = hp_bits_##N(subnormal ? a * whole : a) + (hp_bits_##N(1) - hp_bits_##N(root)); \
+        T k = hp_from_bits_##N(bits >> MANTISSA | hp_bits_##N(whole)) - (subnormal ? whole + BIAS + MANTISSA : whole + BIAS); \
+        T f = hp_from_bits_##N((bits & (((U)1 << MANTISSA) - 1)) + hp_bits_##N(root)) - 1; \
+        T s = f / (2 + f), z = s * s, half_square = f * f / 2, sum = (T)2 / (2 * LOG_TERMS + 1); \
+        _Pragma("GCC unroll 16") for (int n = LOG_TERMS - 1; n > 0; --n) \
+            sum = HP_FMA(F, sum, z, (T)2 / (2 * n + 1)); \
+        T rest = HP_FMA(F, s, HP_FMA(F, sum, z, half_square), k * LOW) - half_square; \
+        T special = a == 0 ? -huge : a == huge ? huge : (T)__builtin_nan(""); \
+        return (a > 0) & (a < huge) ? HP_FMA(F, k, HIGH, rest + f) : special; \
+    }
+
+/* Squares stay in range if numbers beyond FAR or below 1 / FAR are first scaled by its square. */
+#define HP_COMPLEX(T, N, R, F, FAR) \
     HP_INLINE T hp_complex_##N(R x, R y) { T z; __real__ z = x; __imag__ z = y; return z; } \
+    HP_INLINE T hp_select_##N(_Bool which, T a, T b) \
+    { return hp_complex_##N(which ? __real__ a : __real__ b, which ? __imag__ a : __imag__ b); } \
     HP_INLINE T hp_multiply_##N(T a, T b) \
     { \
         R x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
         return hp_complex_##N(x * u - y * v, x * v + y * u); \
     } \
+    HP_INLINE T hp_square_##N(T a) { return hp_multiply_##N(a, a); } \
     HP_INLINE T hp_divide_##N(T a, T b) /* Smith's method, which keeps the denominator in range */ \
     { \
         R x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
-        if (u == 0 && v == 0) \
-            return hp_complex_##N(x / (R)0, y / (R)0); \
-        if (__builtin_fabs##F(u) >= __builtin_fabs##F(v)) { \
-            R ratio = v / u, scale = 1 / (u + v * ratio); \
-            return hp_complex_##N((x + y * ratio) * scale, (y - x * ratio) * scale); \
-        } \
-        R ratio = u / v, scale = 1 / (v + u * ratio); \
-        return hp_complex_##N((x * ratio + y) * scale, (y * ratio - x) * scale); \
+        int flat = __builtin_fabs##F(u) >= __builtin_fabs##F(v); \
+        R large = flat ? u : v, small = flat ? v : u, ratio = small / large, scale = 1 / (large + small * ratio); \
+        R real = flat ? x + y * ratio : x * ratio + y, imag = flat ? y - x * ratio : y * ratio - x; \
+        int zero = (u == 0) & (v == 0); \
+        scale = zero ? __builtin_inf##F() : scale; \
+        return hp_complex_##N((zero ? x : real) * scale, (zero ? y : imag) * scale); \
     } \
     HP_INLINE R hp_absolute_##N(T a) /* scaled like hypot, but inline, so that loops vectorize */ \
     { \
         R x = __builtin_fabs##F(__real__ a), y = __builtin_fabs##F(__imag__ a), huge = __builtin_inf(); \
-        R large = x > y ? x : y, small = x > y ? y : x, ratio = small == 0 ? 0 : small / large; \
-        return x == huge || y == huge ? huge : large * __builtin_sqrt##F(1 + ratio * ratio); \
+        R size = x + y, up = FAR * FAR, down = 1 / up; \
+        R scale = size > FAR ? down : size < 1 / FAR ? up : 1, back = size > FAR ? up : size < 1 / FAR ? down : 1; \
+        R root = __builtin_sqrt##F((x * scale) * (x * scale) + (y * scale) * (y * scale)) * back; \
+        return (x == huge) | (y == huge) ? huge : root; \
     } \
+    HP_INLINE T hp_polar_##N(R r, R angle, R cosine, R sine) \
+    { return hp_complex_##N(r * cosine, angle == 0 ? angle : r * sine); } \
     HP_INLINE T hp_power_##N(T a, T b) \
     { \
         R n = __real__ b; \
@@ -85,8 +155,14 @@
 
 HP_INTEGER(int8_t, int8) HP_INTEGER(int16_t, int16) HP_INTEGER(int32_t, int32) HP_INTEGER(int64_t, int64)
 HP_INTEGER(uint8_t, uint8) HP_INTEGER(uint16_t, uint16) HP_INTEGER(uint32_t, uint32) HP_INTEGER(uint64_t, uint64)
-HP_REAL(float, float32, f) HP_REAL(double, float64, )
-HP_COMPLEX(float _Complex, complex64, float, f) HP_COMPLEX(double _Complex, complex128, double, )
+HP_REAL(float, float32, f, 0x1p24f) HP_REAL(double, float64, , 0x1p53)
+HP_EXP_LOG(float, float32, f, uint32_t, 23, 127, 0x1.62e4p-1f, 0x1.7f7d1cp-20f, 7, 5040, 4)
+HP_EXP_LOG(double, float64, , uint64_t, 52, 1023, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33, 13, 6227020800, 9)
+HP_COMPLEX(float _Complex, complex64, float, f, 0x1p48f)
+HP_COMPLEX(double _Complex, complex128, double, , 0x1p400)
+
+/* NumPy wraps a negative number on its way to an unsigned type; C leaves that undefined. */
+HP_INLINE uint64_t hp_unsigned(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }
 
 /* Python's max and min keep the first operand unless the second beats it. */
 #define hp_greatest(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b > hp_a ? hp_b : hp_a; })
@@ -124,8 +200,15 @@ HP_INLINE int64_t hp_checked_truncate(double x, int64_t *failed)
     return fits ? x : 0;
 }
 
+HP_INLINE int64_t hp_checked_signed(uint64_t a, int64_t *failed)
+{
+    *failed |= a >> 63;
+    return a;
+}
+
 HP_INLINE int64_t hp_checked_index(int64_t i, int64_t n, int64_t *failed)
 {
+    if (__builtin_expect((uint64_t)i < (uint64_t)n, 1)) return i;
     i += i < 0 ? n : 0;
     *failed |= (uint64_t)i >= (uint64_t)n;
     return (uint64_t)i < (uint64_t)n ? i : 0;

@@ -37,6 +37,7 @@ from hpfpy.ir.walk import (
     loads,
     map_blocks,
     may_fail,
+    may_speculate,
     names,
     replacing,
     rewrite_block,
@@ -137,9 +138,21 @@ def _fold(block: Block) -> Block:
             and not jumps(s.body)
         ):
             result += rewrite_block(s.body, replacing({s.index: s.start})) if count == 1 else ()
+        elif isinstance(s, For) and s.independent:
+            result.append(replace(s, body=tuple(_predicated(inner, s.index) for inner in s.body)))
         elif not (isinstance(s, Check) and s.condition == algebra.TRUE or _copies_itself(s)):
             result.append(s)
     return _equate(tuple(result))
+
+
+def _predicated(s: Stmt, index: Var) -> Stmt:
+    """Complex numbers cannot be stored under a vector mask, so store the old value where it is false."""
+    match s:
+        case If(condition, (Store(target, value) as store,), ()) if target.type.kind == "c":
+            if index in names(*target.indices) and may_speculate(condition, target, value):
+                value = Op(store.op, (target, value), target.type) if store.op else value
+                return Store(target, algebra.select(condition, value, target), store.span)
+    return s
 
 
 def _raising(branch: If) -> Check | None:

@@ -1,0 +1,56 @@
+/* Functions of libmvec, declared so that the loops that call them vectorize.
+
+   Its variants for different widths round differently, and which one meets an element depends on where a
+   rank's block begins. So on x86 the scalar function, and each variant that the compiler may call in its
+   place, pads its operands for the widest. V has a "v" for each operand, as names in the vector ABI
+   do; a function of one operand ignores the second register. n16 counts the lanes of 16 bytes. */
+#define HP_SIMD __attribute__((simd("notinbranch"), const, nothrow))
+
+#ifndef __x86_64__
+#define HP_MATH(T, name, parameters, V, n16, n32, n64) T hp_##name parameters __asm__(#name) HP_SIMD;
+#else
+
+#if defined __AVX512F__
+#define HP_WIDTH 64
+#define HP_WIDEST(n16, n32, n64) "eN" #n64
+#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__) f(d, n32, __VA_ARGS__) f(e, n64, __VA_ARGS__)
+#elif defined __AVX2__
+#define HP_WIDTH 32
+#define HP_WIDEST(n16, n32, n64) "dN" #n32
+#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__) f(d, n32, __VA_ARGS__)
+#elif defined __AVX__
+#define HP_WIDTH 32
+#define HP_WIDEST(n16, n32, n64) "cN" #n32
+#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__)
+#else
+#define HP_WIDTH 16
+#define HP_WIDEST(n16, n32, n64) "bN" #n16
+#define HP_WIDER(f, n32, n64, ...)
+#endif
+
+#define HP_VARIANT(isa, lanes, T, name, V) \
+    typedef T hp_##name##_##isa##_t __attribute__((vector_size(lanes * sizeof(T)))); \
+    HP_FORWARD(hp_##name##_##isa, "_ZGV" #isa "N" #lanes V "_hp_" #name, hp_##name##_##isa##_t, T, name)
+
+#define HP_FORWARD(function, symbol, Operand, T, name) \
+    static Operand function(Operand, Operand) __asm__(symbol) __attribute__((used)); \
+    static Operand function(Operand x, Operand y) \
+    { \
+        hp_##name##_t zero = {0}, wide_x = *(T *)&x - zero, wide_y = *(T *)&y - zero; \
+        if (sizeof x > sizeof(T)) { \
+            __builtin_memcpy(&wide_x, &x, sizeof x); \
+            __builtin_memcpy(&wide_y, &y, sizeof y); \
+        } \
+        wide_x = hp_##name##_widest(wide_x, wide_y); \
+        __builtin_memcpy(&x, &wide_x, sizeof x); \
+        return x; \
+    }
+
+#define HP_MATH(T, name, parameters, V, n16, n32, n64) \
+    typedef T hp_##name##_t __attribute__((vector_size(HP_WIDTH))); \
+    hp_##name##_t hp_##name##_widest(hp_##name##_t, hp_##name##_t) \
+        __asm__("_ZGV" HP_WIDEST(n16, n32, n64) V "_" #name); \
+    HP_FORWARD(hp_##name##_scalar, "hp_" #name, T, T, name) \
+    HP_VARIANT(b, n16, T, name, V) HP_WIDER(HP_VARIANT, n32, n64, T, name, V) \
+    T hp_##name parameters HP_SIMD;
+#endif

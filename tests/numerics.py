@@ -1,0 +1,202 @@
+"""`numerics.py FOLDER GROUP` compares operations with NumPy, at edge values and at random ones."""
+
+import itertools
+import runpy
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import hpfpy
+from hpfpy.ir.operations import LIBM, UFUNCS
+from hpfpy.ir.types import DTYPES
+
+EXACT = {"sqrt", "fabs", "copysign", "rint", "nextafter"}
+ROUNDED = LIBM.keys() - EXACT | {"power", "float_power", "logaddexp"}
+ROUNDED_IF_COMPLEX = {"multiply", "divide", "absolute", "square", "reciprocal", "sqrt"}
+BLIND_TO_ZEROS = ("maximum", "minimum", "fmax", "fmin", "max()", "min()")
+SUM_ERROR = 1000
+"""In units of eps. A running sum of so many terms is off by about a million."""
+POWERS = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, 1, -1, -2, 3, -3, 4, -4, 6, 7, -12, 31, 0, 1 / 3)
+
+
+def edges(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        numbers = [0, 1, 2, 3, 7, 12, info.bits - 1, info.bits, info.bits + 1, info.max - 1, info.max]
+        return np.array(numbers + [-k for k in numbers if info.min] + [info.min], dtype)
+    if dtype.kind == "c":
+        parts = [0.0, 1.0, -2.5, 0.3, 1e-3, -7.0]
+        return np.array([complex(x, y) for x in parts for y in parts], dtype)
+    info = np.finfo(dtype)
+    numbers = [0.0, 0.1, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 10.0, 1e-5, 1e9, 2.0**info.nmant + 1]
+    numbers += [info.smallest_subnormal, info.tiny, info.max, np.inf]
+    return np.array(numbers + [-x for x in numbers] + [np.nan], dtype)
+
+
+def operands(first, second, count=1500):
+    """Every pair of edge values, and then random pairs."""
+    random = np.random.default_rng(0)
+
+    def drawn(dtype):
+        if dtype.kind in "biu":
+            return random.integers(-100, 100, count).astype(dtype)
+        real, imag = random.normal(size=(2, count)) * 2.0 ** random.integers(-3, 3, count)
+        return (real + 1j * imag if dtype.kind == "c" else real).astype(dtype)
+
+    dtypes = np.dtype(first), np.dtype(second)
+    pairs = np.meshgrid(*map(edges, dtypes))
+    return [np.concatenate([x.ravel(), drawn(dtype)]) for x, dtype in zip(pairs, dtypes, strict=True)]
+
+
+def differences(actual, expected, ulps, signed_zeros):
+    """Where two results are further apart than `ulps`, or in any bit but those of a NaN."""
+    same = (actual == expected) | (actual != actual) & (expected != expected)
+    if expected.dtype.kind == "f" and signed_zeros:
+        same &= (np.signbit(actual) == np.signbit(expected)) | (expected != 0)
+    if ulps and expected.dtype.kind in "fc":
+        close = abs(actual - expected) <= ulps * np.spacing(abs(expected))
+        same |= close & ((actual != 0) | (expected != 0))
+    return np.flatnonzero(~same)
+
+
+def define(title, expressions):
+    """A function of `x` and `y` that returns a list, in a file where the compiler can read it."""
+    path = Path(sys.argv[1]) / f"{title}.py"
+    path.write_text(f"import numpy as np\ndef kernel(x, y=None):\n    return [{', '.join(expressions)}]\n")
+    return runpy.run_path(str(path))["kernel"]
+
+
+def check(title, expressions, x, y):
+    """`expressions` maps text in `x` and `y` to the ulps that it may be off. Yields the failures."""
+    reference = define(title, expressions)
+    # Apart, each operation gets a loop that vectorizes; that matters for floating point alone.
+    compiled = hpfpy.jit(reference, strict=True, disable=["fuse"] * (x.dtype.kind == "f"))
+    for (text, ulps), actual, expected in zip(
+        expressions.items(), compiled(x, y), reference(x, y), strict=True
+    ):
+        if actual.dtype != expected.dtype:
+            yield f"{title}: {text} is {actual.dtype}, not {expected.dtype}"
+        elif len(wrong := differences(actual, expected, ulps, not any(b in text for b in BLIND_TO_ZEROS))):
+            shown = [f"({x[k]!s}, {y[k]!s}): {actual.flat[k]!s} for {expected.flat[k]!s}" for k in wrong[:3]]
+            yield f"{title}: {text} differs {len(wrong)} times, at {'; '.join(shown)}"
+
+
+def ufuncs(name):
+    """Every compiled ufunc that has a loop for the dtype."""
+    dtype, found = np.dtype(name), {}
+    for function, kinds in UFUNCS.items():
+        ufunc = getattr(np, function, None)
+        if dtype.kind in kinds and ufunc and any(t.startswith(dtype.char * ufunc.nin) for t in ufunc.types):
+            rounded = function in ROUNDED or dtype.kind == "c" and function in ROUNDED_IF_COMPLEX
+            second = "y & 63" if function == "power" and dtype.kind == "i" else "y"
+            found[f"np.{function}({', '.join(['x', second][: ufunc.nin])})"] = 4 * rounded
+    return check(name, found, *operands(name, name))
+
+
+def powers(name):
+    return check(
+        f"powers_{name}", {"x**2": 0} | {f"x**{n}": 4 for n in POWERS}, *operands(name, "bool", 20000)
+    )
+
+
+def exponentials(name):
+    """Over the whole range of results, subnormal ones included."""
+    info = np.finfo(name)
+    x = np.linspace(np.log(info.smallest_subnormal) - 2, np.log(info.max) + 2, 100_001).astype(name)
+    return check(f"exponentials_{name}", {"np.exp(x)": 4, "np.log(y)": 4}, x, np.exp(x))
+
+
+def weak_scalars(name):
+    texts = [
+        "x + 1",
+        "3 - x",
+        "x * 0.1",
+        "x / 3",
+        "x // 3",
+        "x % 4",
+        "x**2",
+        "x**3",
+        "x > 0.1",
+        "x == 300",
+        "x < -1",
+    ]
+    texts += ["np.where(y, x, 2)", "np.maximum(x, 1)", "x * True", "x * np.float64(0.1)", "x + np.int8(-3)"]
+    if np.dtype(name).kind == "i":
+        texts += [f"(x + {np.iinfo(name).min}) // 2", "x // -1", "x % -3", "x << 40", "x >> 70"]
+    return check(f"weak_{name}", {text: 4 * (text == "x**3") for text in texts}, *operands(name, "bool"))
+
+
+def mixed(first, second):
+    texts = ["x + y", "x * y", "x / y", "x // y", "x % y", "x < y", "x == y", "x >= y", "np.minimum(x, y)"]
+    return check(f"mixed_{first}_{second}", dict.fromkeys(texts, 0), *operands(first, second))
+
+
+def casts(name):
+    x, y = operands(name, "bool")
+    if x.dtype.kind == "f":  # Beyond 32 bits, NumPy's own result depends on the platform.
+        x, y = x[abs(x) < 2**31], y[abs(x) < 2**31]
+    return check(f"casts_{name}", {f"x.astype(np.{to})": 0 for to in DTYPES}, x, y)
+
+
+def extreme_complex(name):
+    parts = edges(np.zeros(0, name).real.dtype)
+    x = np.zeros(len(parts) ** 2, name)
+    x.real, x.imag = (part.ravel() for part in np.meshgrid(parts, parts))
+    texts = {"abs(x)": 4, "np.isnan(x)": 0, "np.isfinite(x)": 0, "(x / y).real": 4, "(y / x).imag": 4}
+    return check(f"extreme_{name}", texts, x, np.roll(x, 1))
+
+
+def whole_results(name):
+    """Programs truncate these, so an error of one ulp would be an error of one."""
+    x, y = (part.ravel().astype(name) for part in np.meshgrid(np.arange(1, 11), np.arange(8)))
+    texts = ["x**y", "np.exp2(x + y)", "np.log2(np.exp2(x + y))", "np.log10(10**y)", "np.hypot(3 * x, 4 * x)"]
+    texts += ["np.cbrt(x * x * x)", "np.exp(0 * x)", "np.cos(0 * x)", "np.log(x / x)"]
+    return check(f"whole_{name}", dict.fromkeys(texts, 0), x, y)
+
+
+def positions(name):
+    """An element gives the same bits in a whole vector, in a remainder and alone, hence on any rank."""
+    compiled = hpfpy.jit(define(f"positions_{name}", ["np.exp(x) + np.sin(x) * np.log(x) + x**1.7"]))
+    x = (np.random.default_rng(0).random(31 * 15) * 3).astype(name)
+    for length in (3, 15, 31):
+        if not np.array_equal(np.concatenate([*map(compiled, x.reshape(-1, length))], 1), compiled(x)):
+            yield f"{name}: results in pieces of {length} differ from those of the whole"
+
+
+def sums(name):
+    """Ten million equal terms, with which a running sum drifts furthest."""
+    texts = ["x.sum()", "x.mean() * x.size", "x.ravel() @ y.ravel()", "(x * y).sum()", "x.sum(axis=0).sum()"]
+    texts += ["x.sum(axis=1).sum()", "(x[:, 0] @ y).sum()", "(x @ y[0]).sum()", "np.linalg.norm(x) ** 2 * 10"]
+    texts += ["np.einsum('ij,ij', x, y)", "x[y.real > 0].sum()"]
+    compiled = hpfpy.jit(define(f"sums_{name}", texts), strict=True)
+    for shape in ((1_250_000, 8), (8, 1_250_000)):
+        x = np.full(shape, 0.1, name)
+        exact = x.size * float(x[0, 0].real)
+        for text, total in zip(texts, compiled(x, np.ones_like(x)), strict=True):
+            if (error := abs(total - exact) / exact / np.finfo(name).eps) > SUM_ERROR:
+                yield f"{name}{shape}: {text} is off by {error:.0f} eps"
+
+
+REAL, COMPLEX = ("float32", "float64"), ("complex64", "complex128")
+PAIRS = [("uint64", "int64"), ("int8", "uint8"), ("uint32", "int32"), ("int64", "float32"), ("bool", "int16")]
+GROUPS = {
+    "integers": map(ufuncs, DTYPES[:9]),
+    "reals": (
+        test(name) for test in (ufuncs, powers, exponentials, whole_results, positions) for name in REAL
+    ),
+    "complex": (test(name) for test in (ufuncs, extreme_complex) for name in COMPLEX),
+    "sums": [sums("float32")],
+    "conversions": itertools.chain(
+        itertools.starmap(mixed, PAIRS),
+        map(weak_scalars, ("int8", "int32", "float32")),
+        map(casts, ("int64", "uint64", "float32", "float64", "complex128")),
+    ),
+}
+
+if __name__ == "__main__":
+    with warnings.catch_warnings(action="ignore"):
+        sys.exit("\n".join(itertools.chain.from_iterable(GROUPS[sys.argv[2]])) or None)

@@ -1,0 +1,20 @@
+"""Generated programs, under random directives, agree with CPython on one to four ranks.
+
+For a long search, set HPFPY_FUZZ_PROGRAMS to a count, and HPFPY_FUZZ_SEED to any other integer.
+If the job ends in a crash or a hang, the case is in `latest.txt` in the test's temporary directory.
+"""
+
+import os
+from pathlib import Path
+
+FUZZ = Path(__file__).with_name("fuzz")
+PROGRAMS = int(os.environ.get("HPFPY_FUZZ_PROGRAMS", "40"))
+
+
+def test_generated_programs_match_cpython(mpi, tmp_path):
+    seed = os.environ.get("HPFPY_FUZZ_SEED", "0")
+    mpi(4, FUZZ / "search.py", tmp_path, PROGRAMS, seed, timeout=400 + 5 * PROGRAMS)
+
+
+def test_programs_that_once_failed(mpi, tmp_path):
+    mpi(4, FUZZ / "regressions.py", tmp_path)
