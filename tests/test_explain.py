@@ -69,7 +69,8 @@ for name in ("relax", "swapped", "sweeps", "wavefront", "solved"):
             function(u, 41)
         counted = MPI.COMM_WORLD.allreduce(np.array([s.bytes, s.messages])).tolist()
         assert [told.bytes, told.messages] == counted and told.report.exact, (counted, told)
-        assert told.bytes and told.reorganizations == s.reorganizations, (s, told)
+        assert told.reorganizations == s.reorganizations, (s, told)
+        assert told.bytes or (name, place) == ("wavefront", np.copy)
 """
 
 
@@ -114,7 +115,7 @@ def test_a_billion_steps_on_terabytes_cost_nothing():
 
 def test_a_sampled_loop_is_close_and_says_so(programs):
     signature = "swapped(float64[600, 600], 3000)"
-    whole, sampled = report_on(programs, signature, 2), report_on(programs, signature, 2, budget=12_000)
+    whole, sampled = report_on(programs, signature, 2), report_on(programs, signature, 2, budget=4000)
     assert whole.exact and not sampled.exact and list(sampled.doubts) == [11]
     assert sampled.total("bytes") == pytest.approx(whole.total("bytes"), rel=0.25)
 

@@ -64,3 +64,22 @@ def test_node_without_a_compiler_runs_what_is_built_or_cached(cli, mpi, tmp_path
 
     assert cli("run", "-n", 2, driver).stdout == "18.0 27.0\n"
     assert cli("run", "-n", 3, driver, env=NO_COMPILER).stdout == "18.0 27.0\n"
+
+
+def test_module_for_another_runtime_or_cpu(cli, mpi, tmp_path):
+    (tmp_path / "kernels.hpy").write_text(KERNELS)
+    (driver := tmp_path / "driver.py").write_text(DRIVER.replace(", kernels.untyped(np.ones(9))", ""))
+    cli("build", tmp_path / "kernels.hpy")
+    module = tmp_path / "kernels.py"
+    built = module.read_text()
+
+    module.write_text(re.sub(r"format=\d+", "format=999", built))
+    failed = mpi(2, driver, check=False, timeout=60)
+    assert failed.returncode != 0 and failed.stderr.count("built for version 999") == 1, failed.stderr
+
+    # Loading the library would show, since it is gone.
+    module.write_text(built.replace("    features=(", "    features=('avx9000', "))
+    next(tmp_path.glob("*.so")).unlink()
+    failed = mpi(2, driver, env=NO_COMPILER | {"HPFPY_CACHE": tmp_path / "empty"}, check=False, timeout=60)
+    assert failed.returncode != 0 and failed.stderr.count("avx9000") == 1, failed.stderr
+    assert mpi(2, driver).stdout.count("18.0") == 2

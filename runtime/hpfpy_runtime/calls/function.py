@@ -102,8 +102,16 @@ class Function:
         """The versions that `hpfpy build` made, unless some rank's CPU cannot run them. Collective."""
         if self.program is None or not self.binders:
             return []
-        lacks = bool(library.missing_features(self.program.features))
-        if agreement.any_rank(world, "load kernels", lacks):
+        lacking = library.missing_features(self.program.features)
+        if agreement.any_rank(world, "load kernels", bool(lacking)):
+            if world.size > 1:
+                lacking = max(world.comm.allgather(lacking), key=len)
+            if world.rank == 0:
+                print(
+                    f"hpfpy: {self.program.source} was built for a CPU with {', '.join(lacking)}, which a node "
+                    f"here lacks, so `{self.__name__}` is compiled again; `hpfpy build --cpu` avoids that",
+                    file=sys.stderr,
+                )
             return []
         with agreement.shared_errors(world):
             return [versions.bind(binder, self.program.library) for binder in self.binders]
