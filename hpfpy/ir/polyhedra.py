@@ -109,13 +109,26 @@ class Translator:
         return _truth(self._expression(build.expr_from_set(wanted.coalesce()), {}))
 
     def extent(self, points: isl.Set, axis: int) -> tuple[Expr, Expr]:
-        """The half-open range of a coordinate, for parameters at which there are points."""
-        build = isl.AstBuild.from_context(points.params().coalesce())
-        first, last = (
-            self._expression(build.expr_from_pw_aff(bound.coalesce()), {})
-            for bound in (points.dim_min(axis), points.dim_max(axis))
-        )
-        return first, algebra.add(last, 1)
+        """A half-open range that holds a coordinate, for parameters at which there are points.
+
+        Rational projection gives the bounds far sooner than integer programming, and all but as tight.
+        """
+        kind, x = isl.dim_type.set, Var("x.", INT)
+        line = points.remove_dims(kind, axis + 1, points.dim(kind) - axis - 1).remove_dims(kind, 0, axis)
+        firsts, lasts = [], []
+        for piece in line.remove_divs().coalesce().get_basic_sets():
+            lows, highs = [], []
+            for constraint in piece.remove_redundancies().get_constraints():
+                terms, offset = algebra.linear(self.affine(constraint.get_aff(), [x]))
+                weight, rest = terms.pop(x, 0), algebra.from_linear(terms, offset)
+                for sign in (1, -1) if constraint.is_equality() else (1,):
+                    if sign * weight > 0:
+                        lows.append(algebra.mul(algebra.floordiv(algebra.mul(rest, sign), abs(weight)), -1))
+                    elif weight:
+                        highs.append(algebra.floordiv(algebra.mul(rest, sign), abs(weight)))
+            firsts.append(reduce(algebra.greatest, lows))
+            lasts.append(reduce(algebra.least, highs))
+        return reduce(algebra.least, firsts), algebra.add(reduce(algebra.greatest, lasts), 1)
 
     def _expression(self, expr: isl.AstExpr, scope: Mapping[str, Expr]) -> Expr:
         if expr.get_type() == isl.ast_expr_type.id:

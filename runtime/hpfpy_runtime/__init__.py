@@ -44,5 +44,7 @@ from hpfpy_runtime.job.world import stats as stats
 from hpfpy_runtime.job.world import use as use
 from hpfpy_runtime.machine.clock import clock as clock
 from hpfpy_runtime.machine.clock import synchronize as synchronize
+from hpfpy_runtime.tasks import TaskGraph as TaskGraph
+from hpfpy_runtime.tasks import is_brief as is_brief
 
 _faults.install()
