@@ -7,8 +7,8 @@ from typing import Any
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
+from hpfpy.ir.speculation import may_speculate, resists_masking
 from hpfpy.ir.types import INT, Type
-from hpfpy.ir.walk import may_speculate
 
 # C's keywords, the C compiler's own macros, the names in every kernel, and those of headers.
 _RESERVED = re.compile(
@@ -245,9 +245,7 @@ class CPrinter:
         if name in ("and", "or"):
             return f"({(' && ' if name == 'and' else ' || ').join(args)})"
         if name == "select":
-            # The C compiler cannot mask a call or a complex load, so a lazy choice would not vectorize.
-            calls = any(f"hp_{function}(" in args[1] + args[2] for function in self.vector)
-            if (of.kind == "c" or of.kind == "f" and calls) and may_speculate(*op.args):
+            if of.kind in "fc" and resists_masking(*op.args[1:]) and may_speculate(*op.args):
                 return _call(f"hp_select_{of.name}", *args)
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if name == "logical_not" or (name == "invert" and of.kind == "b"):

@@ -29,7 +29,6 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
-from hpfpy.ir.types import INT, OBJECT
 
 Name = Var | Buffer
 Rule = Callable[[Expr], Expr | None]
@@ -64,20 +63,6 @@ def loads(*exprs: Expr) -> list[Load]:
 def may_fail(*exprs: Expr) -> bool:
     """Whether evaluation checks a subscript."""
     return any(isinstance(e, Op) and e.name == "index" for e in subexpressions(*exprs))
-
-
-def may_speculate(condition: Expr, *guarded: Expr) -> bool:
-    """Whether the `guarded` expressions can be evaluated even where the condition does not hold.
-
-    That is so if it tests data, which says nothing of subscripts, and if they can raise no error.
-    """
-
-    def is_data(expr: Expr) -> bool:
-        if isinstance(expr, Load):
-            return not may_fail(expr) and not loads(*expr.indices)
-        return expr.type not in (INT, OBJECT) and all(map(is_data, operands(expr)))
-
-    return bool(loads(condition)) and all(map(is_data, (condition, *guarded)))
 
 
 def rewrite(expr: Expr, rule: Rule) -> Expr:

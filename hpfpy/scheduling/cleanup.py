@@ -25,6 +25,7 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
+from hpfpy.ir.speculation import may_speculate, resists_masking
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     Name,
@@ -37,7 +38,6 @@ from hpfpy.ir.walk import (
     loads,
     map_blocks,
     may_fail,
-    may_speculate,
     names,
     replacing,
     rewrite_block,
@@ -146,9 +146,9 @@ def _fold(block: Block) -> Block:
 
 
 def _predicated(s: Stmt, index: Var) -> Stmt:
-    """Complex numbers cannot be stored under a vector mask, so store the old value where it is false."""
+    """Where a store under a condition would not vectorize, store the old value if the condition fails."""
     match s:
-        case If(condition, (Store(target, value) as store,), ()) if target.type.kind == "c":
+        case If(condition, (Store(target, value) as store,), ()) if resists_masking(value):
             if index in names(*target.indices) and may_speculate(condition, target, value):
                 value = Op(store.op, (target, value), target.type) if store.op else value
                 return Store(target, algebra.select(condition, value, target), store.span)

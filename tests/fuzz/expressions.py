@@ -62,7 +62,8 @@ class Expressions:
         self.bases = sorted({base for name in names for base in ARRAYS[name]})
         self.scalars = ["g"]
         self.indices = {}
-        self.depth = self.busiest = 0
+        #: The sizes that the loops in scope run over, and the most trips that each nest of them may make.
+        self.loops, self.budgets = (), {}
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -135,7 +136,7 @@ class Expressions:
 
     def target(self):
         """A view to store into, and its shape."""
-        self.busiest = max(self.busiest, self.depth)
+        self.budgets[self.loops] = 150  # Each trip may be an exchange.
         name = self.pick(*self.arrays)
         have = self.arrays[name]
         kept = [not self.chance(45 if self.indices else 12) for _ in have]

@@ -68,7 +68,7 @@ def compare(case, call, compiled, reference):
 
 
 def twice(function):
-    return lambda *args: (function(*args), function(*args))
+    return lambda *args: (function(*args), function(*args))[1]
 
 
 def gathered(value):

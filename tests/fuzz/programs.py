@@ -1,6 +1,7 @@
 """Random programs with random directives, and the circumstances in which to call them."""
 
 import itertools
+import math
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,21 +58,22 @@ class Writer(Expressions):
     def __init__(self, random):
         super().__init__(random, random.choice(ARITHMETICS), random.choice(FAMILIES))
         self.lines, self.numbers = [], itertools.count()
-        self.aligned, self.nesting = set(), 0
+        self.aligned, self.depth = set(), 0
 
     def line(self, text):
         self.lines.append("    " * self.depth + text)
 
     @contextmanager
-    def block(self, header):
+    def block(self, header, size=None):
         """Names that a block binds are forgotten after it, since it may not run."""
-        saved = dict(self.arrays), list(self.scalars), dict(self.indices)
+        saved = dict(self.arrays), list(self.scalars), dict(self.indices), self.loops
         self.line(header)
         self.depth += 1
-        self.nesting = max(self.nesting, self.depth)
+        self.loops += (size,) * bool(size)
+        self.budgets.setdefault(self.loops, 25_000)
         yield
         self.depth -= 1
-        self.arrays, self.scalars, self.indices = saved
+        self.arrays, self.scalars, self.indices, self.loops = saved
 
     def formats(self, shape):
         def one(extent):
@@ -238,7 +240,7 @@ class Writer(Expressions):
             self.line(
                 f"#HPF$ ON HOME({name}({', '.join(index if b == base else ':' for b in ARRAYS[name])}))"
             )
-        with self.block(f"for {index} in range({bounds}):"):
+        with self.block(f"for {index} in range({bounds}):", base):
             self.indices[index] = base, below, above
             deepest = max(map(len, self.arrays.values()))
             if len(self.indices) < deepest + (len(self.bases) == 1 == len(self.indices)) and self.chance(60):
@@ -250,12 +252,79 @@ class Writer(Expressions):
                     self.leave()
                 self.statements(self.pick(1, 1, 2, 3))
 
+    def contraction(self):
+        """A nest as in a textbook, with plain subscripts: a product, a triangular solve, a wavefront."""
+        sizes = ARRAYS[self.pick(*(name for name in self.arrays if name in ARRAYS))]
+        sizes = [*sizes, *self.random.sample(self.bases, self.chance(70))][:3]
+        self.random.shuffle(sizes)
+        margin = self.pick(0, 0, 1)
+
+        def element():
+            known = [base for base, _, _ in self.indices.values()]
+            names = [
+                name for name, shape in self.arrays.items() if all(e in map(Extent, known) for e in shape)
+            ]
+            if not names:
+                return self.element()
+            name, keys, free = self.pick(*names), [], list(self.indices)
+            for extent in self.arrays[name]:
+                along = [i for i in self.indices if self.indices[i][0] == extent.base]
+                keys.append(self.pick(*[i for i in along if i in free] or along))
+                free = [i for i in free if i != keys[-1]]
+            return f"{name}[{', '.join(key + self.pick('', *['', ' - 1', ' + 1'] * margin) for key in keys)}]"
+
+        def update(target):
+            times = "*" if self.arithmetic.tolerance == 0 else "-"
+            operator = self.pick("+=", "+=", "-=", "=") if self.arithmetic.sums else "="
+            self.line(f"{target} {operator} {element()} {times} {element()}")
+
+        def nest(depth):
+            index, base = "ijk"[depth], sizes[depth]
+            outer = [name for name in self.indices if self.indices[name][0] == base]
+            start = self.pick(margin, margin, *outer, *(f"{name} + 1" for name in outer))
+            stop = self.pick(*[f"{base} - {margin}"] * 2, *outer * (start == margin))
+            total = f"s{next(self.numbers)}" if depth == len(sizes) - 1 and self.chance(35) else None
+            if total:
+                self.line(f"{total} = {element()}")
+            with self.block(f"for {index} in range({start}, {stop}):", base):
+                self.indices[index] = base, margin, margin
+                if depth + 1 < len(sizes):
+                    nest(depth + 1)
+                for _ in range(self.pick(1, 1, 2) if depth + 1 == len(sizes) else self.chance(25)):
+                    update(total or element())
+            if total:
+                self.line(f"{element()} = {total}")
+
+        nest(0)
+
+    def sweeps(self):
+        """Forwards into a temporary and back out of it, as in a tridiagonal solve."""
+        name = self.pick(*(name for name in self.arrays if name in ARRAYS))
+        shape, temporary = self.arrays[name], f"t{next(self.numbers)}"
+        axis = self.random.randrange(len(shape))
+        size, others = shape[axis].base, self.pick(":", "1:-1")
+        peers = [other for other in self.arrays if self.arrays[other] == shape]
+
+        def line(array, at):
+            return f"{array}[{', '.join(at if k == axis else others for k in range(len(shape)))}]"
+
+        self.line(f"{temporary} = np.zeros_like({name})")
+        self.line(f"{line(temporary, '0')} = {line(self.pick(*peers), '0')}")
+        for bounds, target, source, behind in (
+            (f"1, {size}", temporary, self.pick(*peers), "i - 1"),
+            (f"{size} - 2, -1, -1", name, temporary, "i + 1"),
+        ):
+            with self.block(f"for i in range({bounds}):", size):
+                self.budgets[self.loops] = 300
+                value = self.combined(line(source, self.pick("i", "i", behind)), self.constant)
+                self.line(f"{line(target, 'i')} = {value} - {line(target, behind)}")
+
     def repeat(self):
         index = f"step{self.depth}"
         counted = self.chance(85)
         if not counted:
             self.line(f"{index} = 0")
-        with self.block(f"for {index} in range(steps):" if counted else f"while {index} < steps:"):
+        with self.block(f"for {index} in range(steps):" if counted else f"while {index} < steps:", "steps"):
             if not counted:
                 self.line(f"{index} += 1")
             self.scalars += [index] * self.chance(30)
@@ -284,6 +353,7 @@ class Writer(Expressions):
         else:
             kinds = [self.store] * 4 + [self.bind, self.reduce, self.stencil] * 2 + [self.poke]
             kinds += [self.masked, self.scatter, self.rebind, self.boundary, self.redistribute]
+            kinds += [self.contraction] * 4 + [self.sweeps]
             kinds += [self.repeat] * (7 if self.depth == 0 else 0)
         if self.depth < 3 and len(self.indices) < 2:
             kinds += [self.branch] + [self.nest] * (2 if self.indices else 5)
@@ -297,18 +367,18 @@ class Writer(Expressions):
 
         names = [name for name in (*ARRAYS, *SUBSCRIPTS) if name in self.arrays or name in SUBSCRIPTS]
         dists = {name: dist(name) for name in names if self.chance(80)} if self.chance(55) else {}
-        # CPython must get through the nests, and each array statement in them may be an exchange.
-        most = min((400, 60, 16, 8)[min(self.busiest, 3)], (400, 400, 50, 20, 8)[min(self.nesting, 4)])
-        n, m = (min(self.random.randint(*sizes), most - k) for k in range(2))
-        if "u" in self.arrays:
-            m = min(m, 11)
-        elif self.bases == ["n"] and "q" not in self.arrays and n > 20:
-            n *= self.pick(5, 5, 300) if not self.busiest and n > 99 else 5 - 3 * bool(self.busiest)
-        cache = self.pick(None, 64, 256, 1024)
-        steps = min(self.pick(1, 2, 3, 5, 8, 11), most // 3)
-        cache = cache and cache * (1 + n * m // 1000)
+        size = {"n": self.random.randint(*sizes), "m": self.random.randint(*sizes)}
+        size |= {"l": self.random.randint(5, 7), "steps": self.pick(1, 2, 3, 5, 8, 11)}
+        if all(len(ARRAYS[name]) == 1 for name in self.arrays if name in ARRAYS) and size["n"] > 20:
+            size["n"] *= self.pick(5, 5, 20)
+        for loops, trips in (self.budgets | {tuple("nml" * ("u" in self.arrays)): 50_000}).items():
+            while math.prod(map(size.get, loops)) > trips and (large := [s for s in loops if size[s] > 7]):
+                shrunk = self.pick(*large)
+                size[shrunk] = size[shrunk] * 2 // 3
+        n, m, last, steps = size.values()
+        cache = self.pick(0, 64, 256, 1024) * (1 + n * m // 1000) or None
         forced = not self.chance(10 if n < 99 else 50)
-        return Call(ranks, (n, m, self.random.randint(5, 7)), steps, dists, cache, forced, self.chance(30))
+        return Call(ranks, (n, m, last), steps, dists, cache, forced, self.chance(30))
 
 
 def draw_case(random):
@@ -326,7 +396,7 @@ def draw_case(random):
     ]
     writer.line(f"return {', '.join(writer.scalars + returned)},")
     calls = [(1, (7, 24)), (2, (24, 48)), (3, (7, 24)), (4, (7, 30)), (writer.pick(4, 3), (5, 7))]
-    calls += [(writer.pick(2, 3, 4), (100, 260))] * writer.chance(25) + [(4, (1, 4))] * writer.chance(25)
+    calls += [(writer.pick(2, 3, 4), (100, 260))] * writer.chance(40) + [(4, (1, 4))] * writer.chance(25)
     return Case(
         "\n".join(writer.lines),
         tuple(writer.call(*call) for call in calls),

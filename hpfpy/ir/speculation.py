@@ -1,0 +1,30 @@
+"""Evaluating both sides of a choice, so that its loop vectorizes."""
+
+from hpfpy.ir.nodes import Expr, Load, Op
+from hpfpy.ir.operations import LIBM
+from hpfpy.ir.types import INT, OBJECT
+from hpfpy.ir.walk import loads, may_fail, operands, subexpressions
+
+_CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | {"power", "float_power"}
+
+
+def resists_masking(*exprs: Expr) -> bool:
+    """Whether they hold what the C compiler cannot do under a vector mask: complex numbers, or calls."""
+    return any(
+        e.type.kind == "c" or (isinstance(e, Op) and e.name in _CALLS and e.type.kind == "f")
+        for e in subexpressions(*exprs)
+    )
+
+
+def may_speculate(condition: Expr, *guarded: Expr) -> bool:
+    """Whether the `guarded` expressions can be evaluated even where the condition does not hold.
+
+    That is so if it tests data, which says nothing of subscripts, and if they can raise no error.
+    """
+
+    def is_data(expr: Expr) -> bool:
+        if isinstance(expr, Load):
+            return not may_fail(expr) and not loads(*expr.indices)
+        return expr.type not in (INT, OBJECT) and all(map(is_data, operands(expr)))
+
+    return bool(loads(condition)) and all(map(is_data, (condition, *guarded)))
