@@ -45,6 +45,9 @@ def ones(*shape):
         ("in_place", (ones(9),), 2, 1),  # must read everything before it stores
         ("swapped", (ones(9), ones(9), 3), 1, 0),
         ("components", (ones(3, 5, 6),), 1, 0),
+        ("thomas", (ones(5, 6), ones(5, 6), ones(5, 6)), 1, 0),
+        ("escape", (ones(5, 6) * 1j, 3), 1, 1),  # the result
+        ("pivot_step", (ones(5, 5), 2), 2, 1),  # a row
     ],
 )
 def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
@@ -95,6 +98,14 @@ CASES = [
     ("gram", lambda: (random(77, 41), np.zeros((77, 77))), 1e-14),
     *(("wrapped", lambda m=m, s=s: (random(5, m), s), 0) for m, s in ((3, 1), (50, -7), (50, 124))),
     ("swapped", lambda: (random(99), np.zeros(99), 11), 0),
+    ("both_solves", lambda: (random(131, 141), random(131, 141) + 3, random(131, 141)), 0),
+    ("escape", lambda: (random(5, 301) * 1j - random(301), 9), 0),
+    ("normal_equations", lambda: (random(23, 901), random(901)), 1e-14),
+    ("pairs", lambda: (random(151, 2),), 1e-13),
+    ("pivot_step", lambda: (integers(37, 37) - 9, 5), 0),
+    *(("divided", lambda steps=steps: (random(5), 0.0, steps), 0) for steps in (0, 2)),
+    # One running sum would be off by 1e-11.
+    *(("total", lambda x=x: (np.full((300_000, 5), x),), 1e-13) for x in (0.1, 0.1 + 0.3j)),
     ("extremes", lambda: (random(9001),), 0),
     ("extremes", lambda: (with_nan(9001),), 0),
 ]

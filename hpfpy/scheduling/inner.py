@@ -23,6 +23,7 @@ from hpfpy.ir.walk import (
 from hpfpy.scheduling.blocking import confine
 from hpfpy.scheduling.interchange import is_innermost
 from hpfpy.scheduling.jamming import jam
+from hpfpy.scheduling.sums import block_sums
 from hpfpy.scheduling.unrolling import unroll_and_jam, unroll_short
 
 
@@ -33,7 +34,7 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     body = jam(body, aliases, live_after(body, kept))
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = unroll_and_jam(body, aliases, live_after(body, kept))
-    return _each_innermost(body, _interior_first)
+    return _each_innermost(_each_innermost(block_sums(body), _unit_stride_first), _interior_first)
 
 
 def _each_innermost(block: Block, change: Callable[[For], Block]) -> Block:
@@ -95,6 +96,21 @@ def _invariant_elements(loop: For, aliases: Aliases) -> dict[Expr, str | None]:
             if not any(test.meets(access, a) for a in rivals if not op or (a.op, a.element) != (op, element)):
                 chosen[element] = op
     return chosen
+
+
+def _unit_stride_first(loop: For) -> Block:
+    """Add a version for the usual case, in which no extent turns out to be 1 and is broadcast."""
+    variant = effects(loop).writes
+    strides = {
+        e: e.args[0]
+        for e in _subscript_parts(accesses((loop,)))
+        if e.name == "select" and e.args[1:] == (algebra.ONE, algebra.ZERO)
+        if not (names(e) & variant or loads(e) or may_fail(e))
+    }
+    if not strides:
+        return (loop,)
+    usual = replace(loop, body=rewrite_block(loop.body, lambda e: algebra.ONE if e in strides else None))
+    return (If(algebra.both(*strides.values()), (usual,), (replace(loop, independent=False),), loop.span),)
 
 
 def _interior_first(loop: For) -> Block:

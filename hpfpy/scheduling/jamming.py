@@ -13,7 +13,6 @@ from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import cost
-from hpfpy.ir.types import Type
 from hpfpy.ir.walk import (
     blocks,
     effects,
@@ -27,6 +26,7 @@ from hpfpy.ir.walk import (
 from hpfpy.scheduling.blocking import LANES, WIDE, strips
 from hpfpy.scheduling.interchange import is_innermost
 from hpfpy.scheduling.lockstep import Lockstep, has_long_loop, is_long
+from hpfpy.scheduling.sums import parts_of
 
 # The elements of a vector, and the trips of a loop, as far as the choice is concerned.
 VECTOR, TRIPS = 8, 16
@@ -133,10 +133,7 @@ def _jammed(lockstep: Lockstep, width: int) -> For:
 
 def _lanes(variable: Var) -> dict[Buffer, Expr]:
     """The arrays that hold a variable, with what each holds. Complex parts are apart, to save shuffles."""
-    if variable.type.kind != "c":
-        return {Buffer(f"{variable.name}.lanes", variable.type, 1): variable}
-    real = Type("float32" if variable.type.name == "complex64" else "float64")
-    return {Buffer(f"{variable.name}.{p}", real, 1): Op(p, (variable,), real) for p in ("real", "imag")}
+    return {Buffer(part.name, part.type, 1): value for part, value in parts_of(variable, "lanes").items()}
 
 
 def _joined(variable: Var, parts: dict[Buffer, Expr], lane: Expr) -> Expr:

@@ -1,6 +1,6 @@
 """The loop optimizations that come before regions are formed, in their order."""
 
-from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.aliases import Aliases, find_aliases
 from hpfpy.analysis.parallel import mark_independent
 from hpfpy.analysis.scalars import recognize_updates
 from hpfpy.ir.nodes import Block, Function, Place
@@ -9,13 +9,17 @@ from hpfpy.scheduling.cleanup import clean
 from hpfpy.scheduling.fusion import fuse
 from hpfpy.scheduling.interchange import interchange
 from hpfpy.scheduling.numbering import lift_checks, number_values
+from hpfpy.scheduling.snapshots import snapshot_slices
 from hpfpy.scheduling.sweeps import fuse_sweeps
 from hpfpy.scheduling.temporaries import contract_temporaries, substitute_temporaries
 
 
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
+    """The result may have temporaries that `aliases` does not know."""
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
-    body = clean(substitute_temporaries(body, aliases)) if "fuse" not in disable else body
+    if "fuse" not in disable:
+        body = snapshot_slices(clean(substitute_temporaries(body, aliases)))
+        aliases = find_aliases(body)
     body = clean(lift_checks(number_values(body)))
     body = mark_independent(recognize_updates(body, function.reducible), aliases)
     body = interchange(body, aliases)
