@@ -7,6 +7,7 @@ temporary that would hold the whole result.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hpfpy.analysis.dependence import accesses
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Block, Buffer, Expr, For, Load, Stmt, Store, Var
 from hpfpy.ir.walk import enclose, loads, map_blocks, may_fail, names, perfect_nest, rewrite, substitute
@@ -26,7 +27,7 @@ def _store(nest: Stmt) -> tuple[list[For], Store] | None:
 
 
 def _is_slice(element: Load, indices: set[Var]) -> bool:
-    """Whether some of the loops walk it, but not all. It exists even where a condition skips it."""
+    """Whether some of the loops walk it, but not all."""
     return 0 < len(names(*element.indices) & indices) < len(indices) and not loads(*element.indices)
 
 
@@ -42,8 +43,11 @@ def _snapshots(first: Stmt, second: Stmt) -> Iterator[Stmt]:
     pairs = zip(taken[0].indices, fill.target.indices, strict=True)
     target = substitute(copy.target, {index: own for index, own in pairs if isinstance(index, Var)})
     slices = [e for e in dict.fromkeys(loads(fill.value)) if e.buffer == copy.target.buffer and e != target]
-    if not slices or any(not _is_slice(e, indices) for e in slices):
+    conditional = not all(access.certain for access in accesses((first,)))  # Might skip what does not exist.
+    if not slices or conditional or any(not _is_slice(e, indices) for e in slices):
         return
+    # The copy that the outermost loop walks comes last, where fusion finds it.
+    slices.sort(key=lambda e: loops[0].index in names(*e.indices))
     copies: dict[Expr, Expr] = {}
     for number, element in enumerate(slices):
         own = [

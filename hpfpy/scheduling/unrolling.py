@@ -124,7 +124,7 @@ def _jammed(lockstep: Lockstep) -> Block:
     loop = lockstep.loop
     group = Var(f"{loop.index.name}.group", INT, small=True)
     groups = algebra.floordiv(algebra.size(trips(loop)), COPIES)
-    own = {name.name for name in (*lockstep.private, *allocated(loop))}
+    own = {variable.name for variable in lockstep.private} | {buffer.name for buffer in allocated(loop)}
 
     def copies(stretch: Block) -> Block:
         first = algebra.add(loop.start, algebra.mul(group, COPIES))
