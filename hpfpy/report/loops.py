@@ -23,10 +23,10 @@ BUDGET = 300_000
 """In units of effort, each about the cost of one launch that has been planned before."""
 
 PLANNING_EFFORT = 25
+BURSTS = 8
 ASSUMED_ROUNDS = 100
 """Of a `while` loop that only the data can end."""
 
-_GOLDEN = 0.6180339887
 _ONLY_SHOW = ("call.print", "call.format", "call.interpolate")
 
 
@@ -188,17 +188,20 @@ class Timeline:
             yield from values
             return
         self.guesses[line] = "estimated from a sample of this loop's rounds"
-        stride = len(values) / samples
+        # Consecutive rounds meet a branch that is taken every so many rounds as often as they should.
+        bursts = min(samples, BURSTS)
+        length = samples // bursts
+        starts = [int((k + 0.5) * len(values) / bursts - length / 2) for k in range(bursts)]
         queue.flush()
         first = len(self.events)
         self._sampling += 1
         try:
-            # Uneven steps meet a branch that is taken every so many rounds as often as they should.
-            yield from (values[int((k + (0.5 + k * _GOLDEN) % 1) * stride)] for k in range(samples))
+            for start in starts:
+                yield from values[start : start + length]
         finally:
             self._sampling -= 1
         queue.flush()
-        self._repeat(first, stride)
+        self._repeat(first, len(values) / (bursts * length))
 
     def _rounds(self, frame: FrameType, steering: tuple[str, ...], line: int) -> Iterator[int]:
         met: set[object] = set()

@@ -108,8 +108,8 @@ class Function:
                 lacking = max(world.comm.allgather(lacking), key=len)
             if world.rank == 0:
                 print(
-                    f"hpfpy: {self.program.source} was built for a CPU with {', '.join(lacking)}, which a node "
-                    f"here lacks, so `{self.__name__}` is compiled again; `hpfpy build --cpu` avoids that",
+                    f"hpfpy: {self.program.source} was built for a CPU with {', '.join(lacking)}, which a "
+                    f"node lacks, so `{self.__name__}` is compiled again; `hpfpy build --cpu` avoids that",
                     file=sys.stderr,
                 )
             return []
