@@ -19,7 +19,7 @@ def resists_masking(*exprs: Expr) -> bool:
 def may_speculate(condition: Expr, *guarded: Expr) -> bool:
     """Whether the `guarded` expressions can be evaluated even where the condition does not hold.
 
-    That is so if it tests data, which says nothing of subscripts, and if they can raise no error.
+    They must raise no error. If they read elements, it must test data, which says nothing of subscripts.
     """
 
     def is_data(expr: Expr) -> bool:
@@ -27,4 +27,4 @@ def may_speculate(condition: Expr, *guarded: Expr) -> bool:
             return not may_fail(expr) and not loads(*expr.indices)
         return expr.type not in (INT, OBJECT) and all(map(is_data, operands(expr)))
 
-    return bool(loads(condition)) and all(map(is_data, (condition, *guarded)))
+    return bool(loads(condition) or not loads(*guarded)) and all(map(is_data, (condition, *guarded)))

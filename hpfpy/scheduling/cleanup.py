@@ -146,8 +146,11 @@ def _fold(block: Block) -> Block:
 
 
 def _predicated(s: Stmt, index: Var) -> Stmt:
-    """Where a store under a condition would not vectorize, store the old value if the condition fails."""
+    """Where stores under a condition would not vectorize, choose between values instead."""
     match s:
+        case If(condition, (Store(target, a, op=None),), (Store(other, b, op=None),)) if target == other:
+            if resists_masking(a, b) and may_speculate(condition, a, b):
+                return Store(target, algebra.select(condition, a, b), s.span)
         case If(condition, (Store(target, value) as store,), ()) if resists_masking(value):
             if index in names(*target.indices) and may_speculate(condition, target, value):
                 value = Op(store.op, (target, value), target.type) if store.op else value

@@ -18,7 +18,8 @@ class Extent(NamedTuple):
 
 # The parameters that a program may use, with the size along each axis. `p` and `r` hold subscripts below n,
 # the first with repeats and negative ones, the second a permutation.
-ARRAYS = {"a": "nm", "b": "nm", "c": "mn", "q": "nn", "x": "n", "y": "n", "z": "m", "u": "nml", "v": "nml"}
+ARRAYS = {"a": "nm", "b": "nm", "d": "nm", "c": "mn", "q": "nn", "u": "nml", "v": "nml"}
+ARRAYS |= {"x": "n", "y": "n", "z": "m"}
 SUBSCRIPTS = {"p": "n", "r": "n"}
 
 

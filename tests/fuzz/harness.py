@@ -95,6 +95,15 @@ class Ranks:
         self.meet()
         return self.run(*self.comm.bcast((case, path)))
 
+    def check_all(self, cases):
+        """Fail, naming those of the `cases` that do. Collective."""
+
+        def main():
+            problems = [f"{name}:\n{found}" for name, case in cases.items() if (found := self.check(case))]
+            assert not problems, "\n".join(problems)
+
+        self.lead(main)
+
     def lead(self, main):
         """Rank 0 runs `main`, and the others take part in each `check` that it makes. Collective."""
         if self.comm.rank == 0:
@@ -113,7 +122,7 @@ class Ranks:
 
     def run(self, case, path):
         reference = runpy.run_path(str(path))["kernel"]
-        compiled = hpfpy.jit(reference, disable=case.disable)
+        compiled = hpfpy.jit(reference, strict=case.strict, disable=case.disable)
         for call in case.calls:
             problem = None
             faulthandler.dump_traceback_later(PATIENCE, exit=True)

@@ -5,12 +5,13 @@ import math
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from textwrap import dedent
 
 from expressions import ARITHMETICS, ARRAYS, SUBSCRIPTS, Expressions, Extent
 
 from hpfpy_runtime.calls.versions import OPTIMIZATIONS
 
-FAMILIES = ("xy", "xy", "ab", "ab", "abxz", "abc", "qxy", "acq", "axyz", "uv", "uva", "a", "q", "x")
+FAMILIES = ("xy", "xy", "ab", "abd", "abxz", "abc", "qxy", "acq", "axyz", "uv", "uva", "a", "q", "x")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Case:
     disable: tuple[str, ...] = ()
     optimize: bool = True
     order: str = "C"
+    strict: bool = False
 
     @property
     def parameters(self):
@@ -51,7 +53,9 @@ class Case:
         found = {size: (name, axes) for name, axes in reversed(arrays.items()) for size in axes}
         lines = [f"{s} = {found[s][0]}.shape[{found[s][1].index(s)}]" for s in sizes if s in found]
         header = f"def kernel({', '.join(self.parameters + [s for s in sizes if s not in found])}):"
-        return "\n    ".join([f"import numpy as np\n\n{header}", *lines, *self.body.splitlines()]) + "\n"
+        return (
+            "\n    ".join([f"import numpy as np\n\n{header}", *lines, *dedent(self.body).splitlines()]) + "\n"
+        )
 
 
 class Writer(Expressions):

@@ -12,15 +12,6 @@ CASES = {
     ),
 }
 
-
-def main():
-    problems = {
-        name: ranks.check(Case(body, (call,), optimize=False)) for name, (body, call) in CASES.items()
-    }
-    assert not any(problems.values()), "\n".join(
-        f"{name}:\n{text}" for name, text in problems.items() if text
-    )
-
-
-ranks = Ranks(sys.argv[1])
-ranks.lead(main)
+Ranks(sys.argv[1]).check_all(
+    {name: Case(body, (call,), optimize=False) for name, (body, call) in CASES.items()}
+)
