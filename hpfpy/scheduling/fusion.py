@@ -13,6 +13,7 @@ from hpfpy.ir.walk import (
     Effects,
     effects,
     map_blocks,
+    names,
     perfect_nest,
     replacing,
     rewrite_block,
@@ -50,6 +51,16 @@ class _Entry:
         ):
             return False
         return not effects(*loop.body).jumps and obstacle(loop, self.aliases) is None
+
+    @cached_property
+    def axes(self) -> dict[Buffer, set[int]]:
+        """The axes of each array that the loop walks."""
+        found: dict[Buffer, set[int]] = {}
+        for access in accesses((self.statement,)):
+            for axis, subscript in enumerate(access.element.indices):
+                if access.loops[0].index in names(subscript):
+                    found.setdefault(access.buffer, set()).add(axis)
+        return found
 
     @cached_property
     def guards(self) -> bool:
@@ -126,6 +137,9 @@ def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
     ):
         return None
     if (scalars.assigned(a) | scalars.assigned(b)) & shared - scalars.reductions(a, b).keys():
+        return None
+    # One loop cannot be split along two axes of an array.
+    if any(not axes & second.axes.get(buffer, axes) for buffer, axes in first.axes.items()):
         return None
     test = Dependences(first.aliases, a, b)
     here, there = algebra.sub(a.index, a.start), algebra.sub(b.index, b.start)

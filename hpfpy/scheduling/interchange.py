@@ -1,6 +1,7 @@
 """Loop interchange, for unit stride in the loop that is vectorized."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
@@ -75,12 +76,29 @@ def _reordered(original: Stmt, live: scalars.Vars, aliases: Aliases) -> Block | 
         return None
     long = [loop for loop in loops if not is_short(loop)]
     inner = min(reversed(long), key=lambda loop: stride_penalty(loop, body), default=None)
-    order = (
-        [loop for loop in long if loop is not inner] + [*filter(None, [inner])] + [*filter(is_short, loops)]
-    )
-    if order == loops or not _permutable(statement, loops, order, aliases):
-        return None
-    return enclose(order, body)
+    outer = [loop for loop in long if loop is not inner]
+    for order in (_in_memory_order(outer, body), outer):
+        order = [*order, *filter(None, [inner]), *filter(is_short, loops)]
+        if order == loops:
+            return None
+        if _permutable(statement, loops, order, aliases):
+            return enclose(order, body)
+    return None
+
+
+def _in_memory_order(loops: list[For], body: Block) -> list[For]:
+    """A reduction should go through its largest operands once, and be split along their first axis."""
+    found = list(accesses(body))
+    rank = max((access.buffer.ndim for access in found), default=0)
+    if any(access.writes and access.buffer.ndim == rank for access in found):
+        return loops
+    largest = [access.element.indices for access in found if access.buffer.ndim == rank]
+
+    def depth(loop: For) -> float:
+        axes = [k for indices in largest for k, index in enumerate(indices) if loop.index in names(index)]
+        return fmean(axes) if axes else rank
+
+    return sorted(loops, key=depth)
 
 
 def stride_penalty(loop: For, body: Block) -> int:
