@@ -14,4 +14,4 @@ def test_no_optimization_changes_the_answer(mpi, tmp_path):
 
 
 def test_traffic_is_what_was_worked_out_on_paper(mpi):
-    mpi(4, TESTS / "kernels" / "traffic.py")
+    mpi(4, TESTS / "kernels" / "traffic.py", env={"HPFPY_CFLAGS": "-O0"})

@@ -48,7 +48,7 @@ _INTEGER = ("({0} * {1})", "({0} // {k})", "({0} % 7)", "({0} ^ {1})", "({0} >> 
 _ROUNDED = ("({0} * {1})", "({0} / {k})", "({0} / (abs({1}) + 1))", "np.sqrt(abs({0}))", "np.floor({0})")
 ARITHMETICS = (
     *[Arithmetic(("int64",), ("2", "3", "5"), _COMMON + _INTEGER, True)] * 2,
-    Arithmetic(("int64", "int32", "int16", "uint8"), ("1", "2", "3"), _COMMON + _INTEGER, True),
+    Arithmetic(("int64", "uint32", "uint16", "uint8"), ("1", "2", "3"), _COMMON + _INTEGER, True),
     *[Arithmetic(("float64",), ("0.5", "2", "1.0"), _COMMON, True, 1e-9)] * 2,
     Arithmetic(("float64", "float64", "float32"), ("0.1", "3", "0.25"), _COMMON + _ROUNDED, False),
 )

@@ -33,7 +33,7 @@ def two_fields(a, b, steps):
 
 def in_place(a, b, steps):
     for _ in range(steps):
-        a[1:-1] = 0.5 * (a[:-2] + a[2:])
+        a[1:-1, 1:-1] = 0.25 * (a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:])
 
 
 def run(function, dist="BLOCK, *", disable=("time-tile",), steps=STEPS):
