@@ -8,13 +8,15 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from hpfpy.analysis import scalars
+from hpfpy.analysis.aliases import Aliases
 from hpfpy.codegen.c_expressions import CPrinter, bare
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel, _arguments, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import quote
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Dim, Expr, Launch, Load, Tasks, Var
-from hpfpy.ir.printing import Printer
+from hpfpy.ir.nodes import Assign, Dim, If, Launch, Load, Python, Tasks, Var
+from hpfpy.ir.operations import REDUCTIONS
+from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.walk import names, substitute
 from hpfpy.scheduling.blocking import box_bounds
 from hpfpy.scheduling.tiles import MatrixProduct, Range, Tiling
@@ -30,10 +32,16 @@ def emit_tasks(emitter: _Emitter, tasks: Tasks) -> Iterator[str]:
     name = emitter.fresh(f"{emitter.name}_{tasks.span.line}_tasks")
     interface = _interface(tiling)
     dims = tuple(Dim((), start, stop, frozenset()) for start, stop in tiling.space)
-    launch = Launch(tiling.code, dims, (), interface.scalars, tiling.results, tiling.reason, tasks.span)
+    # Under a guard, no loop is taken for the one whose last iteration sets the flags.
+    body = If(algebra.lt(*box_bounds(0)), tiling.code, (), tasks.span)
+    launch = Launch((body,), dims, (), interface.scalars, tiling.results, tiling.reason, tasks.span)
     emitter.regions += [f"# {quote(tasks.span)}", *_graph(emitter, name, tiling, launch, interface), ""]
-    passed = Interface(interface.buffers[: len(interface.buffers) - len(tiling.temporaries)], interface.sizes, interface.scalars)
-    call = emitter.call(name, launch, passed)
+    passed = Interface(
+        interface.buffers[: len(interface.buffers) - len(tiling.temporaries)],
+        interface.sizes,
+        interface.scalars,
+    )
+    call = _call(emitter, name, launch, passed)
     if not tiling.optional:
         yield from call
         return
@@ -43,12 +51,33 @@ def emit_tasks(emitter: _Emitter, tasks: Tasks) -> Iterator[str]:
     yield from (INDENT + line for line in emitter.block(tasks.body))
 
 
+def _call(emitter: _Emitter, name: str, launch: Launch, interface: Interface) -> Iterator[str]:
+    arguments = [n.name for n in interface.buffers + interface.sizes]
+    for v in interface.scalars:
+        parts = {"c": [f"{v.name}.real", f"{v.name}.imag"], "b": [f"int({v.name})"]}
+        arguments += parts.get(v.type.kind, [v.name])
+    groups = [[emitter.fresh(f"{v.name}_part") for _ in result_slots(v, op)] for v, op in launch.results]
+    targets = "".join(f"{part}, " for group in groups for part in group)
+    yield f"{targets}{'= ' * bool(targets)}{name}({', '.join(arguments)})"
+    for (variable, op), group in zip(launch.results, groups, strict=True):
+        value = f"{class_name(variable.type)}({group[0]})" if variable.type.weak else group[0]
+        if op in REDUCTIONS:
+            value = f"({value} << 32) + int({group[1]})" if group[1:] else value
+            yield from emitter.statement(Assign(variable, Python(value, (), variable.type), launch.span, op))
+        else:
+            yield from (f"if {group[0]} is not None:", f"{INDENT}{variable.name} = {value}")
+
+
 def _interface(tiling: Tiling) -> Interface:
     """Temporaries come last among the buffers."""
     temporaries = [alloc.buffer for alloc in tiling.temporaries]
     touches = [touch for part in tiling.parts for touch in part.touches]
     buffers = dict.fromkeys(touch.buffer for touch in touches if touch.buffer not in temporaries)
-    ranges = [*tiling.space, *(r for p in tiling.parts for r in p.hull), *(r for t in touches for r in t.ranges if r)]
+    ranges = [
+        *tiling.space,
+        *(r for p in tiling.parts for r in p.hull),
+        *(r for t in touches for r in t.ranges if r),
+    ]
     described = [
         *(bound for pair in ranges for bound in pair),
         *(part.present for part in tiling.parts),
@@ -75,7 +104,10 @@ def _graph(emitter: _Emitter, name: str, tiling: Tiling, launch: Launch, interfa
 
     lines = [f"def {describer}({', '.join([*box.values(), *sizes])}):"]
     for part in tiling.parts:
-        lines += [f"{INDENT}if {text(part.present)}:", f"{INDENT * 2}yield [{listed(part.hull)}], {part.work}, ["]
+        lines += [
+            f"{INDENT}if {text(part.present)}:",
+            f"{INDENT * 2}yield [{listed(part.hull)}], {part.work}, [",
+        ]
         for touch in part.touches:
             slot, mode = interface.buffers.index(touch.buffer), "MayWrite" if touch.writes else "Read"
             lines.append(f"{INDENT * 3}rt.{mode}({slot}, {listed(touch.ranges)}),")
@@ -109,18 +141,18 @@ def _add_kernels(
     library, support = emitter.library, (files("hpfpy.codegen") / "tiles.h").read_text(encoding="utf-8")
     if support not in library.functions:
         library.functions.append(support)
-    shortcut = library.add(_shortcut(tiling, interface), f"{name}_shortcut", launch.span)
+    shortcut = library.add(_shortcut(tiling, interface, emitter.aliases), f"{name}_shortcut", launch.span)
     leaves = library.add(loops, f"{name}_leaf", launch.span)
     sides = ", ".join(map(str, tiling.leaf))
     call = f"hp_bisect(box, {len(tiling.leaf)}, (const int64_t[]){{{sides}}}, {shortcut}, {leaves}, args, results)"
-    return library.add(Kernel(f"{INDENT}return {call};", (), frozenset()), name, launch.span)
+    return library.add(Kernel(f"{INDENT}return {call};", (), (), frozenset()), name, launch.span)
 
 
-def _shortcut(tiling: Tiling, interface: Interface) -> Kernel:
+def _shortcut(tiling: Tiling, interface: Interface, aliases: Aliases) -> Kernel:
     """Deals with a box that is a matrix product, or empty."""
     c = CPrinter(frozenset())
     out = Writer(c, {}, algebra.ZERO, set())
-    _arguments(out, interface, frozenset())
+    arrays = _arguments(out, interface, frozenset(), aliases)
     for dim in range(len(tiling.space)):
         for side, bound in enumerate(box_bounds(dim)):
             out.declare(bound, f"box[{2 * dim + side}]")
@@ -129,7 +161,7 @@ def _shortcut(tiling: Tiling, interface: Interface) -> Kernel:
             out.line(f"{_product_call(c, product)};")
             out.line("return 1;")
     out.line(f"return !({c.index(algebra.either(*(part.present for part in tiling.parts)))});")
-    return Kernel("\n".join(out.lines), (), frozenset())
+    return Kernel("\n".join(out.lines), arrays, (), frozenset())
 
 
 def _product_call(c: CPrinter, product: MatrixProduct) -> str:

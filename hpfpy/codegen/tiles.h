@@ -96,8 +96,8 @@ enum { HP_ROWS = 6, HP_DEPTH = 128, HP_HEIGHT = 384 };
         for (int64_t k0 = 0; k0 < depth; k0 += HP_DEPTH)                                                    \
             for (int64_t i0 = 0; i0 < m; i0 += HP_HEIGHT)                                                   \
                 for (int64_t j0 = 0; j0 < n; j0 += name##_width) {                                          \
-                    int64_t deep = hp_least(depth - k0, (int64_t)HP_DEPTH);                                 \
-                    int64_t wide = hp_least(n - j0, (int64_t)name##_width);                                 \
+                    int64_t deep = hp_least(int64_t, depth - k0, HP_DEPTH);                                 \
+                    int64_t wide = hp_least(int64_t, n - j0, name##_width);                                 \
                     for (int64_t k = 0; k < deep; ++k) {                                                    \
                         const T *row = b + (k0 + k) * bk + j0 * bj;                                         \
                         if (wide == name##_width && bj == 1) {                                              \
@@ -109,7 +109,7 @@ enum { HP_ROWS = 6, HP_DEPTH = 128, HP_HEIGHT = 384 };
                                 panel[k][j] = j < wide ? row[j * bj] : 0;                                   \
                     }                                                                                       \
                     for (int64_t i = i0; i < m && i < i0 + HP_HEIGHT; i += HP_ROWS)                         \
-                        name##_block(hp_least(m - i, (int64_t)HP_ROWS), wide, deep, scale,                  \
+                        name##_block(hp_least(int64_t, m - i, HP_ROWS), wide, deep, scale,                  \
                                      c + i * ci + j0 * cj, ci, cj, a + i * ai + k0 * ak, ai, ak,            \
                                      (const name##_vector *)panel);                                         \
                 }                                                                                           \

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hpfpy.analysis import footprints, scalars
 from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.bounds import extremes
 from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.analysis.parallel import Splitter, obstacle
 from hpfpy.analysis.scalars import Vars
@@ -15,6 +16,7 @@ from hpfpy.ir.nodes import (
     Block,
     Const,
     Dim,
+    Expr,
     For,
     Host,
     If,
@@ -24,16 +26,22 @@ from hpfpy.ir.nodes import (
     Python,
     Stmt,
     Store,
+    Tasks,
     Var,
     While,
 )
 from hpfpy.ir.types import BOOL
-from hpfpy.ir.walk import effects, map_blocks, perfect_nest, statements
-from hpfpy.scheduling.interchange import MAX_SHORT
+from hpfpy.ir.walk import Name, effects, map_blocks, names, perfect_nest, statements, trips
+from hpfpy.scheduling.expansion import has_loop
+from hpfpy.scheduling.interchange import MAX_SHORT, is_short
+from hpfpy.scheduling.tiles import tile
+
+# Operations in a step that repay a call of a task graph from the host.
+MIN_TILED_STEP = 50_000
 
 
 def form_regions(body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
-    return _Former(aliases, scalars.live_after(body)).block(body)
+    return _Former(aliases, scalars.live_after(body), "tasks" not in disable).block(body)
 
 
 def is_numeric(statement: Stmt) -> bool:
@@ -46,9 +54,10 @@ def _is_wide(dim: Dim) -> bool:
 
 
 class _Former:
-    def __init__(self, aliases: Aliases, live: dict[int, Vars]) -> None:
+    def __init__(self, aliases: Aliases, live: dict[int, Vars], tiles: bool) -> None:
         self.aliases = aliases
         self.live = live
+        self.tiles = tiles
 
     def block(self, block: Block) -> Block:
         return tuple(result for statement in _zeroed(block) for result in self.statement(statement))
@@ -73,28 +82,66 @@ class _Former:
             yield map_blocks(s, self.block)
 
     def loop(self, loop: For | While) -> Stmt:
-        """A parallel region if it can be split; else stepped by the host if its steps can; else serial."""
+        """A parallel region if it can be split; else tasks; else stepped by the host; else serial."""
         dims = Splitter(loop, self.live[id(loop)], self.aliases).dims() if isinstance(loop, For) else []
         why = obstacle(loop, self.aliases) if isinstance(loop, For) else "a `while` loop runs in order"
         whole = self.launch(loop, tuple(dims), why)
         if any(_is_wide(dim) and not dim.accumulated for dim in dims) or (
             dims and _is_flat(loop) and why is None
         ):
-            return whole
+            return self._instead_of_region(loop, whole) or whole
         stepped = map_blocks(loop, self.block)
         inner = [s for s in statements((stepped,)) if isinstance(s, Launch)]
-        if not any(_is_wide(dim) for s in inner for dim in s.dims) or (
-            any(map(_is_wide, dims)) and why is None
-        ):
+        if any(map(_is_wide, dims)) and why is None:
             return whole
-        return If(self._is_small(loop), (self.launch(loop, (), why),), (stepped,), loop.span)
+        serial = not any(_is_wide(dim) for s in inner for dim in s.dims)
+        nested = any(isinstance(s, Tasks) and not s.graph.optional for s in statements((stepped,)))
+        if (serial or nested or _advances(loop)) and (tasks := self._tasks(loop, whole, why)):
+            return tasks
+        if serial and not nested:
+            return whole
+        return If(self._is_small(loop, inner, nested), (self.launch(loop, (), why),), (stepped,), loop.span)
 
-    def _is_small(self, loop: For | While) -> Python:
+    def _tasks(
+        self, loop: For | While, whole: Launch, why: str | None, optional: bool = False
+    ) -> Tasks | None:
+        if not self.tiles or not isinstance(loop, For) or not any(map(has_loop, loop.body)):
+            return None
+        tiling = tile(
+            loop, self.live[id(loop)], self.aliases, why or "inner loops carry dependences", optional
+        )
+        return tiling and Tasks(tiling, (whole,), loop.span)
+
+    def _instead_of_region(self, loop: For | While, whole: Launch) -> Tasks | None:
+        """A sweep can be pipelined, and a triangular matrix product is best cut into square tiles."""
+        split = {index for dim in whole.dims for index, _ in dim.shifts}
+        loops = [s for s in statements((loop,)) if isinstance(s, For) and has_loop(s)]
+        indices = {s.index for s in loops}
+        if len(loops) > 2 and any(names(trips(s)) & indices for s in loops):
+            tasks = self._tasks(loop, whole, whole.obstacle or "the rows of a triangle differ in length")
+            if tasks and tasks.graph.products:
+                return tasks
+        if any(s.index not in split and not s.independent and _advances(s) for s in loops):
+            why = whole.obstacle or "a recurrence runs along one axis"
+            tasks = self._tasks(loop, whole, why, optional=True)
+            return tasks if tasks and not tasks.graph.temporaries else None
+        return None
+
+    def _is_small(self, loop: For | While, inner: list[Launch], tiled: bool) -> Expr:
+        """Whether one serial call beats stepping, which is dear where each step must be planned anew."""
         variant, local = effects(loop).writes, allocated(loop)
         step = footprints.work(loop.body, (), variant, (loop,) if isinstance(loop, For) else ())
         buffers = dict.fromkeys(a.buffer for a in accesses((loop,)) if a.buffer not in local)
-        slots = ", ".join(f"__{k}" for k in range(1 + len(buffers)))
-        return Python(f"rt.is_small({slots})", (step, *buffers), BOOL)
+        slots = [f"__{k}" for k in range(1 + len(buffers))]
+        small = Python(f"rt.is_small({', '.join(slots)})", (step, *buffers), BOOL)
+        if tiled:  # Tiles are faster than plain loops, even on one rank.
+            return algebra.both(algebra.lt(step, MIN_TILED_STEP), small)
+        own = {loop.index} if isinstance(loop, For) else set()
+        changing = sum(bool(_sizes(launch) & (own | scalars.assigned(loop))) for launch in inner)
+        if not changing or not _is_counted(loop):
+            return small
+        brief = Python(f"rt.is_brief({changing}, {', '.join(slots)})", (step, *buffers), BOOL)
+        return algebra.either(small, brief)
 
     def launch(self, s: Stmt, dims: tuple[Dim, ...], why: str | None) -> Launch:
         live, updates = self.live[id(s)], scalars.reductions(s) if dims else {}
@@ -103,6 +150,31 @@ class _Former:
         return Launch(
             (s,), dims, tuple(range(len(dims))), _sorted(inputs), tuple(results.items()), why, s.span
         )
+
+
+def _advances(loop: For | While) -> bool:
+    """Whether the loop moves through an array that its innermost statements write, as a time loop does not."""
+    local = allocated(loop)
+    found = [a for a in accesses((loop,)) if a.buffer not in local]
+    depths = [(sum(not is_short(around) for around in a.loops), a.buffer) for a in found if a.writes]
+    deepest = {buffer for depth, buffer in depths if depth == max(d for d, _ in depths)}
+    subscripts = (index for a in found if a.buffer in deepest for index in a.element.indices)
+    return isinstance(loop, For) and loop.index in names(*subscripts)
+
+
+def _sizes(launch: Launch) -> set[Name]:
+    """The variables from outside on which the launch's footprint depends."""
+    subscripts = (index for access in accesses(launch.body) for index in access.element.indices)
+    bounds = (bound for s in statements(launch.body) if isinstance(s, For) for bound in (s.start, s.stop))
+    return names(*subscripts, *bounds) & set(launch.inputs)
+
+
+def _is_counted(loop: For | While) -> bool:
+    """Whether the work of a step is known beforehand, rather than guessed."""
+    variant = effects(loop).writes
+    return all(
+        extremes(trips(s), a.loops, variant) for a in accesses((loop,)) for s in a.loops if s is not loop
+    )
 
 
 def _is_flat(loop: For | While) -> bool:

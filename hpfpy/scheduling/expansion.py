@@ -49,6 +49,8 @@ def expand(nest: For, results: scalars.Vars, aliases: Aliases) -> tuple[For, tup
 
     Also returns the zeroed arrays that it then needs. Raises NotAffine if a scalar is carried round a loop.
     """
+    if scalars.exposed((nest,)) & scalars.assigned(nest) - results:
+        raise NotAffine
     (aligned,) = _aligned(_guards_sunk((nest,), count()), (), allocated(nest), effects(nest).writes)
     expander = _Expander(aligned, aliases)
     (expanded,) = expander.block((aligned,), (), (scalars.assigned(aligned) - results) | allocated(aligned))
@@ -74,14 +76,18 @@ def _guards_sunk(block: Block, numbers: Iterator[int], guard: Expr | None = None
     return tuple(result)
 
 
-def _aligned(block: Block, outer: tuple[Var, ...], local: frozenset[Buffer], variant: frozenset[Name]) -> Block:
+def _aligned(
+    block: Block, outer: tuple[Var, ...], local: frozenset[Buffer], variant: frozenset[Name]
+) -> Block:
     """Shift each loop so that its index is a subscript: `a[k + 1:]` then walks the same i at every k."""
     result: list[Stmt] = []
     for s in block:
         if isinstance(s, For) and has_loop(s):
             found = sorted((a for a in accesses(s.body) if a.buffer not in local), key=lambda a: not a.writes)
             offsets = (algebra.sub(index, s.index) for a in found for index in a.element.indices)
-            fixed = (e for e in offsets if names(e) & variant <= set(outer) and not loads(e) and not may_fail(e))
+            fixed = (
+                e for e in offsets if names(e) & variant <= set(outer) and not loads(e) and not may_fail(e)
+            )
             shift = next(fixed, algebra.ZERO)
             index = replace(s.index, nonnegative=False)
             body = rewrite_block(s.body, replacing({s.index: algebra.sub(index, shift)}))
@@ -110,8 +116,6 @@ class _Expander:
             users = [segment for segment in segments(block) if name in effects(*segment).touched]
             if len(users) == 1 and has_loop(users[0][0]):
                 continue
-            if isinstance(name, Var) and name in scalars.exposed(block):
-                raise NotAffine
             pending -= {name}
             if len(users) > 1:
                 block = self._substituted(name, block, loops) or self._expanded(name, block, loops)
@@ -129,7 +133,11 @@ class _Expander:
         if not isinstance(definition, Assign) or definition.target != name or name in effects(*rest).writes:
             return None
         value = definition.value
-        if names(value) & (self.assigned | self.local) or may_fail(value) or loads(value) not in ([], [value]):
+        if (
+            names(value) & (self.assigned | self.local)
+            or may_fail(value)
+            or loads(value) not in ([], [value])
+        ):
             return None
         test = Dependences(self.aliases, *rest)
         writes = [a for a in accesses(rest, loops) if a.writes]
@@ -218,7 +226,9 @@ def _rebased(block: Block, old: Buffer, new: Buffer, over: list[Var], outer: set
     """Give a temporary leading axes, and keep its elements from sliding along as the `outer` loops advance."""
     sample = next(a.element for a in accesses(block) if a.buffer == old)
     drifts = [
-        algebra.from_linear({atom: weight for atom, weight in algebra.linear(e)[0].items() if atom in outer}, 0)
+        algebra.from_linear(
+            {atom: weight for atom, weight in algebra.linear(e)[0].items() if atom in outer}, 0
+        )
         for e in sample.indices
     ]
 

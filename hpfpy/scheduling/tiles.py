@@ -167,7 +167,8 @@ class _Tiler:
     def _stride_penalty(self, dim: int) -> int:
         moves = [(_moves(u, a.element)[:, dim], a.writes) for u in self.deepest for a in u.accesses]
         return sum(
-            STRIDED + 2 * writes if move[:-1].any() else int(writes and not move.any()) for move, writes in moves
+            STRIDED + 2 * writes if move[:-1].any() else int(writes and not move.any())
+            for move, writes in moves
         )
 
     def _instances(self, unit: Unit) -> isl.Set:
@@ -250,7 +251,9 @@ class _Tiler:
         vector = ", ".join(f"t{k}" for k in range(len(order) + len(band.original_order(self.main))))
         # A vector loop must be free of guards, and a recurrence must be one loop to be interleaved.
         style = f"separate[{len(order) - 1}]" if self.complete and not self.recurs else "atomic[x]"
-        build = isl.AstBuild.from_context(self.context).set_options(isl.UnionMap(f"{{ [{vector}] -> {style} }}"))
+        build = isl.AstBuild.from_context(self.context).set_options(
+            isl.UnionMap(f"{{ [{vector}] -> {style} }}")
+        )
         units = {unit.name: unit for unit in band.units}
 
         def instance(name: str, at: list[Expr]) -> Block:
@@ -268,7 +271,9 @@ class _Tiler:
         of = store.target.type
         if store.op != "add" or of.kind != "f" or len(matrices) != 3 or (_steps(unit) % 1).any():
             return None
-        elements = [m for m in matrices if isinstance(m, Load) and m.type.name == of.name and self._is_linear(unit, m)]
+        elements = [
+            m for m in matrices if isinstance(m, Load) and m.type.name == of.name and self._is_linear(unit, m)
+        ]
         fixed = [np.flatnonzero(~_moves(unit, element).any(axis=0)).tolist() for element in elements]
         if sorted(fixed) != [[0], [1], [2]]:
             return None

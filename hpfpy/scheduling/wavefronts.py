@@ -28,7 +28,8 @@ def interleave(block: Block) -> Block:
 def _staggered(rows: For, columns: For) -> Block:
     """Each row of a strip runs one column behind the one before it, between two plain ramps."""
     strip, top, first, end, front = (
-        Var(f"{rows.index.name}.{part}", INT, small=True) for part in ("strip", "top", "first", "end", "front")
+        Var(f"{rows.index.name}.{part}", INT, small=True)
+        for part in ("strip", "top", "first", "end", "front")
     )
     span, lane = rows.span, algebra.sub(rows.index, top)
 

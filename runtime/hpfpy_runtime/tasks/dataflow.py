@@ -30,11 +30,15 @@ class Cells:
 
     def __init__(self, facts: Facts, blocks: Collection[Block], first: int) -> None:
         self.cuts = [
-            sorted({0, extent, *(block[axis].start for block in blocks), *(block[axis].stop for block in blocks)})
+            sorted(
+                {0, extent, *(block[axis].start for block in blocks), *(block[axis].stop for block in blocks)}
+            )
             for axis, extent in enumerate(facts.shape)
         ]
         self._places = [{cut: place for place, cut in enumerate(cuts)} for cuts in self.cuts]
-        self.nbytes: NDArray[np.int64] = reduce(np.multiply.outer, map(np.diff, self.cuts), np.array(facts.dtype.itemsize))
+        self.nbytes: NDArray[np.int64] = reduce(
+            np.multiply.outer, map(np.diff, self.cuts), np.array(facts.dtype.itemsize)
+        )
         self.first = first
         self.numbers = np.arange(first, first + self.nbytes.size).reshape(self.nbytes.shape)
 
@@ -52,7 +56,10 @@ class Cells:
     def owners(self, layout: Layout) -> NDArray[np.int64]:
         """The first owner of the middle of each cell."""
         terms = [
-            [0 if axis is None else axis.deal.grid.stride * axis.deal.place(axis.position((a + b) // 2)) for a, b in pairwise(cuts)]
+            [
+                0 if axis is None else axis.deal.grid.stride * axis.deal.place(axis.position((a + b) // 2))
+                for a, b in pairwise(cuts)
+            ]
             for axis, cuts in zip(layout.mapping.axes, self.cuts, strict=True)
         ]
         fixed = sum(grid.stride * place for grid, place in layout.mapping.fixed)
@@ -93,7 +100,9 @@ class Dataflow:
         self.last = [INITIAL] * len(self.nbytes)
         self.needs: list[dict[int, list[int]]] = []
         self.edges: dict[tuple[int, int], int] = {}
-        cells = {(slot, block): self.arrays[slot].within(block) for slot in touched for block in touched[slot]}
+        cells = {
+            (slot, block): self.arrays[slot].within(block) for slot in touched for block in touched[slot]
+        }
         readers: dict[int, list[int]] = defaultdict(list)
         for number, tile in enumerate(tiles):
             used: set[int] = set()

@@ -8,15 +8,16 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from hpfpy_runtime.data import boxes, trace
+from hpfpy_runtime.data import trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine import queue
 from hpfpy_runtime.engine.results import Results
 from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.tasks import events
 from hpfpy_runtime.tasks.runs import Everywhere, Scheduled, choose
 from hpfpy_runtime.tasks.tiles import Nest, Parts
 
@@ -26,6 +27,7 @@ STEP_SECONDS = 300e-6
 
 MAX_GATHERED = 1 << 30
 
+_describe = lru_cache(maxsize=MAX_CACHED)(events.describe)
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 
 
@@ -57,7 +59,7 @@ class TaskGraph:
     ) -> None:
         self.kernel, self.tile, self.space, self.temporaries = kernel, tile, space, temporaries
         self.axes, self.leaf, self.parallel = axes, leaf, parallel
-        self.buffers, self.sizes, self.scalars = buffers, sizes, scalars
+        self.buffers, self.sizes, self.scalars = tuple(buffers), sizes, scalars
         self.results, self.errors = results, errors
         self.source, self.line = source, line
         self.values = struct.Struct("q" * len(sizes) + scalars)
@@ -83,9 +85,11 @@ class TaskGraph:
         else:
             outcome = results.local()
         if trace.recordings:
-            event = run.event(self.source, self.line, self, self.buffers)
+            event = _describe(run, world, self.source, self.line, self.buffers)
             waiting = time.perf_counter() - started - computing
-            trace.emit(replace(event, start=started, compute=computing, wait=waiting) if world.comm else event)
+            trace.emit(
+                replace(event, start=started, compute=computing, wait=waiting) if world.comm else event
+            )
         if status:
             kind, message = self.errors[status - 1]
             raise kind(message)
@@ -98,13 +102,16 @@ class TaskGraph:
             return False
         # Asking must not cut the chain of launches short, so it is the chain that tells the layouts.
         facts = tuple(
-            pending.chain.facts[pending.slots[buffer]] if pending.chain and buffer in pending.slots else buffer.state.facts
+            pending.chain.facts[pending.slots[buffer]]
+            if pending.chain and buffer in pending.slots
+            else buffer.state.facts
             for buffer in arguments[:given]
         )
         crossed = sum(
             each.nbytes
             for each, dims in zip(facts, self.axes, strict=False)
-            if each.home and any(dims[axis] not in (None, *self.parallel) for axis, _ in each.home.mapping.split)
+            if each.home
+            and any(dims[axis] not in (None, *self.parallel) for axis, _ in each.home.mapping.split)
         )
         if not crossed or not isinstance(run := self._run(facts, arguments[given:]), Scheduled):
             return False
@@ -154,7 +161,7 @@ class TaskGraph:
         return f"<TaskGraph at {self.source}:{self.line}>"
 
 
-def is_brief(work_per_step: float, launches: int, *buffers: Buffer) -> bool:
+def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
     """Whether steps whose `launches` change size each time would take longer to plan than sharing them saves."""
     pending = queue.current()
     size, nbytes = pending.world.size, sum(buffer.state.facts.nbytes for buffer in set(buffers))

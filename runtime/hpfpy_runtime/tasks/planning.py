@@ -63,7 +63,12 @@ class Planner:
         # Tiles follow the array that is dearest to move, and a pipeline runs along its distributed axis.
         self.anchor = max(
             dict.fromkeys(touch.slot for touch in whole.touches),
-            key=lambda s: (s < self.lasting, self._split_dim(s) is not None, nest.facts[s].nbytes, s in written),
+            key=lambda s: (
+                s < self.lasting,
+                self._split_dim(s) is not None,
+                nest.facts[s].nbytes,
+                s in written,
+            ),
         )
         walked = [dim for dim in (self._split_dim(self.anchor), *nest.axes[self.anchor]) if dim is not None]
         self.along = walked[0] if walked else 0
@@ -244,4 +249,6 @@ class _Graph:
             if writer != INITIAL:
                 move(ranks[writer], self.after[cell], (cell,), 0)
         link, overhead = self.machine.slowest_link, self.machine.exchange_overhead
-        return max(count * overhead + 2 * n / link.bandwidth for count, n in zip(messages, nbytes, strict=True))
+        return max(
+            count * overhead + 2 * n / link.bandwidth for count, n in zip(messages, nbytes, strict=True)
+        )

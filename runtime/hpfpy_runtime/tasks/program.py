@@ -112,11 +112,15 @@ class Programs:
         for writer, wanted in self.plan.versions.items():
             for rank, cells in wanted.items():
                 delivered[rank].update(cell for cell in cells if flow.last[cell] == writer)
+        mappings = {slot: layout.mapping for slot, layout in self.layouts.items()}
         for rank, cells in self.final.items():
-            lasting = [(self.layouts[s].mapping, block) for s, block in flow.parcel(cells) if s in self.layouts]
-            for owner in sorted({owner for mapping, block in lasting for owner in mapping.holders(block)} - {rank}):
-                for slot, block in flow.parcel(cells - delivered[owner]):
-                    if slot in self.layouts and (piece := self.layouts[slot].mapping.share(owner, block)) is not None:
+            whole = [(slot, block) for slot, block in flow.parcel(cells) if slot in mappings]
+            owners = {owner for slot, block in whole for owner in mappings[slot].holders(block)}
+            for owner in sorted(owners - {rank}):
+                for slot, block in (
+                    flow.parcel(cells - delivered[owner]) if cells & delivered[owner] else whole
+                ):
+                    if slot in mappings and (piece := mappings[slot].share(owner, block)) is not None:
                         yield rank, owner, (slot, piece)
 
     def _at(self, tile: int, stage: int) -> When:
@@ -168,7 +172,9 @@ class Programs:
         flow, last_uses = self.plan.flow, self._last_uses(rank)
         for slot, array in flow.arrays.items():
             owned = self.layouts[slot].owned(rank) if slot in self.layouts else None
-            for place, cells in enumerate(array.numbers.reshape(len(array.numbers), -1).tolist() if array.cuts else ()):
+            for place, cells in enumerate(
+                array.numbers.reshape(len(array.numbers), -1).tolist() if array.cuts else ()
+            ):
                 rows, used = range(*array.cuts[0][place : place + 2]), last_uses.keys() & cells
                 owns = owned is not None and boxes.volume(owned) and len(boxes.common(owned[0], rows))
                 if used and not owns and (owned is None or self.final[rank].isdisjoint(used)):
@@ -185,7 +191,9 @@ class Programs:
             others = array.owners(self.layouts[slot]) != rank if slot in self.layouts else ...
             cells = np.ravel(array.numbers[others]).tolist()
             foreign.update(cells)
-            fetched.update(self.plan.initial.get(rank, set()).intersection(cells) if self.facts[slot].home else ())
+            fetched.update(
+                self.plan.initial.get(rank, set()).intersection(cells) if self.facts[slot].home else ()
+            )
         held = peak = flow.size(fetched)
         foreign -= fetched
         for action in self.actions(rank, freeing):

@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from hpfpy_runtime.data import boxes, trace
+from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.exchange import Exchange, Parcels
-from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.state import intern
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import cost
@@ -50,16 +49,6 @@ def choose(nest: Nest, world: World) -> Everywhere | Scheduled:
     return Scheduled(planner, best, serial.estimates, world)
 
 
-def _operands(
-    nest: Nest, names: Sequence[str], layouts: dict[int, Layout], written: set[int]
-) -> tuple[trace.Operand, ...]:
-    lasting = nest.facts[: len(nest.facts) - nest.temporaries]
-    return tuple(
-        trace.Operand(names[slot], facts.shape, facts.dtype.name, layouts.get(slot), slot in written)
-        for slot, facts in enumerate(lasting)
-    )
-
-
 class Everywhere:
     """Every rank runs the `whole` nest, on whole arrays."""
 
@@ -68,7 +57,9 @@ class Everywhere:
         self.slots = sorted({touch.slot for touch in whole.touches}) if whole else []
         self.written = {touch.slot for touch in whole.touches if touch.writes} if whole else set()
         self.seconds = planning.seconds(nest, whole, machine) if whole else 0.0
-        gathered = [nest.facts[slot].nbytes for slot in self.slots if nest.facts[slot].home and machine.size > 1]
+        gathered = [
+            nest.facts[slot].nbytes for slot in self.slots if nest.facts[slot].home and machine.size > 1
+        ]
         gathering = sum(machine.collective_time("allgather", 2 * nbytes) for nbytes in gathered)
         self.estimates = {"serial": self.seconds + gathering}
 
@@ -87,52 +78,40 @@ class Everywhere:
         started = time.perf_counter()
         return bind()(struct.pack(f"{len(bounds)}q", *bounds)), time.perf_counter() - started
 
-    def event(self, source: str, line: int, region: object, names: Sequence[str]) -> trace.Graph:
-        return trace.Graph(
-            source=source,
-            line=line,
-            region=region,
-            operands=_operands(self.nest, names, {}, self.written),
-            method="serial",
-            estimates=self.estimates,
-            tiles=(self.nest.space,),
-            ranks=(0,),
-            starts=(0.0,),
-            finishes=(self.seconds,),
-            critical_path=(0,),
-            traffic={},
-            buffers=0,
-            unfreed=0,
-            memory=sum(self.nest.facts[slot].nbytes for slot in self.slots),
-        )
-
 
 class Scheduled:
     """Ranks fetch what their tiles start from, follow the schedule, and return results to the owners."""
 
     def __init__(self, planner: Planner, plan: Plan, estimates: dict[str, float], world: World) -> None:
         self.planner, self.plan, self.estimates, self.world = planner, plan, estimates, world
+        self.nest, self.written = planner.nest, plan.flow.written
 
     @cached_property
     def programs(self) -> Programs:
-        return Programs(self.plan, self.planner.nest.facts, self.planner.layouts, self.world.size)
+        return Programs(self.plan, self.nest.facts, self.planner.layouts, self.world.size)
+
+    def exchanges(self, rank: int) -> tuple[Exchange, Exchange]:
+        """A rank's part in fetching and in returning."""
+        return self._exchange(self.programs.fetches, rank), self._exchange(self.programs.returns, rank)
 
     def _exchange(self, by_sender: list[Parcels], rank: int) -> Exchange:
         receives = {sender: parcels[rank] for sender, parcels in enumerate(by_sender) if rank in parcels}
-        dtypes = [facts.dtype for facts in self.planner.nest.facts]
+        dtypes = [facts.dtype for facts in self.nest.facts]
         return Exchange(rank, self.world.size, dtypes, by_sender[rank], receives)
 
     @cached_property
     def _own(self) -> tuple[Exchange, list[Action], Exchange, dict[int, list[Box]]]:
         rank, programs = self.world.rank, self.programs
-        fetching, returning = (self._exchange(each, rank) for each in (programs.fetches, programs.returns))
+        fetching, returning = self.exchanges(rank)
         room: dict[int, list[Box]] = defaultdict(list)
         for slot, block in programs.touched(rank):
             room[slot].append(block)
-        for slot, facts in enumerate(self.planner.nest.facts):
+        for slot, facts in enumerate(self.nest.facts):
             if slot not in self.plan.flow.arrays and facts.volume:
                 room[slot].append(boxes.whole(facts.shape))
-            elif slot in self.planner.layouts and boxes.volume(owned := self.planner.layouts[slot].owned(rank)):
+            elif slot in self.planner.layouts and boxes.volume(
+                owned := self.planner.layouts[slot].owned(rank)
+            ):
                 room[slot].append(owned)
         return fetching, programs.actions(rank), returning, room
 
@@ -153,45 +132,6 @@ class Scheduled:
             buffer = buffers[slot]
             # Copies of what was only read may have been freed, so they lapse as well.
             buffer.assume(intern(buffer.state.facts._replace(layout=layout, replicated=False, copies=())))
-            if slot in self.plan.flow.written:
+            if slot in self.written:
                 buffer.touch()
         return outcome
-
-    def event(self, source: str, line: int, region: object, names: Sequence[str]) -> trace.Graph:
-        programs, schedule, nest = self.programs, self.plan.schedule, self.planner.nest
-        ranks, tiles = trace.ranks(self.world), range(len(self.plan.tiles))
-        traffic: dict[tuple[int, int], tuple[int, int]] = {}
-        for rank in ranks:
-            exchanges = (self._exchange(each, rank) for each in (programs.fetches, programs.returns))
-            sent = [(message.peer, message.length) for exchange in exchanges for message in exchange.sends]
-            for _, action in programs.messages[rank]:
-                if isinstance(action, Send | Forward):
-                    sent += [(peer, action.message.nbytes) for peer in action.peers]
-            for peer, nbytes in sent:
-                messages, total = traffic.get((rank, peer), (0, 0))
-                traffic[rank, peer] = messages + 1, total + nbytes
-        borrowed = {rank: programs.peak(rank, freeing=True) for rank in ranks}
-        return trace.Graph(
-            source=source,
-            line=line,
-            region=region,
-            operands=_operands(nest, names, self.planner.layouts, self.plan.flow.written),
-            method=self.plan.method,
-            estimates=self.estimates,
-            tiles=tuple(tile.box for tile in self.plan.tiles),
-            ranks=tuple(schedule.processor[tile] for tile in tiles),
-            starts=tuple(schedule.start[tile] for tile in tiles),
-            finishes=tuple(schedule.finish[tile] for tile in tiles),
-            critical_path=schedule.critical_path,
-            traffic=traffic,
-            buffers=max(borrowed.values()),
-            unfreed=max(programs.peak(rank, freeing=False) for rank in ranks),
-            memory=max(borrowed[rank] + self._owned(rank) for rank in ranks),
-        )
-
-    def _owned(self, rank: int) -> int:
-        nest, layouts = self.planner.nest, self.planner.layouts
-        return sum(
-            boxes.volume(layouts[slot].owned(rank)) * facts.dtype.itemsize if slot in layouts else facts.nbytes
-            for slot, facts in enumerate(nest.facts[: len(nest.facts) - nest.temporaries])
-        )
