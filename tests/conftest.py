@@ -14,6 +14,9 @@ import pytest
 
 MPIEXEC = str(Path(sysconfig.get_path("scripts")) / "mpiexec")
 
+# Ranks that sleep while they wait leave the cores to those of other tests.
+SETTINGS = {"HPFPY_FORCE_PARALLEL": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+
 
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
@@ -28,7 +31,7 @@ class Job(subprocess.Popen):
     """A command in a process group of its own, with its output captured. None in `env` unsets a variable."""
 
     def __init__(self, command, env=None, cwd=None):
-        environment = os.environ | {"HPFPY_FORCE_PARALLEL": "1"} | (env or {})
+        environment = os.environ | SETTINGS | (env or {})
         super().__init__(
             [str(word) for word in command],
             env={name: str(value) for name, value in environment.items() if value is not None},

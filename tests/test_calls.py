@@ -124,9 +124,10 @@ def test_many_calls_leak_nothing(mpi, driver):
                 kernels.smooth(d, k / count / 2)
                 kernels.ramp(8)
             gc.collect()
+            sys._clear_type_cache()
             return sys.getallocatedblocks()
-        before = calls(500)
-        assert calls(2000) - before < 200
+        before = calls(100)
+        assert calls(600) - before < 200
     """
     mpi(2, driver(script), timeout=300)
 

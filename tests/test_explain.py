@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -222,9 +223,16 @@ def test_predict_reaches_100000_ranks():
     assert re.search(r"^100,000 .*%", table, re.MULTILINE) and "Best:" in table
 
 
-def test_a_wrong_profile_is_named(cli, tmp_path):
+def test_a_signature_must_fit_the_annotations():
+    assert "must be an array float64" in ask("explain", HEAT, "--signature", "relax(int8[9, 9], 1)", status=1)
+
+
+@pytest.mark.parametrize("action", ["predict", "run"])
+def test_a_wrong_profile_is_named(cli, tmp_path, action):
     (tmp_path / "m.json").write_text('{"version": 1, "nodez": []}')
-    result = cli("predict", HEAT, "--machine", tmp_path / "m.json", check=False)
+    result = cli(
+        action, "-n", 1, shutil.copy(HEAT, tmp_path), env={"HPFPY_MACHINE": tmp_path / "m.json"}, check=False
+    )
     assert result.returncode == 1 and "`nodez`" in result.stderr and "Traceback" not in result.stderr
 
 

@@ -1,6 +1,7 @@
 """Parallel `.npy` files: the same bytes as NumPy's, in any layout, and never half written."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -114,6 +115,12 @@ def test_killed_save_leaves_the_old_file(mpi, tmp_path):
     """
     assert mpi(2, script, cwd=tmp_path, check=False, timeout=60).returncode != 0
     np.testing.assert_array_equal(np.load(tmp_path / "u.npy"), np.ones(4))
+
+    (abandoned,) = tmp_path.glob(".u.npy.*.partial")
+    in_progress = abandoned.with_name(re.sub(r"-\d+-", f"-{os.getpid()}-", abandoned.name))
+    in_progress.touch()
+    mpi(1, "import hpfpy_runtime as rt; rt.save('u.npy', rt.zeros(3))", cwd=tmp_path)
+    assert list(tmp_path.glob(".*")) == [in_progress]
 
 
 def test_full_disk_leaves_the_old_file(start, mpi_command, tmp_path):

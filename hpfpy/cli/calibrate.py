@@ -26,12 +26,14 @@ from hpfpy_runtime.machine.cost import Machine
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
     default="machine.json",
+    help="Where to write the profile.",
     show_default=True,
 )
 @click.option(
     "--seconds",
     type=click.FloatRange(0, min_open=True),
     default=10,
+    metavar="S",
     show_default=True,
     help="How long to measure.",
 )

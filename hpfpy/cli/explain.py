@@ -60,7 +60,7 @@ def asking(
         raise click.ClickException(str(error)) from error
 
 
-@click.command(short_help="Show how each line will run, and what it will cost.")
+@click.command()
 @click.option(
     "-n", "ranks", type=click.IntRange(1, MAX_RANKS), default=4, metavar="P", help="Ranks.  [default: 4]"
 )

@@ -8,18 +8,18 @@ from typing import NoReturn
 import click
 
 from hpfpy.codegen.toolchain import ToolchainError
-from hpfpy.diagnostics import CompileError
+from hpfpy.diagnostics import CompileError, did_you_mean
 from hpfpy_runtime.machine.profile import ProfileError
 
-# Each is "module:attribute" of a Click command, imported only when it is needed.
+# Each lives in the module of its name, which is imported only when it is needed.
 COMMANDS = {
-    "build": "hpfpy.cli.build:build",
-    "run": "hpfpy.cli.run:run",
-    "explain": "hpfpy.cli.explain:explain",
-    "predict": "hpfpy.cli.predict:predict",
-    "calibrate": "hpfpy.cli.calibrate:calibrate",
-    "bench": "hpfpy.cli.bench:bench",
-    "doctor": "hpfpy.cli.doctor:doctor",
+    "build": "Compile a .hpy file to a Python module and a C library.",
+    "run": "Build what is stale, and run a program on several ranks.",
+    "explain": "Show how each line will run, and what it will cost.",
+    "predict": "Predict the time on any number of ranks of a machine.",
+    "calibrate": "Measure this machine's ranks and links.",
+    "bench": "Run the benchmark suite.",
+    "doctor": "Check the MPI library, its launcher and the C compiler.",
 }
 
 
@@ -29,10 +29,18 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
+            hint = did_you_mean(cmd_name, COMMANDS)
+            if cmd_name.endswith((".hpy", ".py")):
+                hint = f"did you mean `hpfpy run {cmd_name}`?"
+            if hint and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {cmd_name!r}; {hint}")
             return None
-        module, attribute = COMMANDS[cmd_name].split(":")
-        command: click.Command = getattr(importlib.import_module(module), attribute)
+        command: click.Command = getattr(importlib.import_module(f"hpfpy.cli.{cmd_name}"), cmd_name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -50,10 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.ClickException as error:
         error.show()
         sys.exit(1)
-    except (CompileError, ToolchainError) as error:
+    except (CompileError, ToolchainError, ProfileError) as error:
         sys.exit(error.render().rstrip("\n"))
-    except ProfileError as error:
-        sys.exit(f"hpfpy: error: {error}")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"hpfpy: error: {place}{error.strerror or error}")

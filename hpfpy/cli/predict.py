@@ -21,7 +21,7 @@ def _counts(context: click.Context, parameter: click.Parameter, texts: tuple[str
     return list(map(int, words))
 
 
-@click.command(short_help="Predict the time on any number of ranks of a machine.")
+@click.command()
 @click.option(
     "--machine", metavar="M.json", help="The profile.  [default: HPFPY_MACHINE, or typical figures]"
 )

@@ -9,14 +9,16 @@ from pathlib import Path
 import click
 
 from hpfpy.cli import launcher
-from hpfpy_runtime.job import launch
+from hpfpy_runtime.job import launch, world
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "ranks", type=click.IntRange(min=1), metavar="P", help="Ranks.  [default: one per core]")
 @click.option("--verify", is_flag=True, help="Also run each call in NumPy, and name the first difference.")
-@click.option("--profile", is_flag=True, help="Report compute time, waiting and imbalance per line.")
-@click.option("--explain", is_flag=True, help="Report how each call is parallelized.")
+@click.option(
+    "--profile", is_flag=True, help="Report compute time, waiting and imbalance per line, and write a trace."
+)
+@click.option("--explain", is_flag=True, help="Show, at the first call of each function, how it will run.")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -34,11 +36,15 @@ def run(
             "`hpfpy run` starts the ranks itself: run it without mpiexec or srun, "
             "or use `hpfpy build F.hpy` and then `mpiexec python F.py`"
         )
+    if args and (args[0] in ("--verify", "--profile", "--explain") or (args[0] == "-n" and not ranks)):
+        click.echo(f"hpfpy: note: {args[0]} goes to the program; for hpfpy, put it before {file}", err=True)
     for name, wanted in (("HPFPY_VERIFY", verify), ("HPFPY_PROFILE", profile), ("HPFPY_EXPLAIN", explain)):
-        if wanted:
+        if wanted and not world.flag(name):
             os.environ[name] = "1"
 
     code = _built(Path(file)) if file.endswith(".hpy") else Path(file)
+    if file.endswith(".hpy") and _only_defines(Path(file)):
+        click.echo(f'hpfpy: note: {file} has no `if __name__ == "__main__":` block to run', err=True)
     for source in imported_sources(Path(file)):
         _built(source)
 
@@ -56,6 +62,14 @@ def _built(source: Path) -> Path:
     from hpfpy.build import build_if_stale
 
     return build_if_stale(source)
+
+
+def _only_defines(source: Path) -> bool:
+    definitions = (ast.FunctionDef, ast.Import, ast.ImportFrom, ast.Assign)
+    return all(
+        isinstance(node, definitions) or isinstance(getattr(node, "value", None), ast.Constant)
+        for node in ast.parse(source.read_bytes()).body
+    )
 
 
 def imported_sources(program: Path) -> list[Path]:

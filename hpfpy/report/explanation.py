@@ -131,6 +131,10 @@ def _shown(value: Any) -> str:
     return text if len(text) < 40 else f"<{type(value).__name__}>"
 
 
+def _splits(block: nodes.Block) -> bool:
+    return any(isinstance(s, nodes.Launch) and s.dims for s in statements(block))
+
+
 class _Listing:
     def __init__(self, rehearsal: Rehearsal, result: Report) -> None:
         self.result, self.machine = result, result.machine
@@ -236,11 +240,8 @@ class _Listing:
         line.note(*getattr(event.region, "reasons", ()), *getattr(event.region, "notes", ()))
 
     def _traffic(self, line: Line, traffic: trace.Traffic, times: float) -> float:
-        # Senders are often few, as in a broadcast, so receivers make the better sample.
-        loads = traffic.loads.values()
-        scale = times * self.machine.size / max(len(loads), 1)
-        nbytes = scale * sum(load.received for load in loads)
-        line.messages += scale * sum(load.receives for load in loads)
+        messages, nbytes = (times * total for total in traffic.totals(self.machine.size))
+        line.messages += messages
         line.bytes += nbytes
         for pair, length in traffic.pairs.items():
             self.result.traffic[pair] += times * length
@@ -261,6 +262,8 @@ class _Listing:
                     part = self.of(inner.span)
                     part.form = part.form or f"in line {s.span.line}"
         for s in self.program:
+            if isinstance(s, nodes.If) and self.of(s.span).form == "serial" and _splits(s.orelse):
+                self.of(s.span).note("with more data, the loops inside it run in parallel")
             if isinstance(s, nodes.For | nodes.While) and not self.of(s.span).form:
                 self.of(s.span).form = "in order" * any(self.of(t.span).runs > 0 for t in statements(s.body))
         for fallback in (fallback for function in self.functions for fallback in function.fallbacks):

@@ -76,13 +76,13 @@ def _stages(report: Report) -> Iterator[tuple[str, str, str]]:
     moved: dict[tuple[str, str, str], float] = {}
     for line, event, times in report.steps:
         if isinstance(event, trace.Transfer):
-            nbytes = times * sum(load.received for load in event.traffic.loads.values())
+            nbytes = times * event.traffic.totals(report.machine.size)[1]
             kind = "reorganization" if event.reorganizations else "transfer"
             what = "reorganize" if event.reorganizations else event.kind
             where = f"for line {line.line}" if event.line else "at the end"
             if nbytes:
                 key = (kind, " ".join(filter(None, (what, ", ".join(dict.fromkeys(event.names)), where))), "")
-                moved[key] = moved.get(key, 0) + nbytes * report.machine.size / len(event.traffic.loads)
+                moved[key] = moved.get(key, 0) + nbytes
         else:
             operands = sorted(getattr(event, "operands", ()), key=lambda o: (not o.layout, not o.written))
             layout = f"({operands[0].layout})" if operands and operands[0].layout else line.form

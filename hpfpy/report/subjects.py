@@ -97,6 +97,7 @@ def _subject(
     function: Function, types: Mapping[str, Declared], given: tuple[Any, ...], question: Question
 ) -> Subject:
     signature, called = inspect.signature(function.python), function.__name__
+    function.types = {name: (np.dtype(each.dtype).name, each.extents) for name, each in types.items()}
     try:
         bound = signature.bind_partial(*given)
     except TypeError:

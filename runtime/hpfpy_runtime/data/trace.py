@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from hpfpy_runtime.data.exchange import Collective, Exchange
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.job.world import World
+from hpfpy_runtime.machine import cost
 
 ALL_RANKS = 64
 """Dry runs on more ranks than this look at a sample of them."""
@@ -81,6 +82,16 @@ class Traffic:
     loads: dict[int, Load] = field(default_factory=dict)
     pairs: dict[tuple[int, int], int] = field(default_factory=dict)
     collective: bool = False
+
+    def totals(self, size: int) -> tuple[int, int]:
+        """Messages and bytes among `size` ranks. In a sample, a rank stands for all up to the next.
+
+        Senders are often few, as in a broadcast, so it is the receivers that are counted.
+        """
+        ranks = sorted(self.loads)
+        stops = [*ranks[1:], size] if size > ALL_RANKS else [rank + 1 for rank in ranks]
+        shares = [(stop - rank, self.loads[rank]) for rank, stop in zip(ranks, stops, strict=False)]
+        return sum(n * load.receives for n, load in shares), sum(n * load.received for n, load in shares)
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +200,8 @@ def ranks(world: World) -> Sequence[int]:
     if world.size <= ALL_RANKS:
         return range(world.size)
     size = world.size
-    return sorted({0, 1, size // 3, size // 2, size - 1, world.rank})
+    kinds = [min(group.first_rank + 1, size - 1) for group in cost.current(size).groups[:8]]
+    return sorted({0, *kinds, size // 32, size // 6, size // 2, size - 1, world.rank})
 
 
 def traffic(world: World, plan: Callable[[int], Exchange]) -> Traffic:

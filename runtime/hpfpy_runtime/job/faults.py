@@ -58,8 +58,8 @@ def ending_of(error: BaseException) -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return Ending(128 + signal.SIGINT, "hpfpy: interrupted\n", "was interrupted")
     render = getattr(error, "render", None)
-    if render is not None and type(error).__module__.startswith("hpfpy."):
-        # The compiler's errors are about the user's program, which a traceback would not show.
+    if render is not None and type(error).__module__.startswith("hpfpy"):
+        # These errors are about the user's program or profile, which a traceback would not show.
         return Ending(1, render().rstrip("\n") + "\n", "failed")
     with contextlib.redirect_stderr(io.StringIO()) as text:
         _guard.python_excepthook(type(error), error, error.__traceback__)

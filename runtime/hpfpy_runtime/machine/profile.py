@@ -34,6 +34,9 @@ _MAY_BE_ZERO = {"zero": True}
 class ProfileError(ValueError):
     """A profile that cannot be read, or that does not fit the job."""
 
+    def render(self) -> str:
+        return f"hpfpy: error: {self}"
+
 
 @dataclass(frozen=True, slots=True)
 class Network:
