@@ -1,7 +1,7 @@
 """From a nest to tiles: the code of any box of its band, and the elements that the box touches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import islpy as isl
@@ -13,10 +13,34 @@ from hpfpy.analysis.bounds import extremes
 from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.analysis.parallel import mark_independent
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Check, Const, Expr, For, If, Load, Op, Store, Var
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Block,
+    Buffer,
+    Check,
+    Const,
+    Expr,
+    For,
+    If,
+    Load,
+    Op,
+    Stmt,
+    Store,
+    Var,
+)
 from hpfpy.ir.operations import cost
 from hpfpy.ir.polyhedra import NotAffine
-from hpfpy.ir.walk import effects, expressions, names, replacing, rewrite_block, statements, substitute
+from hpfpy.ir.walk import (
+    effects,
+    expressions,
+    names,
+    replacing,
+    rewrite,
+    rewrite_block,
+    statements,
+    substitute,
+)
 from hpfpy.scheduling.bands import Band, Unit
 from hpfpy.scheduling.blocking import box_bounds
 from hpfpy.scheduling.expansion import expand, has_loop
@@ -256,10 +280,20 @@ class _Tiler:
         )
         units = {unit.name: unit for unit in band.units}
 
-        def instance(name: str, at: list[Expr]) -> Block:
-            return rewrite_block(units[name].body, replacing(dict(zip(units[name].indices, at, strict=True))))
+        margins: dict[int, list[Expr]] = {}
 
-        return band.isl.code(build.node_from_schedule_map(schedule), instance, self.span)
+        def instance(name: str, at: list[Expr]) -> Block:
+            unit = units[name]
+            rule = replacing(dict(zip(unit.indices, at, strict=True)))
+            body = rewrite_block(unit.body, rule)
+            ends = [(loop.index, loop.start) for loop in unit.loops]
+            ends += [(algebra.sub(loop.stop, 1), loop.index) for loop in unit.loops]
+            margins.update((id(s), [rewrite(algebra.sub(*pair), rule) for pair in ends]) for s in body)
+            return body
+
+        return _restated(band.isl.code(build.node_from_schedule_map(schedule), instance, self.span), margins)[
+            0
+        ]
 
     def _product(self, unit: Unit) -> MatrixProduct | None:
         """The tiles that hold all instances of one accumulation of products, and nothing else."""
@@ -293,6 +327,41 @@ class _Tiler:
     def _is_linear(self, unit: Unit, element: Load) -> bool:
         atoms = (atom for index in element.indices for atom in algebra.linear(index)[0])
         return all(atom in unit.indices or self.band.isl.invariant(atom) for atom in atoms)
+
+
+def _restated(block: Block, margins: dict[int, list[Expr]]) -> tuple[Block, list[Expr]]:
+    """Put back the source's bounds where outer loops imply them, for analyses that see one loop at a time.
+
+    `margins` are not negative wherever the statement of that `id` runs. Also returns those of the block.
+    """
+    result: list[Stmt] = []
+    found: list[list[Expr]] = []
+    for s in block:
+        known = margins.get(id(s), [])
+        if id(s) not in margins and isinstance(s, If):
+            (body, known), (orelse, other) = _restated(s.body, margins), _restated(s.orelse, margins)
+            s, known = replace(s, body=body, orelse=orelse), [m for m in known if m in other or not orelse]
+        elif id(s) not in margins and isinstance(s, For):
+            body, inside = _restated(s.body, margins)
+            start, stop = s.start, s.stop
+            for margin in inside:
+                if s.index not in names(below := algebra.sub(s.index, margin)):
+                    start = start if below in _operands(start, "greatest") else algebra.greatest(start, below)
+                if s.index not in names(above := algebra.add(s.index, margin, 1)):
+                    stop = stop if above in _operands(stop, "least") else algebra.least(stop, above)
+            s = replace(s, start=start, stop=stop, body=body)
+            known = [margin for margin in inside if s.index not in names(margin)]
+        result.append(s)
+        found.append(known)
+    return tuple(result), [
+        margin for known in found[:1] for margin in known if all(margin in k for k in found)
+    ]
+
+
+def _operands(bound: Expr, name: str) -> list[Expr]:
+    if isinstance(bound, Op) and bound.name == name:
+        return [operand for arg in bound.args for operand in _operands(arg, name)]
+    return [bound]
 
 
 def _at_corner(unit: Unit, element: Load) -> Load:

@@ -1,4 +1,4 @@
-"""Checks tests/kernels/wavefronts.hpy against CPython: `python wavefronts.py MODULE [NAME...]`, on any ranks."""
+"""Checks tests/kernels/wavefronts.hpy against CPython: `python wavefront_checks.py MODULE [NAME...]`, on any ranks."""
 
 import runpy
 import sys
