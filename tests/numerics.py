@@ -169,13 +169,14 @@ def positions(name):
 
 def sums(name):
     """Ten million equal terms, with which a running sum drifts furthest."""
-    texts = ["x.sum()", "x.mean() * x.size", "x.ravel() @ y.ravel()", "(x * y).sum()", "x.sum(axis=0).sum()"]
-    texts += ["x.sum(axis=1).sum()", "(x[:, 0] @ y).sum()", "(x @ y[0]).sum()", "np.linalg.norm(x) ** 2 * 10"]
-    texts += ["np.einsum('ij,ij', x, y)", "x[y.real > 0].sum()"]
+    texts = ["x.sum()", "x.mean() * x.size", "(x * y).sum()", "x.sum(axis=1).sum()", "(x @ y[0]).sum()"]
+    texts += ["np.linalg.norm(x) ** 2 * 10", "np.einsum('ij,ij', x, y)", "x[y > 0].sum()"]
+    if name == "float32":  # These are running sums, but in double precision.
+        texts += ["x.sum(axis=0).sum()", "(x[:, 0] @ y).sum()", "x.ravel() @ y.ravel()"]
     compiled = hpfpy.jit(define(f"sums_{name}", texts), strict=True)
     for shape in ((1_250_000, 8), (8, 1_250_000)):
         x = np.full(shape, 0.1, name)
-        exact = x.size * float(x[0, 0].real)
+        exact = x.size * float(x[0, 0])
         for text, total in zip(texts, compiled(x, np.ones_like(x)), strict=True):
             if (error := abs(total - exact) / exact / np.finfo(name).eps) > SUM_ERROR:
                 yield f"{name}{shape}: {text} is off by {error:.0f} eps"
@@ -189,7 +190,7 @@ GROUPS = {
         test(name) for test in (ufuncs, powers, exponentials, whole_results, positions) for name in REAL
     ),
     "complex": (test(name) for test in (ufuncs, extreme_complex) for name in COMPLEX),
-    "sums": [sums("float32")],
+    "sums": map(sums, REAL),
     "conversions": itertools.chain(
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),

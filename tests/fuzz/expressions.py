@@ -17,7 +17,8 @@ class Extent(NamedTuple):
 
 
 # The parameters that a program may use, with the size along each axis. `p` and `r` hold subscripts below n,
-# the first with repeats and negative ones, the second a permutation.
+# the first with repeats and negative ones, the second a permutation. Besides, `o` has the n + 1 offsets of
+# sparse rows, and `w` room for a flattened or packed matrix.
 ARRAYS = {"a": "nm", "b": "nm", "d": "nm", "c": "mn", "q": "nn", "u": "nml", "v": "nml"}
 ARRAYS |= {"x": "n", "y": "n", "z": "m"}
 SUBSCRIPTS = {"p": "n", "r": "n"}
@@ -63,6 +64,7 @@ class Expressions:
         self.bases = sorted({base for name in names for base in ARRAYS[name]})
         self.scalars = ["g"]
         self.indices = {}
+        self.oddness = self.pick(5, 14, 40)
         #: The sizes that the loops in scope run over, and the most trips that each nest of them may make.
         self.loops, self.budgets = (), {}
 
@@ -123,8 +125,8 @@ class Expressions:
             return self.pick("0", "-1", "0", "-1", "1", "-2")
         index = along[-1] if self.chance(30) else self.pick(*along)
         base, below, above = self.indices[index]
-        if self.chance(14):
-            others = [f"p[{index}]"] * (base == "n")
+        if self.chance(self.oddness):
+            others = [f"{name}[{index}]" for name in "ppr" if base == "n"]
             return self.pick(
                 f"{base} - 1 - {index}", f"({index} + 1) % {base}", f"{index} - 1", f"{index} // 2", *others
             )
@@ -132,6 +134,8 @@ class Expressions:
         return f"{index} {'+-'[shift < 0]} {abs(shift)}" if shift else index
 
     def element(self):
+        if len(self.indices) == 2 and max(map(len, self.arrays.values())) > 1 and self.chance(8):
+            return self.pick(f"w[i * {self.indices['j'][0]} + j]", "w[i * (i + 1) // 2 + j]")
         name = self.pick(*self.arrays)
         return f"{name}[{', '.join(map(self.position, self.arrays[name]))}]"
 
@@ -237,7 +241,10 @@ class Expressions:
                 forms += [lambda: f"np.diff({resized(extent._replace(cut=extent.cut - 1))}, axis={axis})"]
         if extent == Extent("n"):
             forms += [lambda: f"{same()}[{':, ' * axis}{self.pick(*SUBSCRIPTS)}]"] * 2
-            forms += [lambda: "np.bincount(p % n, minlength=n)" if len(shape) == 1 else same()]
+            if len(shape) == 1:
+                forms += [lambda: "np.bincount(p % n, minlength=n)", lambda: f"{self.view(shape * 2)}[p, r]"]
+            if self.arithmetic.sums:
+                forms += [lambda: f"np.add.reduceat({same()}, np.minimum(o[:-1], n - 1), axis={axis})"]
         if len(shape) == 2:
             forms += [
                 lambda: f"np.{self.pick('triu', 'tril')}({same()}, {self.pick(0, 1, -1)})",

@@ -31,10 +31,13 @@ def arguments(case, call, names):
     random, sizes = np.random.default_rng(call.sizes), dict(zip("nml", call.sizes, strict=True))
     n = sizes["n"]
     values = {"p": random.integers(-n, n, n), "r": random.permutation(n), "steps": call.steps, **sizes}
-    for name in sorted(ARRAYS.keys() & names):
-        axes = ARRAYS[name]
+    values["o"] = np.sort(random.integers(0, n + 1, n + 1))
+    values["p"][n // 2] += 2 * n * call.stray
+    shapes = {name: [sizes[axis] for axis in axes] for name, axes in ARRAYS.items()}
+    shapes["w"] = [max(call.sizes) ** 2 + max(call.sizes)]
+    for name in sorted(shapes.keys() & names):
         dtype = np.dtype(case.dtypes.get(name, "float64"))
-        numbers = random.integers(-20, 21, [sizes[axis] for axis in axes])
+        numbers = random.integers(-20, 21, shapes[name])
         values[name] = (numbers / 4 if dtype.kind == "f" else numbers).astype(dtype)
         if case.order == "F":
             values[name] = np.asfortranarray(values[name])

@@ -16,7 +16,10 @@ FAMILIES = ("xy", "xy", "ab", "abd", "abxz", "abc", "qxy", "acq", "axyz", "uv", 
 
 @dataclass(frozen=True)
 class Call:
-    """`dists` names the arguments that are DistArrays. A `cache` of few bytes brings on tiling."""
+    """`dists` names the arguments that are DistArrays. A `cache` of few bytes brings on tiling.
+
+    If `stray`, one subscript in `p` is out of range.
+    """
 
     ranks: int
     sizes: tuple[int, int, int]
@@ -25,6 +28,7 @@ class Call:
     cache: int | None = None
     forced: bool = True
     twice: bool = False
+    stray: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Case:
     @property
     def parameters(self):
         used = set(re.findall(r"(?<![\w.])\w+", self.body))
-        return [name for name in (*ARRAYS, *SUBSCRIPTS, "g", "steps") if name in used]
+        return [name for name in (*ARRAYS, *SUBSCRIPTS, "o", "w", "g", "steps") if name in used]
 
     @property
     def source(self):
@@ -179,6 +183,10 @@ class Writer(Expressions):
             "np.add.at({}, p, {})"
         ] * 2 * self.arithmetic.sums
         self.line(self.pick(*forms).format(name, value))
+        if self.chance(40):
+            self.line(
+                self.pick("p[:] = p[r]", "p = (p + 1) % n", "r[:] = r[r]", "p[0] = 2", "p = r[::-1].copy()")
+            )
 
     def bind(self):
         """A new name, for a view or for a new array."""
@@ -239,6 +247,8 @@ class Writer(Expressions):
                 stop, above = self.pick(outer[0], f"{outer[0]} + 1"), high
         forms = ["{0}, {1}"] * 5 + ["{1} - 1, {0} - 1, -1", "{0}, {1}, 2"]
         bounds = self.pick(*forms).format(f"({start})" if "+" in start else start, stop)
+        if base == "n" and outer and self.chance(self.oddness):
+            bounds, below, above = f"o[{outer[0]}], o[{outer[0]} + 1]", 0, 0
         if self.chance(8):
             name = self.pick(*(name for name in self.arrays if name in ARRAYS))
             self.line(
@@ -334,7 +344,14 @@ class Writer(Expressions):
             self.scalars += [index] * self.chance(30)
             if self.chance(65):
                 for _ in range(self.pick(1, 2, 3, 4)):
-                    self.pick(*[self.stencil] * 7, *[self.boundary] * 3, self.rebind, self.bind, self.store)()
+                    self.pick(
+                        *[self.stencil] * 7,
+                        *[self.boundary] * 3,
+                        self.rebind,
+                        self.bind,
+                        self.store,
+                        self.scatter,
+                    )()
             else:
                 self.statements(self.pick(1, 2, 3))
             if self.chance(15):
@@ -367,9 +384,9 @@ class Writer(Expressions):
     def call(self, ranks, sizes):
         def dist(name):
             formats = ("BLOCK", "BLOCK", "BLOCK", "*", "*", "CYCLIC", "CYCLIC(2)")
-            return ", ".join(self.pick(*formats) for _ in (ARRAYS | SUBSCRIPTS)[name])
+            return ", ".join(self.pick(*formats) for _ in ARRAYS.get(name, "n"))
 
-        names = [name for name in (*ARRAYS, *SUBSCRIPTS) if name in self.arrays or name in SUBSCRIPTS]
+        names = [name for name in ARRAYS if name in self.arrays] + list("prow")
         dists = {name: dist(name) for name in names if self.chance(80)} if self.chance(55) else {}
         size = {"n": self.random.randint(*sizes), "m": self.random.randint(*sizes)}
         size |= {"l": self.random.randint(5, 7), "steps": self.pick(1, 2, 3, 5, 8, 11)}
@@ -382,13 +399,13 @@ class Writer(Expressions):
         n, m, last, steps = size.values()
         cache = self.pick(0, 64, 256, 1024) * (1 + n * m // 1000) or None
         forced = not self.chance(10 if n < 99 else 50)
-        return Call(ranks, (n, m, last), steps, dists, cache, forced, self.chance(30))
+        return Call(ranks, (n, m, last), steps, dists, cache, forced, self.chance(30), self.chance(5))
 
 
 def draw_case(random):
     """Every choice comes from `random`, and the first option is the plainest, so that cases shrink."""
     writer = Writer(random)
-    dtypes = {name: writer.pick(*writer.arithmetic.dtypes) for name in writer.arrays}
+    dtypes = {name: writer.pick(*writer.arithmetic.dtypes) for name in [*writer.arrays, "w"]}
     if writer.chance(55):
         for name in list(writer.arrays):
             if writer.chance(70):
