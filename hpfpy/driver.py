@@ -31,6 +31,7 @@ def plan(request: Request) -> tuple[Function, Aliases]:
         aliases = find_aliases(body)
         disable = request.options.disable
         body = optimize_loops(function, body, aliases, disable)
+        aliases = find_aliases(body)  # There may be new temporaries.
         body = form_regions(body, aliases, disable)
         return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 

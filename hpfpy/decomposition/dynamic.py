@@ -1,4 +1,4 @@
-"""Dynamic decomposition: a dim for each phase, so that computing and reorganizing together take least time."""
+"""Dynamic decomposition: a dim for each phase, so that computing and reorganizing take least time."""
 
 import itertools
 from collections import defaultdict
@@ -103,7 +103,10 @@ def model(phases: Sequence[Phase], flows: Sequence[Flow]) -> tuple[list[int], li
     for (writer, written), times, readers in _values(flows):
         # One copy serves all the readers that want it, so a further variable says which copies are made.
         prices = [
-            {axis: times * move_time(flow_bytes(((writer, written), end)), axis is None) for axis in end[1].axes}
+            {
+                axis: times * move_time(flow_bytes(((writer, written), end)), axis is None)
+                for axis in end[1].axes
+            }
             for end in readers
         ]
         wanted = list(dict.fromkeys(axis for own in prices for axis in own))

@@ -7,13 +7,27 @@ its dims, in order of merit, and learns which of its arrays each dim would force
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.decomposition import dynamic, linear
 from hpfpy.decomposition.merging import bring_together
-from hpfpy.decomposition.phases import Flow, Loops, Phase, Use, common, find_flows, frequency
-from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Bind, Block, Buffer, Decision, For, Host, Launch, Place, Python, Stmt, Var, While
+from hpfpy.decomposition.phases import Flow, Loops, Phase, Use, common, find_flows, frequency, without
+from hpfpy.ir.nodes import (
+    Bind,
+    Block,
+    Buffer,
+    Decision,
+    Expr,
+    For,
+    Host,
+    Launch,
+    Place,
+    Python,
+    Stmt,
+    Var,
+    While,
+)
 from hpfpy.ir.walk import Name, defined, effects, loads, map_blocks, names, statements, trips
 
 
@@ -59,7 +73,7 @@ class _Chooser:
                 result += self.orient(s, bound) if self.merge and not loops else ()
                 inside = (*loops, s)
                 self.written[id(s)] = self.aliases.close(effects(s).writes)
-            result.append(map_blocks(s, lambda inner, inside=inside: self.block(inner, bound, inside)))  # type: ignore[misc]
+            result.append(map_blocks(s, partial(self.block, bound=bound, loops=inside)))
             bound = bound.union(defined(s))
         return tuple(result)
 
@@ -94,7 +108,7 @@ class _Chooser:
         return [k for k, regret in enumerate(self.plan.regrets[phase]) if regret <= slack]
 
     def later(self, phase: Phase, dim: int) -> frozenset[Buffer]:
-        """What a phase writes that a reader would move, about as often as it is written, if `dim` were split."""
+        """What readers would move of a phase's results, each time that it runs, if `dim` were split."""
         return frozenset(
             written.buffer
             for (_, written), (reader, read) in self.leaving[phase]
@@ -152,17 +166,25 @@ class _Chooser:
             arrays = (owner for owner in direction.scales if isinstance(owner, Buffer) and owner in bound)
             groups[tuple(sorted(arrays, key=lambda buffer: buffer.name))].append(direction)
         for buffers, found in groups.items():
-            if len(found) > 1 and changing.intersection(buffers):
-                slots = "".join(f"__{k}, " for k in range(len(buffers)))
-                ties = [
-                    tuple((*next(iter(one.scales[b].items())), one.offsets.get(b, 0)) for b in buffers)
-                    for one in found
-                ]
-                text = f"rt.engine.orient(({slots}), {', '.join(map(repr, ties))})"
-                yield Host((), Python(text, buffers), loop.span, pure=True)
+            if len(found) * len(buffers) > 1 and changing.intersection(buffers):
+                yield Host((), _orientation(buffers, found, bound - changing), loop.span, pure=True)
 
     def is_planned(self, direction: linear.Direction) -> bool:
         return all(self.plan.choices[p] in row for p, row in direction.scales.items() if isinstance(p, Phase))
+
+
+def _orientation(buffers: tuple[Buffer, ...], directions: list[linear.Direction], known: set[Name]) -> Python:
+    """The call of the runtime's `orient`. Displacements keep only the terms that are `known` by then."""
+    operands: list[Expr] = [*buffers]
+    arguments = ["".join(f"__{k}, " for k in range(len(buffers)))]
+    for direction in directions:
+        arguments.append("")
+        for buffer in buffers:
+            ((axis, scale),) = direction.scales[buffer].items()
+            offset = direction.offsets[buffer]
+            arguments[-1] += f"({axis}, {scale}, __{len(operands)}), "
+            operands.append(without(offset, names(offset) - known))
+    return Python(f"rt.engine.orient({', '.join(f'({text})' for text in arguments)})", tuple(operands))
 
 
 def _directions(
@@ -194,11 +216,13 @@ def _dim_name(phase: Phase, largest: Use, dim: int) -> str:
 
 
 def _is_triangular(launch: Launch, preferred: int, loops: Loops) -> bool:
-    """Whether work grows with the position along a dim, or several dims shrink as a loop around goes on."""
+    """Whether work varies along a dim, or it and another loop shrink as a loop around them goes on."""
     own = {index for index, _ in launch.dims[preferred].shifts}
-    inner = (trips(s) for s in statements(launch.body) if isinstance(s, For))
+    counts = [
+        (s.index, names(trips(s)))
+        for s in statements(launch.body)
+        if isinstance(s, For) and not loads(trips(s))
+    ]
     around = {loop.index for loop in loops if isinstance(loop, For)}
-    shrinking = [d for d, dim in enumerate(launch.dims) if names(algebra.sub(dim.stop, dim.start)) & around]
-    return any(names(count) & own and not loads(count) for count in inner) or (
-        preferred in shrinking and len(shrinking) > 1
-    )
+    shrinking = {index for index, count in counts if count & around}
+    return any(count & own for _, count in counts) or bool(shrinking & own and shrinking - own)

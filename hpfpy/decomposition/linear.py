@@ -11,6 +11,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Expr
+
 Unknown = tuple[Hashable, Hashable]
 """(array, axis) for an entry of d, and (nest, loop) for one of c."""
 
@@ -23,7 +26,7 @@ class Reference:
 
     array: Hashable
     rows: tuple[Mapping[Hashable, Fraction | int], ...]
-    offsets: tuple[int, ...]
+    offsets: tuple[algebra.Integer, ...]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Direction:
     """One axis of the grid: d of each array and c of each nest, without their zeros, and δ and γ."""
 
     scales: dict[Hashable, dict[Hashable, int]]
-    offsets: dict[Hashable, int]
+    offsets: dict[Hashable, Expr]
 
     @property
     def skewed(self) -> bool:
@@ -78,7 +81,7 @@ def _equations(nests: Sequence[Nest]) -> Iterable[Vector]:
 def null_space(equations: Iterable[Vector], unknowns: Iterable[Unknown]) -> list[Vector]:
     """A basis of the solutions of sparse homogeneous equations, by Gauss-Jordan elimination.
 
-    Each vector is 1 at one of `unknowns`, which must determine all others, and 0 at those of the other vectors.
+    The `unknowns` must determine all others. Each vector is 1 at one of them, where the rest are 0.
     """
     solved: dict[Unknown, Vector] = {}
     users: dict[Unknown, dict[Unknown, None]] = defaultdict(dict)
@@ -112,25 +115,27 @@ def _add(total: Vector, part: Vector, weight: Fraction) -> None:
 
 def _displace(
     nests: Sequence[Nest], scales: Mapping[Hashable, Mapping[Hashable, int]]
-) -> dict[Hashable, int]:
+) -> dict[Hashable, Expr]:
     """Spread γ = d·f + δ outwards from the first array. Of several references, the middle one counts."""
-    links: dict[Hashable, list[tuple[Hashable, int]]] = defaultdict(list)
+    links: dict[Hashable, list[tuple[Hashable, Expr]]] = defaultdict(list)
     for nest in (nest for nest in nests if nest.name in scales):
-        gaps: dict[Hashable, list[int]] = defaultdict(list)
+        gaps: dict[Hashable, list[Expr]] = defaultdict(list)
         for reference in nest.references:
             row = scales[reference.array]
-            gaps[reference.array].append(sum(row.get(k, 0) * f for k, f in enumerate(reference.offsets)))
+            gaps[reference.array].append(
+                algebra.weighted((f, row.get(k, 0)) for k, f in enumerate(reference.offsets))
+            )
         for array, found in gaps.items():
-            middle = sorted(found)[len(found) // 2]
+            middle = sorted(found, key=lambda gap: algebra.linear(gap)[1])[len(found) // 2]
             links[array].append((nest.name, middle))
-            links[nest.name].append((array, -middle))
-    offsets: dict[Hashable, int] = {}
+            links[nest.name].append((array, algebra.mul(middle, -1)))
+    offsets: dict[Hashable, Expr] = {}
     for root in links:
         reached = [] if root in offsets else [root]
-        offsets.setdefault(root, 0)
+        offsets.setdefault(root, algebra.ZERO)
         for node in reached:
             for neighbour, gap in links[node]:
                 if neighbour not in offsets:
-                    offsets[neighbour] = offsets[node] + gap
+                    offsets[neighbour] = algebra.add(offsets[node], gap)
                     reached.append(neighbour)
     return offsets

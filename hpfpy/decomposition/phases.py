@@ -4,11 +4,12 @@ Sizes are not known when compiling, so every extent that is not a constant count
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.bounds import is_size
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated
 from hpfpy.analysis.overwrites import overwrites
 from hpfpy.decomposition.linear import Reference
@@ -31,7 +32,7 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.operations import cost
-from hpfpy.ir.walk import blocks, defined, evaluated, loads, names, statements, trips
+from hpfpy.ir.walk import Name, blocks, defined, evaluated, loads, names, statements, subexpressions, trips
 
 EXTENT, TRIPS = 1000, 100
 
@@ -128,7 +129,9 @@ def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch, Loops]]:
 
 def find_flows(body: Block, aliases: Aliases) -> tuple[list[Phase], list[Flow]]:
     """The launches that can be split, and what reaches each. References to boundaries are left out."""
-    found = [(launch, loops, _uses(launch, loops, aliases)) for launch, loops in launches(body) if launch.dims]
+    found = [
+        (launch, loops, _uses(launch, loops, aliases)) for launch, loops in launches(body) if launch.dims
+    ]
     ranks: dict[Buffer, int] = {}
     for use in (use for _, _, uses in found for use in uses):
         ranks[use.buffer] = max(ranks.get(use.buffer, 0), use.spread)
@@ -191,7 +194,7 @@ def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs
                 key = dims.get(atom, atom)  # type: ignore[call-overload]
                 row[key] = row.get(key, 0) + weight
         rows.append(row)
-        offsets.append(algebra.linear(index)[1])
+        offsets.append(without(index, test.variant))
     return Use(
         access.buffer,
         axes,
@@ -202,6 +205,22 @@ def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs
         frozenset(d for d, dim in enumerate(launch.dims) if access.op and access.buffer in dim.accumulated),
         Reference(access.buffer, tuple(rows), tuple(offsets)),
         sweeps,
+    )
+
+
+def without(index: Expr, variant: Collection[Name]) -> Expr:
+    """The terms of a subscript that the host can work out before anything `variant` is set."""
+    terms, constant = algebra.linear(index)
+    steady = (a for a in terms if is_size(a) and names(a).isdisjoint(variant))
+    return algebra.from_linear(
+        {atom: terms[atom] for atom in steady if not _divides_by_variable(atom)}, constant
+    )
+
+
+def _divides_by_variable(atom: Expr) -> bool:
+    return any(
+        isinstance(e, Op) and e.name in ("floor_divide", "remainder") and not algebra.constant(e.args[1])
+        for e in subexpressions(atom)
     )
 
 

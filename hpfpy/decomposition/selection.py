@@ -49,7 +49,9 @@ class Selection:
 def select(sizes: Sequence[int], factors: Sequence[Factor]) -> Selection:
     """Variable v has `sizes[v]` options. Ties go to earlier options."""
     touching: list[dict[Factor, None]] = [{} for _ in sizes]
-    for factor in factors:
+    for given in factors:
+        open_ = tuple(variable for variable in given.variables if sizes[variable] > 1)
+        factor = Factor(open_, given.over(open_))
         for variable in factor.variables:
             touching[variable][factor] = None
 

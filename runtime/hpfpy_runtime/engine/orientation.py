@@ -81,9 +81,9 @@ def _followers(
     if mapping.fixed or not mapping.split or any(k not in by_axis for k, _ in mapping.split):
         return None
     for k, dealt in mapping.split:
-        template = dealt.onto(*by_axis[k][leader][1:])
+        template = dealt.onto(*map(int, by_axis[k][leader][1:]))
         for follower, (axis, scale, offset) in zip(axes, by_axis[k], strict=True):
-            follower[axis] = template.through(scale, offset)
+            follower[axis] = template.through(scale, int(offset))
     return [Mapping(tuple(follower), (), mapping.replicated) for follower in axes]
 
 

@@ -25,6 +25,9 @@ MARGIN = 0.7
 AMORTIZED = 0.1
 """The share of a transfer that one launch bears, if the copy serves a whole loop."""
 
+SHORT = 8
+"""Starting a row costs about as much as this many elements of it."""
+
 
 class Outlook(NamedTuple):
     """What the compiler knows of a region's place in the program. Buffers are given by their numbers.
@@ -70,7 +73,13 @@ def overhead(step: Step, partition: Mapping, anchor: int | None, serial: float) 
     )
     repeated = max((outlook.repeated[d] for d in split if outlook.repeated), default=0)
     seconds = serial * (repeated + (1 - repeated) * share - 1 / size)
-    later = {step.slots[k] for d in split if outlook.later for k in outlook.later[d]}
+    inner = {r.subscripts[-1].dim for r in step.references if r.writes and len(r.shape) > 1}
+    rows = [len(step.space[d]) / axis.deal.grid.length for d, axis in partition.split if d in inner]
+    seconds += sum(serial / size * SHORT / row for row in rows if row < SHORT * SHORT)
+    # The compiler takes all extents to be long, so where its choice proves short, its foresight is void.
+    planned = len(step.space[step.region.order[0]])
+    trusted = outlook.later and (planned >= SHORT * size or planned * SHORT >= max(map(len, step.space)))
+    later = {step.slots[k] for d in split if trusted for k in outlook.later[d]}
     invariant = {step.slots[k] for k in outlook.invariant}
     for slot in step.by_slot:
         received = _received(step, partition, anchor, slot)
