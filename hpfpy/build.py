@@ -16,11 +16,12 @@ from typing import Any
 from hpfpy.codegen import module, toolchain
 from hpfpy.codegen.library import MARK, Library
 from hpfpy.diagnostics import CompileError, Diagnostic, Span, did_you_mean
-from hpfpy.driver import Compiled, compile_version
+from hpfpy.driver import Compiled
 from hpfpy.frontend import source as sources
 from hpfpy.frontend.annotations import Declared, declared, parameters, parse_signature
 from hpfpy.frontend.names import check_names
 from hpfpy.frontend.signatures import request_for
+from hpfpy.recovery import compile_or_interpret
 from hpfpy.specialize import compiler_identity
 from hpfpy_runtime.calls.fallback import ADVICE
 from hpfpy_runtime.calls.function import Function, Program
@@ -111,7 +112,9 @@ def _build(job: _Job, path: Path, signatures: tuple[str, ...]) -> Path:
                 if isinstance(function := namespace.get(name), Function):
                     binder = f"_bind_{name}" + "_" * len(versions.get(name, ()))
                     request = request_for(function, arguments)
-                    versions.setdefault(name, []).append((binder, compile_version(request, library, binder)))
+                    versions.setdefault(name, []).append(
+                        (binder, compile_or_interpret(request, library, binder))
+                    )
     _report_fallbacks(job, [compiled for group in versions.values() for _, compiled in group])
     old = module.read_record(target)
     inputs = [path, *_neighbours(source)]

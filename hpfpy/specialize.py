@@ -25,17 +25,42 @@ def compiler_identity() -> str:
     """Changes whenever the compiler's own code does."""
     digest, root = hashlib.sha256(), Path(__file__).parent
     stages = ("frontend", "ir", "analysis", "scheduling", "decomposition", "codegen")
-    for path in [root / "driver.py", *sorted(p for stage in stages for p in (root / stage).glob("*.*"))]:
+    sources = (p for stage in stages for p in (root / stage).rglob("*.*"))
+    for path in [root / "driver.py", *sorted(p for p in sources if "__pycache__" not in p.parts)]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 def find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Artifact:
     """A version that `suits` the call in hand."""
+    try:
+        return _find_or_compile(request, suits)
+    except toolchain.ToolchainError as error:
+        # What was built elsewhere must answer every call here, even without a C compiler.
+        built = getattr(request.function, "binders", ()) or any(_home(request).glob("*/*.json"))
+        if request.block is None and not built:
+            raise
+        return _interpreted(request, f"this call needs code that was not built, and {error}")
+
+
+def _home(request: Request) -> Path:
+    return directory() / "functions" / str(scopes.digest(request.function))
+
+
+def _interpreted(request: Request, reason: str) -> Artifact:
+    from hpfpy.codegen.library import Library
+    from hpfpy.driver import compile_version
+
+    return Artifact(
+        compile_version(replace(request, refusal=reason), Library(frozenset()), "bind").python, "", ()
+    )
+
+
+def _find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Artifact:
     options = request.options
     facts = (FORMAT, compiler_identity(), toolchain.identity(options.cpu), sorted(options.disable))
-    key = ascii((*facts, scopes.digest(request.function), request.block, request.kinds))
-    folder = directory() / "functions" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    key = ascii((*facts, request.block, request.kinds))
+    folder = _home(request) / hashlib.sha256(key.encode()).hexdigest()[:32]
     if found := next(filter(suits, _stored(folder)), None):
         return found
     from filelock import FileLock
@@ -65,17 +90,21 @@ def _stored(folder: Path) -> Iterator[Artifact]:
 
 def _compile(request: Request, folder: Path) -> Artifact:
     from hpfpy.codegen.library import Library
-    from hpfpy.driver import compile_version
+    from hpfpy.recovery import compile_or_interpret, fault
 
+    toolchain.find_compiler()
     library, cpu = Library(toolchain.vector_math()), request.options.cpu
-    python = compile_version(request, library, "bind").python
+    python = compile_or_interpret(request, library, "bind").python
     source = library.source()
     digest = hashlib.sha256((python + source + folder.name).encode()).hexdigest()[:16]
     stem = f"{len(list(folder.glob('*.json'))):03}-{digest}"
     artifact = Artifact(python, f"{stem}.so" if library.functions else "", toolchain.cpu_features(cpu))
     if library.functions:
         (folder / f"{stem}.c").write_text(source, encoding="utf-8")
-        toolchain.compile_library(folder / f"{stem}.c", folder / artifact.library, cpu)
+        try:
+            toolchain.compile_library(folder / f"{stem}.c", folder / artifact.library, cpu)
+        except toolchain.RejectedCode as error:
+            return _interpreted(request, fault(error))
     partial = folder / f"{stem}.partial"
     partial.write_text(json.dumps({"format": FORMAT, **asdict(artifact)}), encoding="utf-8")
     partial.replace(folder / f"{stem}.json")

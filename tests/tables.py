@@ -1,4 +1,4 @@
-"""Checks the tables in tests/language against CPython: `python tables.py FOLDER TABLE [NAME...]`, on any ranks.
+"""Checks a table of tests/language against CPython, on any ranks: `tables.py SCRATCH TABLE [NAME...]`.
 
 A function's parameters say by their names which of `arguments()` it gets.
 """
@@ -69,7 +69,10 @@ def checks(folder, table, *only):
         if inspect.isfunction(function) and function.__doc__ is not None and (name in only or not only):
             yield name, partial(check, function, None)
             if rt.size() > 1:
-                yield f"{name}, distributed", partial(check, function, lambda ndim: "BLOCK" + ", *" * (ndim - 1))
+                yield (
+                    f"{name}, distributed",
+                    partial(check, function, lambda ndim: "BLOCK" + ", *" * (ndim - 1)),
+                )
 
 
 if __name__ == "__main__":

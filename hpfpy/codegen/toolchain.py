@@ -23,7 +23,7 @@ from pathlib import Path
 from hpfpy_runtime.job import cache as cache_directory
 from hpfpy_runtime.job.library import host_features
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 
 FLAGS = (
     "-O3",
@@ -96,6 +96,10 @@ class ToolchainError(Exception):
         return f"hpfpy: error: {self}"
 
 
+class RejectedCode(ToolchainError):
+    """The C compiler works, but not on this source."""
+
+
 @dataclass(frozen=True, slots=True)
 class Target:
     """What one compiler makes of one CPU."""
@@ -122,9 +126,11 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
     flags = _target(compiler, cpu, cache_directory.directory()).flags
     with tempfile.TemporaryDirectory(prefix=".hpfpy-", dir=output.parent) as scratch:
         partial = Path(scratch) / output.name
-        result = _run([*compiler, *flags, *_extra_flags(), str(c_source.absolute()), "-o", str(partial), "-lm"])
+        result = _run(
+            [*compiler, *flags, *_extra_flags(), str(c_source.absolute()), "-o", str(partial), "-lm"]
+        )
         if result.returncode:
-            raise ToolchainError(f"{compiler[0]} could not compile {c_source}:\n{_excerpt(result)}")
+            raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{_excerpt(result)}")
         partial.replace(output)
 
 
@@ -218,6 +224,9 @@ def _probe(compiler: tuple[str, ...], cpu: str | None) -> Target:
     defined = set(re.findall(r"^#define (\w+)", macros.stdout, re.MULTILINE))
     if "__AVX512F__" in defined:
         flags.append("-mprefer-vector-width=512")
+    if "__clang__" not in defined:
+        # These move work into branches, and then loops with np.where, maximum or clip do not vectorize.
+        flags += ["-fno-tree-pre", "-fno-tree-sink"]
     flags += FLAGS
     features = tuple(name for macro, name in FEATURES.items() if macro in defined)
     banner = " ".join((version.stdout.splitlines()[0], *compiler[1:]))

@@ -23,6 +23,7 @@ from hpfpy.frontend.values import (
     demand_types,
     leaves,
 )
+from hpfpy.frontend.values import Sequence as Counted
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
 from hpfpy.ir.nodes import Expr, For, Op, Product
@@ -151,6 +152,8 @@ def as_operand(build: Builder, value: Value) -> Operand:
     demand_types(value)
     if isinstance(value, Items) and value.kind in (list, tuple):
         return from_items(build, value, None)
+    if isinstance(value, Counted) and value.spelled[0] == "range":
+        return tabulate(build, (value.length,), INT, lambda at: scalars.as_integer(value.item(at[0])))
     raise Unsupported("an operand is neither a number nor an array of a compiled dtype")
 
 
@@ -271,7 +274,10 @@ def ufunc(build: Builder, name: str, values: Sequence[Value], operator: bool = F
     if len(loops) > 1:
         raise Suspend
     loop = loops.pop()
-    return elementwise(build, operands, *loop, lambda args: scalars.apply_loop(build, name, args, loop))
+    result = elementwise(build, operands, *loop, lambda args: scalars.apply_loop(build, name, args, loop))
+    if isinstance(result, Array):
+        build.record(result, name, operands)
+    return result
 
 
 def assign(build: Builder, target: Array | Selection, value: Operand) -> None:
@@ -335,20 +341,29 @@ def _aligns(target: Selection, value: Operand) -> bool:
     return isinstance(value, Scalar) or value.ndim < behind or value.shape[-behind] == ONE
 
 
-def reduce(build: Builder, op: str, value: Array | Selection, axes: tuple[int, ...], result: Type) -> Operand:
+def reduce(
+    build: Builder,
+    op: str,
+    value: Array | Selection,
+    axes: tuple[int, ...],
+    result: Type,
+    may_be_empty: bool = False,
+) -> Operand:
     """Reduce `axes` away. Single precision is summed in double."""
     array = value.array if isinstance(value, Selection) else value
     if isinstance(value, Selection):
         first, spanned = value.first, value.mask.ndim
         if first not in axes:
-            kept = reduce(build, op, array, tuple(k + (spanned - 1) * (k > first) for k in axes), result)
+            kept = reduce(
+                build, op, array, tuple(k + (spanned - 1) * (k > first) for k in axes), result, may_be_empty
+            )
             assert isinstance(kept, Array)
             return Selection(kept, value.mask, first - sum(k < first for k in axes))
         axes = (
             *(k + (spanned - 1) * (k > first) for k in axes if k != first),
             *range(first, first + spanned),
         )
-    if op in ("maximum", "minimum"):
+    if op in ("maximum", "minimum") and not may_be_empty:
         extents = [count(build, value.mask)] if isinstance(value, Selection) else []
         filled = algebra.both(*(algebra.lt(0, extent) for extent in extents + [array.shape[k] for k in axes]))
         build.require(
@@ -435,8 +450,8 @@ def is_divided(index: Expr) -> bool:
 
 def is_contiguous(build: Builder, array: Array) -> bool:
     """Whether the view is a run of whole rows, or has been reshaped from one."""
-    if array.site is not None and not array.part:
-        return True
+    if array.reshaped and not array.part:
+        return is_contiguous(build, array.reshaped)
     walks = strides(array) or []
     moving = [k for k, (walked, _, _) in enumerate(walks) if walked is not None]
     if not moving or [walks[k][0] for k in moving] != list(range(array.ndim)):

@@ -34,7 +34,9 @@ class Assumptions:
         """Let guards mention an integer parameter; `value` is None when building ahead of any call."""
         typical = TYPICAL_EXTENT if parameter.nonnegative else TYPICAL_INTEGER
         self.typical[parameter] = Const(parameter.type.python(typical), parameter.type)
-        self.hints[parameter] = self.typical[parameter] if value is None else Const(value, parameter.type)
+        self.hints[parameter] = (
+            self.typical[parameter] if value is None else Const(parameter.type.python(value), parameter.type)
+        )
         if value is None:
             self.invented.add(parameter)
 
@@ -68,6 +70,9 @@ class Assumptions:
         if self.cautious:
             return False
         if self._on_entry(condition) and _value(condition, self.hints):
+            match condition:
+                case Op("equal", (Var() as extent, Const() as value)) if extent.nonnegative:
+                    self.assume_equal(extent, value)
             self.guards[condition] = None
             return True
         fails = project(self._counterexample(condition), self._on_entry)
@@ -99,8 +104,18 @@ class Assumptions:
             return True
         return False
 
+    def pin(self, expr: Expr) -> Expr:
+        """A constant for an integer that depends only on the arguments, and that code cannot do without."""
+        expr = self.canonical(expr)
+        if not self._on_entry(expr):
+            return expr
+        for parameter in [parameter for parameter in self.hints if parameter in names(expr)]:
+            guess = algebra.cast(algebra.ZERO, parameter.type)
+            self.assume_equal(parameter, guess if parameter in self.invented else self.hints[parameter])
+        return self.canonical(expr)
+
     def assume_equal(self, unknown: Var, solution: Expr) -> None:
-        self.guards[algebra.eq(unknown, solution)] = None
+        self.guards[algebra.eq(algebra.cast(unknown, INT), algebra.cast(solution, INT))] = None
         self.hints[unknown] = substitute(solution, self.hints)
         self.equal = {v: substitute(e, {unknown: solution}) for v, e in self.equal.items()}
         self.equal[unknown] = solution

@@ -10,7 +10,9 @@ import numpy as np
 from hpfpy.frontend import arrays
 from hpfpy.frontend.builder import Builder
 from hpfpy.frontend.values import (
+    NONE,
     Array,
+    Home,
     Items,
     Object,
     Retry,
@@ -26,6 +28,7 @@ from hpfpy.frontend.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Expr, Python, Var
 from hpfpy.ir.types import OBJECT, Type
+from hpfpy_runtime.calls import scopes
 from hpfpy_runtime.calls.kinds import Kind
 from hpfpy_runtime.calls.loans import Loans
 
@@ -62,7 +65,7 @@ def spell(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...] = ()) -> Py
 
 def box(build: Builder, value: Value, read_only: bool = False) -> Expr:
     """The run-time object. If Python will only read it, and not keep it, a copy will do."""
-    match value:
+    match value := current(build, value):
         case Scalar():
             return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
         case Object():
@@ -124,15 +127,20 @@ def _box_array(build: Builder, array: Array, read_only: bool) -> Expr:
 def container(
     build: Builder, kind: type, items: tuple[Value, ...], keys: tuple[Any, ...], site: Hashable
 ) -> Value:
-    """A new list or dict. An empty one is there to be filled."""
+    """A new list or dict. An empty one that Python gets hold of is there to be filled."""
     made = Items(kind, items, keys, None, site, build.depth)
-    if items and ("twin", site) not in build.hosted:
-        return made
+    if not is_hosted(build, site):
+        return replace(made, home=Home(build.block))
     code = spell(kind, tuple(box(build, item) for item in items), keys)
     twin = build.host(code, build.target, pure=True)
     return (
         _unless_hosted(build, replace(made, twin=twin)) if items else Object(twin, known=True, container=True)
     )
+
+
+def is_hosted(build: Builder, site: Hashable) -> bool:
+    """Whether the list or dict made at `site` needs a run-time form."""
+    return not build.hosted.isdisjoint({("twin", site), ("object", site, True), ("object", site, False)})
 
 
 def _unless_hosted(build: Builder, value: Items) -> Value:
@@ -145,10 +153,10 @@ def _unless_hosted(build: Builder, value: Items) -> Value:
 
 def escape(build: Builder, value: Items, changed: bool) -> Expr:
     """Hand a list or dict to Python, and forget what it holds."""
-    if value.twin is None:
-        raise Retry(("twin", value.site))
     if build.depth > value.depth:  # Code that is already lowered runs again after this.
         raise Retry(("object", value.site, changed))
+    if value.twin is None:
+        raise Retry(("twin", value.site))
     build.escaped[value.site] = changed or build.escaped.get(value.site, False)
     for item in value.items:
         if isinstance(item, Items) and item.site is not None:
@@ -157,9 +165,13 @@ def escape(build: Builder, value: Items, changed: bool) -> Expr:
 
 
 def current(build: Builder, value: Value) -> Value:
-    if isinstance(value, Items) and value.twin is not None and value.site in build.escaped:
+    """The value after whatever has been done to the lists and dicts in it."""
+    if not isinstance(value, Items) or not (build.escaped or build.contents):
+        return value
+    if value.twin is not None and value.site in build.escaped:
         return Object(value.twin, known=True, container=build.escaped[value.site])
-    return value
+    value = build.contents.get(value.home, value) if value.home else value
+    return replace(value, items=tuple(current(build, item) for item in value.items))
 
 
 class Parameters:
@@ -214,8 +226,9 @@ class Parameters:
                 self._add(build.variable(name, OBJECT))
                 return Static(next(parts), (len(self.variables) - 1,))
             case ("object", changed):
-                next(parts)
-                return Object(self._add(build.variable(name, OBJECT)), known=True, container=changed)
+                value, variable = next(parts), self._add(build.variable(name, OBJECT))
+                record = Static(value, (len(self.variables) - 1,)) if scopes.is_record(value) else None
+                return Object(variable, known=True, container=changed, record=record)
         return None
 
     def _add(self, variable: Var) -> Var:
@@ -224,7 +237,7 @@ class Parameters:
 
     def _items(self, kinds: tuple[Kind, ...], name: str, parts: Iterator[Any]) -> tuple[Value, ...]:
         items = (self.receive(kind, f"{name}_{k}", parts) for k, kind in enumerate(kinds))
-        return tuple(item for item in items if item is not None)
+        return tuple(item or Unsure(NONE, algebra.FALSE) for item in items)
 
     def _extent(self, hint: str, parts: Iterator[Any]) -> Var:
         extent = self._add(self.build.counter(hint))

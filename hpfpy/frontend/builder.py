@@ -4,10 +4,23 @@ import keyword
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
+from typing import Any
 
 from hpfpy.diagnostics import Span
 from hpfpy.frontend.assumptions import Assumptions
-from hpfpy.frontend.values import Array, Items, Retry, Scalar, Selection, Unreachable, Unsupported, Value
+from hpfpy.frontend.values import (
+    Array,
+    Home,
+    Items,
+    Retry,
+    Scalar,
+    Selection,
+    TooLarge,
+    Unreachable,
+    Unsupported,
+    Value,
+)
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -37,32 +50,72 @@ RESERVED = frozenset(
 )
 
 
+# Past this many statements lowered, the prelude's included, nothing more is unrolled or inlined.
+MAX_EXPANSION = 30_000
+# Past this many, the function is interpreted.
+MAX_STATEMENTS = 150_000
+
+
 class Builder:
-    """`hosted` holds the sites that earlier attempts found not to be compile-time values."""
+    """`hosted` holds the sites that earlier attempts found not to be compile-time values.
+
+    `memo` has what was computed in this block or around it, and can be used again: snapshots of masks, and
+    the bounds of slices. `formulas` tell how arrays were computed, for as long as nothing is stored.
+    """
 
     def __init__(self, span: Span, hosted: frozenset[Hashable], cautious: bool) -> None:
         self.span = span
         self.hosted = hosted
         self.assumptions = Assumptions(cautious)
         self.block: list[Stmt] = []
+        self.top = self.block
+        self.lowered = 0
         self.born: dict[str, int] = {}
+        self.suffixes: dict[str, int] = {}
         self.changing: set[Var] = set()
         self.depth = 0
         self.escaped: dict[Hashable, bool] = {}
         self.constants: dict[Buffer, Hashable] = {}
-        self.masks: dict[Hashable, Array] = {}
+        self.contents: dict[Home, Items] = {}
+        self.memo: dict[Hashable, Any] = {}
+        self.formulas: dict[Hashable, int] = {}
+        self.serial = count()
         self.fallbacks: list[Fallback] = []
         self.reducible: set[Var] = set()
         self.target = "t"
         self.at_entry = False
 
+    def count_statement(self) -> None:
+        self.lowered += 1
+        if self.lowered > MAX_STATEMENTS:
+            raise TooLarge(f"it expands to more than {MAX_STATEMENTS:,} statements")
+
+    @property
+    def is_large(self) -> bool:
+        return self.lowered > MAX_EXPANSION
+
+    def forget(self) -> None:
+        """Any array may have changed."""
+        self.memo.clear()
+        self.formulas.clear()
+
+    def formula(self, value: Value) -> Hashable:
+        """Equal for operands that certainly hold the same values."""
+        if isinstance(value, Array):
+            return (self.formulas.get(value.buffer, value.buffer), value.index, value.shape, value.part)
+        return repr(value) if isinstance(value, Scalar) and self.is_stable(value.expr) else next(self.serial)
+
+    def record(self, result: Array, name: str, operands: Sequence[Value]) -> None:
+        key = (name, *map(self.formula, operands))
+        self.formulas[result.buffer] = self.formulas.setdefault(key, next(self.serial))
+
     def name(self, hint: str) -> str:
         stem = hint.lstrip("_") or "t"
         stem = stem if stem.isidentifier() else "t"
-        name, count = stem, 1
+        name = stem
         while name in self.born or name in RESERVED or keyword.iskeyword(name):
-            count += 1
-            name = f"{stem}_{count}"
+            self.suffixes[stem] = self.suffixes.get(stem, 1) + 1
+            name = f"{stem}_{self.suffixes[stem]}"
         self.born[name] = -1 if self.at_entry else len(self.born)
         return name
 
@@ -80,7 +133,7 @@ class Builder:
 
     def emit(self, statement: Stmt) -> None:
         if isinstance(statement, Host) and not statement.pure:
-            self.masks.clear()
+            self.forget()
         self.block.append(statement)
 
     def assign(self, target: Var, value: Expr, op: str | None = None) -> None:
@@ -110,6 +163,9 @@ class Builder:
             )
         if isinstance(expr, Python):
             return self.host(expr, hint, expr.type)
+        return self.keep(expr, hint)
+
+    def keep(self, expr: Expr, hint: str) -> Var:
         variable = Var(
             self.name(hint), expr.type, nonnegative=expr.type == INT and algebra.is_nonnegative(expr)
         )
@@ -136,25 +192,26 @@ class Builder:
         """Collect a block, in which those of `facts` that cannot change are known."""
         parts = [part for f in facts for part in (f.args if isinstance(f, Op) and f.name == "and" else (f,))]
         outer, self.block = self.block, []
-        masks = dict(self.masks)
+        memo = dict(self.memo)
         try:
             with self.assumptions.scope(*filter(self.is_stable, parts)):
                 yield self.block
         finally:
             self.block = outer
-            self.masks = {key: mask for key, mask in masks.items() if key in self.masks}
+            self.memo = {key: value for key, value in memo.items() if self.memo.get(key) is value}
 
     @contextmanager
     def attempt(self, *failures: type[Exception]) -> Iterator[None]:
         """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
         block, facts = len(self.block), len(self.assumptions.facts)
-        fallbacks = len(self.fallbacks)
+        fallbacks, contents = len(self.fallbacks), dict(self.contents)
         caught = (Unsupported, *failures)
         try:
             yield
         except caught:
             del self.block[block:], self.assumptions.facts[facts:], self.fallbacks[fallbacks:]
-            self.masks.clear()
+            self.contents = contents
+            self.forget()
             raise
 
     @contextmanager
@@ -196,8 +253,12 @@ class Builder:
     def store(self, array: Array, subscripts: tuple[Expr, ...], value: Expr, op: str | None = None) -> None:
         if array.buffer in self.constants:
             raise Retry(self.constants[array.buffer])
-        if array.element.kind == "b" and not array.fresh:
-            self.masks.clear()
+        if array.read_only:
+            self.require(algebra.FALSE, "ValueError", "assignment destination is read-only")
+        if not array.fresh:
+            self.formulas.clear()
+            if array.element.kind == "b":
+                self.memo.clear()
         target = Load(array.buffer, array.locate(subscripts))
         value = algebra.cast(value, array.element)
         if array.part:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend import arrays, boxing, indexing, sequences
+from hpfpy.frontend import arrays, boxing, containers, indexing, sequences
 from hpfpy.frontend.definitions import Definition, Frame, definition_of, prelude
 from hpfpy.frontend.expressions import Expressions
 from hpfpy.frontend.pybuiltins import INTRINSICS
@@ -41,43 +41,18 @@ Keywords = dict[str, Value]
 MAX_INLINE_DEPTH = 40
 _METHODS = frozenset(
     {"sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax", "cumsum", "cumprod"}
-    | {
-        "dot",
-        "ravel",
-        "clip",
-        "repeat",
-        "nonzero",
-        "squeeze",
-        "swapaxes",
-        "trace",
-        "round",
-        "take",
-        "diagonal",
-    }
+    | {"dot", "ravel", "clip", "repeat", "nonzero", "squeeze", "swapaxes", "trace", "round", "take"}
+    | {"diagonal", "searchsorted"}
 )
 # Functions whose result on constants can be computed now, provided that it is a constant too.
-_FOLDED = (
-    np.dtype,
-    np.finfo,
-    np.iinfo,
-    np.issubdtype,
-    np.can_cast,
-    np.prod,
-    abs,
-    min,
-    max,
-    round,
-    sum,
-    divmod,
-    str,
-)
+_FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
 
 
-def _prelude_name(function: Any) -> str | None:
+def _in_prelude(function: Any) -> Definition | None:
     name = getattr(function, "__name__", "")
     homes = (("np", np), ("linalg", np.linalg), ("math", math), ("py", scopes.builtins))
     found = (f"{prefix}_{name}" for prefix, home in homes if getattr(home, name, None) is function)
-    return next((name for name in found if name in prelude()), None)
+    return next(filter(None, map(prelude, found)), None)
 
 
 def _title(function: Any) -> str:
@@ -88,11 +63,14 @@ def _title(function: Any) -> str:
 
 class Calls(Expressions):
     origin: Hashable = None
-    inlining: tuple[Definition, ...] = ()
 
     @abstractmethod
     def run(self, frame: Frame) -> Value:
         """Lower a function's body."""
+
+    @abstractmethod
+    def folded(self, function: Value, node: ast.expr) -> Value | None:
+        """The function of a comprehension, if it can be had without a list."""
 
     def call(self, node: ast.Call) -> Value:
         if isinstance(node.func, ast.Attribute):
@@ -103,6 +81,8 @@ class Calls(Expressions):
                 return self._call(node, lambda *given: self.method(receiver, node.func.attr, *given))  # type: ignore[attr-defined]
         else:
             function = self.evaluate(node.func)
+        if len(node.args) == 1 and not node.keywords and (value := self.folded(function, node.args[0])):
+            return value
         return self._call(node, lambda *given: self.apply(function, *given))
 
     def _call(self, node: ast.Call, finish: Callable[[list[Value], Keywords], Value]) -> Value:
@@ -122,16 +102,18 @@ class Calls(Expressions):
 
     def apply(self, function: Value, args: list[Value], keywords: Keywords) -> Value:
         if isinstance(function, Closure):
-            definition = function.frame.definition.unit.definition(function.node, normalized=True)
+            definition = function.frame.definition.unit.definition(function.node)
             frame = Frame(definition, function.frame.function, {}, function.frame, function.frame.caller)
             return self._inline(frame, args, keywords, dict(function.defaults).get)
         if not isinstance(function, Static):
             demand_types(function)
+            if isinstance(function, Object) and function.record:
+                return self.method(function, "__call__", args, keywords)
             return self.python.call(function, args, keywords, "the function is a Python object")
         callee = function.value
         if isinstance(callee, Definition):
             return self._inline_prelude(callee, args, keywords)
-        if self.frame.function is None:
+        if self.frame.function is None and not scopes.is_users(callee):
             return self._compiled(callee, args, keywords)
         if callee is print:
             return Object(
@@ -156,8 +138,8 @@ class Calls(Expressions):
             return self._ufunc(callee, args, keywords)
         if isinstance(owner := getattr(callee, "__self__", None), np.ufunc):
             return self._ufunc_method(owner, callee.__name__, args, keywords)
-        if name := _prelude_name(callee):
-            return self._inline_prelude(prelude()[name], args, keywords)
+        if definition := _in_prelude(callee):
+            return self._inline_prelude(definition, args, keywords)
         if isinstance(callee, Hashable) and (intrinsic := INTRINSICS.get(callee)):
             try:
                 inspect.signature(intrinsic).bind(self, *args, **keywords)
@@ -167,13 +149,16 @@ class Calls(Expressions):
         raise Unsupported(f"`{_title(callee)}` is not compiled")
 
     def library(self, name: str, *args: Value) -> Value:
-        return self._inline_prelude(prelude()[name], list(args), {})
+        definition = prelude(name)
+        assert definition is not None
+        return self._inline_prelude(definition, list(args), {})
 
     def _user(self, function: Static, args: list[Value], keywords: Keywords) -> Value:
         definition = definition_of(function.value)
         if definition.obstacle:
             raise Unsupported(f"`{_title(function.value)}` uses {definition.obstacle}")
-        if definition.recursive or definition in self.inlining or len(self.inlining) > MAX_INLINE_DEPTH:
+        too_much = len(self.inlining) > MAX_INLINE_DEPTH or self.build.is_large
+        if (definition.recursive or definition in self.inlining or too_much) and definition.body:
             return self.python.compiled(function, args, keywords)
         frame = Frame(definition, function, {})
         return self._inline(frame, args, keywords, lambda name: self.scope.member(function, f"={name}"))
@@ -206,13 +191,21 @@ class Calls(Expressions):
 
     def _ufunc(self, ufunc: np.ufunc, args: list[Value], keywords: Keywords) -> Value:
         options = dict(keywords) | dict(zip(["out"], args[ufunc.nin :], strict=False))
-        if not ufunc.nin <= len(args) <= ufunc.nin + 1 or options.keys() - {"out", "where", "dtype"}:
+        if not ufunc.nin <= len(args) <= ufunc.nin + 1 or options.keys() - {
+            "out",
+            "where",
+            "dtype",
+            "casting",
+        }:
             raise Unsupported(f"`np.{ufunc.__name__}` is not compiled with these arguments")
         operands = args[: ufunc.nin]
         if options.get("dtype", NONE) != NONE:
             operands = [self.library("as_dtype", operand, options["dtype"]) for operand in operands]
         result = arrays.ufunc(self.build, ufunc.__name__, operands)
-        return self.library("deliver", result, options.get("out", NONE), options.get("where", lift(True)))
+        defaults = {"out": NONE, "where": lift(True), "casting": lift("same_kind")}
+        return self.library(
+            "deliver", result, *(options.get(name, value) for name, value in defaults.items())
+        )
 
     def _ufunc_method(self, ufunc: np.ufunc, name: str, args: list[Value], keywords: Keywords) -> Value:
         op = ufunc.__name__
@@ -232,14 +225,22 @@ class Calls(Expressions):
                 if target.element.kind != "b" or op not in ("add", "multiply"):
                     indexing.put(self.build, target, key, value, op)
                     return NONE
-        elif f"ufunc_{name}" in prelude() and (op in REDUCTIONS or (name == "outer" and op in UFUNCS)):
-            return self._inline_prelude(prelude()[f"ufunc_{name}"], [Static(ufunc), *args], keywords)
+        elif (definition := prelude(f"ufunc_{name}")) and op in (UFUNCS if name == "outer" else REDUCTIONS):
+            return self._inline_prelude(definition, [Static(ufunc), *args], keywords)
         raise Unsupported(f"`np.{op}.{name}` is not compiled with these arguments")
 
     def method(self, receiver: Value, name: str, args: list[Value], keywords: Keywords) -> Value:
         reason = f"`.{name}()` is not compiled"
         if isinstance(receiver, Static) and isinstance(receiver.value, np.ufunc | np.dtype):
             return self.apply(self.attribute(receiver, name, ast.Pass()), args, keywords)
+        if not keywords and (result := containers.change(self.build, receiver, name, *args)):
+            return result
+        if isinstance(receiver, Object) and (record := receiver.record) and self.is_steady(record, name):
+            found = inspect.getattr_static(record.value, name)
+            if name in getattr(record.value, "__dict__", ()) or isinstance(found, staticmethod):
+                return self.apply(self.scope.member(record, name), args, keywords)
+            if scopes.is_users(found):
+                return self.apply(self.scope.of_class(record, name), [receiver, *args], keywords)
         if isinstance(receiver, Object) and name not in ("append", "extend", "write"):
             demand_types(receiver)
         try:
@@ -257,8 +258,8 @@ class Calls(Expressions):
     ) -> Value | None:
         if isinstance(receiver, Array | Selection | Scalar):
             weak = isinstance(receiver, Scalar) and receiver.expr.type.weak
-            if f"array_{name}" in prelude() and (not weak or name == "conjugate"):
-                return self._inline_prelude(prelude()[f"array_{name}"], [receiver, *args], keywords)
+            if (definition := prelude(f"array_{name}")) and (not weak or name == "conjugate"):
+                return self._inline_prelude(definition, [receiver, *args], keywords)
             if name in _METHODS and not weak:
                 return self._compiled(getattr(np, name), [receiver, *args], keywords)
         elif isinstance(receiver, Items) and receiver.kind is dict and not keywords:

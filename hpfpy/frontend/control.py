@@ -140,6 +140,7 @@ def loop(
     live: tuple[frozenset[str], frozenset[str]],
     facts: tuple[Expr, ...],
     body: Callable[[], None],
+    index: Var | None = None,
     endless: bool = False,
 ) -> tuple[Block, bool]:
     """Lower a loop's body until the forms of the variables it carries are stable.
@@ -153,7 +154,7 @@ def loop(
     seen: dict[str, list[Maybe]] = {name: [entry.get(name)] if name in head else [] for name in carried}
     mark, fallbacks = len(build.born), len(build.fallbacks)
     for _ in range(MAX_WIDENINGS):
-        former = Former(build, _made_before(build, mark))
+        former = Former(build, _made_before(build, build.born[index.name] if index else mark))
         forms = {name: _carried_form(former, name, seen[name], outer_cells.get(name)) for name in carried}
         state = _OpenLoop(forms, former.made, seen)
         cells = {name: cell for name, form in forms.items() if (cell := _cell(form, former.made))}
@@ -189,14 +190,14 @@ def _opened(build: Builder, frame: Frame, entry: object, changing: set[Var]) -> 
     frame.loops.append(entry)
     build.depth += 1
     build.changing |= changing
-    build.masks.clear()
+    build.forget()
     try:
         yield
     finally:
         frame.loops.pop()
         build.depth -= 1
         build.changing -= changing
-        build.masks.clear()
+        build.forget()
 
 
 def _cell(form: Maybe, made: set[Var | Buffer]) -> Scalar | None:

@@ -1,10 +1,11 @@
 """Evaluating expressions symbolically: what is static folds, and the rest becomes IR."""
 
 import ast
+import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 
 from hpfpy.frontend import arrays, boxing, control, indexing, scalars, sequences
 from hpfpy.frontend.builder import Builder
-from hpfpy.frontend.definitions import Frame, prelude
+from hpfpy.frontend.definitions import Definition, Frame, definition_of, prelude
 from hpfpy.frontend.interpreter import Interpreter
 from hpfpy.frontend.intrinsics import PRELUDE_NAMES
 from hpfpy.frontend.scope import Scope
@@ -45,6 +46,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr, Op, Python
 from hpfpy.ir.types import BOOL, OBJECT, Type
 from hpfpy.ir.walk import loads
+from hpfpy_runtime.calls import scopes
 
 # For each operator: its ufunc, and its name in the `operator` module.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -89,6 +91,7 @@ class Expressions(ABC):
         self.python = Interpreter(build)
         self.testing = False
         self.eagerly = False
+        self.inlining: tuple[Definition, ...] = ()
 
     @abstractmethod
     def call(self, node: ast.Call) -> Value: ...
@@ -102,6 +105,13 @@ class Expressions(ABC):
 
     @abstractmethod
     def interpret_expression(self, node: ast.expr, reason: str) -> Value: ...
+
+    @abstractmethod
+    def deferred(self, node: ast.expr, own_scope: bool = False) -> Value:
+        """Evaluate what may not run, or run many times, so that its statement cannot wait for its types."""
+
+    @abstractmethod
+    def apply(self, function: Value, args: list[Value], keywords: dict[str, Value]) -> Value: ...
 
     @contextmanager
     def inside(self, frame: Frame) -> Iterator[None]:
@@ -123,8 +133,8 @@ class Expressions(ABC):
             frame.done.append((node, value))
         return boxing.current(self.build, value)
 
-    def site(self, node: ast.AST) -> tuple[object, ...]:
-        return (self.frame.span(node), node)
+    def site(self, node: Hashable) -> Hashable:
+        return (self.frame.caller, node)
 
     def _evaluate(self, node: ast.expr) -> Value:
         match node:
@@ -155,7 +165,11 @@ class Expressions(ABC):
                 return self._connect(isinstance(node.op, ast.And), node.values)
             case ast.IfExp():
                 return self.choose(
-                    self.test(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse)
+                    self.test(node.test), lambda: self.deferred(node.body), lambda: self.deferred(node.orelse)
+                )
+            case ast.Subscript(value=ast.Attribute(attr="flat")):
+                return self.library(
+                    "copied", self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
                 )
             case ast.Subscript():
                 return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
@@ -208,7 +222,7 @@ class Expressions(ABC):
             frame = frame.parent
         function = self.frame.function
         if function is None:
-            return Static(prelude()[name]) if name in prelude() else PRELUDE_NAMES[name]
+            return Static(definition) if (definition := prelude(name)) else PRELUDE_NAMES[name]
         if name in self.frame.definition.unit.rebound:
             return self.python.late_global(function, name)
         try:
@@ -258,9 +272,11 @@ class Expressions(ABC):
 
     def operate(self, op: type, *operands: Value) -> Value:
         name, python = OPERATORS[op]
-        if all(map(is_static, operands)) and not (
-            op in (ast.Pow, ast.LShift, ast.Mult) and _explodes(op, operands)
-        ):
+        nests = any(
+            isinstance(o, Items) and Items in map(type, o.items) for o in operands
+        )  # Lists keep their identity.
+        foldable = all(map(is_static, operands)) and not (nests and op in (ast.Add, ast.Mult))
+        if foldable and not (op in (ast.Pow, ast.LShift, ast.Mult) and _explodes(op, operands)):
             return self.fold(getattr(operator, python), *operands)
         if any(
             isinstance(o, Object) for o in leaves(*operands) if op in (ast.Eq, ast.NotEq) or o in operands
@@ -338,7 +354,7 @@ class Expressions(ABC):
         return self.truth(self.python.operator("contains", group, item))
 
     def _connect(self, conjunction: bool, nodes: list[ast.expr]) -> Value:
-        first = self.evaluate(nodes[0])
+        first = self.deferred(nodes[0])
         if len(nodes) == 1:
             return first
         return self._short_circuit(conjunction, first, lambda: self._connect(conjunction, nodes[1:]))
@@ -354,7 +370,7 @@ class Expressions(ABC):
         outer, self.testing = self.testing, True
         try:
             if not isinstance(node, ast.BoolOp):
-                return self.truth(self.evaluate(node))
+                return self.truth(self.deferred(node) if outer else self.evaluate(node))
             conjunction = isinstance(node.op, ast.And)
             condition = self.test(node.values[0])
             for operand in node.values[1:]:
@@ -418,8 +434,9 @@ class Expressions(ABC):
             if not (self.testing and not has_arrays(key)):
                 demand_types(base)
             return self.python.operator("getitem", base, key)
-        if isinstance(base, Static) and any(base.value is grid for grid in (np.mgrid, np.ogrid)):
-            return self.library("np_mgrid" if base.value is np.mgrid else "np_ogrid", key)
+        for name in ("mgrid", "ogrid", "r_", "c_"):
+            if isinstance(base, Static) and base.value is getattr(np, name):
+                return self.library(f"subscript_{name}", key)
         if isinstance(base, Static) and (
             base.value is np.s_ or (isinstance(base.value, str) and is_static(key))
         ):
@@ -430,7 +447,7 @@ class Expressions(ABC):
                 return item
         return self.python.operator("getitem", base, key)
 
-    def attribute(self, base: Value, name: str, node: ast.AST) -> Value:
+    def attribute(self, base: Value, name: str, node: Hashable) -> Value:
         match base:
             case Array() | Selection() | Scalar():
                 if (value := self._numeric_attribute(base, name, node)) is not None:
@@ -449,11 +466,31 @@ class Expressions(ABC):
                 )
             case Items() if base.kind is slice and name in ("start", "stop", "step"):
                 return base.items[("start", "stop", "step").index(name)]
+            case Object(record=Static() as record) if self.is_steady(record, name):
+                found = inspect.getattr_static(record.value, name)
+                if isinstance(found, property):
+                    return self.apply(self.scope.of_class(record, name, "fget"), [base], {})
+                if not hasattr(found, "__get__") or inspect.isdatadescriptor(found):
+                    return self.scope.member(record, name)
             case Object(known=False) if not self.testing:
                 raise Suspend
         return self.python.attribute(base, name)
 
-    def _numeric_attribute(self, base: Array | Selection | Scalar, name: str, node: ast.AST) -> Value | None:
+    def is_steady(self, record: Static, name: str) -> bool:
+        """Whether the attribute exists, and neither this code nor the record's class assigns it."""
+        own = (member for kind in type(record.value).__mro__ for member in vars(kind).values())
+        users = {definition.unit for definition in (*self.inlining, self.frame.definition)}
+        with suppress(Unsupported):
+            users |= {
+                definition_of(member).unit
+                for member in own
+                if scopes.is_users(member) and scopes.digest(member)
+            }
+            exists = inspect.getattr_static(record.value, name, None) is not None
+            return exists and not any(name in unit.assigned_attributes for unit in users)
+        return False
+
+    def _numeric_attribute(self, base: Array | Selection | Scalar, name: str, node: Hashable) -> Value | None:
         types = arrays.types_of(base)
         if len({t.name for t in types}) > 1:
             raise Suspend
@@ -466,7 +503,7 @@ class Expressions(ABC):
             if self.site(node) in self.build.hosted:
                 return None
             array = base.array if isinstance(base, Selection) else base
-            half = replace(array, part=name, site=self.site(node))
+            half = replace(array, part=name, site=self.site(node), reshaped=None)
             return replace(base, array=half) if isinstance(base, Selection) else half
         if element.weak or element == OBJECT:
             return None
@@ -488,6 +525,8 @@ class Expressions(ABC):
                 return number(element.dtype.itemsize)
             case "T":
                 return base if isinstance(base, Scalar) else self.library("np_transpose", base)
+            case "mT" | "flat":
+                return self.library(f"attribute_{name}", base)
         return None
 
 

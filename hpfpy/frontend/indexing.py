@@ -50,9 +50,16 @@ def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr,
     start, stop, step = (None if part == NONE else build.let(scalars.as_integer(part)) for part in key.items)
     step = step or ONE
     build.require(algebra.compare("not_equal", step, 0), "ValueError", "slice step cannot be zero")
+    # Arrays that are cut alike, as the values and columns of a sparse row are, mostly have one length.
+    if (earlier := build.memo.get(bounds := (start, stop, step))) and build.assumptions.unify(
+        extent, earlier[0]
+    ):
+        return earlier[1], earlier[2], step
+    mark = len(build.block)
 
     def from_end(bound: Expr) -> Expr:
-        return build.choose(le(0, bound), bound, add(bound, extent))
+        place = build.choose(le(0, bound), bound, add(bound, extent))
+        return build.keep(place, "bound") if isinstance(place, Op) and place.name == "select" else place
 
     def forwards() -> tuple[Expr, Expr]:
         first = ZERO if start is None else _at_least(build, from_end(start), ZERO)
@@ -73,7 +80,10 @@ def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr,
         first, length = (
             algebra.select(lt(0, step), a, b) for a, b in zip(forwards(), backwards(), strict=True)
         )
-    return build.let(first, "start"), build.let(length, "length"), step
+    first, length = build.let(first, "start"), build.let(length, "length")
+    if len(build.block) > mark:
+        build.memo[bounds] = (extent, first, length)
+    return first, length, step
 
 
 def _steps(distance: Expr, step: Expr) -> Expr:
@@ -170,9 +180,11 @@ def _selection(build: Builder, parts: _Subscripted) -> Selection | None:
         return None
     first, mask = parts.advanced[0]
     _match_mask(build, parts.view, first, mask)
-    if mask not in build.masks:
-        build.masks[mask] = mask if mask.fresh else arrays.copy(build, mask)
-    return Selection(parts.view, build.masks[mask], first)
+    keys = (mask, build.formula(mask))
+    known = next(filter(None, map(build.memo.get, keys)), None)
+    snapshot = known or (mask if mask.fresh else arrays.copy(build, mask))
+    build.memo.update(dict.fromkeys(keys, snapshot))
+    return Selection(parts.view, snapshot, first)
 
 
 def _match_mask(build: Builder, view: Array, first: int, mask: Array) -> None:
@@ -272,7 +284,9 @@ def put(build: Builder, array: Array, key: Value, value: Operand, op: str | None
         arrays.assign(build, target, value)
         return
     if not parts.advanced:
-        raise Unsupported("`ufunc.at` is compiled for index arrays only")
+        assert op is not None
+        arrays.assign(build, parts.view, arrays.ufunc(build, op, [parts.view, value]))
+        return
     shape, inserted, locate = _gathered(build, parts)
     if isinstance(value, Scalar):
         value = Scalar(arrays.convert(build, value, array.element))

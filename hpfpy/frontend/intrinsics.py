@@ -33,6 +33,7 @@ from hpfpy.frontend.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
 from hpfpy.ir.nodes import Expr
+from hpfpy.ir.operations import identity
 from hpfpy.ir.types import BOOL, DTYPES, Type
 
 
@@ -57,7 +58,7 @@ PRELUDE_NAMES: dict[str, Value] = {
     "math": Static(math, ("import math",)),
     **{
         function.__name__: Static(function)
-        for function in (*_BUILTINS, all, bool, abs, min, max, ValueError, IndexError)
+        for function in (*_BUILTINS, all, bool, ZeroDivisionError, abs, min, max, ValueError, IndexError)
     },
 }
 
@@ -105,7 +106,23 @@ def unsupported(cx: Context, reason: Value) -> Value:
 
 @primitive
 def known(cx: Context, value: Value) -> Value:
+    if isinstance(value, Scalar):
+        value = replace(value, expr=cx.build.assumptions.canonical(value.expr))
     return lift(is_static(value))
+
+
+@primitive
+def pinned(cx: Context, value: Value) -> Value:
+    """A constant for an integer or truth value that depends only on the arguments."""
+    demand_types(value)
+    if isinstance(value, Scalar) and value.expr.type.kind in "biu" and not value.tag:
+        return Scalar(cx.build.assumptions.pin(value.expr))
+    return value
+
+
+@primitive
+def read_only(cx: Context, value: Value) -> Value:
+    return replace(arrays.as_array(cx.build, value), read_only=True)
 
 
 @primitive
@@ -180,7 +197,7 @@ def select(cx: Context, condition: Value, a: Value, b: Value) -> Value:
 
 
 @primitive
-def reduce(cx: Context, op: Value, value: Value, axes: Value, dtype: Value) -> Value:
+def reduce(cx: Context, op: Value, value: Value, axes: Value, dtype: Value, may_be_empty: Value) -> Value:
     source, to = arrays.as_operand(cx.build, value), element_type(dtype)
     assert not isinstance(source, Scalar)
     name = static(op)
@@ -188,13 +205,19 @@ def reduce(cx: Context, op: Value, value: Value, axes: Value, dtype: Value) -> V
         name = {"add": "logical_or", "multiply": "logical_and"}.get(name, name)
     if to.kind == "c" and name not in ("add", "multiply"):
         raise Unsupported("complex numbers are compared")
-    return arrays.reduce(cx.build, name, source, static(axes), to)
+    return arrays.reduce(cx.build, name, source, static(axes), to, static(may_be_empty))
 
 
 @primitive
 def outcome(cx: Context, function: Value, value: Value) -> Value:
     """The dtype of what NumPy's `function` makes of such an array."""
     return Static(static(function)(np.ones(1, static(result_type(cx, value)))).dtype)
+
+
+@primitive
+def neutral(cx: Context, op: Value, dtype: Value) -> Value:
+    """The value that a reduction ignores."""
+    return Scalar(identity(static(op), element_type(dtype)))
 
 
 @primitive
@@ -251,11 +274,11 @@ def broadcast_arrays(cx: Context, *args: Value) -> Value:
 
 @implements(np.broadcast_to)
 def broadcast_to(cx: Context, array: Value, shape: Value) -> Value:
-    return arrays.stretch(cx.build, arrays.as_array(cx.build, array), _extents(cx, shape))
+    return read_only(cx, arrays.stretch(cx.build, arrays.as_array(cx.build, array), _extents(cx, shape)))
 
 
 @primitive
-def reshape(cx: Context, value: Value, shape: Value) -> Value:
+def reshape(cx: Context, value: Value, shape: Value, always_view: Value = NONE) -> Value:
     """A view where NumPy would give one, and a copy where it would not."""
     build = cx.build
     source, extents = arrays.as_array(build, value), list(_extents(cx, shape))
@@ -268,13 +291,19 @@ def reshape(cx: Context, value: Value, shape: Value) -> Value:
     if [canonical(e) for e in old if e != ONE] == [canonical(e) for e in extents if e != ONE]:
         moving = iter(k for k, extent in enumerate(extents) if extent != ONE)
         return source.view(tuple(extents), tuple(ZERO if e == ONE else axis(next(moving)) for e in old))
-    if cx.origin in build.hosted:
-        raise Unsupported("a reshaped view is kept past a point where types are unknown")
+    if source.reshaped:  # Starting over spares dividing what was just multiplied.
+        source = replace(source.reshaped, fresh=source.fresh, read_only=source.read_only)
+        old = arrays.shape_of(build, source)
     subscripts = _regroup(old, tuple(extents), canonical)
     splits = not any(arrays.is_divided(subscript) for subscript in subscripts)
-    if not (splits or arrays.is_contiguous(build, source)):
+    if not (splits or always_view != NONE or arrays.is_contiguous(build, source)):
         source = arrays.copy(build, source, range(source.ndim))
-    return replace(source.view(tuple(extents), subscripts), site=cx.origin)
+    result = replace(source.view(tuple(extents), subscripts), site=cx.origin, reshaped=source)
+    if cx.origin not in build.hosted or arrays.strides(result):
+        return result
+    if not source.fresh:
+        raise Unsupported("a reshaped view is handed to Python or rebound in a loop: add `.copy()`")
+    return arrays.copy(build, result, range(result.ndim))
 
 
 def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) -> None:
@@ -289,7 +318,10 @@ def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) ->
             build.require(algebra.lt(0, rest), "ValueError", "cannot reshape array into that shape")
             extents[k] = build.let(algebra.floordiv(algebra.product(factors), algebra.product(others)), "n")
         elif not build.holds(algebra.le(0, extent)):
-            raise Unsupported("an extent of the new shape may be negative")
+            rest = algebra.greatest(algebra.product(extents[:k] + extents[k + 1 :]), 1)
+            inferred = algebra.floordiv(algebra.product(old), rest)
+            extents[k] = length = build.counter("n")
+            build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
 
 
 def _regroup(
@@ -313,17 +345,19 @@ def _regroup(
 
 
 @implements(np.einsum)
-def einsum(cx: Context, subscripts: Value, *operands: Value, optimize: Value = NONE) -> Value:
+def einsum(
+    cx: Context, subscripts: Value, *operands: Value, optimize: Value = NONE, out: Value = NONE
+) -> Value:
     factors = [arrays.as_array(cx.build, value) for value in operands]
     inputs, output = _einsum_labels(static(subscripts), [factor.ndim for factor in factors])
     dtype = result_type(cx, *factors)
-    if len(factors) == 1 and sorted(inputs[0]) == sorted(output):
+    if len(factors) == 1 and sorted(inputs[0]) == sorted(output) and out == NONE:
         return factors[0].transposed(tuple(map(inputs[0].index, output)))
     while len(factors) > 2:  # Pair by pair, which spares a loop for each label that a pair uses up.
         kept = "".join(dict.fromkeys(c for c in inputs[0] + inputs[1] if c in output + "".join(inputs[2:])))
         paired = _contract(cx, factors[:2], inputs[:2], kept, dtype)
         factors, inputs = [arrays.as_array(cx.build, paired), *factors[2:]], [kept, *inputs[2:]]
-    return _contract(cx, factors, inputs, output, dtype)
+    return cx.library("deliver", _contract(cx, factors, inputs, output, dtype), out)
 
 
 def _einsum_labels(text: object, ndims: list[int]) -> tuple[list[str], str]:
@@ -368,7 +402,9 @@ def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str,
         spread = cast(cx, factor.view(shape, tuple(axis(labels.index(c)) for c in term)), dtype)
         product = arrays.ufunc(cx.build, "multiply", [product, spread]) if product else spread
     assert product is not None
-    total = reduce(cx, lift("add"), operand(cx, product), lift(tuple(map(labels.index, summed))), dtype)
+    total = reduce(
+        cx, lift("add"), operand(cx, product), lift(tuple(map(labels.index, summed))), dtype, lift(True)
+    )
     kept = [c for c in labels if c in output]
     return total.transposed(tuple(map(kept.index, output))) if isinstance(total, Array) else total
 

@@ -43,7 +43,7 @@ class Liveness:
         # A closure may be called at any later time, unless it is a lambda handed straight to a call.
         passed = {arg for node in inside if isinstance(node, ast.Call) for arg in node.args}
         closures = (n for n in inside if isinstance(n, ast.Lambda | ast.FunctionDef) and n not in passed)
-        self.always = frozenset(always).union(*(used(c) - _bound_in(c) for c in closures))
+        self.always = frozenset(always).union(*map(free, closures))
         self._suite(function.body, frozenset(), None)
 
     def _suite(self, suite: list[ast.stmt], live: Names, loop: ast.stmt | None) -> Names:
@@ -82,6 +82,20 @@ class Liveness:
         return live | used(s) | jumps
 
 
-def _bound_in(closure: ast.Lambda | ast.FunctionDef) -> Names:
+def free(closure: ast.Lambda | ast.FunctionDef) -> Names:
+    """The names that a local function reads from around it."""
     parameters = frozenset(n.arg for n in ast.walk(closure.args) if isinstance(n, ast.arg))
-    return parameters | assigned(*closure.body) if isinstance(closure, ast.FunctionDef) else parameters
+    body = closure.body if isinstance(closure, ast.FunctionDef) else []
+    return used(closure) - parameters - assigned(*body)
+
+
+def has_jumps(suite: Iterable[ast.AST]) -> bool:
+    """Whether a `break` or `continue` leaves these statements."""
+    return any(
+        isinstance(node, ast.Break | ast.Continue)
+        or (
+            not isinstance(node, ast.For | ast.While | ast.FunctionDef)
+            and has_jumps(ast.iter_child_nodes(node))
+        )
+        for node in suite
+    )

@@ -5,12 +5,14 @@ from collections.abc import Hashable
 from contextlib import suppress
 from itertools import chain, repeat
 
-from hpfpy.frontend import boxing
+from hpfpy.frontend import boxing, continuations
 from hpfpy.frontend.annotations import declared
 from hpfpy.frontend.builder import Builder
 from hpfpy.frontend.definitions import Definition, Frame, definition_of
+from hpfpy.frontend.handoffs import NEXT
+from hpfpy.frontend.normalize import RESULT
 from hpfpy.frontend.scope import Scope
-from hpfpy.frontend.statements import NEXT, Statements, suite_from
+from hpfpy.frontend.statements import Statements
 from hpfpy.frontend.values import Array, Items, Object, Retry, Static, Unreachable, Value, number, pack
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, Function, Host, Python, Var
@@ -31,8 +33,8 @@ def lower(request: Request) -> Function:
 
 def _attempt(request: Request, hosted: frozenset[Hashable]) -> Function:
     definition = definition_of(request.function)
+    definition = definition.unit.at(request.block[0][0]) if request.block else definition
     node = definition.node
-    assert isinstance(node, ast.FunctionDef)
     span = definition.unit.source.span(node)
     build = Builder(span, hosted, request.cautious)
     parameters = boxing.Parameters(build, request.description.loans)
@@ -48,7 +50,7 @@ def _attempt(request: Request, hosted: frozenset[Hashable]) -> Function:
             _return(build, boxing.box(build, _run(lowering, request), read_only=True))
     body = rewrite_block((*scope.prologue, *build.block), replacing(build.assumptions.equal))
     return Function(
-        node.name,
+        getattr(node, "name", "function"),
         tuple(parameters.variables),
         tuple(scope.globals),
         build.assumptions.essential_guards(),
@@ -61,8 +63,8 @@ def _attempt(request: Request, hosted: frozenset[Hashable]) -> Function:
 
 def _receive(request: Request, definition: Definition, parameters: boxing.Parameters) -> list[Value | None]:
     """Give the arguments their compile-time form. Extents of one name in the annotations are one extent."""
-    assert isinstance(definition.node, ast.FunctionDef)
-    annotations = {} if request.block else declared(definition.unit.source, definition.node)
+    node, source = definition.node, definition.unit.source
+    annotations = declared(source, node) if isinstance(node, ast.FunctionDef) and not request.block else {}
     parts = chain(request.description.parts, repeat(None))
     received: list[Value | None] = []
     named: dict[object, Expr] = {}
@@ -78,9 +80,8 @@ def _receive(request: Request, definition: Definition, parameters: boxing.Parame
 
 def _run(lowering: Statements, request: Request) -> Value:
     frame = lowering.frame
-    if obstacle := frame.definition.obstacle:
-        assert frame.function is not None
-        reason = f"`{request.function.__name__}` uses {obstacle}"
+    obstacle = frame.definition.obstacle
+    if reason := request.refusal or (obstacle and f"`{request.function.__name__}` uses {obstacle}"):
         arguments = Items(dict, tuple(frame.env.values()), tuple(frame.env))
         site = lowering.python.site(reason, arguments)
         return Object(
@@ -92,24 +93,39 @@ def _run(lowering: Statements, request: Request) -> Value:
 
 def _resume(lowering: Statements, request: Request, received: list[Value | None]) -> None:
     assert request.block is not None
-    first, names, given, outputs, _ = request.block
+    (_, first), names, given, outputs, _, templates = request.block
     build, frame = lowering.build, lowering.frame
     nodes = frame.definition.nodes
+    received = [continuations.unpack(lowering, *pair) for pair in zip(templates, received, strict=True)]
     frame.env = {name: value for name, value in zip(names, received, strict=False) if value}
     frame.given = {nodes[k]: value for k, value in zip(given, received[len(names) :], strict=True) if value}
-    block = suite_from(frame.definition, nodes[first])
+    block = _suite_from(frame.definition, nodes[first])
 
     def leave(how: int) -> Unreachable:
         values = [
             boxing.current(build, frame.env[n]) if n in frame.env else Object(boxing.UNBOUND) for n in outputs
         ]
-        _return(build, boxing.box(build, pack(number(how), *values), read_only=outputs == ("__result",)))
+        _return(build, boxing.box(build, pack(number(how), *values), read_only=outputs == (RESULT,)))
         return Unreachable()
 
     lowering.leave, lowering.inlining = leave, (frame.definition,)
-    lowering.open(frame, before=block[0].lineno)
-    lowering.suite(block)
+    lowering.refusal = request.refusal
+    if isinstance(node := nodes[first], ast.expr):
+        build.span, lowering.eagerly = frame.span(node), True
+        frame.env[RESULT] = lowering.evaluate_or_interpret(node)
+    else:
+        lowering.open(frame, before=block[0].lineno)
+        lowering.suite(block)
     raise leave(NEXT)
+
+
+def _suite_from(definition: Definition, first: ast.AST) -> list[ast.stmt]:
+    """The statements from `first` to the end of its block; none if it is an expression."""
+    suites = (getattr(node, field, None) for node in definition.nodes for field in ("body", "orelse"))
+    suite = next((suite for suite in suites if isinstance(suite, list) and first in suite), [first])
+    return [
+        s for s in suite[suite.index(first) :] if isinstance(s, ast.stmt) and not isinstance(s, ast.Return)
+    ]
 
 
 def _return(build: Builder, value: Expr) -> None:

@@ -7,7 +7,7 @@ and there is no `assert`. The result is still Python, so any statement can go to
 import ast
 from collections.abc import Iterator
 
-RESULT, _DONE = "__result", "__done"
+RESULT, DONE = "__result", "__done"
 _LOOPS = (ast.For, ast.While)
 Suite = list[ast.stmt]
 
@@ -66,6 +66,37 @@ def _is_errstate(statement: ast.stmt) -> bool:
     )
 
 
+def _factors(loop: ast.For, count: int) -> list[ast.expr]:
+    """The ranges of a loop over `itertools.product` or `np.ndindex`, if a nest of loops does the same."""
+    inside = list(own_nodes(loop))
+    changed = {n.id for n in inside if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)}
+    if not isinstance(call := loop.iter, ast.Call) or call.keywords or loop.orelse:
+        return []
+    steady = (ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.Load)
+    for node in (n for argument in call.args for n in ast.walk(argument)):
+        if getattr(node, "id", None) in changed or not (isinstance(node, steady) or _is_size(node)):
+            return []
+    name, texts = ast.unparse(call.func), [ast.unparse(argument) for argument in call.args]
+    if name == "np.ndindex":
+        extents = [f"{texts[0]}[{k}]" for k in range(count)] if len(texts) == 1 else texts
+        texts = [f"range({extent})" for extent in extents]
+    plain = name in ("np.ndindex", "itertools.product") and all(text.startswith("range(") for text in texts)
+    if not plain or len(texts) != count or any(isinstance(node, ast.Break) for node in inside):
+        return []
+    return [statement.value for text in texts if isinstance(statement := _parse(text, loop), ast.Expr)]
+
+
+def _is_size(node: ast.AST) -> bool:
+    match node:
+        case (
+            ast.Attribute(attr="shape")
+            | ast.Subscript(ast.Attribute(attr="shape"))
+            | ast.Call(ast.Name("range" | "len"))
+        ):
+            return True
+    return False
+
+
 class _Normalizer:
     """`replaced` maps a statement that is gone to the one that takes over its directives."""
 
@@ -97,6 +128,10 @@ class _Normalizer:
                 assert isinstance(error, ast.Raise) and isinstance(error.exc, ast.Call)
                 error.exc.args = [s.msg] if s.msg else []
                 return [_unless(s.test, [error], s)]
+            case ast.For(target=ast.Tuple(targets)) if ranges := _factors(s, len(targets)):
+                for target, iterable in reversed(list(zip(targets, ranges, strict=True))[1:]):
+                    s.body = [ast.copy_location(ast.For(target, iterable, s.body, []), s)]
+                s.target, s.iter = targets[0], ranges[0]
             case ast.For() | ast.While():
                 return self.loop(s)
             case ast.FunctionDef():
@@ -162,7 +197,7 @@ class _Normalizer:
                 assert isinstance(result, ast.Assign)
                 result.value = s.value or result.value
                 self.replaced[s] = result
-                return [*suite[:k], result, _parse(f"{_DONE} = True", s), *[_parse("break", s)] * in_loop]
+                return [*suite[:k], result, _parse(f"{DONE} = True", s), *[_parse("break", s)] * in_loop]
             if isinstance(s, ast.If) and not in_loop and (_always_leaves(s.body) or _always_leaves(s.orelse)):
                 (s.orelse if _always_leaves(s.body) else s.body).extend(rest)
                 rest = []
@@ -174,10 +209,10 @@ class _Normalizer:
             if in_loop:
                 return [
                     *suite[: k + 1],
-                    *[_on(_DONE, [_parse("break", s)], s)] * isinstance(s, _LOOPS),
+                    *[_on(DONE, [_parse("break", s)], s)] * isinstance(s, _LOOPS),
                     *rest,
                 ]
-            return [*suite[: k + 1], *[_on(f"not {_DONE}", rest, s)] * bool(rest)]
+            return [*suite[: k + 1], *[_on(f"not {DONE}", rest, s)] * bool(rest)]
         return suite
 
     def function(self, function: ast.FunctionDef) -> None:
@@ -186,7 +221,7 @@ class _Normalizer:
         if not _always_leaves(body):
             body.append(_parse("return", last))
         body = self.single_exit(body, in_loop=False)
-        function.body = [_parse(f"{_DONE} = False", function), *body, _parse(f"return {RESULT}", last)]
+        function.body = [_parse(f"{DONE} = False", function), *body, _parse(f"return {RESULT}", last)]
 
 
 def _formats(statement: ast.Raise) -> bool:

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from hpfpy.frontend.builder import Builder
-from hpfpy.frontend.values import Array, Scalar, Unsupported, Value, demand_types, holding, union
+from hpfpy.frontend.values import Array, Scalar, Suspend, Unsupported, Value, demand_types, holding, union
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr, Op
 from hpfpy.ir.operations import UFUNCS
@@ -15,6 +15,7 @@ from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, TYPES, Type
 
 Loop = tuple[tuple[Type, ...], Type]
 
+_INT_LIMIT = Const(2.0**63, FLOAT)
 _DIVISIONS = ("divide", "floor_divide", "remainder")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
 
@@ -183,7 +184,7 @@ def as_integer(value: Value) -> Expr:
     """What `operator.index` gives."""
     scalar = as_scalar(value)
     if not all(t.kind in "iu" or t == BOOL for t in scalar.types):
-        raise Unsupported("an integer is needed here")
+        raise Suspend if scalar.tag else Unsupported("an integer is needed here")
     return algebra.cast(scalar.expr, INT)
 
 
@@ -194,5 +195,9 @@ def to_integer(build: Builder, value: Expr) -> Expr:
     if value.type.kind == "f":
         value = build.let(value)
         build.require(Op("equal", (value, value), BOOL), "ValueError", "cannot convert float NaN to integer")
-        build.require(Op("isfinite", (value,), BOOL), "OverflowError", "cannot convert infinity to integer")
+        fits = Op(
+            "less_equal", (Op("fabs", (value,), value.type), algebra.cast(_INT_LIMIT, value.type)), BOOL
+        )
+        fits = fits if build.depth else Op("isfinite", (value,), BOOL)
+        build.require(fits, "OverflowError", "the float is infinite, or too large for a 64-bit integer")
     return algebra.cast(value, INT)

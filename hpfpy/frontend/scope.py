@@ -30,7 +30,7 @@ class Scope:
         self.prologue: list[Stmt] = []
 
     def member(self, owner: Static, name: str) -> Value:
-        """A global of a function, or an attribute of a module. Raises NameError or AttributeError."""
+        """A function's global, or a module's or record's attribute. Raises NameError or AttributeError."""
         assert owner.path is not None
         path = (*owner.path, name)
         if path not in self.found:
@@ -39,18 +39,26 @@ class Scope:
                 lifted = lift(value)
                 return Static(value, path) if isinstance(lifted, Static) else lifted
             self.build.at_entry = True
-            self.found[path] = self._receive(path, name.lstrip("="), value)
+            self.found[path] = self._receive(path, name.lstrip("="), value, scopes.is_record(owner.value))
             self.build.at_entry = False
         return self.found[path]
+
+    def of_class(self, record: Static, *names: str) -> Value:
+        """A function of a record's class."""
+        assert record.path is not None
+        path = (*record.path, "__class__", *names[:-1])
+        return self.member(
+            Static(scopes.lookup(record.value, (), ("__class__", *names[:-1])), path), names[-1]
+        )
 
     def imported(self, module: str) -> Static:
         return Static(importlib.import_module(module), (f"import {module}",))
 
-    def _receive(self, path: Path, name: str, value: Any) -> Value:
+    def _receive(self, path: Path, name: str, value: Any, varies: bool) -> Value:
         build = self.build
         fingerprint = scopes.fingerprint(value)
-        hosted = {("global", path), ("twin", ("global", path))} & build.hosted
-        wary = build.assumptions.cautious and isinstance(value, int | np.ndarray)
+        hosted = ("global", path) in build.hosted or boxing.is_hosted(build, ("global", path))
+        wary = (varies or build.assumptions.cautious) and isinstance(value, int | np.ndarray)
         if fingerprint is not None and not wary and not hosted:
             self.globals.append(Global(path, True, fingerprint))
             if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Var
+from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Stmt, Var
 from hpfpy.ir.types import INT, TYPES, Type, type_of
 from hpfpy.ir.walk import substitute
 
@@ -20,6 +20,10 @@ class Unsupported(Exception):
 
 class Suspend(Exception):
     """A type is needed that only the run will tell: the rest of the block is compiled then."""
+
+
+class TooLarge(Exception):
+    """The function is past the limits of compilation."""
 
 
 class Unreachable(Exception):
@@ -82,6 +86,13 @@ class Static:
 NONE = Static(None)
 
 
+@dataclass(frozen=True, eq=False)
+class Home:
+    """The identity of a list or dict without a twin, and the block in which it was made."""
+
+    block: list[Stmt]
+
+
 @dataclass(frozen=True)
 class Items:
     """A tuple, list, dict or slice of known length. A list or dict is known only while nothing changes
@@ -93,6 +104,7 @@ class Items:
     twin: Expr | None = None
     site: Hashable = None
     depth: int = 0
+    home: Home | None = field(default=None, compare=False)
 
 
 @cache
@@ -107,6 +119,7 @@ class Array:
 
     A negative extent means zero. A `fresh` array has no name yet, so nothing else can see it.
     `part` is "real" or "imag" for half of a complex buffer. A view made at `site` has no run-time form.
+    If it is only a new shape for another view, that one is `reshaped`.
     """
 
     buffer: Buffer
@@ -116,6 +129,8 @@ class Array:
     fresh: bool = field(default=False, compare=False)
     part: str | None = None
     site: Hashable = None
+    reshaped: "Array | None" = field(default=None, compare=False)
+    read_only: bool = field(default=False, compare=False)
 
     @staticmethod
     def whole(buffer: Buffer, extents: tuple[Expr, ...], fresh: bool = False) -> "Array":
@@ -134,6 +149,12 @@ class Array:
     def is_whole(self) -> bool:
         return self == Array.whole(self.buffer, self.extents)
 
+    def may_overlap(self, other: "Array") -> bool:
+        gaps = (
+            algebra.sub(a, b) for a, b in zip(self.index, other.index, strict=True) if isinstance(a, Const)
+        )
+        return self.buffer == other.buffer and not any(map(algebra.constant, gaps))
+
     def locate(self, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
         values = {axis(k): subscript for k, subscript in enumerate(subscripts)}
         return tuple(substitute(index, values) for index in self.index)
@@ -144,7 +165,7 @@ class Array:
 
     def view(self, shape: tuple[Expr, ...], subscripts: tuple[Expr, ...]) -> "Array":
         """The view whose element `[axis(0), ...]` is this one's element `subscripts`."""
-        return replace(self, index=self.locate(subscripts), shape=shape)
+        return replace(self, index=self.locate(subscripts), shape=shape, reshaped=None)
 
     def transposed(self, order: tuple[int, ...]) -> "Array":
         shape = tuple(self.shape[k] for k in order)
@@ -175,12 +196,14 @@ class Selection:
 class Object:
     """A Python object. Unless it is `known` to be neither, it may turn out to be a number or an array.
 
-    A `container` is a list or dict that compiled code changes.
+    A `container` is a list or dict that compiled code changes. A `record` is the instance at hand of a user's
+    class, which each call finds by its path, so that its attributes can be treated as globals are.
     """
 
     expr: Expr
     known: bool = False
     container: bool = False
+    record: Static | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

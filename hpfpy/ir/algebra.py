@@ -132,6 +132,8 @@ def is_nonnegative(expr: Expr) -> bool:
             return any(map(is_nonnegative, expr.args))
         case Op("least" | "multiply" | "floor_divide") if expr.type == INT:
             return all(map(is_nonnegative, expr.args))
+        case Op("power" | "left_shift" | "right_shift") if expr.type == INT:
+            return is_nonnegative(expr.args[0])
         case Op("remainder" | "index"):
             return is_nonnegative(expr.args[1])
     return False

@@ -52,6 +52,7 @@ REDUCTIONS = {
 
 _COSTS = {**dict.fromkeys((*LIBM, "power", "logaddexp"), 20), "sqrt": 6, "fabs": 1, "copysign": 1}
 _COSTS |= {"divide": 5, "reciprocal": 5, "floor_divide": 8, "remainder": 4, "cast": 0, "promote": 0}
+_COMPLEX_COSTS = _COSTS | {"absolute": 20, "multiply": 4, "square": 4, "divide": 15, "real": 0, "imag": 0}
 
 
 def identity(op: str, of: Type) -> Const:
@@ -74,7 +75,8 @@ def cost(*exprs: Expr) -> int:
     for expr in set(subexpressions(*exprs)):
         if isinstance(expr, Op):
             squares = expr.name == "power" and isinstance(expr.args[1], Const) and expr.args[1].value == 2
-            total += 1 if squares else _COSTS.get(expr.name, 1)
+            costs = _COMPLEX_COSTS if expr.args[0].type.kind == "c" else _COSTS
+            total += costs.get("multiply" if squares else expr.name, 1)
         elif isinstance(expr, Sum):
             total += len(expr.terms) > 2
     return total

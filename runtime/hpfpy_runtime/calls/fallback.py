@@ -119,14 +119,33 @@ def interpret(
     pure = pure and not any(
         callable(item) and not isinstance(item, type) and not scopes.is_pure(item) for item in inside
     )
-    if pure and not arrays:
+    # A user's object may reach arrays, in any operation but getting or setting an attribute.
+    reaches = (
+        action is not getattr
+        and all(item is not setattr for item in inside)
+        and any(map(scopes.is_record, inside))
+    )
+    if pure and not arrays and not reaches:
         return loans.take(action(*operands))
     if arrays and site is not None:
         _report(site, buffers, strict)
         limit_blas()
     if buffers or any(loan.shared for loan in loans.loans) or worlds.current().comm is None:
         engine.flush()
-    given = lent(loans, operands)
+    private = [loan for loan in loans.loans if not loan.shared and loan.buffer in buffers]
+    before = sum(loan.references() for loan in private)
+    result = loans.take(_run(loans, pure, action, lent(loans, operands), buffers))
+    if private:
+        kept = sum(loan.references() for loan in private) > before
+        if agreement.any_rank(worlds.current(), "lend arrays", kept):
+            for loan in private:
+                loan.shared = True
+    return result
+
+
+def _run(
+    loans: Loans, pure: bool, action: Callable[..., Any], given: tuple[Any, ...], buffers: set[Buffer]
+) -> Any:
     visible = loans.visible(buffers)
     for loan in visible:
         loan.publish()
@@ -134,7 +153,7 @@ def interpret(
         result = action(*given) if pure else _once(action, given, [loan.array for loan in visible])
     for loan in visible:
         loan.refresh()
-    return loans.take(result)
+    return result
 
 
 class Remote:

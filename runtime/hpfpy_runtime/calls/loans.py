@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from hpfpy_runtime import engine
 from hpfpy_runtime.calls.views import HANDLES, Handle, View, Walk, copy
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.job import world as worlds
+
+SWEEP_INTERVAL = 8
 
 DTYPES = {
     np.dtype(name): np.dtype(name).name
@@ -52,8 +57,16 @@ class Loan:
         self.buffer.touch()
 
     def is_abandoned(self) -> bool:
-        # Held by `memory`, by this call's argument, and by `array` or as its base.
-        return self.memory is not None and sys.getrefcount(self.memory.owner) <= 3
+        # The owner is held by `memory`, by the count's argument, and by `array` or as its base.
+        if self.memory is None or sys.getrefcount(self.memory.owner) > 3:
+            return False
+        return self.array is self.memory.owner or sys.getrefcount(self.array) <= 2
+
+    def references(self) -> int:
+        """A count that rises when Python keeps the array, or a view of it."""
+        return sys.getrefcount(self.array) + (
+            0 if self.array.base is None else sys.getrefcount(self.array.base)
+        )
 
 
 def _usable(array: NDArray[Any]) -> bool:
@@ -94,6 +107,7 @@ class Loans:
         self.loans: list[Loan] = []
         self.handles: dict[Buffer, DistArray] = {}
         self.containers: dict[int, Any] = {}
+        self.exchanged = False
 
     def adopt(self, array: NDArray[Any], shared: bool) -> Handle | None:
         """Let compiled code use a NumPy array. None if only Python can: it overlaps another irregularly."""
@@ -125,14 +139,26 @@ class Loans:
         return array.buffer
 
     def take(self, value: Any) -> Any:
-        """What a Python call returned, with arrays as handles. Those that overlap no loan are taken over."""
+        """What a Python call returned, with arrays as handles. Collective."""
         if type(value) is tuple:
             return tuple(map(self.take, value))
         if type(value) is not np.ndarray or value.dtype not in DTYPES:
             return value
-        if any(np.may_share_memory(value, loan.array) for loan in self.loans):
-            return self.adopt(value, shared=True) or value
-        return Buffer.wrap(np.require(value, requirements=["C", "A", "W"]).reshape(value.shape))
+        self.exchanged = True
+        if len(self.loans) % SWEEP_INTERVAL == SWEEP_INTERVAL - 1:
+            self.sweep()
+        return self.adopt(value, shared=True) or value
+
+    def sweep(self, spared: Collection[Buffer] = ()) -> None:
+        """End the loans of arrays that Python no longer holds on any rank. Collective."""
+        if any(loan.memory is not None for loan in self.loans):
+            held = sum(
+                (loan.buffer in spared or not loan.is_abandoned()) << k for k, loan in enumerate(self.loans)
+            )
+            world = worlds.current()
+            if world.size > 1 and world.comm is not None:
+                held = world.comm.allreduce(held, op=operator.or_)
+            self.loans = [loan for k, loan in enumerate(self.loans) if held >> k & 1]
 
     def loan_of(self, buffer: Buffer) -> Loan | None:
         return next((loan for loan in self.loans if loan.buffer is buffer), None)
@@ -153,17 +179,19 @@ class Loans:
         if (loan := self.loan_of(buffer)) is None:
             array = np.asarray(_Memory(buffer.replicate()))
             self.loans.append(loan := Loan(array, buffer, _Memory(array)))
-            loan.written = True
+            loan.written = self.exchanged = True
         loan.publish()
         return handle.of(loan.array) if isinstance(handle, View) else loan.array
 
     def visible(self, buffers: set[Buffer]) -> list[Loan]:
-        """The loans that Python can see when it is given `buffers`."""
-        self.loans = [loan for loan in self.loans if loan.buffer in buffers or not loan.is_abandoned()]
+        """The loans that Python can see when it is given `buffers`. Collective."""
+        self.sweep(buffers)
         return [loan for loan in self.loans if loan.shared or loan.buffer in buffers]
 
     def settle(self, result: Any, distributed: bool) -> Any:
         """End the call: update what Python lent, and return `result` as Python's own objects. Collective."""
+        if self.exchanged:
+            self.sweep()
         seen: dict[int, Any] = {}
         exported = self._export(result, distributed, seen) if result is not None else None
         for container in self.containers.values():
@@ -171,8 +199,7 @@ class Loans:
                 self._export(container, distributed, seen)
         engine.flush()
         for loan in self.loans:
-            if loan.memory is None or not loan.is_abandoned():
-                loan.publish()
+            loan.publish()
         return exported
 
     def _export(self, value: Any, distributed: bool, seen: dict[int, Any]) -> Any:
@@ -195,8 +222,7 @@ class Loans:
         buffer = handle.buffer if isinstance(handle, View) else handle
         if handle is buffer and buffer in self.handles:
             return self.handles[buffer]
-        loan = self.loan_of(buffer)
-        if loan is not None and (loan.memory is None or not loan.is_abandoned()):
+        if (loan := self.loan_of(buffer)) is not None:
             whole = loan.array
         elif distributed and handle.shape:
             if isinstance(handle, View):

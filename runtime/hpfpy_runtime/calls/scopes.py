@@ -63,6 +63,26 @@ _IMPURE_NAMES = frozenset(
         "kmeans",
     }
 )
+_READING_MODULES = (
+    "numpy.linalg",
+    "numpy.fft",
+    "scipy.linalg",
+    "scipy.fft",
+    "scipy.sparse.linalg",
+    "scipy.signal",
+)
+_READING_FUNCTIONS = (
+    np.sort,
+    np.argsort,
+    np.unique,
+    np.median,
+    np.percentile,
+    np.histogram,
+    np.savetxt,
+    sorted,
+    sum,
+    str,
+)
 
 
 def _original(value: Any) -> Any:
@@ -91,11 +111,20 @@ def is_users(value: Any) -> bool:
     """Whether it is a function that the compiler should read."""
     if value is not _original(value):
         return True
-    if not isinstance(value, FunctionType) or value.__name__ == "<lambda>":
+    if not isinstance(value, FunctionType):
         return False
     return not value.__code__.co_filename.startswith(_library_roots()) and not str(
         value.__module__
     ).startswith("hpfpy")
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a plain holder of attributes: a namespace, or an instance of a user's class."""
+    kind = type(value)
+    if kind.__name__ in ("SimpleNamespace", "Namespace"):
+        return True
+    plain = not hasattr(kind, "__getattr__") and not kind.__module__.startswith("hpfpy")
+    return plain and not is_installed(sys.modules.get(kind.__module__)) and not isinstance(value, type)
 
 
 def is_pure(function: Any) -> bool:
@@ -118,15 +147,7 @@ def is_pure(function: Any) -> bool:
 def only_reads(function: Any, keywords: Collection[str]) -> bool:
     """Whether it certainly neither writes into its arguments nor returns views of them."""
     module = getattr(function, "__module__", None) or ""
-    reads = module.startswith(("numpy.linalg", "numpy.fft")) or function in (
-        np.sort,
-        np.unique,
-        np.median,
-        np.interp,
-        sorted,
-        sum,
-        str,
-    )
+    reads = module.startswith(_READING_MODULES) or function in _READING_FUNCTIONS
     return reads and not any(key == "out" or key.startswith("overwrite") for key in keywords)
 
 

@@ -29,9 +29,9 @@ OPTIMIZATIONS = ("merge", "fuse", "overlap", "time-tile", "symbolic", "tasks")
 # The runtime does not depend on the compiler; it calls upon it, if it is there, for what was not built.
 COMPILER = "hpfpy.specialize"
 
-Block = tuple[int, tuple[str, ...], tuple[int, ...], tuple[str, ...], tuple[int, ...]]
-"""The rest of a suspended block: its first statement's number, the variables and the evaluated expressions
-that it is given, the variables that it returns, and which of the values given are containers being filled."""
+Block = tuple[Any, tuple[str, ...], tuple[int, ...], tuple[str, ...], tuple[int, ...], tuple[Any, ...]]
+"""The rest of a suspended block: where it starts, the variables and the evaluated expressions that it is
+given, the variables that it returns, which values given are containers being filled, and their templates."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +56,8 @@ class Request:
     options: Options
     block: Block | None = None
     cautious: bool = False
+    refusal: str | None = None
+    """If given, why nothing is to be compiled."""
 
 
 @dataclass(frozen=True, slots=True)
