@@ -31,6 +31,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr, Host, Python
 
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
+Given = dict[ast.AST, Value]
 _TOTAL = "__total"
 _STARTS: dict[Any, Any] = {sum: 0, any: False, all: True}
 _STACKING = (np.array, np.asarray, np.stack)
@@ -43,18 +44,21 @@ class _Otherwise(Exception):
 class Comprehensions(Loops):
     def comprehension(self, node: Comprehension) -> Value:
         try:
-            with self.build.attempt(Suspend):
+            with self.build.attempt():
+                # As in Python, this is evaluated outside; so the statement can wait for its type.
+                source = node.generators[0].iter
+                given: Given = {source: self.evaluate(source)}
                 try:
-                    return self._unrolled(node)
+                    return self._unrolled(node, given)
                 except _Otherwise:
-                    return self._listed(node)
+                    return self._listed(node, given)
         except Unsupported as problem:
             return self.interpret_expression(node, str(problem))
 
     @contextmanager
-    def _scope(self) -> Iterator[Frame]:
+    def _scope(self, given: Given) -> Iterator[Frame]:
         outer = self.frame
-        inner = Frame(outer.definition, outer.function, {}, outer, outer.caller)
+        inner = Frame(outer.definition, outer.function, {}, outer, outer.caller, given=given)
         with self.build.attempt(_Otherwise, Suspend), self.inside(inner):
             yield inner
 
@@ -87,7 +91,7 @@ class Comprehensions(Loops):
         parts = [self.build.settle(self.deferred(element, own_scope=True)) for element in elements]
         return pack(*parts) if parts[1:] else parts[0]
 
-    def _unrolled(self, node: Comprehension) -> Value:
+    def _unrolled(self, node: Comprehension, given: Given) -> Value:
         items: list[Value] = []
         block = self.build.block
 
@@ -96,7 +100,7 @@ class Comprehensions(Loops):
                 raise _Otherwise
             items.append(self._element(node))
 
-        with self._scope():
+        with self._scope(given):
             self._generate(node.generators, [], visit)
         if isinstance(node, ast.DictComp):
             return self.mapping([(p.items[0], p.items[1]) for p in items if isinstance(p, Items)], node)
@@ -104,7 +108,7 @@ class Comprehensions(Loops):
             return pack(*items)
         return boxing.container(self.build, list, tuple(items), (), self.site(node))
 
-    def _listed(self, node: Comprehension) -> Value:
+    def _listed(self, node: Comprehension, given: Given) -> Value:
         build = self.build
         listed = build.host(Python("[]"), build.target)
 
@@ -112,7 +116,7 @@ class Comprehensions(Loops):
             item = boxing.box(build, self._element(node))
             build.emit(Host((), Python("__0.append(__1)", (listed, item)), build.span))
 
-        with self._scope():
+        with self._scope(given):
             self._generate(node.generators, [], visit)
         if isinstance(node, ast.DictComp):
             listed = build.host(Python("{key: value for key, value in __0}", (listed,)), build.target)
@@ -126,7 +130,7 @@ class Comprehensions(Loops):
             return None
         for way in (self._stacked,) if callee in _STACKING else (self._accumulated, self._peeled):
             try:
-                with self._scope():
+                with self._scope(self.frame.given):
                     return way(callee, node)
             except (_Otherwise, Unsupported, Suspend):
                 continue
