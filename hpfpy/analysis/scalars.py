@@ -4,7 +4,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Expr, For, If, Jump, Load, Op, Stmt, Store, Var, While
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import blocks, defined, evaluated, map_blocks, names, statements
+from hpfpy.ir.walk import blocks, defined, evaluated, map_blocks, names, remembered, statements
 
 Vars = frozenset[Var]
 
@@ -13,6 +13,7 @@ def _variables(*exprs: Expr) -> Vars:
     return frozenset(name for name in names(*exprs) if isinstance(name, Var))
 
 
+@remembered
 def _flow(block: Block) -> tuple[Vars, Vars]:
     """The variables read before they are assigned, and those assigned on every path to the end."""
     exposed: set[Var] = set()
@@ -45,7 +46,7 @@ def live_after(block: Block, live: Vars = frozenset()) -> dict[int, Vars]:
                 live = live | exposed(s.body).difference(defined(s))
                 visit(s.body, live, live)
             else:
-                live = live.difference(defined(s)) | exposed((s,))
+                live = live.difference(defined(s)).union(*map(exposed, blocks(s)))
             live |= _variables(*evaluated(s))
         return live
 

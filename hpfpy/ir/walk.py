@@ -1,7 +1,11 @@
 """Traversing and rewriting the IR, and what statements read and write."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import wraps
+from itertools import chain
+from typing import TypeVar
 
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -34,26 +38,62 @@ Name = Var | Buffer
 Rule = Callable[[Expr], Expr | None]
 
 
+Node = TypeVar("Node")
+Result = TypeVar("Result")
+
+# Past this many nodes, a table of `remembered` starts afresh.
+MAX_REMEMBERED = 1 << 14
+
+
+def remembered(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
+    """Cache a function of a node by its identity, since hashing a tree costs as much as walking it."""
+    table: dict[int, tuple[Result, Node]] = {}  # Holding the node keeps its id from being used again.
+
+    @wraps(function)
+    def recall(node: Node) -> Result:
+        if (entry := table.get(id(node))) is None:
+            if len(table) >= MAX_REMEMBERED:
+                table.clear()
+            entry = table[id(node)] = function(node), node
+        return entry[0]
+
+    return recall
+
+
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    if isinstance(expr, Op | Python):
-        return expr.args
-    if isinstance(expr, Load):
-        return expr.indices
-    return tuple(atom for atom, _ in expr.terms) if isinstance(expr, Sum) else ()
+    match expr:
+        case Op() | Python():
+            return expr.args
+        case Load():
+            return expr.indices
+        case Sum():
+            return tuple([atom for atom, _ in expr.terms])
+    return ()
+
+
+@remembered
+def _preorder(expr: Expr) -> tuple[Expr, ...]:
+    found, stack = [], [expr]
+    while stack:
+        found.append(stack.pop())
+        stack += operands(found[-1])[::-1]
+    return tuple(found)
 
 
 def subexpressions(*exprs: Expr) -> Iterator[Expr]:
-    stack = list(reversed(exprs))
-    while stack:
-        expr = stack.pop()
-        yield expr
-        stack.extend(reversed(operands(expr)))
+    return chain.from_iterable(map(_preorder, exprs))
+
+
+@remembered
+def _names(expr: Expr) -> frozenset[Name]:
+    if isinstance(expr, (Var, Buffer)):
+        return frozenset((expr,))
+    return frozenset([expr.buffer] if isinstance(expr, Load) else []).union(*map(_names, operands(expr)))
 
 
 def names(*exprs: Expr) -> set[Name]:
     """The variables and buffers that the expressions read."""
-    found = (e.buffer if isinstance(e, Load) else e for e in subexpressions(*exprs))
-    return {e for e in found if isinstance(e, Var | Buffer)}
+    return set().union(*map(_names, exprs))
 
 
 def loads(*exprs: Expr) -> list[Load]:
@@ -67,9 +107,10 @@ def may_fail(*exprs: Expr) -> bool:
 
 def rewrite(expr: Expr, rule: Rule) -> Expr:
     """Apply `rule` bottom-up; where it gives None the node stays. What changes is simplified again."""
-    old = operands(expr)
-    new = tuple(rewrite(operand, rule) for operand in old)
-    if any(a is not b for a, b in zip(old, new, strict=True)):
+    if not (old := operands(expr)):
+        return rule(expr) or expr
+    new = tuple([rewrite(operand, rule) for operand in old])
+    if any(map(operator.is_not, old, new)):
         match expr:
             case Op():
                 expr = algebra.apply(expr.name, new, expr.type)
@@ -94,7 +135,7 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def blocks(statement: Stmt) -> tuple[Block, ...]:
-    if isinstance(statement, For | While | Launch | Tasks):
+    if isinstance(statement, (For, While, Launch, Tasks)):
         return (statement.body,)
     if isinstance(statement, If):
         return (statement.body, statement.orelse)
@@ -168,12 +209,23 @@ class Effects:
 
 
 def effects(*block: Stmt) -> Effects:
-    inside = list(statements(block))
+    return _effects(block[0]) if len(block) == 1 else _joined(list(map(_effects, block)), bool(jumps(block)))
+
+
+@remembered
+def _effects(s: Stmt) -> Effects:
+    own = Effects(
+        frozenset(names(*evaluated(s))), frozenset(defined(s)), isinstance(s, Host) and not s.pure, False
+    )
+    return _joined([own, *map(_effects, chain(*blocks(s)))], bool(jumps((s,))))
+
+
+def _joined(parts: list[Effects], jumping: bool) -> Effects:
     return Effects(
-        frozenset(names(*(expr for s in inside for expr in evaluated(s)))),
-        frozenset(name for s in inside for name in defined(s)),
-        any(isinstance(s, Host) and not s.pure for s in inside),
-        bool(jumps(block)),
+        frozenset().union(*[part.reads for part in parts]),
+        frozenset().union(*[part.writes for part in parts]),
+        any([part.opaque for part in parts]),
+        jumping,
     )
 
 
@@ -189,7 +241,7 @@ def jumps(block: Iterable[Stmt]) -> list[Jump]:
 
 
 def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
-    if isinstance(statement, For | While | Tasks):
+    if isinstance(statement, (For, While, Tasks)):
         return replace(statement, body=change(statement.body))
     if isinstance(statement, If):
         return replace(statement, body=change(statement.body), orelse=change(statement.orelse))

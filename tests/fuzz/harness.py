@@ -119,9 +119,9 @@ class Ranks:
 
     def meet(self):
         """A barrier that leaves the cores to the rank that is compiling."""
-        request = self.comm.Ibarrier()
+        request, start = self.comm.Ibarrier(), time.monotonic()
         while not request.Test():
-            time.sleep(0.002)
+            time.sleep(min((time.monotonic() - start) / 10, 0.02))
 
     def run(self, case, path):
         reference = runpy.run_path(str(path))["kernel"]

@@ -424,6 +424,6 @@ def draw_case(random):
         dtypes,
         writer.arithmetic.tolerance,
         tuple(name for name in OPTIMIZATIONS if writer.chance(5)),
-        optimize=writer.chance(15),
+        optimize=writer.chance(10),
         order=writer.pick("F", "strided") if writer.chance(10) else "C",
     )
