@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from hpfpy.analysis.aliases import Aliases, find_aliases
+from hpfpy.analysis.induction import close_forms
 from hpfpy.codegen.host import emit_version
 from hpfpy.codegen.library import Library
+from hpfpy.decomposition.chunks import split_scans
 from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
 from hpfpy.frontend.lower import lower
@@ -27,12 +29,16 @@ def plan(request: Request) -> tuple[Function, Aliases]:
     """The function as host code and regions."""
     with deep_recursion():
         function = lower(request)
-        body = clean(function.body)
+        body = close_forms(clean(function.body))
         aliases = find_aliases(body)
         disable = request.options.disable
         body = optimize_loops(function, body, aliases, disable)
+<<<<<<< HEAD
         aliases = find_aliases(body)  # There may be new temporaries.
         body = form_regions(body, aliases, disable)
+=======
+        body = split_scans(form_regions(body, aliases, disable), aliases)
+>>>>>>> e3e9bd1 (Solve nonlinear subscripts, and inspect index arrays)
         return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 
 

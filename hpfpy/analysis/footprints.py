@@ -1,10 +1,11 @@
 """What each position of a region touches, in the terms from which the runtime derives communication."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.bounds import extremes, is_size
+from hpfpy.analysis.bounds import is_size
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated
+from hpfpy.analysis.formulas import is_irregular, is_nonlinear, reach
 from hpfpy.analysis.overwrites import overwrites
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -25,7 +26,17 @@ from hpfpy.ir.nodes import (
 from hpfpy.ir.operations import REDUCTIONS, cost
 from hpfpy.ir.sets import satisfiable
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import blocks, evaluated, loads, names, rewrite, subexpressions, substitute, trips
+from hpfpy.ir.walk import (
+    blocks,
+    evaluated,
+    loads,
+    names,
+    operands,
+    rewrite,
+    subexpressions,
+    substitute,
+    trips,
+)
 
 ANY = Python("rt.ANY")
 # Trip counts taken for loops whose bounds depend on data.
@@ -38,13 +49,18 @@ def position(dim: int) -> Var:
 
 @dataclass(frozen=True)
 class Reference:
-    """`mode` is Read, Write, MayWrite or Accumulate. Subscripts are in terms of `position(dim)`."""
+    """`mode` is Read, Write, MayWrite, Accumulate or engine.Scatter. Subscripts use `position(dim)`.
+
+    Those on the `irregular` axes only bound what `access` touches; `inspection` tells it exactly.
+    """
 
     mode: str
     buffer: Buffer
     subscripts: tuple[Expr, ...]
     op: str | None = None
     overwrites: bool = False
+    irregular: tuple[int, ...] = ()
+    access: Access | None = None
 
 
 def references(launch: Launch, aliases: Aliases) -> list[Reference]:
@@ -56,18 +72,37 @@ def references(launch: Launch, aliases: Aliases) -> list[Reference]:
         if access.buffer in local:
             continue
         subscripts, exact = _footprint(access, launch.dims, test)
+        read = Reference("Read", access.buffer, subscripts)
+        competes = access.writes and not access.op and access.buffer in accumulated
+        if irregular := tuple(
+            axis
+            for axis, index in enumerate(access.element.indices if launch.dims else ())
+            if is_irregular(index, access, test) and (competes or not _is_followed(subscripts[axis]))
+        ):
+            vague = tuple(ANY if axis in irregular else e for axis, e in enumerate(subscripts))
+            read, exact = replace(read, subscripts=vague, irregular=irregular, access=access), False
         if access.op and access.buffer in accumulated:
-            found.append(Reference("Accumulate", access.buffer, subscripts, REDUCTIONS[access.op]))
+            found.append(replace(read, mode="Accumulate", op=REDUCTIONS[access.op]))
             continue
         if not access.writes or (access.op and not isinstance(launch.body[0], Product)):
-            found.append(Reference("Read", access.buffer, subscripts))
+            found.append(replace(read, access=read.access and replace(access, writes=False, op=None)))
         if access.writes:
             whole = isinstance(launch.body[0], Product) or (exact and access.certain)
             first = whole and overwrites(place, every, test)
+            stored = replace(read, access=read.access and replace(access, op=None), overwrites=first)
             found.append(
-                Reference("Write" if whole else "MayWrite", access.buffer, subscripts, overwrites=first)
+                replace(stored, mode="engine.Scatter" if competes else "Write" if whole else "MayWrite")
             )
     return list(dict.fromkeys(found))
+
+
+def _is_followed(subscript: Expr) -> bool:
+    """Whether it moves with the position, in a way that the runtime's own arithmetic can express."""
+    parts = subscript.args if isinstance(subscript, Python) else (subscript,)
+    products = (e for e in subexpressions(*parts) if isinstance(e, Op) and e.name == "multiply")
+    positions = {name for name in names(*parts) if _has_position(name)}
+    linear = len(positions) == 1 or (bool(positions) and not any(map(_is_divided, parts)))
+    return linear and not any(all(map(_has_position, e.args)) for e in products)
 
 
 def _footprint(access: Access, dims: tuple[Dim, ...], test: Dependences) -> tuple[tuple[Expr, ...], bool]:
@@ -106,7 +141,8 @@ def _subscript(
         return subscript, all(
             isinstance(atom, Var) or not _has_position(atom) for atom in algebra.linear(subscript)[0]
         )
-    if ends := extremes(subscript, inner, test.variant):
+    if ends := reach(subscript, inner, test.variant):
+        ends = _unclamped(ends[0], "greatest"), _unclamped(ends[1], "least")
         if not _has_position(*ends):
             terms, _ = algebra.linear(subscript)
             step = abs(terms.get(moving[0].index, 0)) if len(moving) == 1 else 0
@@ -118,19 +154,39 @@ def _subscript(
             ), tight
         if all(_runtime_can_follow(end) and not _is_divided(end) for end in ends):
             return Python("rt.span(__0, __1)", ends), False
+    if isinstance(subscript, Op) and subscript.name == "remainder" and not is_nonlinear(index):
+        inside, _ = _subscript(subscript.args[0], {}, inner, access, test)
+        modulus = subscript.args[1]
+        if (
+            getattr(inside, "text", "").startswith("rt.span")
+            and is_size(modulus)
+            and not (names(modulus) & test.variant or _has_position(modulus))
+        ):
+            return Python("rt.span(__0, __1, __2)", (*operands(inside), modulus)), False
     return _band(index, placed, access, test) or ANY, False
+
+
+def _unclamped(end: Expr, clamp: str) -> Expr:
+    """Widen an end such as `min(w * i + w, n)` to the part that moves with the position."""
+    terms, constant = algebra.linear(end)
+    parts: list[tuple[Expr | int, int]] = [(constant, 1)]
+    for atom, weight in terms.items():
+        clamped = isinstance(atom, Op) and atom.name == clamp and weight > 0
+        moving = [arg for arg in operands(atom) if clamped and _has_position(arg)]
+        parts.append((_unclamped(moving[0], clamp) if moving else atom, weight))
+    return algebra.weighted(parts)
 
 
 def _band(index: Expr, placed: dict[Var, Expr], access: Access, test: Dependences) -> Expr | None:
     """A clamped subscript, such as `min(i + 1, n - 1)`, stays within a few elements of its loop's index."""
     for variable in placed.keys() & names(index):
-        for reach in (1, 2, 4, 16) if not loads(index) else ():
+        for width in (1, 2, 4, 16) if not loads(index) else ():
             gap = algebra.sub(index, variable)
             if not satisfiable(
-                [*test.domain(access), algebra.either(algebra.lt(gap, -reach), algebra.lt(reach, gap))]
+                [*test.domain(access), algebra.either(algebra.lt(gap, -width), algebra.lt(width, gap))]
             ):
                 return Python(
-                    "rt.span(__0, __1)", tuple(algebra.add(placed[variable], d) for d in (-reach, reach))
+                    "rt.span(__0, __1)", tuple(algebra.add(placed[variable], d) for d in (-width, width))
                 )
     return None
 
@@ -161,11 +217,15 @@ def _runtime_can_follow(expr: Expr) -> bool:
         if isinstance(e, Op) and _has_position(e) and e.name not in ("multiply", "floor_divide", "remainder"):
             return False
         if isinstance(e, Op) and e.name in ("floor_divide", "remainder"):
-            if _has_position(e.args[1]) or not (
-                algebra.constant(e.args[1]) or getattr(e.args[1], "name", "") == "greatest"
-            ):
+            positive = algebra.constant(e.args[1]) or getattr(e.args[1], "name", "") == "greatest"
+            if _has_position(e.args[1]) or not positive:
                 return False
     return True
+
+
+def _undivided(expr: Expr) -> Expr | None:
+    """A count such as `n // 2**k` is at most its dividend."""
+    return expr.args[0] if isinstance(expr, Op) and expr.name == "floor_divide" else None
 
 
 def work(
@@ -182,7 +242,7 @@ def work(
             each = work(inner, dims, variant, (*loops, s) if isinstance(s, For) else loops)
             count: Expr | int = GUESSED_WHILE_TRIPS if isinstance(s, While) else 1
             if isinstance(s, For) and s.index not in split:
-                ends = extremes(trips(s), loops, variant)
+                ends = reach(trips(s), loops, variant) or reach(rewrite(trips(s), _undivided), loops, variant)
                 count = algebra.size(ends[1]) if ends and _runtime_can_follow(ends[1]) else GUESSED_TRIPS
             total.append(algebra.mul(each, count))
     return algebra.add(*total)

@@ -7,9 +7,10 @@ SymPy is slow to load, so functions import it.
 """
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from hpfpy.analysis.positivity import Expr, denominator, powers, proves
+from hpfpy.analysis.positivity import Expr, denominator, powers, proves, without_exact_floors
 
 Form = Literal["linear", "quadratic", "exponential", "bisect"]
 
@@ -82,11 +83,74 @@ def invert(
     index, start, stop = nest.loops[-1]
     rising, least = trend.sign * nest.subscript, sympy.Symbol(bound)
     least = least if trend.sign > 0 else 1 - least
-    first, end = _python(start), _python(stop)
+    first, end = python(start), python(stop)
     if solved := nest.solve(rising, least):
         return Inverse(trend.sign, solved[0], f"{first} if {end} <= {first} else {solved[1]}")
-    search = f"range({first}, {end}), {_python(least)}, key=lambda {index}: {_python(rising)}"
+    search = f"range({first}, {end}), {python(least)}, key=lambda {index}: {python(rising)}"
     return Inverse(trend.sign, "bisect", f"{first} + bisect.bisect_left({search})")
+
+
+def touching(
+    subscript: Expr, loops: Sequence[Loop], facts: Sequence[Expr], low: str, high: str
+) -> str | None:
+    """Return Python for the bounds of the outermost iterations that reach the elements `low` to `high - 1`.
+
+    An iteration reaches from its least subscript to its greatest, and both must be monotone.
+    """
+    indices = [loop.index for loop in loops]
+    # Without these there are no iterations at all.
+    runs = [gap for _, start, stop in loops[1:] if not (gap := stop - 1 - start).has(*indices)]
+    facts, ends = [*facts, *runs], [without_exact_floors(subscript)] * 2
+    for depth in range(len(loops) - 1, 0, -1):
+        index, start, stop = loops[depth]
+        for side, end in enumerate(ends):
+            nest = _Nest.of(end, loops[: depth + 1], facts)
+            if nest is None or (trend := nest.trend([(indices[:depth], index)], (0,))) is None:
+                return None
+            ends[side] = end.xreplace({index: stop - 1 if side == (trend.sign > 0) else start})
+    passed, reached = (
+        invert(end, loops[:1], facts, bound) for end, bound in zip(ends, (high, low), strict=True)
+    )
+    if passed is None or reached is None or passed.sign != reached.sign:
+        return None
+    pair = f"({', '.join([reached.text, passed.text][:: passed.sign])})"
+    guard = " and ".join(f"{python(gap)} >= 0" for gap in runs if not gap.is_nonnegative)
+    return f"{pair} if {guard} else (0, 0)" if guard else pair
+
+
+@lru_cache(maxsize=1024)
+def are_apart(
+    f: Expr,
+    around_f: tuple[Loop, ...],
+    g: Expr,
+    around_g: tuple[Loop, ...],
+    index: Expr,
+    facts: tuple[Expr, ...],
+) -> bool:
+    """Tell whether two subscripts, each in its loops, differ whenever `index`, a loop of both, does."""
+    nests = _Nest.of(f, around_f, facts), _Nest.of(g, around_g, facts)
+    if nests[0] is None or nests[1] is None:
+        return False
+    orders = [(nests[0], nests[1])] + [(nests[1], nests[0])] * (nests[0] != nests[1])
+    shared = [loop.index for loop in around_f if loop in around_g]
+    # As in `is_injective`: if the subscripts differ whenever an index does, it may be taken to be equal.
+    told: list[Expr] = []
+    while index not in told:
+        digits = (
+            digit
+            for digit in shared
+            if digit not in told
+            and all(any(a.moves(told, digit, sign, 1, b) for sign in (1, -1)) for a, b in orders)
+        )
+        if (found := next(digits, None)) is None:
+            return False
+        told.append(found)
+    return True
+
+
+def domain(loops: Sequence[Loop]) -> list[Expr]:
+    """Return what is `>= 0` inside the loops."""
+    return [gap for i, start, stop in loops for gap in (i - start, stop - 1 - i)]
 
 
 class _Nest(NamedTuple):
@@ -118,7 +182,7 @@ class _Nest(NamedTuple):
         return bool(node.is_Symbol or node.is_Rational)
 
     def domain(self) -> list[Expr]:
-        return [*(gap for i, start, stop in self.loops for gap in (i - start, stop - 1 - i)), *self.facts]
+        return [*domain(self.loops), *self.facts]
 
     def trend(self, steps: list[tuple[list[Expr], Expr]], margins: Sequence[int] = (1, 0)) -> Monotony | None:
         """Return the best monotony over all `steps`, each the indices kept and the one that grows."""
@@ -128,20 +192,23 @@ class _Nest(NamedTuple):
                     return Monotony(sign, margin > 0)
         return None
 
-    def moves(self, kept: Collection[Expr], index: Expr, sign: int, margin: int) -> bool:
+    def moves(
+        self, kept: Collection[Expr], index: Expr, sign: int, margin: int, to: "_Nest | None" = None
+    ) -> bool:
         """Prove that `sign * subscript` gains at least `margin` when `index` grows and those `kept` stay.
 
         This is a forward difference in which the other indices change freely, which covers any carry.
+        The difference is taken `to` another subscript, in its own loops, if one is given.
         """
         import sympy
 
-        later = {i: sympy.Dummy(f"{i}'", integer=True) for i, _, _ in self.loops if i not in kept}
+        to = to or self
+        later = {i: sympy.Dummy(f"{i}'", integer=True) for i, _, _ in to.loops if i not in kept}
         # Single steps are enough only if no empty inner loop can hide the values in between.
-        coupled = any(start.has(*later) or stop.has(*later) for _, start, stop in self.loops)
+        coupled = to != self or any(start.has(*later) or stop.has(*later) for _, start, stop in self.loops)
         later[index] = index + 1 + (sympy.Dummy("skipped", integer=True, nonnegative=True) if coupled else 0)
-        domain = self.domain()
-        domain += [moved for fact in domain if (moved := fact.xreplace(later)) != fact]
-        return proves(sign * (self.subscript.xreplace(later) - self.subscript) - margin, domain)
+        known = list(dict.fromkeys([*self.domain(), *(fact.xreplace(later) for fact in to.domain())]))
+        return proves(sign * (to.subscript.xreplace(later) - self.subscript) - margin, known)
 
     def sign(self, expression: Expr) -> int:
         """Return 1 or -1 if `expression` has that sign wherever the innermost loop runs at all; else 0."""
@@ -167,17 +234,17 @@ class _Nest(NamedTuple):
             return None
         if unknowns[0] != index:
             return self.peel(shown[unknowns[0]], terms[0], sign, least)
-        first, end = _python(start), _python(stop)
+        first, end = python(start), python(stop)
         if len(terms) == 2:
             return ("linear", f"max({first}, min({end}, {_ceiling(least, terms[0])}))") if sign > 0 else None
         # Completing the square turns `a*i**2 + b*i >= least` into a comparison of `(2*a*i + b)**2`.
         a, b, _ = terms
-        square = _python(b**2 + 4 * a * least - int(sign > 0))
+        square = python(b**2 + 4 * a * least - int(sign > 0))
         root = sympy.Symbol(f"math.isqrt({square})")
         if sign > 0:
-            at_once = f"{_python(a * start**2 + b * start)} >= {_python(least)}"
+            at_once = f"{python(a * start**2 + b * start)} >= {python(least)}"
             return "quadratic", f"{first} if {at_once} else min({end}, {_ceiling(root + 1 - b, 2 * a)})"
-        never = f"{_python(a * (stop - 1) ** 2 + b * (stop - 1))} < {_python(least)}"
+        never = f"{python(a * (stop - 1) ** 2 + b * (stop - 1))} < {python(least)}"
         return "quadratic", f"{end} if {never} else max({first}, {_ceiling(b - root, -2 * a)})"
 
     def peel(self, outer: Expr, factor: Expr, sign: int, least: Expr) -> tuple[Form, str] | None:
@@ -206,17 +273,15 @@ def _without_mod(expression: Expr) -> Expr:
 
 def _ceiling(dividend: Expr, divisor: Expr) -> str:
     """Print the quotient, rounded up, for a positive divisor."""
-    return (
-        _python(dividend) if divisor == 1 else f"({_python(dividend + divisor - 1)}) // ({_python(divisor)})"
-    )
+    return python(dividend) if divisor == 1 else f"({python(dividend + divisor - 1)}) // ({python(divisor)})"
 
 
-def _python(expression: Expr) -> str:
+def python(expression: Expr) -> str:
     """Print the floor of `expression` in integer arithmetic."""
     import sympy
 
-    spelled = {part: f"({_python(part.args[0])})" for part in expression.atoms(sympy.floor)}
-    spelled |= {part: f"({part.base}**({_python(part.exp)}))" for part in powers(expression)}
+    spelled = {part: f"({python(part.args[0])})" for part in expression.atoms(sympy.floor)}
+    spelled |= {part: f"({part.base}**({python(part.exp)}))" for part in powers(expression)}
     plain = expression.xreplace({part: sympy.Symbol(text) for part, text in spelled.items()})
     dividend, divisor = plain.as_numer_denom()
     return str(dividend) if divisor == 1 else f"({dividend}) // {divisor}"

@@ -1,27 +1,39 @@
 """Which loops are parallel, and the ways in which a nest can be split with no communication inside it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hpfpy.analysis import scalars
+from hpfpy.analysis import formulas, scalars
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.bounds import extremes
-from hpfpy.analysis.dependence import Access, Dependences, accesses, accumulators, allocated, carried
+from hpfpy.analysis.dependence import Access, Dependences, accesses, accumulators, allocated
 from hpfpy.analysis.scalars import Vars
 from hpfpy.diagnostics import CompileError, Diagnostic
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Buffer, Const, Dim, Expr, For, Host, Stmt, Var
+from hpfpy.ir.nodes import Assign, Block, Buffer, Const, Dim, Expr, For, Host, Op, Stmt, Var
 from hpfpy.ir.printing import describe
-from hpfpy.ir.walk import blocks, jumps, map_blocks, names, statements
+from hpfpy.ir.walk import (
+    Name,
+    blocks,
+    expressions,
+    jumps,
+    loads,
+    map_blocks,
+    names,
+    statements,
+    subexpressions,
+    substitute,
+)
 
 Shifts = dict[Var, Expr]
 
 
-def mark_independent(block: Block, aliases: Aliases) -> Block:
-    """Flag the loops whose iterations share no array element. Raise CompileError for a false INDEPENDENT."""
+def mark_independent(block: Block, aliases: Aliases, outer: tuple[For, ...] = ()) -> Block:
+    """Flag the loops whose iterations share no array element. A false INDEPENDENT is a CompileError."""
 
     def mark(s: Stmt) -> Stmt:
-        s = map_blocks(s, lambda body: mark_independent(body, aliases))
+        around = (*outer, s) if isinstance(s, For) else outer
+        s = map_blocks(s, lambda body: mark_independent(body, aliases, around))
         if (
             not isinstance(s, For)
             or s.independent
@@ -30,13 +42,38 @@ def mark_independent(block: Block, aliases: Aliases) -> Block:
             return s
         if s.asserted:
             _refute(s, aliases)
-        return replace(s, independent=s.asserted or carried(s, aliases) is None)
+        return replace(s, independent=s.asserted or _carried(s, aliases, frozenset(), outer) is None)
 
     return tuple(map(mark, block))
 
 
+def _carried(
+    loop: For, aliases: Aliases, spared: frozenset[Name], outer: tuple[For, ...] = ()
+) -> tuple[Access, Access] | None:
+    """A write and another reference that neither isl nor SymPy can keep apart in different iterations."""
+    test, local = Dependences(aliases, loop), allocated(loop)
+    found = [access for access in accesses((loop,)) if access.buffer not in local | spared]
+    crossing = [(a, b) for a, b in test.pairs(found, found) if test.crosses(a, b, loop.index, loop.index)]
+    # Proofs are slow, so the pairs that are beyond them go first.
+    crossing.sort(key=lambda pair: all(formulas.is_nonlinear(*access.element.indices) for access in pair))
+    return next((p for p in crossing if not formulas.are_apart(*p, loop.index, test.variant, outer)), None)
+
+
+def _scattered(found: list[Access], test: Dependences) -> frozenset[Name]:
+    """The buffers that are only stored to, through irregular subscripts, so that the last store wins."""
+
+    def scatters(a: Access) -> bool:
+        return a.writes and not a.op and any(formulas.is_irregular(e, a, test) for e in a.element.indices)
+
+    return frozenset(
+        buffer
+        for buffer in {access.buffer for access in found if scatters(access)}
+        if all(a.buffer == buffer and scatters(a) for a in found if test.aliases.overlap(a.buffer, buffer))
+    )
+
+
 def _refute(loop: For, aliases: Aliases) -> None:
-    """A directive is trusted unless two iterations certainly meet, whatever the sizes, once there are enough."""
+    """A directive is trusted unless two iterations certainly meet once the loop is long enough."""
     test, local = Dependences(aliases, loop), allocated(loop)
     found = [a for a in accesses((loop,)) if a.buffer not in local and a.certain and test.is_affine(a)]
     spared = accumulators(list(accesses((loop,))), aliases)
@@ -50,13 +87,21 @@ def _refute(loop: For, aliases: Aliases) -> None:
             and test.crosses(a, b, loop.index, loop.index)
         ):
             message = f"INDEPENDENT loop carries a dependence: {_conflict(a, b)}"
-            hint = f"remove INDEPENDENT from the loop on line {loop.span.line}, or list a scratch array in NEW(...)"
+            line = loop.span.line
+            hint = f"remove INDEPENDENT from the loop on line {line}, or list a scratch array in NEW(...)"
             raise CompileError(Diagnostic(message, b.span, hint))
 
 
 def _conflict(a: Access, b: Access) -> str:
     verb = "writes" if b.writes else "reads"
-    return f"one iteration writes {describe(a.element)} (line {a.span.line}) and another {verb} {describe(b.element)} (line {b.span.line})"
+    return f"one iteration writes {_cited(a)} and another {verb} {_cited(b)}"
+
+
+def _cited(access: Access) -> str:
+    """The element with its loop indices as users know them, where their stems tell them apart."""
+    stems = {loop.index: re.sub(r"_\d+$", "", loop.index.name) for loop in access.loops}
+    plain = {v: Var(stem, v.type) for v, stem in stems.items() if list(stems.values()).count(stem) == 1}
+    return f"{describe(substitute(access.element, plain))} (line {access.span.line})"
 
 
 def obstacle(loop: For, aliases: Aliases) -> str | None:
@@ -65,9 +110,15 @@ def obstacle(loop: For, aliases: Aliases) -> str | None:
         return "the loop can end early"
     recurrent = scalars.assigned(loop) & scalars.exposed(loop.body) - scalars.reductions(loop).keys()
     if recurrent:
-        return f"`{min(v.name for v in recurrent)}` is carried from one iteration to the next"
-    pair = None if loop.independent else carried(loop, aliases, updates=False)
-    return pair and _conflict(*pair)
+        name = min(variable.name for variable in recurrent)
+        return f"a loop-carried dependence: `{name}` is carried from one iteration to the next"
+    if loop.independent:
+        return None
+    found = list(accesses((loop,)))
+    pair = _carried(
+        loop, aliases, accumulators(found, aliases) | _scattered(found, Dependences(aliases, loop))
+    )
+    return pair and f"a loop-carried dependence: {_conflict(*pair)}"
 
 
 def _sinks(block: Block, results: Vars, loops: tuple[For, ...] = ()) -> Iterator[tuple[For, ...]]:
@@ -91,8 +142,11 @@ class Splitter:
         self.test = Dependences(aliases, root)
         self.accesses = list(accesses((root,)))
         self.accumulators = accumulators(self.accesses, aliases) - allocated(root)
+        self.scattered = _scattered(self.accesses, self.test) - allocated(root)
 
     def dims(self) -> list[Dim]:
+        if self._groups():
+            return []
         local = allocated(self.root)
         writes = sorted((a for a in self.accesses if a.writes), key=lambda a: a.buffer in local)
         sinks = [a.loops for a in writes if a.buffer not in local] + list(_sinks((self.root,), self.results))
@@ -100,6 +154,19 @@ class Splitter:
         sinks += [a.loops for a in writes if a.buffer in local]
         families = (self._family(seed, sinks) for seed in seeds)
         return [dim for family in families if family and (dim := self._dim(family))]
+
+    def _groups(self) -> bool:
+        """Whether each iteration picks its own members out of all the data, as `x[labels == j]` does.
+
+        Splitting that loop would give all the data to every rank, so the loops inside are split instead.
+        """
+        index, reads = self.root.index, [a for a in self.accesses if not a.writes and a.loops[1:]]
+        tests = (e for e in subexpressions(*expressions(self.root.body)) if isinstance(e, Op))
+        shared = [a.element for a in reads if a.buffer not in allocated(self.root)]
+        return index not in names(*shared) and any(
+            e.name == "equal" and index in names(e) and any(load in shared for load in loads(e))
+            for e in tests
+        )
 
     def _family(self, seed: For, sinks: list[tuple[For, ...]]) -> Shifts | None:
         shifts: Shifts = {seed.index: algebra.ZERO}
@@ -145,14 +212,16 @@ class Splitter:
                     return None
             elif not (here is there is self.root and self.root.independent) or a.buffer in self.accumulators:
                 positions = (algebra.add(loop.index, shifts[loop.index]) for loop in (here, there))
-                if a.buffer not in accumulated and self.test.crosses(a, b, *positions):
-                    if a.buffer not in self.accumulators:
-                        return None
+                if a.buffer in accumulated or not self.test.crosses(a, b, *positions):
+                    continue
+                if a.buffer in self.accumulators or (here is self.root and a.buffer in self.scattered):
                     accumulated.add(a.buffer)
+                elif here is not there or not formulas.are_apart(a, b, here.index, self.test.variant):
+                    return None
         starts, stops = [], []
         for index, (*outer, loop) in members.items():
             first, last = (
-                extremes(algebra.add(e, shifts[index]), outer, self.test.variant)
+                formulas.reach(algebra.add(e, shifts[index]), outer, self.test.variant)
                 for e in (loop.start, loop.stop)
             )
             if first is None or last is None:
@@ -165,7 +234,7 @@ class Splitter:
         return Dim(tuple(shifts.items()), start, stop, frozenset(accumulated))
 
     def _scalars_allow(self, loop: For) -> bool:
-        """Each scalar that the loop assigns must be a reduction, or private with at most its last value wanted."""
+        """Each scalar that the loop assigns must be a reduction, or private but for its last value."""
         if any(jump.leaves for jump in jumps(loop.body)):
             return False
         private = scalars.assigned(loop) - self.reductions.keys()

@@ -66,6 +66,13 @@ def denominator(expression: Expr) -> Expr:
     return expression.xreplace(whole).as_numer_denom()[1]
 
 
+def without_exact_floors(expression: Expr) -> Expr:
+    """Drop the rounding of quotients that are always whole, such as `i*(i + 1)/2`."""
+    import sympy
+
+    return expression.replace(sympy.floor, lambda x: x if _constant_fraction(x) == 0 else sympy.floor(x))
+
+
 def _refuted(claim: Expr, facts: list[Expr], symbols: list[Expr]) -> bool:
     """Look for a counterexample among small numbers, which is far cheaper than a search that fails."""
     import sympy

@@ -6,11 +6,14 @@ from pathlib import PurePath
 
 from hpfpy.analysis import footprints
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.footprints import Reference, position
+from hpfpy.analysis.footprints import position
+from hpfpy.analysis.inspection import Inspection, inspect, weigher
 from hpfpy.codegen.decisions import decision_options
-from hpfpy.codegen.kernels import Interface, emit_kernel, result_slots, slot_codes
+from hpfpy.codegen.inspectors import inspector_options
+from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.tasks import emit_tasks
+from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.frontend.builder import RESERVED
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -27,6 +30,7 @@ from hpfpy.ir.nodes import (
     If,
     Jump,
     Launch,
+    Load,
     Op,
     Place,
     Product,
@@ -39,11 +43,14 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import Printer, class_name
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
 from hpfpy_runtime.calls.versions import Request
 
 INDENT = "    "
 WIDTH = 110
+CHUNKS_PER_RANK = 64
+"""How finely rows of unequal length are weighed."""
 
 
 def _indented(lines: Iterator[str] | list[str]) -> list[str]:
@@ -66,7 +73,7 @@ def emit_version(
     function: Function, aliases: Aliases, library: Library, binder: str, request: Request
 ) -> str:
     """A function `binder(library)` that returns the `rt.Version`. Kernels are added to `library`."""
-    emitter = _Emitter(function, aliases, library)
+    emitter = _Emitter(function, aliases, library, "symbolic" not in request.options.disable)
     body = list(emitter.block(function.body))
     parameters = ", ".join(["call", *(parameter.name for parameter in function.parameters)])
     guards = [emitter.python.text(guard) for guard in function.guards]
@@ -107,8 +114,9 @@ def _stored(body: Block) -> set[Buffer]:
 
 
 class _Emitter:
-    def __init__(self, function: Function, aliases: Aliases, library: Library) -> None:
+    def __init__(self, function: Function, aliases: Aliases, library: Library, symbolic: bool) -> None:
         self.aliases = aliases
+        self.symbolic = symbolic
         self.library = library
         self.python = Printer()
         self.regions: list[str] = []
@@ -144,7 +152,8 @@ class _Emitter:
         text = self.python.text
         match s:
             case Assign():
-                yield f"{s.target.name} = {text(Op(s.op, (s.target, s.value), s.target.type) if s.op else s.value)}"
+                value = Op(s.op, (s.target, s.value), s.target.type) if s.op else s.value
+                yield f"{s.target.name} = {text(value)}"
             case For():
                 bounds = [text(s.start)] * (s.start != algebra.ZERO) + [text(s.stop)]
                 yield from (
@@ -189,7 +198,8 @@ class _Emitter:
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        references = footprints.references(launch, self.aliases)
+        inspection = inspect(launch, footprints.references(launch, self.aliases), self.aliases, self.symbolic)
+        references = inspection.references
         work = footprints.work(launch.body, launch.dims, effects(launch).writes)
         described = [
             work,
@@ -202,10 +212,15 @@ class _Emitter:
         interface = Interface(buffers, sizes, tuple(v for v in launch.inputs if v not in sizes))
         self.regions += [
             f"# {quote(launch.span)}",
-            *self._region(name, launch, interface, references, work),
+            *self._region(name, launch, interface, inspection, work),
             "",
         ]
-        arguments = [n.name for n in buffers + sizes] + [
+        yield from self._weigh(name, launch) if inspection.notes else ()
+        yield from self.call(name, launch, interface)
+
+    def call(self, name: str, launch: Launch, interface: Interface) -> Iterator[str]:
+        """Call what `name` is bound to, and fold its results into their variables."""
+        arguments = [n.name for n in interface.buffers + interface.sizes] + [
             text for v in interface.scalars for text in _passed(v)
         ]
         call = f"{name}({', '.join(arguments)})"
@@ -224,33 +239,61 @@ class _Emitter:
             else:
                 yield from (f"if {group[0]} is not None:", f"{INDENT}{variable.name} = {value}")
 
+    def _weigh(self, name: str, launch: Launch) -> Iterator[str]:
+        """Count the inner iterations of rows whose lengths are data, so that the ranks get equal work."""
+        weights = Buffer(f"{name}_weights", INT.strong, 1)
+        chunk, width = (
+            Var(f"{name}_{stem}", INT, small=True, nonnegative=True) for stem in ("chunk", "width")
+        )
+        loop = weigher(launch, Load(weights, (chunk,)), self.aliases)
+        if loop is None or not self.taken.isdisjoint((weights.name, chunk.name, width.name)):
+            return
+        counting = chunked(loop, chunk, width, (), ())
+        buffers = sorted(n.name for n in effects(loop).reads if isinstance(n, Buffer) and n != weights)
+        values = [variable.name for variable in counting.inputs if variable != width]
+        weighing = Alloc(weights, (counting.dims[0].stop,), launch.span, zeroed=True)
+        steps = (chunk_width(loop, width, CHUNKS_PER_RANK), weighing, counting)
+        yield f"if {name}.needs_weights({_tuple(buffers)}, {_tuple(values)}):"
+        yield from _indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
+
+    def _kernel(self, name: str, launch: Launch, interface: Interface) -> tuple[str, Kernel]:
+        kernel = emit_kernel(launch, interface, self.scratch, self.aliases, self.library.vector_math)
+        return f"library.{self.library.add(kernel, name, launch.span)}", kernel
+
     def _region(
-        self, name: str, launch: Launch, interface: Interface, references: list[Reference], work: Expr
+        self, name: str, launch: Launch, interface: Interface, inspection: Inspection, work: Expr
     ) -> list[str]:
+        references = inspection.references
         axes = {position(k): self._axis_name(k, interface) for k in range(len(launch.dims))}
         text = Printer(name=lambda variable: axes.get(variable, variable.name)).text  # type: ignore[arg-type]
         options = [f"source={PurePath(launch.span.file).name!a}, line={launch.span.line}"]
         if isinstance(product := launch.body[0], Product):
             options.insert(0, self._product(product, interface))
         else:
-            kernel = emit_kernel(launch, interface, self.scratch, self.aliases, self.library.vector_math)
-            options.insert(0, f"library.{self.library.add(kernel, name, launch.span)}, driver=library.hp_run")
+            symbol, kernel = self._kernel(name, launch, interface)
+            options.insert(0, f"{symbol}, driver=library.hp_run")
             errors = [f"({error}, {message!a})" for error, message in kernel.errors]
             options += [f"errors={_tuple(errors)}"] * bool(errors)
-        options.append(
-            f"buffers={tuple(b.name for b in interface.buffers)!r}, sizes={tuple(v.name for v in interface.sizes)!r}"
-        )
+        buffers, sizes = tuple(b.name for b in interface.buffers), tuple(v.name for v in interface.sizes)
+        options.append(f"buffers={buffers!r}, sizes={sizes!r}")
         options += [f"scalars={''.join(slot_codes(v.type) for v in interface.scalars)!r}"] * bool(
             interface.scalars
         )
         options += decision_options(launch, interface.buffers, references)
+        options += inspector_options(
+            launch,
+            inspection,
+            interface,
+            self.aliases,
+            lambda *part: self._kernel(f"{name}_inspect", *part)[0],
+        )
         results = tuple(slot for variable, op in launch.results for slot in result_slots(variable, op))
         options += [f"results={results!r}"] * bool(results)
         space = _tuple([f"range({text(dim.start)}, {text(dim.stop)})" for dim in launch.dims])
-        accesses = [
-            f"rt.{r.mode}({', '.join([str(interface.buffers.index(r.buffer)), *map(text, r.subscripts), *[f'op={r.op!r}'] * bool(r.op)])})"
-            for r in references
-        ]
+        accesses = []
+        for r in references:
+            fields = [str(interface.buffers.index(r.buffer)), *map(text, r.subscripts)]
+            accesses.append(f"rt.{r.mode}({', '.join(fields + [f'op={r.op!r}'] * bool(r.op))})")
         footprint = [
             f"space={space},",
             f"work={text(work)},",
@@ -285,12 +328,12 @@ class _Emitter:
                 terms, offset = algebra.linear(index)
                 walked = next((v for v in labels if v in terms), None)
                 step = terms.pop(walked) if walked else 0
-                walks.append(
-                    f"({labels.get(walked)!r}, {self.python.text(algebra.from_linear(terms, offset))}, {step})"
-                )  # type: ignore[arg-type]
+                start = self.python.text(algebra.from_linear(terms, offset))
+                walks.append(f"({walked and labels[walked]!r}, {start}, {step})")
             matrices.append(f"({interface.buffers.index(element.buffer)}, {_tuple(walks)})")
         parameters = ", ".join(v.name for v in interface.sizes + interface.scalars)
-        return f"rt.matrix_product(lambda {parameters}: ({self.python.text(trips(loops[2]))}, {', '.join(matrices)}))"
+        length = self.python.text(trips(loops[2]))
+        return f"rt.matrix_product(lambda {parameters}: ({length}, {', '.join(matrices)}))"
 
 
 def _passed(variable: Var) -> list[str]:

@@ -1,7 +1,17 @@
 """Running compiled regions over distributed buffers."""
 
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
-from hpfpy_runtime.engine.footprint import ANY, Accumulate, Footprint, Index, MayWrite, Read, Write, span
+from hpfpy_runtime.engine.footprint import (
+    ANY,
+    Accumulate,
+    Footprint,
+    Index,
+    MayWrite,
+    Read,
+    Scatter,
+    Write,
+    span,
+)
 from hpfpy_runtime.engine.irregular import Found, Inspector, Solved
 from hpfpy_runtime.engine.orientation import orient
 from hpfpy_runtime.engine.outlook import Outlook
@@ -32,6 +42,7 @@ __all__ = [
     "Outlook",
     "Read",
     "Region",
+    "Scatter",
     "Solved",
     "Transfer",
     "Write",

@@ -111,11 +111,12 @@ class Index:
 class Span(NamedTuple):
     first: Index | Anywhere | int
     last: Index | Anywhere | int
+    modulus: int = 0
 
 
-def span(first: Index | Anywhere | int, last: Index | Anywhere | int) -> Span:
-    """Some of the elements from `first` to `last` inclusive, each an int or `a * i + b`."""
-    return Span(first, last)
+def span(first: Index | Anywhere | int, last: Index | Anywhere | int, modulus: int = 0) -> Span:
+    """Some of the elements from `first` to `last` inclusive, each an int or `a * i + b`, perhaps wrapped."""
+    return Span(first, last, int(modulus))
 
 
 class Access:
@@ -143,6 +144,12 @@ class Write(Access):
 
 class MayWrite(Access):
     """The elements may be written."""
+
+    __slots__ = ()
+
+
+class Scatter(MayWrite):
+    """The elements may be written, by several positions, of which the last wins."""
 
     __slots__ = ()
 

@@ -19,6 +19,9 @@ from hpfpy_runtime.engine.footprint import Anywhere
 MAX_RUNS = 4
 """Up to this many stretches of elements travel as slices, and more as a list."""
 
+IMBALANCE = 1.15
+"""Rows are split by their work if equal blocks would give a rank more than this times its share."""
+
 
 class Found(Anywhere):
     """The elements that the region's inspector marks in its `probe`-th array. For a store, exactly those."""
@@ -97,6 +100,18 @@ class Solved(Anywhere):
                 indices = [index[kept] for index in indices]
         values = self.subscript(*indices)
         return np.maximum(values, low), np.minimum(values + 1, high)
+
+
+def even_cuts(weights: Coordinates, width: int, size: int) -> tuple[int, ...] | None:
+    """Where to cut rows so that `size` ranks have equal work; None if equal blocks are nearly as good.
+
+    `weights` are the inner iterations in each chunk of `width` rows. A row itself counts as one.
+    """
+    done = np.append(0, np.cumsum(weights + width))
+    rows, fractions = width * np.arange(len(done)), np.arange(size + 1) / size
+    if np.diff(np.interp(fractions * rows[-1], rows, done)).max() * size <= IMBALANCE * done[-1]:
+        return None
+    return tuple(np.interp(fractions[1:-1] * done[-1], done, rows).round().astype(int).tolist())
 
 
 def _spelled_out(starts: Coordinates, counts: Coordinates) -> Coordinates:

@@ -94,6 +94,8 @@ def overhead(step: Step, partition: Mapping, anchor: int | None, serial: float) 
 def _received(step: Step, partition: Mapping, anchor: int | None, slot: int) -> float:
     """About how many bytes of a buffer a rank gets, leaving out halos."""
     home, size = step.home_of(slot), step.policy.size
+    if step.is_scheduled(partition, slot):
+        return 0
     if slot in step.written:
         if step.is_private(partition, slot):
             return 2 * _bytes(step, slot, step.extent(slot))

@@ -215,7 +215,9 @@ def _subscript(given: Any, space: Block, length: int) -> Subscript:
         return _constant(0, length - 1)
     if not isinstance(given, Span):
         return _constant(int(given), int(given))
-    first, last = (_subscript(end, space, length) for end in given)
+    if given.modulus < 0 or (given.modulus and any(isinstance(end, Anywhere) for end in given)):
+        return _constant(0, length - 1)
+    first, last = (_subscript(end, space, length) for end in given[:2])
     if first.dim >= 0 and (first.modulus or first.divisor > 1):
         first = _constant(first.shift if first.modulus else first.values(space[first.dim]).start, 0)
     if last.dim >= 0 and (last.modulus or last.divisor > 1 or first.dim not in (-1, last.dim)):
@@ -223,7 +225,8 @@ def _subscript(given: Any, space: Block, length: int) -> Subscript:
         last = _constant(0, stop - 1)
     if first.scale == last.scale and first.offset > last.last_offset:
         return _constant(0, -1)
-    return Subscript(max(first.dim, last.dim), first.scale, first.offset, last.scale, last.last_offset)
+    dim = max(first.dim, last.dim)
+    return Subscript(dim, first.scale, first.offset, last.scale, last.last_offset, modulus=given.modulus)
 
 
 def _exact(access: Access, subscripts: tuple[Subscript, ...]) -> bool:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.engine import queue
 from hpfpy_runtime.engine.footprint import Footprint, Index
-from hpfpy_runtime.engine.irregular import Inspector
+from hpfpy_runtime.engine.irregular import Inspector, even_cuts
 from hpfpy_runtime.engine.outlook import Outlook
 from hpfpy_runtime.engine.results import UFUNCS, Results
 
@@ -71,6 +72,23 @@ class Region:
     def __call__(self, *arguments: Any) -> tuple[Any, ...] | None:
         """Launch on buffers, then sizes, then scalars. Collective. Returns the results, if there are any."""
         return queue.current().launch(self, arguments)
+
+    def needs_weights(self, buffers: Sequence[Buffer], values: tuple[Any, ...]) -> bool:
+        """Whether ranks share the region, and what its inner trip counts come from may have changed."""
+        pending = queue.current()
+        if pending.world.size == 1 or pending.world.comm is None:
+            return False
+        if self in pending.cuts and pending.cuts[self][0] == (pending.stamp(buffers), values):
+            return False
+        pending.flush()
+        pending.cuts[self] = (pending.stamp(buffers), values), None
+        return True
+
+    def balance(self, weights: Buffer, width: int) -> None:
+        """Split by work, given the inner iterations in each chunk of `width` positions. Collective."""
+        pending = queue.current()
+        pending.flush()
+        pending.cuts[self] = pending.cuts[self][0], even_cuts(weights.replicate(), width, pending.world.size)
 
     @cached_property
     def address(self) -> int:

@@ -19,7 +19,7 @@ from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.mapping import AxisMap, Deal, GridAxis, Mapping
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine import alignment, outlook, references
-from hpfpy_runtime.engine.footprint import Anywhere, MayWrite
+from hpfpy_runtime.engine.footprint import Scatter
 from hpfpy_runtime.engine.irregular import Found, Solved
 from hpfpy_runtime.engine.policy import ALLGATHER_BYTES, CHEAP_WORK, Policy
 from hpfpy_runtime.engine.references import Reference
@@ -82,10 +82,7 @@ class Step:
         self.positions = boxes.volume(self.space)
         self.work, self.accesses, self.cuts = footprint.work, footprint.accesses, cuts
         #: Whether positions may store to one element, so that each rank must run its own in order.
-        self.scatters = bool(region.dims) and any(
-            isinstance(access, MayWrite) and any([isinstance(s, Anywhere) for s in access.subscripts])
-            for access in self.accesses
-        )
+        self.scatters = any([isinstance(access, Scatter) for access in self.accesses])
         self.references = (
             references.normalize(footprint.accesses, self.space, slots, facts) if self.positions else []
         )
@@ -219,11 +216,13 @@ class Step:
             if facts.layout is None or facts.layout.size != self.policy.size or not facts.layout.mapping.grid:
                 continue
             resident = facts.pinned or self.home_of(slot) is not None
-            if small and (not resident or self.policy.is_tiny(facts.nbytes)):
+            if small and not resident:
                 continue
             partition = alignment.follow(facts.layout.mapping, reference, self.region.dims, order)
             stores = reference.writes and (not reference.op or not order)
             if partition is None or not (partition.split or partition.fixed):
+                continue
+            if small and self.policy.is_tiny(facts.nbytes) and not self._is_local(partition):
                 continue
             if partition.fixed and not (cheap and (stores or self._is_temporary())):
                 continue
@@ -242,11 +241,25 @@ class Step:
             followed.append((rank, partition, slot))
         for _, partition, slot in sorted(followed, reverse=True):
             yield partition, slot
-        if not small and not (cheap and self._is_boundary()):
+        if self._probes_spread() or not (small or (cheap and self._is_boundary())):
             # A dim too short to give every rank something comes after the others.
             for dim in sorted(order, key=lambda d: -min(len(self.space[d]), self.policy.size)):
                 if len(self.space[dim]) > 1 or self.policy.force_parallel:
                     yield self._split(dim), None
+
+    def _is_local(self, partition: Mapping) -> bool:
+        """Whether nothing need move, and no array that every rank holds would become distributed."""
+        return all(
+            alignment.is_aligned(partition, home.mapping, r)
+            if (home := self.facts[r.slot].home)
+            else not (r.writes and self.facts[r.slot].defined)
+            for r in self.references
+        )
+
+    def _probes_spread(self) -> bool:
+        """Whether running everywhere would gather a distributed array for the sake of irregular reads."""
+        probed = [self.facts[r.slot] for r in self.references if r.access >= 0]
+        return any(facts.home is not None and not self.policy.is_tiny(facts.nbytes) for facts in probed)
 
     def _balanced(self) -> Mapping | None:
         """Rows of unequal length, shared out by their work or where a formula says that they lie."""
@@ -300,7 +313,7 @@ class Step:
                     extent, scale, offset = length, subscript.scale, subscript.centre
                     break
         grid = GridAxis(1, size)
-        if self.region.cyclic and not self.scatters:
+        if self.region.cyclic and not any(r.writes and r.access >= 0 for r in self.references):
             deal = Deal(grid, extent, min(max(extent // (16 * size), 1), 16), cyclic=True)
         else:
             deal = layout.block_deal(extent, grid, size)
@@ -312,9 +325,9 @@ class Step:
         found = self.by_slot[slot]
         ops = {reference.op for reference in found}
         shared = len(ops) == 1 and None not in ops and not self._is_owned(partition, slot)
-        return shared and not self._is_scheduled(partition, slot)
+        return shared and not self.is_scheduled(partition, slot)
 
-    def _is_scheduled(self, partition: Mapping, slot: int) -> bool:
+    def is_scheduled(self, partition: Mapping, slot: int) -> bool:
         """Whether it is possible, and pays, to move just the elements that irregular subscripts touch."""
         facts, found = self.facts[slot], self.by_slot[slot]
         writes = [reference for reference in found if reference.writes]
@@ -363,7 +376,7 @@ class Step:
 
     def _suits(self, partition: Mapping, anchor: int | None) -> bool:
         private = [slot for slot in self.written if self.is_private(partition, slot)]
-        scheduled = [slot for slot in self.written if self._is_scheduled(partition, slot)]
+        scheduled = [slot for slot in self.written if self.is_scheduled(partition, slot)]
         if (private or scheduled) and (partition.replicated or not self._runs_once(partition, anchor)):
             return False  # Positions that ran on two ranks would be accumulated twice.
         for slot in self.written:
@@ -421,7 +434,7 @@ class Step:
             if slot in self.written and self.is_private(partition, slot):
                 self._privatize(slot)
                 continue
-            if self._is_scheduled(partition, slot):
+            if self.is_scheduled(partition, slot):
                 self.scheduled.append(slot)
                 self.layouts[slot] = owners = self._owners(slot)
                 if slot in self.written:
