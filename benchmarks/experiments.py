@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import hpfpy_runtime as rt
-from hpfpy.benchmarks import measure
+from hpfpy.benchmarks import inputs, measure
 from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 from hpfpy.codegen import toolchain
@@ -58,13 +58,22 @@ def calls(effort: float, directory: Path) -> Iterator[Row]:
     comm = world.current().comm
     from hpfpy_runtime.machine import probes
 
-    for name, rest in ("elementwise", ()), ("jacobi2d", (1,)), ("matvec", ()), ("softmax", (32,)):
+    families = {
+        "elementwise": (),
+        "jacobi2d": (4,),
+        "heat3d": (2,),
+        "matvec": (),
+        "softmax": (32,),
+        "adi": (1,),
+    }
+    for name, rest in families.items():
         kernel = KERNELS[name]
         subject = measure.Subject(measure.compiled(kernel, directory), comm, measure.by_rows)
-        for elements in (4**k for k in range(3, 12) if 4**k <= effort * 4**11):
+        for elements in (8**k for k in range(2, 8) if 8**k <= 4 * effort * 8**7):
             extent = round(elements ** (1 / kernel.power)) // (32 if name == "softmax" else 1)
-            call = functools.partial(subject.function, *subject.copy(kernel.make(extent, *rest)))
-            yield {"kernel": name, "size": extent, "µs": 1e6 * probes.median_time(comm, call, 0.2 * effort)}
+            arguments = measure.verified(kernel, subject, kernel.make(extent, *rest))
+            call = functools.partial(subject.function, *arguments)
+            yield {"kernel": name, "size": extent, "µs": 1e6 * probes.median_time(comm, call, 0.1 * effort)}
 
 
 def memory(total: float, directory: Path) -> Iterator[Row]:
@@ -74,6 +83,9 @@ def memory(total: float, directory: Path) -> Iterator[Row]:
     def solve(n: int) -> None:
         relax(rt.random(0, (n, n), "BLOCK, *"), rt.random(0, (n, n), "BLOCK, *"), 8)
 
+    measure.verified(
+        KERNELS["jacobi2d"], measure.Subject(relax, comm, measure.by_rows), inputs.jacobi2d(200, 8)
+    )
     solve(200)
     idle = measure.resident()
     measure.forget_peak()
@@ -208,7 +220,7 @@ def time_disturbed(split: str, preset: str, directory: Path) -> Iterator[Row]:
     extent, steps = kernel.size(preset)
     # Long enough for each rank to see many of the operating system's time slices.
     arguments = kernel.make(extent, 20 * steps)
-    subject.run(kernel.inputs("tiny"))
+    measure.verified(kernel, subject, kernel.inputs("tiny"))
     with _disturbed():
         times = [subject.run(subject.copy(arguments))[0] for _ in range(5)]
     weights = ", ".join(f"{weight:.2f}" for weight in cost.current(rt.size()).weights())

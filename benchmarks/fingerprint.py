@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CHUNKS = 1 << 16
+_ROUNDING = {"float32": 1e-5, "float64": 1e-12}
 
 
 class WrongResult(Exception):
@@ -41,7 +42,7 @@ def compare(found: Sequence[Fingerprint], expected: Sequence[Fingerprint], toler
     """Raise WrongResult unless they agree.
 
     `tolerance` is relative to an array's largest sum. 0 asks for the same bits, and None allows the
-    rounding errors of any reasonable way to compute the same thing.
+    rounding errors of another order of the same operations, in the same precision.
     """
     if len(found) != len(expected):
         raise WrongResult(f"there are {len(found)} outputs instead of {len(expected)}")
@@ -51,7 +52,7 @@ def compare(found: Sequence[Fingerprint], expected: Sequence[Fingerprint], toler
             raise WrongResult(f"output {number} is {kinds}")
         if not np.isfinite(theirs.sums).all():
             raise WrongResult(f"output {number} of the reference is not finite")
-        allowed = (1e-4 if ours.dtype == "float32" else 1e-9) if tolerance is None else tolerance
+        allowed = _ROUNDING.get(ours.dtype, 0) if tolerance is None else tolerance
         error = np.abs(ours.sums - theirs.sums).max(initial=0) / (np.abs(theirs.sums).max(initial=0) or 1)
         if not (error <= allowed if allowed else ours.checksum == theirs.checksum):
             raise WrongResult(f"output {number} is off by {error:.1e} of its size; {allowed:g} is allowed")

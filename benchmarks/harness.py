@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,10 +21,10 @@ from hpfpy.codegen import toolchain
 from hpfpy_runtime.job.launch import cores
 from hpfpy_runtime.machine import hardware
 
-VERSION = 1
+VERSION = 2
 IMPLEMENTATIONS = ("numpy", *peers.IMPLEMENTED, "hpfpy")
 
-_SECONDS = {"tiny": 0.0, "quick": 0.7, "full": 1.5}
+_SECONDS = {"tiny": 0.0, "quick": 0.4, "full": 0.8}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Options:
 
     Each of `disable` adds a variant of hpfpy without those optimizations, and `directives` adds those
     that have directives. Empty `arguments` means NumPy arrays for whole programs and both kinds otherwise.
+    Cases that need the same kind of process share one, unless each is `isolated`.
     """
 
     preset: str
@@ -42,6 +44,12 @@ class Options:
     disable: tuple[tuple[str, ...], ...] = ()
     directives: bool = False
     seconds: float | None = None
+    isolated: bool = False
+
+    @property
+    def effort(self) -> float:
+        """The share of a study's full sizes and repetitions that the preset asks for."""
+        return {"tiny": 0.002, "quick": 0.3, "full": 1.0}[self.preset]
 
 
 def installed(implementation: str) -> bool:
@@ -49,7 +57,6 @@ def installed(implementation: str) -> bool:
 
 
 def plan(kernels: Sequence[Kernel], options: Options) -> list[Case]:
-    """The cases in the order in which they must run: for each size, NumPy's comes first."""
     return list(dict.fromkeys(case for kernel in kernels for case in _cases(kernel, options)))
 
 
@@ -67,46 +74,54 @@ def _cases(kernel: Kernel, options: Options) -> Iterator[Case]:
                 yield replace(case, implementation=name, ranks=workers)
         if "hpfpy" in options.implementations:
             has_arrays = any(hasattr(argument, "shape") for argument in kernel.inputs("tiny"))
-            usual = ("numpy", "distarray") if has_arrays and kernel.group != "programs" else ("numpy",)
+            usual = ("numpy", "distarray") if has_arrays and not kernel.is_program else ("numpy",)
             case = replace(case, implementation="hpfpy", ranks=ranks, arguments=options.arguments or usual)
             yield case
             yield from (replace(case, disable=disable) for disable in options.disable)
             yield from (replace(case, directives=key) for key in kernel.directives if options.directives)
 
 
-class Runner:
-    """Runs cases in a session. Peers' rows and references found in `keep` are used again."""
+def run(session: Session, cases: Sequence[Case], isolated: bool = False) -> Iterator[tuple[Case, list[Row]]]:
+    """Each case with its rows. NumPy's cases go first, since the others are verified against them.
 
-    def __init__(self, session: Session, keep: Path | None = None) -> None:
-        self._session = session
-        self._keep = keep or session.directory
-        self._compile_times: dict[tuple[str, str], float] = {}
+    A case that the session has run before, or a peer's that it has kept, is not run again.
+    """
+    batches: dict[tuple[int, int, int], list[Case]] = defaultdict(list)
+    for number, case in enumerate(cases):
+        if (stored := _stored(session, case)).exists():
+            yield case, [row | {"reused": True} for row in json.loads(stored.read_text())]
+        else:
+            batches[IMPLEMENTATIONS.index(case.implementation), case.ranks, number * isolated].append(case)
+    for _, waiting in sorted(batches.items()):
+        while waiting:  # A crash ends the process, and costs only the case that it was at.
+            with_mpi = waiting[0].implementation in ("hpfpy", "c-mpi")
+            before = len(waiting)
+            outcomes = session.stream(
+                "measure.measure",
+                *(waiting, session.directory, session.keep),
+                ranks=waiting[0].ranks if with_mpi else None,
+                threads=1 if with_mpi else waiting[0].ranks,
+            )
+            for outcome in outcomes:
+                if waiting:
+                    case = waiting.pop(0)
+                    yield case, _record(session, case, outcome.get("rows", [outcome]))
+            if len(waiting) == before:
+                yield (case := waiting.pop(0)), _record(session, case, [{"error": "the job gave no result"}])
 
-    def run(self, case: Case) -> list[Row]:
-        kept = (
-            self._keep
-            / f"{case.kernel}-{'-'.join(map(str, case.size))}-{case.implementation}-{case.ranks}.json"
-        )
-        if kept.exists():
-            return [row | {"reused": True} for row in json.loads(kept.read_text())]
 
-        with_mpi = case.implementation in ("hpfpy", "c-mpi")
-        measured = self._session.run(
-            "measure.measure",
-            *(case, self._session.directory, self._keep),
-            ranks=case.ranks if with_mpi else None,
-            threads=1 if with_mpi else case.ranks,
-        )
-        label = {"kernel": case.kernel, "implementation": case.implementation, "variant": case.variant}
-        rows = [label | {"size": case.size, "ranks": case.ranks} | row for row in measured]
-        for row in rows:
-            if case.implementation == "hpfpy" and "compile_time" in row:
-                # Later rank counts find the code in the cache.
-                key = (case.kernel, case.variant)
-                row["compile_time"] = self._compile_times.setdefault(key, row["compile_time"])
-        if case.implementation != "hpfpy" and not any("error" in row for row in rows):
-            kept.write_text(json.dumps(rows))
-        return rows
+def _stored(session: Session, case: Case) -> Path:
+    words = (case.kernel, *case.size, case.implementation, case.ranks, case.variant, *case.arguments)
+    folder = session.directory if case.implementation == "hpfpy" else session.keep
+    return folder / f"{'-'.join(map(str, words))}.json"
+
+
+def _record(session: Session, case: Case, measured: list[Row]) -> list[Row]:
+    label = {"kernel": case.kernel, "implementation": case.implementation, "variant": case.variant}
+    rows = [label | {"size": list(case.size), "ranks": case.ranks} | row for row in measured]
+    if not any("error" in row for row in rows):
+        _stored(session, case).write_text(json.dumps(rows))
+    return rows
 
 
 def describe_machine() -> Row:

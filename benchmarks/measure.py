@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import gc
 import importlib.util
+import math
 import pickle
 import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +32,7 @@ _MOST_RUNS = 7
 
 @dataclass(frozen=True)
 class Case:
-    """One process or MPI job. For peers without MPI, `ranks` counts threads.
+    """One implementation of one kernel. For peers without MPI, `ranks` counts threads.
 
     `arguments` lists how hpfpy gets its arrays, "numpy" or "distarray"; each gives a row. `directives` is
     a key of `Kernel.directives`. Runs repeat for about `seconds`.
@@ -121,11 +123,13 @@ def compiled(
 
 
 def _directed(kernel: Kernel, directives: str) -> str:
-    """The kernel's source with a directive at the top of its entry function."""
+    """The kernel's source with directives at the top of its entry function."""
     lines = kernel.path.read_text().splitlines(keepends=True)
     functions = (node for node in ast.parse("".join(lines)).body if isinstance(node, ast.FunctionDef))
     entry = next(function for function in functions if function.name == "kernel")
-    lines.insert(entry.body[0].lineno - 1, f"    #HPF$ {kernel.directives[directives]}\n")
+    lines.insert(
+        entry.body[0].lineno - 1, "".join(f"    #HPF$ {line}\n" for line in kernel.directives[directives])
+    )
     return "".join(lines)
 
 
@@ -133,14 +137,37 @@ def by_rows(array: Any) -> Any:
     return rt.distribute(array, ", ".join(["BLOCK", *"*" * (array.ndim - 1)]))
 
 
-def measure(case: Case, directory: Path, references: Path) -> Iterator[Row]:
-    """The rows of a case. NumPy's case must have run before any other of its kernel and size."""
+def verified(kernel: Kernel, subject: Subject, pristine: Arguments) -> Arguments:
+    """Fresh arguments for a subject, which has just agreed with NumPy on them. Collective."""
+    prints = []
+    for one in subject, Subject(kernel.function()):
+        arguments = one.copy(pristine)
+        prints.append(one.fingerprints(one.run(arguments)[1], arguments))
+    if subject.leads:
+        fingerprint.compare(prints[0], prints[1], kernel.tolerance)
+    return subject.copy(pristine)
+
+
+def measure(cases: Sequence[Case], directory: Path, references: Path) -> Iterator[Row]:
+    """{"rows": ...} for each case. NumPy's case must have run before any other of its kernel and size."""
+    for case in cases:
+        yield {"rows": list(_rows(case, directory, references))}
+        gc.collect()
+
+
+def _rows(case: Case, directory: Path, references: Path) -> Iterator[Row]:
     kernel = KERNELS[case.kernel]
     size = kernel.reference_size(case.size) if case.implementation == "numpy" else case.size
     subjects, seconds = _prepare(case, directory)
     if case.implementation in ("hpfpy", "numba"):
         # The first call compiles, and a tiny one does little else.
         seconds += next(iter(subjects.values())).run(kernel.inputs("tiny"))[0]
+    if case.implementation == "hpfpy":
+        # On another number of ranks the code is in the cache, so the first time counts.
+        noted = directory / f"{case.kernel}-{case.variant}.seconds"
+        if rt.rank() == 0:
+            seconds = float(noted.read_text()) if noted.exists() else seconds
+            noted.write_text(str(seconds))
     pristine = kernel.make(*size)
 
     for passed, subject in subjects.items():
@@ -198,7 +225,11 @@ def _time(case: Case, subject: Subject, size: Size, pristine: Arguments, referen
     row["peak_memory"] = max(subject.everyone(resident("VmHWM") - idle)) if idle else None
     if authority := _verify(case, subject, size, subject.fingerprints(result, arguments), references):
         verified.append(authority)
-    del result, arguments
+    returned = result if isinstance(result, tuple) else (result,)
+    row["arrays"] = [
+        math.prod(a.shape) * a.dtype.itemsize for a in (*pristine, *returned) if hasattr(a, "shape")
+    ]
+    del result, returned, arguments
 
     times = [first]
     start = time.perf_counter()
@@ -256,8 +287,8 @@ def _verify(
         try:
             if case.implementation != "numpy" and path.exists():
                 authority, expected = pickle.loads(path.read_bytes())
-                promised = case.implementation == "hpfpy" and (authority == "numpy" or kernel.tolerance)
-                fingerprint.compare(found, expected, kernel.tolerance if promised else None)
+                exact = (case.implementation, authority) == ("hpfpy", "numpy")
+                fingerprint.compare(found, expected, kernel.tolerance or (0 if exact else None))
             elif case.implementation == "numpy" or size != kernel.reference_size(size):
                 path.write_bytes(pickle.dumps((case.implementation, found)))
             else:

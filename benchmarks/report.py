@@ -1,4 +1,4 @@
-"""Benchmark rows as speed-ups, tables and plots."""
+"""Benchmark rows as speed-ups and tables."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.filesize import decimal
@@ -18,7 +16,7 @@ from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 
 _HEADINGS = (
-    *("kernel", "implementation", "ranks", "ms", "× NumPy", "× Numba", "× C", "× SciPy"),
+    *("kernel", "implementation", "ranks", "ms", "× NumPy", "× Numba", "× C", "× SciPy", "× 1 rank"),
     *("interpreted", "compile s", "first ms", "sent", "messages", "peak", "form"),
 )
 
@@ -28,14 +26,19 @@ def label(row: Row) -> str:
     return ", ".join(filter(None, [row["implementation"], passed, row["variant"]]))
 
 
-def speedup(row: Row, rows: Sequence[Row], peer: str) -> float | None:
-    """How many times faster `row` is than `peer` at its size; for Numba and C, on as many cores too."""
+def counterpart(row: Row, rows: Sequence[Row], peer: str) -> Row | None:
+    """The row of `peer` for the same kernel and size; for Numba and C, on as many cores too."""
     for other in rows:
-        alike = (other["kernel"], tuple(other["size"])) == (row["kernel"], tuple(row["size"]))
+        alike = (other["kernel"], other["size"]) == (row["kernel"], row["size"])
         fair = peer in ("numpy", "scipy") or other["ranks"] == row["ranks"]
-        if other["implementation"] == peer and alike and fair and "time" in other and "time" in row:
-            return float(other["time"] / row["time"])
+        if other["implementation"] == peer and alike and fair:
+            return other
     return None
+
+
+def speedup(row: Row, rows: Sequence[Row], peer: str) -> float | None:
+    other = counterpart(row, rows, peer)
+    return float(other["time"] / row["time"]) if other and "time" in other and "time" in row else None
 
 
 def summarize(rows: Sequence[Row]) -> list[Row]:
@@ -45,12 +48,11 @@ def summarize(rows: Sequence[Row]) -> list[Row]:
     for row in rows:
         for peer in ("numpy", "numba", "c-mpi") if row["implementation"] == "hpfpy" else ():
             if ratio := speedup(row, measured, peer):
-                whole = KERNELS[row["kernel"]].group == "programs"
+                kernel = KERNELS[row["kernel"]]
+                group = kernel.group if kernel.is_program else "kernels"
                 # Smith-Waterman is explicit loops, where any compiler gains hundreds of times.
                 if row["kernel"] != "smith_waterman":
-                    ratios[label(row), row["ranks"], "programs" if whole else "kernels", peer][
-                        row["kernel"]
-                    ] = ratio
+                    ratios[label(row), row["ranks"], group, peer][kernel.name] = ratio
     return [
         {
             **dict(zip(("implementation", "ranks", "on", "against"), key, strict=True)),
@@ -65,7 +67,7 @@ def summarize(rows: Sequence[Row]) -> list[Row]:
 
 def kernel_table(rows: Sequence[Row], width: int) -> Table:
     """The rows as a table. Columns are left out, from the right, until it fits in `width` characters."""
-    lines = [_cells(row, rows) for row in rows]
+    lines = [cells_of(row, rows) for row in rows]
     headings = [heading for heading in _HEADINGS if any(line.get(heading) for line in lines)]
     notes = ["~ NumPy's time is extrapolated from a smaller size"] * any(
         "extrapolated_from" in r for r in rows
@@ -93,30 +95,40 @@ def kernel_table(rows: Sequence[Row], width: int) -> Table:
     return table
 
 
-def _cells(row: Row, rows: Sequence[Row]) -> dict[str, str]:
+def cells_of(row: Row, rows: Sequence[Row]) -> dict[str, str]:
     cells = {"kernel": row["kernel"], "implementation": label(row), "ranks": str(row["ranks"])}
-    if "time" not in row:
-        return cells | {"ms": "failed"}
-    if "extrapolated_from" in row:
-        return cells | {"ms": "~" + _text(1e3 * row["time"])}
+    cells["ms"] = milliseconds(row)
+    if "time" not in row or "extrapolated_from" in row:
+        return cells
+    for other in rows if row["ranks"] > 1 else ():
+        if (other["kernel"], label(other), other["size"], other["ranks"]) == (
+            row["kernel"],
+            label(row),
+            row["size"],
+            1,
+        ):
+            cells["× 1 rank"] = text(other["time"] / row["time"]) if "time" in other else ""
     measured = [other for other in rows if "extrapolated_from" not in other]
     for heading, peer in ("× NumPy", "numpy"), ("× Numba", "numba"), ("× C", "c-mpi"), ("× SciPy", "scipy"):
         compared = row["implementation"] == "hpfpy" or peer == "numpy" != row["implementation"]
         if compared and (ratio := speedup(row, rows, peer)):
-            cells[heading] = ("" if speedup(row, measured, peer) else "~") + _text(ratio)
+            cells[heading] = ("" if speedup(row, measured, peer) else "~") + text(ratio)
     return cells | {
-        "ms": _text(1e3 * row["time"]),
-        "first ms": _text(1e3 * row["times"][0]),
-        "compile s": _text(row.get("compile_time")),
+        "first ms": text(1e3 * row["times"][0]),
+        "compile s": text(row.get("compile_time")),
         "sent": decimal(row["bytes"]) if "bytes" in row else "",
-        "messages": _text(row.get("messages")),
+        "messages": text(row.get("messages")),
         "peak": "" if row["peak_memory"] is None else decimal(max(row["peak_memory"], 0)),
-        "interpreted": _text(row.get("interpreted")),
+        "interpreted": text(row.get("interpreted")),
         "form": ", ".join(row.get("forms", ())),
     }
 
 
-def _text(value: object) -> str:
+def milliseconds(row: Row) -> str:
+    return "~" * ("extrapolated_from" in row) + text(1e3 * row["time"]) if "time" in row else "failed"
+
+
+def text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
     return "" if value is None else str(value)
@@ -126,68 +138,5 @@ def plain_table(title: str, rows: Sequence[Row]) -> Table:
     columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key != "log"]
     table = Table(*columns, title=title, title_justify="left", min_width=len(title), box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(Text(_text(row.get(column))) for column in columns))
+        table.add_row(*(Text(text(row.get(column))) for column in columns))
     return table
-
-
-def plot(rows: Sequence[Row], directory: Path, weak: bool) -> list[Path]:
-    """Write the plots that the rows allow, and return their paths."""
-    timed = [row for row in rows if "time" in row and row["implementation"] != "numpy"]
-    figures = {"speedup.png": _speedups(timed, rows), "scaling.png": _scaling(timed, weak)}
-    for name, figure in figures.items():
-        if figure:
-            figure.savefig(directory / name, dpi=130)
-        else:
-            (directory / name).unlink(missing_ok=True)  # It would pass for one of this run's.
-    return [directory / name for name, figure in figures.items() if figure]
-
-
-def _speedups(timed: Sequence[Row], rows: Sequence[Row]) -> Any:
-    from matplotlib.figure import Figure
-
-    points: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in sorted(timed, key=lambda row: row["ranks"]):
-        if ratio := speedup(row, rows, "numpy"):
-            points[label(row)][row["kernel"]] = ratio
-    if not points:
-        return None
-    kernels = list(dict.fromkeys(row["kernel"] for row in timed))
-    estimated = {row["kernel"] for row in rows if "extrapolated_from" in row}
-    figure = Figure(figsize=(9, 1.8 + 0.25 * len(kernels)), layout="constrained")
-    axes = figure.subplots()
-    for number, (name, ratios) in enumerate(points.items()):
-        marker = "o" if name.startswith("hpfpy") else "x+1"[number % 3]
-        axes.plot(list(ratios.values()), [kernels.index(kernel) for kernel in ratios], marker, label=name)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(kernels)), [kernel + " *" * (kernel in estimated) for kernel in kernels])
-    note = " (* NumPy's time extrapolated)" if estimated else ""
-    axes.set(xscale="log", xlabel=f"times as fast as NumPy, on the most ranks{note}", ylim=(len(kernels), -1))
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=5)
-    return figure
-
-
-def _scaling(timed: Sequence[Row], weak: bool) -> Any:
-    from matplotlib.figure import Figure
-
-    curves: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-    for row in timed:
-        curves[row["kernel"]][label(row)][row["ranks"]] = row["time"]
-    counts = sorted({row["ranks"] for row in timed})
-    if len(counts) < 2:
-        return None
-    names = list(dict.fromkeys(map(label, timed)))
-    columns = min(len(curves), 5)
-    height = -(-len(curves) // columns)
-    figure = Figure(figsize=(3 + 3 * columns, 1 + 2.4 * height), layout="constrained")
-    lines = {}
-    for place, (kernel, by_name) in enumerate(curves.items(), start=1):
-        axes = figure.add_subplot(height, columns, place, title=kernel, xscale="log", yscale="log")
-        for name, times in by_name.items():
-            (lines[name],) = axes.plot(list(times), list(times.values()), "o-", color=f"C{names.index(name)}")
-        axes.set_xticks(counts, list(map(str, counts)))
-        axes.set_xticks([], minor=True)
-    figure.supxlabel("ranks, with work in proportion" if weak else "ranks")
-    figure.supylabel("seconds")
-    figure.legend(lines.values(), lines.keys(), loc="outside right upper")
-    return figure

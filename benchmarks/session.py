@@ -11,7 +11,8 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,27 +22,36 @@ Row = dict[str, Any]
 
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
+_POLL = 0.1
+
 
 class Session:
     """`directory` holds the session's files, and all ranks must be able to reach it.
 
-    `command` starts MPI jobs, given `-n P`; without one, they start as in `hpfpy run`.
+    `command` starts MPI jobs, given `-n P`; without one, they start as in `hpfpy run`. Results that
+    later sessions may use again go to `keep`.
     """
 
-    def __init__(self, directory: Path, timeout: float, command: Sequence[str] = ()) -> None:
+    def __init__(
+        self, directory: Path, timeout: float, command: Sequence[str] = (), keep: Path | None = None
+    ) -> None:
         self.directory, self.timeout, self.command = directory, timeout, command
+        self.keep = keep or directory
 
-    def run(
+    def run(self, function: str, *arguments: object, **options: Any) -> list[Row]:
+        return list(self.stream(function, *arguments, **options))
+
+    def stream(
         self,
         function: str,
         *arguments: object,
         ranks: int | None = None,
         threads: int = 1,
         env: Mapping[str, str] | None = None,
-    ) -> list[Row]:
-        """Collect the rows of "module.function", on `ranks` ranks or without MPI.
+    ) -> Iterator[Row]:
+        """The rows of "module.function" as they come, from `ranks` ranks or from a process without MPI.
 
-        If it fails or runs out of time, the last row is {"error": reason, "log": its output}.
+        If it fails, or a row takes longer than `timeout`, the last is {"error": reason, "log": output}.
         """
         job = Path(tempfile.mkdtemp(prefix="job-", dir=self.directory)) / "call.pickle"
         job.write_bytes(pickle.dumps((function, arguments)))
@@ -59,29 +69,31 @@ class Session:
                 if self.command
                 else launcher.command(ranks, command)
             )
-        problem = self._wait(command, job.with_suffix(".log"))
+        yield from self._follow(command, job.with_suffix(".rows"), job.with_suffix(".log"))
 
-        results = job.with_suffix(".rows")
-        rows = [json.loads(line) for line in results.read_text().splitlines()] if results.exists() else []
-        if problem:
-            log = job.with_suffix(".log").read_text(errors="replace")[-6000:]
-            causes = [line for line in log.splitlines() if "Error" in line or "error:" in line]
-            rows.append({"error": f"{problem}: {causes[-1].strip()}" if causes else problem, "log": log})
-        return rows
-
-    def _wait(self, command: list[str], log: Path) -> str | None:
+    def _follow(self, command: list[str], results: Path, log: Path) -> Iterator[Row]:
+        results.touch()
         with log.open("w") as output:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
-            return f"exit status {process.returncode}" if process.wait(self.timeout) else None
-        except subprocess.TimeoutExpired:
-            return f"no end after {self.timeout:g} s"
+            seen, latest, status = 0, time.monotonic(), None
+            while status is None and time.monotonic() < latest + self.timeout:
+                time.sleep(_POLL)
+                status = process.poll()
+                for line in results.read_text().split("\n")[seen:-1]:
+                    yield json.loads(line)
+                    seen, latest = seen + 1, time.monotonic()
         finally:
             process.terminate()  # Unlike a kill, this lets a launcher end its ranks.
             try:
                 process.wait(10)
             except subprocess.TimeoutExpired:
                 process.kill()
+        if status != 0:
+            problem = f"no end after {self.timeout:g} s" if status is None else f"exit status {status}"
+            text = log.read_text(errors="replace")[-6000:]
+            causes = [line for line in text.splitlines() if "Error" in line or "error:" in line]
+            yield {"error": f"{problem}: {causes[-1].strip()}" if causes else problem, "log": text}
 
 
 def _serve(job: Path) -> None:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from hpfpy.benchmarks.comparisons import layouts, optimizations, streaming
+from hpfpy.benchmarks.compiling import compiling
 from hpfpy.benchmarks.harness import Options
+from hpfpy.benchmarks.prediction import prediction
 from hpfpy.benchmarks.session import Row, Session
-
-
-def _effort(options: Options) -> float:
-    """The share of a study's full sizes and repetitions that the preset asks for."""
-    return {"tiny": 0.002, "quick": 0.3, "full": 1.0}[options.preset]
 
 
 def _several(options: Options) -> int:
@@ -20,7 +18,7 @@ def _several(options: Options) -> int:
 def bandwidth(session: Session, options: Options) -> list[Row]:
     """Memory bandwidth of all ranks together, in a triad"""
     runs = (
-        session.run("experiments.bandwidth", _effort(options), ranks=p) for p in sorted({1, *options.ranks})
+        session.run("experiments.bandwidth", options.effort, ranks=p) for p in sorted({1, *options.ranks})
     )
     return [row for rows in runs for row in rows]
 
@@ -29,7 +27,7 @@ def overhead(session: Session, options: Options) -> list[Row]:
     """Time of a call on DistArrays from tiny to large, on one rank and on several"""
     ranks = _several(options)
     one, many = (
-        session.run("experiments.calls", _effort(options), session.directory, ranks=p) for p in (1, ranks)
+        session.run("experiments.calls", options.effort, session.directory, ranks=p) for p in (1, ranks)
     )
     return [row for row in one + many if "error" in row] or [
         {
@@ -38,6 +36,7 @@ def overhead(session: Session, options: Options) -> list[Row]:
             "µs on 1": a["µs"],
             f"µs on {ranks}": b["µs"],
             "ratio": b["µs"] / a["µs"],
+            "µs beyond 1.1 times": max(b["µs"] - 1.1 * a["µs"], 0.0),
         }
         for a, b in zip(one, many, strict=True)
     ]
@@ -45,7 +44,7 @@ def overhead(session: Session, options: Options) -> list[Row]:
 
 def memory(session: Session, options: Options) -> list[Row]:
     """Peak memory of a stencil on 4 ranks, above the idle process, against a rank's share"""
-    totals = (1.5e9 * _effort(options), 1.5e8 * _effort(options))
+    totals = (1.5e9 * options.effort, 1.5e8 * options.effort)
     return [
         row
         for total in totals
@@ -55,28 +54,28 @@ def memory(session: Session, options: Options) -> list[Row]:
 
 def plans(session: Session, options: Options) -> list[Row]:
     """Time for one rank to plan a halo exchange, among simulated ranks"""
-    return session.run("experiments.plans", _effort(options))
+    return session.run("experiments.plans", options.effort)
 
 
 def scheduler(session: Session, options: Options) -> list[Row]:
     """Time to schedule random task graphs on 8 processors"""
-    return session.run("experiments.scheduler", _effort(options))
+    return session.run("experiments.scheduler", options.effort)
 
 
 def clock(session: Session, options: Options) -> list[Row]:
     """Spread of the instants at which the ranks of one node leave, in µs"""
-    return session.run("experiments.skew", _effort(options), ranks=_several(options))
+    return session.run("experiments.skew", options.effort, ranks=_several(options))
 
 
 def patterns(session: Session, options: Options) -> list[Row]:
     """Synchronized patterns beside Sendrecv, Alltoall and Bcast, the synchronization counted"""
-    return session.run("experiments.patterns", _effort(options), ranks=_several(options))
+    return session.run("experiments.patterns", options.effort, ranks=_several(options))
 
 
 def balance(session: Session, options: Options) -> list[Row]:
     """A compute-bound kernel on 2 ranks, one of which shares its core with a busy loop"""
     profile = session.directory / "shared-core.json"
-    rows = session.run("experiments.calibrate_disturbed", _effort(options), profile, ranks=2)
+    rows = session.run("experiments.calibrate_disturbed", options.effort, profile, ranks=2)
     for split, path in ("equal", ""), ("calibrated", str(profile)):
         arguments = (split, options.preset, session.directory)
         rows += session.run("experiments.time_disturbed", *arguments, ranks=2, env={"HPFPY_MACHINE": path})
@@ -87,5 +86,8 @@ def balance(session: Session, options: Options) -> list[Row]:
 
 STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     study.__name__: study
-    for study in (bandwidth, overhead, memory, plans, scheduler, clock, patterns, balance)
+    for study in (
+        *(layouts, optimizations, streaming, overhead, compiling, memory, bandwidth),
+        *(plans, scheduler, clock, patterns, balance, prediction),
+    )
 }

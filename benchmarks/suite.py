@@ -38,7 +38,11 @@ class Kernel:
     power: int
     tolerance: float = 0.0
     reference_extent: int | None = None
-    directives: Mapping[str, str] = field(default_factory=dict)
+    directives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def is_program(self) -> bool:
+        return not self.power
 
     def size(self, preset: str, scale: float = 1) -> Size:
         """The size of a preset, stretched to `scale` times the work."""
@@ -77,8 +81,18 @@ def _program(name: str, *quick: Any, group: str = "programs", **options: Any) ->
     return Kernel(name, group, HERE / "programs" / f"{name}.hpy", make, sizes, 0, **options)
 
 
-def _layouts(arrays: str) -> dict[str, str]:
-    return {"rows": f"DISTRIBUTE (BLOCK, *) :: {arrays}", "columns": f"DISTRIBUTE (*, BLOCK) :: {arrays}"}
+def _layouts(arrays: str, **by_hand: dict[str, str]) -> dict[str, tuple[str, ...]]:
+    """`arrays` by rows and by columns, and other sets of directives, each as {formats: arrays}."""
+    variants = {"rows": {"BLOCK, *": arrays}, "columns": {"*, BLOCK": arrays}} | by_hand
+    return {
+        name: tuple(f"DISTRIBUTE ({formats}) :: {names}" for formats, names in variant.items())
+        for name, variant in variants.items()
+    }
+
+
+_ADI = _layouts("u, v, c, d", turning={"BLOCK, *": "u", "*, BLOCK": "v"})
+_FILTER = _layouts("image", turning={"BLOCK, *": "image", "*, BLOCK": "smooth"})
+_CHAIN = _layouts("a, c", replicating={"BLOCK, *": "a, c", "*, *": "b, d"})
 
 
 SUMS = 1e-10  # Reordered sums in double precision.
@@ -95,14 +109,12 @@ _ALL = (
     _kernel("elementwise", "one-pass", 1, (101,), (8_000_000,), (16_000_000,)),
     _kernel("matvec", "one-pass", 2, (23,), (4000,), (6000,), tolerance=SUMS),
     _kernel("softmax", "one-pass", 1, (13, 21), (8000, 1000), (32_000, 1000), tolerance=1e-5),
-    _kernel("transpose", "one-pass", 2, (23,), (3000,), (4000,)),
+    _kernel("transpose", "one-pass", 2, (101,), (3000,), (4000,)),
     _kernel("vertical_mixing", "sweeps", 2, (7, 6, 2), (160, 60, 2), (256, 60, 3)),
-    _kernel("adi", "sweeps", 2, (17, 2), (1000, 4), (2000, 5), directives=_layouts("u, v, c, d")),
-    _kernel("recursive_filter", "sweeps", 2, (17,), (2000,), (3500,), directives=_layouts("image")),
+    _kernel("adi", "sweeps", 2, (17, 2), (1000, 4), (2000, 5), directives=_ADI),
+    _kernel("recursive_filter", "sweeps", 2, (17,), (2000,), (3500,), directives=_FILTER),
     _kernel("least_squares", "products", 2, (23, 3), (4000, 10), (8000, 10), tolerance=SUMS),
-    _kernel(
-        "matmul_chain", "products", 3, (13,), (1000,), (2000,), tolerance=SUMS, directives=_layouts("a, c")
-    ),
+    _kernel("matmul_chain", "products", 3, (13,), (1000,), (2000,), tolerance=SUMS, directives=_CHAIN),
     _kernel("covariance", "products", 1, (41, 7), (10_000, 500), (20_000, 800), tolerance=SUMS),
     _kernel("triangular_update", "products", 2, (19, 7), (1500, 300), (3000, 500), tolerance=SUMS),
     _kernel("lu", "wavefronts", 3, (23,), (1200,), (3000,), tolerance=SUMS, reference_extent=800),

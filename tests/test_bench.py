@@ -102,7 +102,7 @@ def test_a_wrong_result_or_a_time_out_gives_an_error_and_no_time(tmp_path):
     (tmp_path / "cholesky-9.pickle").write_bytes(pickle.dumps(("numpy", [fingerprint.take(np.eye(9))])))
     case = Case("cholesky", "scipy", (9,), 1, 0)
     for timeout, reason in (60, "wrong result"), (0.01, "no end after"):
-        (row,) = harness.Runner(Session(tmp_path, timeout)).run(case)
+        ((_, (row,)),) = harness.run(Session(tmp_path, timeout), [case])
         assert reason in row["error"] and "time" not in row
 
 
@@ -120,6 +120,20 @@ def test_a_failure_does_not_stop_the_rest(cli, tmp_path):
     result = cli(*command, env={"MPICC": "false"}, check=False)
     assert result.returncode == 1 and "FAILED jacobi2d, c-mpi on 1" in result.stdout
     assert "time" in json.loads((tmp_path / "results.json").read_text())["rows"][-1]
+
+
+def test_a_crash_costs_one_case_of_those_that_share_a_process(tmp_path):
+    cases = [Case("matvec", "numpy", (size,), 1, 0) for size in (5, -1, 7)]
+    outcomes = [rows for _, rows in harness.run(Session(tmp_path, 60), cases)]
+    assert ["time" in row for (row,) in outcomes] == [True, False, True]
+    assert "negative dimensions" in outcomes[1][0]["error"]
+
+
+def test_a_run_with_hpfpy_writes_its_tables(cli, tmp_path):
+    cli("bench", "matvec", "compiling", "--preset", "tiny", "--only", "hpfpy", "-n", 2, "-o", tmp_path)
+    page = (tmp_path / "results.md").read_text()
+    assert "| kernel | size | NumPy | hpfpy | on DistArrays | × NumPy |" in page and "| matvec | 23 |" in page
+    assert "| no compiler |" in page and (tmp_path / "speedup.png").exists()
 
 
 def test_unknown_names_and_batch_scripts(cli):

@@ -5,6 +5,10 @@
  * arrays have a ghost row on each side. */
 #include <mpi.h>
 #include <stdint.h>
+#include <string.h>
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
 
 typedef int64_t index_t;
 
@@ -67,33 +71,62 @@ void heat3d(double *a, double *b, index_t rows, index_t n, double r, index_t ste
     iterate(conduct, a, b, rows, n, (int)(n * n), r, 2 * steps);
 }
 
-/* to[j][i] = from[i][j] for i < rows and j < columns, in tiles. */
-static void flip(const double *restrict from, index_t from_stride, double *restrict to, index_t to_stride,
-                 index_t rows, index_t columns) {
-    enum { TALL = 128, WIDE = 32 };
-    for (index_t i0 = 0; i0 < rows; i0 += TALL)
-        for (index_t j0 = 0; j0 < columns; j0 += WIDE)
-            for (index_t j = j0; j < least(j0 + WIDE, columns); ++j)
-                for (index_t i = i0; i < least(i0 + TALL, rows); ++i)
-                    to[j * to_stride + i] = from[i * from_stride + j];
+enum { STRIP = 32 };
+
+/* to[j][i] = from[i][j] for i, j < 4. */
+static inline void flip_tile(const double *from, index_t from_stride, double *to, index_t to_stride) {
+#ifdef __AVX__
+    const __m256d a = _mm256_loadu_pd(from), b = _mm256_loadu_pd(from + from_stride);
+    const __m256d c = _mm256_loadu_pd(from + 2 * from_stride), d = _mm256_loadu_pd(from + 3 * from_stride);
+    const __m256d even = _mm256_unpacklo_pd(a, b), odd = _mm256_unpackhi_pd(a, b);
+    const __m256d next_even = _mm256_unpacklo_pd(c, d), next_odd = _mm256_unpackhi_pd(c, d);
+    _mm256_storeu_pd(to, _mm256_permute2f128_pd(even, next_even, 0x20));
+    _mm256_storeu_pd(to + to_stride, _mm256_permute2f128_pd(odd, next_odd, 0x20));
+    _mm256_storeu_pd(to + 2 * to_stride, _mm256_permute2f128_pd(even, next_even, 0x31));
+    _mm256_storeu_pd(to + 3 * to_stride, _mm256_permute2f128_pd(odd, next_odd, 0x31));
+#else
+    for (int i = 0; i < 4; ++i)
+        for (int j = 0; j < 4; ++j) to[j * to_stride + i] = from[i * from_stride + j];
+#endif
 }
 
-/* Each of the two buffers holds one rank's block for one peer. */
+/* The same for i < rows and j < columns, of which there are at most STRIP. */
+static void flip(const double *restrict from, index_t from_stride, double *restrict to, index_t to_stride,
+                 index_t rows, index_t columns) {
+    const index_t tall = rows / 4 * 4, wide = columns / 4 * 4;
+    for (index_t i = 0; i < tall; i += 4) {
+        /* Rows this far apart are beyond the hardware's prefetcher. */
+        for (index_t ahead = i + 16; ahead < least(i + 20, rows); ++ahead)
+            for (index_t j = 0; j < columns; j += 8) __builtin_prefetch(from + ahead * from_stride + j);
+        for (index_t j = 0; j < wide; j += 4)
+            flip_tile(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+    }
+    for (index_t i = wide < columns ? 0 : tall; i < rows; ++i)
+        for (index_t j = i < tall ? wide : 0; j < columns; ++j) to[j * to_stride + i] = from[i * from_stride + j];
+}
+
+static index_t strip_width(index_t left) { return left < 0 ? 0 : least(left, STRIP); }
+
+/* Blocks travel in strips, transposed as they are packed, so that the two buffers stay in the cache. */
 void transpose(const double *a, double *out, double *outgoing, double *incoming, index_t n) {
     int rank, size;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     const index_t mine = rank * n / size, rows = (rank + 1) * n / size - mine;
 
-    flip(a + mine, n, out + mine, n, rows, rows);
+    for (index_t j = 0; j < rows; j += STRIP)
+        flip(a + mine + j, n, out + j * n + mine, n, rows, strip_width(rows - j));
     for (int step = 1; step < size; ++step) {
         const int to = (rank + step) % size, from = (rank - step + size) % size;
         const index_t sent = to * n / size, width = (to + 1) * n / size - sent;
         const index_t received = from * n / size, height = (from + 1) * n / size - received;
-        for (index_t i = 0; i < rows; ++i)
-            for (index_t j = 0; j < width; ++j) outgoing[i * width + j] = a[i * n + sent + j];
-        MPI_Sendrecv(outgoing, (int)(rows * width), MPI_DOUBLE, to, 0, incoming, (int)(height * rows), MPI_DOUBLE,
-                     from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        flip(incoming, rows, out + received, n, height, rows);
+        for (index_t j = 0; j <= n / size; j += STRIP) {
+            const index_t giving = strip_width(width - j), taking = strip_width(rows - j);
+            flip(a + sent + j, n, outgoing, rows, rows, giving);
+            MPI_Sendrecv(outgoing, (int)(giving * rows), MPI_DOUBLE, to, 0, incoming, (int)(taking * height),
+                         MPI_DOUBLE, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            for (index_t k = 0; k < taking; ++k)
+                memcpy(out + (j + k) * n + received, incoming + k * height, height * sizeof *out);
+        }
     }
 }

@@ -16,6 +16,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 _WORLD = MPI.COMM_WORLD
+_STRIP = 32  # As in with_mpi.c.
 
 
 class Rows:
@@ -58,7 +59,7 @@ def load(library: Path, name: str) -> Callable[..., None]:
 
     def transpose(a: Rows, out: Rows) -> None:
         if a.n not in buffers:
-            buffers[a.n] = np.empty((2, (a.n // _WORLD.size + 1) ** 2))
+            buffers[a.n] = np.empty((2, _STRIP * (a.n // _WORLD.size + 1)))
         call(a.owned, out.owned, *buffers[a.n], a.n)
 
     return transpose if name == "transpose" else stencil

@@ -119,18 +119,36 @@ def matvec(a: Any, x: Any, y: Any, alpha: float) -> Any:
     return out
 
 
+@njit(fastmath={"contract"}, inline="always")
+def _exp(x: Any) -> Any:
+    """For float32 x <= 0, within 2 ulp. Without SVML, `np.exp` is a call that keeps the loop scalar."""
+    f = np.float32
+    x = max(x, f(-87))
+    n = np.floor(x * f(1.442695) + f(0.5))
+    r = x - n * f(0.693359375) + n * f(2.12194440e-4)
+    series = f(1 / 6) + r * (f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040))))
+    return (f(1) + (r + r * r * (f(0.5) + r * series))) * np.int32((np.int32(n) + 127) << 23).view(np.float32)
+
+
+@njit(fastmath={"contract"})
+def _exponentials(row: Any, largest: Any, out: Any) -> None:
+    for j in range(len(row)):
+        out[j] = _exp(row[j] - largest)
+
+
 @parallel
 def _softmax(scores: Any, out: Any) -> None:
     rows, columns = scores.shape
     for i in prange(rows):
-        largest, total = scores[i, 0], np.float32(0)
+        row, weights = scores[i], out[i]
+        largest, total = row[0], np.float32(0)
         for j in range(columns):
-            largest = max(largest, scores[i, j])
+            largest = row[j] if row[j] > largest else largest
+        _exponentials(row, largest, weights)
         for j in range(columns):
-            out[i, j] = np.exp(scores[i, j] - largest)
-            total += out[i, j]
+            total += weights[j]
         for j in range(columns):
-            out[i, j] /= total
+            weights[j] /= total
 
 
 def softmax(scores: Any) -> Any:

@@ -6,6 +6,7 @@ import json
 import shlex
 import sys
 import tempfile
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from hpfpy.benchmarks import harness, peers, report, suite
+from hpfpy.benchmarks import harness, markdown, peers, report, suite
+from hpfpy.benchmarks.plots import plot
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.studies import STUDIES
 from hpfpy_runtime.job import launch
@@ -68,6 +70,7 @@ class Several(click.ParamType[Any]):
 @click.option(
     "--directives", is_flag=True, help="Add rows with layouts fixed by directives, where a kernel has some."
 )
+@click.option("--isolate", is_flag=True, help="Run each case in a process or MPI job of its own.")
 @click.option("--seconds", type=click.FloatRange(0), help="How long to repeat each measurement.")
 @click.option(
     "--timeout",
@@ -110,6 +113,7 @@ def bench(names: tuple[str, ...], listing: bool, output: Path, keep: Path | None
         disable=given["disable"],
         directives=given["directives"],
         seconds=given["seconds"],
+        isolated=given["isolate"],
     )
     studies = [name for name in STUDIES if name in names or "studies" in names]
     others = tuple(name for name in names if name not in (*STUDIES, "studies"))
@@ -128,8 +132,10 @@ def bench(names: tuple[str, ...], listing: bool, output: Path, keep: Path | None
         directory.mkdir(parents=True, exist_ok=True)
     # Beside the output, because on a cluster the nodes do not share the temporary directory.
     with tempfile.TemporaryDirectory(prefix="work-", dir=output.absolute()) as work:
-        session = Session(Path(work), given["timeout"], shlex.split(given["launcher"]))
-        results = _run(session, kernels, studies, options, keep and keep.absolute(), output / "results.json")
+        session = Session(
+            Path(work), given["timeout"], shlex.split(given["launcher"]), keep and keep.absolute()
+        )
+        results = _run(session, kernels, studies, options, output / "results.json")
     return _show_results(console, results, output)
 
 
@@ -138,45 +144,39 @@ def _run(
     kernels: list[suite.Kernel],
     studies: list[str],
     options: harness.Options,
-    keep: Path | None,
     path: Path,
 ) -> Row:
     """Run everything. `path` is kept up to date, so that an interrupted run leaves its results."""
     machine = harness.describe_machine()
     results: Row = {"version": harness.VERSION, "machine": machine, "options": asdict(options)}
     results |= {"rows": [], "summary": [], "studies": {}}
-    runner, cases = harness.Runner(session, keep), harness.plan(kernels, options)
+    cases, start = harness.plan(kernels, options), time.monotonic()
     console = Console(stderr=True, highlight=False, markup=False)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, refresh_per_second=1) as progress:
-        task = progress.add_task("starting", total=len(cases) + len(studies))
-        machine |= session.run("experiments.software", ranks=1)[0]
-        for number, work in enumerate([*cases, *studies], start=1):
-            name = (
-                work
-                if isinstance(work, str)
-                else f"{work.kernel}: {work.implementation} on {work.ranks} {work.variant}"
+        task = progress.add_task("measuring", total=len(cases) + len(studies))
+
+        def done(name: str, rows: list[Row]) -> None:
+            progress.update(task, advance=1, refresh=True)
+            count = f"{progress.tasks[0].completed:.0f}/{len(cases) + len(studies)}"
+            outcomes = [report.milliseconds(row) for row in rows if row.keys() & {"error", "time"}]
+            console.print(
+                f"[{count}, {time.monotonic() - start:.0f} s] {name}", *outcomes, sep="  ", soft_wrap=True
             )
-            progress.update(task, description=name, completed=number - 1, refresh=True)
-            if isinstance(work, str):
-                rows = results["studies"][work] = STUDIES[work](session, options)
-            else:
-                rows = runner.run(work)
-                results["rows"] += rows
-                results["summary"] = report.summarize(results["rows"])
-            if not console.is_terminal:
-                outcomes = [
-                    "failed" if "error" in row else f"{1e3 * row['time']:.1f} ms"
-                    for row in rows
-                    if row.keys() & {"error", "time"}
-                ]
-                console.print(
-                    f"[{number}/{len(cases) + len(studies)}] {name.strip()}",
-                    *outcomes,
-                    sep="  ",
-                    soft_wrap=True,
-                )
             path.write_text(json.dumps(results, indent=1) + "\n")
+
+        machine |= session.run("experiments.software", ranks=1)[0]
+        found: dict[object, list[Row]] = {case: [] for case in cases}
+        for case, rows in harness.run(session, cases, options.isolated):
+            found[case] = rows
+            results["rows"] = [row for some in found.values() for row in some]
+            results["summary"] = report.summarize(results["rows"])
+            done(
+                f"{case.kernel}: {case.implementation} on {case.ranks} {case.variant}".strip() + ", ms:", rows
+            )
+        for name in studies:
+            results["studies"][name] = STUDIES[name](session, options)
+            done(name, results["studies"][name])
     return results
 
 
@@ -196,8 +196,11 @@ def _show_results(console: Console, results: Row, output: Path) -> int:
         failures += [(name, row) for row in rows if "error" in row]
     for name, row in failures:
         console.print(f"FAILED {name}: {row['error']}", soft_wrap=True)
-    plots = report.plot(results["rows"], output, results["options"]["weak"])
-    console.print("Wrote", ", ".join(map(str, [output / "results.json", *plots])), soft_wrap=True)
+    plots = plot(results["rows"], output, results["options"]["weak"])
+    titles = {name: study.__doc__ or name for name, study in STUDIES.items()}
+    (output / "results.md").write_text(markdown.page(results, titles), encoding="utf-8")
+    written = [output / "results.json", output / "results.md", *plots]
+    console.print("Wrote", ", ".join(map(str, written)), soft_wrap=True)
     return 1 if failures else 0
 
 
