@@ -20,7 +20,7 @@ TASK_SECONDS = 3e-6
 """What the executor spends on a task."""
 
 SHORTEST_TASK = 50e-6
-TILES_PER_RANK = 6
+TILES_PER_RANK = 4
 """Along each dim of a square grid."""
 
 STRIPS_PER_RANK = 12
