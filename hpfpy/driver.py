@@ -33,12 +33,8 @@ def plan(request: Request) -> tuple[Function, Aliases]:
         aliases = find_aliases(body)
         disable = request.options.disable
         body = optimize_loops(function, body, aliases, disable)
-<<<<<<< HEAD
         aliases = find_aliases(body)  # There may be new temporaries.
-        body = form_regions(body, aliases, disable)
-=======
         body = split_scans(form_regions(body, aliases, disable), aliases)
->>>>>>> e3e9bd1 (Solve nonlinear subscripts, and inspect index arrays)
         return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 
 

@@ -1,4 +1,4 @@
-"""Checks tests/kernels/wavefronts.hpy against CPython: `python wavefront_checks.py MODULE [NAME...]`, on any ranks."""
+"""Checks kernels/wavefronts.hpy against CPython: `python wavefront_checks.py MODULE [NAME...]`."""
 
 import runpy
 import sys
@@ -39,9 +39,12 @@ def scores(count):
 # Arguments for a size, and the tolerance: none unless sums are reordered.
 CASES = {
     **dict.fromkeys(("lu_outer", "lu_loops", "lu_rows", "lu_dots"), (lambda n: [unsymmetric(n)], ROUNDING)),
-    **dict.fromkeys(("cholesky_dots", "cholesky_columns", "cholesky_loops"), (lambda n: [dominant(n)], ROUNDING)),
     **dict.fromkeys(
-        ("eliminate", "forward", "forward_loops", "backward"), (lambda n: [unsymmetric(n), uniform(n)], ROUNDING)
+        ("cholesky_dots", "cholesky_columns", "cholesky_loops"), (lambda n: [dominant(n)], ROUNDING)
+    ),
+    **dict.fromkeys(
+        ("eliminate", "forward", "forward_loops", "backward"),
+        (lambda n: [unsymmetric(n), uniform(n)], ROUNDING),
     ),
     "doolittle": (lambda n: [unsymmetric(n).astype(np.float32)], 1e-5),
     "sparse_pivots": (lambda n: [unsymmetric(n)], ROUNDING),

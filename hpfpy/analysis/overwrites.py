@@ -2,6 +2,7 @@
 
 from hpfpy.analysis.dependence import Access, Dependences
 from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Expr
 
 
 def overwrites(place: int, found: list[Access], test: Dependences) -> bool:
@@ -23,7 +24,7 @@ def overwrites(place: int, found: list[Access], test: Dependences) -> bool:
 
 
 def _may_precede(read: Access, write: Access, earlier_in_text: bool, test: Dependences) -> bool:
-    before = algebra.TRUE if earlier_in_text else algebra.FALSE
+    before: Expr = algebra.TRUE if earlier_in_text else algebra.FALSE
     shared = [a.index for a, b in zip(read.loops, write.loops, strict=False) if a is b]
     for index in reversed(shared):
         other = test.other(index)

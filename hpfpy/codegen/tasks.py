@@ -45,7 +45,8 @@ def emit_tasks(emitter: _Emitter, tasks: Tasks) -> Iterator[str]:
     if not tiling.optional:
         yield from call
         return
-    yield f"if {name}.pays({', '.join(n.name for n in (*passed.buffers, *passed.sizes))}):"
+    operands = [buffer.name for buffer in passed.buffers] + [size.name for size in passed.sizes]
+    yield f"if {name}.pays({', '.join(operands)}):"
     yield from (INDENT + line for line in call)
     yield "else:"
     yield from (INDENT + line for line in emitter.block(tasks.body))
@@ -117,7 +118,8 @@ def _graph(emitter: _Emitter, name: str, tiling: Tiling, launch: Launch, interfa
         for alloc in tiling.temporaries
     )
     options = [
-        f"library.{symbol}, tile={describer}, source={PurePath(launch.span.file).name!a}, line={launch.span.line}",
+        f"library.{symbol}, tile={describer}",
+        f"source={PurePath(launch.span.file).name!a}, line={launch.span.line}",
         f"buffers={tuple(buffer.name for buffer in interface.buffers)!a}, sizes={tuple(sizes)!a}",
         f"space=lambda {', '.join(sizes)}: [{listed(tiling.space)}]",
         f"axes={tuple(tiling.axes.get(b, (None,) * b.ndim) for b in interface.buffers)}",
@@ -144,7 +146,8 @@ def _add_kernels(
     shortcut = library.add(_shortcut(tiling, interface, emitter.aliases), f"{name}_shortcut", launch.span)
     leaves = library.add(loops, f"{name}_leaf", launch.span)
     sides = ", ".join(map(str, tiling.leaf))
-    call = f"hp_bisect(box, {len(tiling.leaf)}, (const int64_t[]){{{sides}}}, {shortcut}, {leaves}, args, results)"
+    leaf = f"{len(tiling.leaf)}, (const int64_t[]){{{sides}}}"
+    call = f"hp_bisect(box, {leaf}, {shortcut}, {leaves}, args, results)"
     return library.add(Kernel(f"{INDENT}return {call};", (), (), frozenset()), name, launch.span)
 
 

@@ -171,17 +171,19 @@ def _is_deep(access: Access, found: list[Access]) -> bool:
 
 def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs: bool) -> Use:
     indices = access.element.indices
-    loops = {loop.index: loop for loop in access.loops}
-    dims = {index: d for d, dim in enumerate(launch.dims) for index, _ in dim.shifts if index in loops}
+    loops: dict[Expr, For] = {loop.index: loop for loop in access.loops}
+    dims: dict[Expr, int] = {
+        index: d for d, dim in enumerate(launch.dims) for index, _ in dim.shifts if index in loops
+    }
     walked = [names(index) & test.variant for index in indices]
     axes = tuple(
         next(
             (k for k, index in enumerate(indices) if d in map(dims.get, walked[k]) and not loads(index)), None
-        )  # type: ignore[arg-type]
+        )
         for d in range(len(launch.dims))
     )
     extents = [
-        max((count(trips(loops[name])) if name in loops else EXTENT for name in moving), default=1)  # type: ignore[index]
+        max((count(trips(loops[name])) if name in loops else EXTENT for name in moving), default=1)
         for moving in walked
     ]
     across = names(*(index for index, moving in zip(indices, walked, strict=True) if not moving))
@@ -191,7 +193,7 @@ def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs
         row: dict[Hashable, Fraction] = {}
         for atom, weight in _slopes(index).items():
             if names(atom) & test.variant or atom in sweeps:
-                key = dims.get(atom, atom)  # type: ignore[call-overload]
+                key = dims.get(atom, atom)
                 row[key] = row.get(key, 0) + weight
         rows.append(row)
         offsets.append(without(index, test.variant))

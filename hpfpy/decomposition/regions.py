@@ -110,7 +110,7 @@ class _Former:
         tiling = tile(
             loop, self.live[id(loop)], self.aliases, why or "inner loops carry dependences", optional
         )
-        return tiling and Tasks(tiling, (whole,), loop.span)
+        return Tasks(tiling, (whole,), loop.span) if tiling else None
 
     def _instead_of_region(self, loop: For | While, whole: Launch) -> Tasks | None:
         """A sweep can be pipelined, and a triangular matrix product is best cut into square tiles."""
@@ -153,7 +153,7 @@ class _Former:
 
 
 def _advances(loop: For | While) -> bool:
-    """Whether the loop moves through an array that its innermost statements write, as a time loop does not."""
+    """Whether the loop moves through an array that its innermost statements write, unlike a time loop."""
     local = allocated(loop)
     found = [a for a in accesses((loop,)) if a.buffer not in local]
     depths = [(sum(not is_short(around) for around in a.loops), a.buffer) for a in found if a.writes]

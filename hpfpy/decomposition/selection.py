@@ -70,7 +70,7 @@ def select(sizes: Sequence[int], factors: Sequence[Factor]) -> Selection:
         variable = -variable
         if variable in buckets or expected != width(variable, touching[variable]):
             continue
-        present, kept = list(touching[variable]), []
+        present, kept = list(touching[variable]), list[Factor]()
         for factor in sorted(present, key=lambda f: f.table.min() - f.table.max()):
             if expected <= MAX_TABLE or width(variable, [*kept, factor]) <= MAX_TABLE:
                 kept.append(factor)
@@ -97,7 +97,8 @@ def _decide(
     regrets: list[list[int]] = [[] for _ in buckets]
     beliefs: dict[int, Factor] = {}
     for variable, (own, message) in reversed(buckets.items()):
-        given = own.table[(slice(None), *(choices[other] for other in message.variables))]
+        row: tuple[slice | int, ...] = (slice(None), *(choices[other] for other in message.variables))
+        given = own.table[row]
         choices[variable] = int(given.argmin())
         table = own.table
         if message in parents:

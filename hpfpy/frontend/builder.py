@@ -205,7 +205,7 @@ class Builder:
         """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
         block, facts = len(self.block), len(self.assumptions.facts)
         fallbacks, contents = len(self.fallbacks), dict(self.contents)
-        caught = (Unsupported, *failures)
+        caught: tuple[type[Exception], ...] = (Unsupported, *failures)
         try:
             yield
         except caught:

@@ -70,11 +70,11 @@ def pack_up(build: Builder, frame: Frame, value: Value) -> tuple[Template, Value
             case Array(part=str(part)):
                 return (part, template(replace(value, part=None, site=None)))
             case Closure():
-                return function(value)
+                return local_function(value)
         parts.append(value)
         return None
 
-    def function(closure: Closure) -> Template:
+    def local_function(closure: Closure) -> Template:
         """One of another frame takes along the variables that it reads: they cannot change meanwhile."""
         home = closure.frame
         seen = {} if home is frame else home.visible(free(closure.node))

@@ -218,7 +218,7 @@ class _Listing:
     def _mix(self, event: trace.Launch) -> timing.Mix | None:
         if event.region not in self.mixes:
             launch = self.launches.get((event.source, event.line, len(event.space)))
-            self.mixes[event.region] = launch and timing.instruction_mix(launch)
+            self.mixes[event.region] = timing.instruction_mix(launch) if launch else None
         return self.mixes[event.region]
 
     def _launch(self, line: Line, event: trace.Launch) -> None:

@@ -37,7 +37,7 @@ def _stretches(axis: AxisMap | None, extent: int) -> list[range]:
     """Stretches of an axis that have one owner each, from its start, and at most `MAX_CELLS` of them."""
     if axis is None:
         return [range(extent)]
-    found, start = [], 0
+    found, start = list[range](), 0
     while start < extent and len(found) < MAX_CELLS:
         stop = min(extent, start + axis.deal.block * axis.divisor) if axis.deal.cyclic else extent
         length = len(axis.held(axis.deal.place(axis.position(start)), range(start, stop)))

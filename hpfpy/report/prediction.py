@@ -87,7 +87,7 @@ def _subsets(profile: Profile) -> Iterator[tuple[str, Profile]]:
     def delay(node: Node) -> float:
         return cost.transfer_time(profile.networks[node.network or node.local_network], 1 << 16)
 
-    subsets = [(node,) for node in profile.nodes]
+    subsets: list[tuple[Node, ...]] = [(node,) for node in profile.nodes]
     subsets += [tuple(n for n in profile.nodes if delay(n) <= delay(node)) for node in profile.nodes]
     for nodes in dict.fromkeys(subsets):
         if len(nodes) < len(profile.nodes):

@@ -123,8 +123,8 @@ def _stand_in(value: Any, size: int, made: dict[int, Any]) -> Any:
     if type(value) is dict:
         return {key: _stand_in(item, size, made) for key, item in value.items()}
     if isinstance(value, Array) and not value.distributed:
-        raw, _ = memory.lease(max(math.prod(value.shape) * value.dtype.itemsize, 1), zeroed=True)
-        return np.ndarray(value.shape, value.dtype, raw)
+        untouched = memory.Pages(max(math.prod(value.shape) * value.dtype.itemsize, 1))
+        return np.ndarray(value.shape, value.dtype, untouched.map)
     if isinstance(value, Array):
         where = parts.layout_for(value.dist, value.shape, size)
     elif isinstance(value, rt.DistArray):
@@ -225,7 +225,7 @@ def _made_up(value: Any) -> Any:
         return copy.deepcopy(value) if shared or isinstance(value, np.random.Generator) else value
     if value.dtype.kind not in "fc" or (value.size and np.ptp(abs(value))):
         return np.array(value)
-    values = np.random.default_rng(0).random(value.shape)
+    values = np.asarray(np.random.default_rng(0).random(value.shape))
     if value.ndim == 2 and value.shape[0] == value.shape[1]:
         values += values.T + len(values) * np.eye(len(values))
     return np.asarray(values, value.dtype)

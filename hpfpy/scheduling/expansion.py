@@ -41,7 +41,8 @@ def has_loop(statement: Stmt) -> bool:
 def segments(block: Block) -> Iterator[Block]:
     """Each loop by itself, and the runs of plain statements between them."""
     for looping, group in groupby(block, has_loop):
-        yield from ((s,) for s in group) if looping else (tuple(group),)
+        members = tuple(group)
+        yield from ((s,) for s in members) if looping else (members,)
 
 
 def expand(nest: For, results: scalars.Vars, aliases: Aliases) -> tuple[For, tuple[Alloc, ...]]:
@@ -167,7 +168,7 @@ class _Expander:
         axes = [[span for span in axis if span] for axis in zip(*spans, strict=True)]
         if not axes or any(len(axis) < len(spans) for axis in axes):
             raise NotAffine
-        origin = [reduce(algebra.least, (low for low, _ in axis), algebra.ZERO) for axis in axes]
+        origin = [reduce(algebra.least, [algebra.ZERO, *(low for low, _ in axis)]) for axis in axes]
         ends = [reduce(algebra.greatest, (algebra.add(high, 1) for _, high in axis)) for axis in axes]
         self.arrays.append(Alloc(array, tuple(map(algebra.sub, ends, origin)), block[0].span, zeroed=True))
 
@@ -200,7 +201,7 @@ def _is_clearing(statement: Stmt, scalar: bool) -> bool:
 
 
 def _initial_value_last(block: Block, variable: Var) -> Block:
-    """Start a sum from zero, and add its first term afterwards, where that joins the statements that use it."""
+    """Start a sum from zero, and add its first term last, where that joins the statements that use it."""
     at = _first_use(variable, block)
     match block[at : at + 2]:
         case (Assign(target, value) as first, For() as loop) if target == variable and loads(value):
@@ -223,7 +224,7 @@ def _stored(block: Block, variable: Var, element: Load) -> Block:
 
 
 def _rebased(block: Block, old: Buffer, new: Buffer, over: list[Var], outer: set[Var]) -> Block:
-    """Give a temporary leading axes, and keep its elements from sliding along as the `outer` loops advance."""
+    """Give a temporary leading axes, and keep its elements from sliding as the `outer` loops advance."""
     sample = next(a.element for a in accesses(block) if a.buffer == old)
     drifts = [
         algebra.from_linear(

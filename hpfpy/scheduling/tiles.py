@@ -286,7 +286,7 @@ class _Tiler:
             unit = units[name]
             rule = replacing(dict(zip(unit.indices, at, strict=True)))
             body = rewrite_block(unit.body, rule)
-            ends = [(loop.index, loop.start) for loop in unit.loops]
+            ends: list[tuple[Expr, Expr]] = [(loop.index, loop.start) for loop in unit.loops]
             ends += [(algebra.sub(loop.stop, 1), loop.index) for loop in unit.loops]
             margins.update((id(s), [rewrite(algebra.sub(*pair), rule) for pair in ends]) for s in body)
             return body
@@ -321,7 +321,7 @@ class _Tiler:
         spoilers.append(band.dependences.intersect_domain(own).intersect_range(own).wrap().params())
         applies = band.isl.test(reduce(isl.Set.subtract, spoilers, self.context), self.context)
         constants = (factor for factor in factors if not names(factor) & self.variant)
-        scale = reduce(lambda a, b: Op("multiply", (a, b), of), constants, Const(of.python(1), of))
+        scale = reduce(lambda a, b: Op("multiply", (a, b), of), [Const(of.python(1), of), *constants])
         return MatrixProduct(applies, (rows, columns, inner), target, left, right, scale)
 
     def _is_linear(self, unit: Unit, element: Load) -> bool:

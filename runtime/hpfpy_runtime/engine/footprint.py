@@ -35,10 +35,11 @@ class Diagonal(Anywhere):
             ANY if isinstance(other, (Index, Anywhere)) else Diagonal(self.terms[0] + other, *self.terms[1:])
         )
 
-    def __sub__(self, other: Any = None) -> Anywhere:
-        return self + -other
+    def __radd__(self, other: Any = None) -> Anywhere:
+        return self.__add__(other)
 
-    __radd__ = __add__
+    def __sub__(self, other: Any = None) -> Anywhere:
+        return self.__add__(-other)
 
     def window(self, space: Sequence[range]) -> Span:
         """The term that reaches furthest, widened by all the values of the others."""

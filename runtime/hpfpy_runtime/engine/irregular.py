@@ -116,7 +116,7 @@ def even_cuts(weights: Coordinates, width: int, size: int) -> tuple[int, ...] | 
 
 def _spelled_out(starts: Coordinates, counts: Coordinates) -> Coordinates:
     """The members of the ranges that have these starts and lengths, one range after another."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return np.asarray(np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
 
 
 def _united(starts: Coordinates, stops: Coordinates) -> list[Axis]:

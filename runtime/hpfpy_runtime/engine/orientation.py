@@ -24,7 +24,7 @@ MIN_GRID = 8
 
 
 def orient(buffers: Sequence[Buffer | None], *directions: Direction) -> None:
-    """Make the buffers' layouts follow `directions`, best first, by moving as little as may be. Collective."""
+    """Make the buffers' layouts follow `directions`, best first, moving as little as may be. Collective."""
     waiting = queue.current()
     if waiting.world.size == 1 or None in buffers:
         return

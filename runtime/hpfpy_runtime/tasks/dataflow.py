@@ -44,7 +44,7 @@ class Cells:
 
     def within(self, block: Block) -> list[int]:
         index = [slice(at[axis.start], at[axis.stop]) for at, axis in zip(self._places, block, strict=True)]
-        found: list[int] = self.numbers[(*index, ...)].ravel().tolist()
+        found: list[int] = np.ravel(self.numbers[tuple(index)]).tolist()
         return found
 
     def blocks(self, cells: Collection[int]) -> list[Block]:

@@ -64,7 +64,7 @@ def describe(
         seconds=plan.seconds,
         notes=(
             f"predicted: {tried}",
-            f"a rank borrows at most {max(held.values()) / 1e6:.3g} MB; {unfreed / 1e6:.3g} MB without freeing",
+            f"a rank borrows at most {max(held.values()) / 1e6:.3g} MB, or {unfreed / 1e6:.3g} MB unfreed",
         ),
         memory={rank: owned(rank) + held[rank] for rank in ranks},
     )

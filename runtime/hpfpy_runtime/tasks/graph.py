@@ -162,7 +162,7 @@ class TaskGraph:
 
 
 def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
-    """Whether steps whose `launches` change size each time would take longer to plan than sharing them saves."""
+    """Whether steps whose `launches` change size each time take longer to plan than sharing them saves."""
     pending = queue.current()
     size, nbytes = pending.world.size, sum(buffer.state.facts.nbytes for buffer in set(buffers))
     if pending.world.force_parallel or (size > 1 and nbytes > MAX_GATHERED):

@@ -196,7 +196,7 @@ class _Graph:
         rows: dict[int, list[int]] = defaultdict(list)
         for number, tile in enumerate(self.tiles):
             rows[tile.box[self.planner.along].start].append(number)
-        speeds, owners, placement = self.planner.speeds, self.by_owner(), {}
+        speeds, owners, placement = self.planner.speeds, self.by_owner(), dict[int, int]()
         loads = [0.0] * len(speeds)
         for _, row in sorted(rows.items(), reverse=True):
             time, owner = sum(self.times[number] for number in row), owners[row[0]]

@@ -1,7 +1,8 @@
 """From a schedule to what each rank does: run, send, receive, pass on, and free.
 
 Every rank's actions are a projection of one order by scheduled time, in which whatever an action waits for
-comes earlier. Sends never block, so the earliest action not yet done can always go ahead, whatever MPI buffers.
+comes earlier. Sends never block, so the earliest action not yet done can always go ahead, whatever
+MPI buffers.
 """
 
 from __future__ import annotations

@@ -1,0 +1,21 @@
+"""Factorizations, relaxations and dynamic programming as graphs of tiles, against CPython."""
+
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def module(tmp_path_factory):
+    from hpfpy.build import build
+
+    directory = tmp_path_factory.mktemp("wavefronts")
+    build(TESTS / "kernels" / "wavefronts.hpy", directory)
+    return directory / "wavefronts.py"
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_task_graphs_match_numpy(module, mpi, ranks):
+    mpi(ranks, TESTS / "wavefront_checks.py", module, timeout=600)
