@@ -38,7 +38,7 @@ def find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Arti
     except toolchain.ToolchainError as error:
         # What was built elsewhere must answer every call here, even without a C compiler.
         built = getattr(request.function, "binders", ()) or any(_home(request).glob("*/*.json"))
-        if request.block is None and not built:
+        if (request.block is None and not built) or getattr(request.function, "stranded", False):
             raise
         return _interpreted(request, f"this call needs code that was not built, and {error}")
 

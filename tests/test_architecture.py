@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 COMPILER = ["diagnostics", "ir", "frontend", "analysis", "scheduling", "decomposition", "codegen"]
-COMPILER += ["driver", "specialize", "build", "report", "cli"]
+COMPILER += ["driver", "recovery", "specialize", "build", "report", "cli"]
 RUNTIME = ["schedule", "job", "machine", "data", "engine", "tasks", "calls"]
 
 

@@ -131,7 +131,9 @@ def test_table_names_assumptions_dependences_and_fallbacks(programs):
             "solved(float64[50, 50], 1)",
             "--signature",
             "sweeps(float64[900, 900], 2)",
-        ).split()
+        )
+        .replace("|", "")
+        .split()
     )
     assert "interpreted" in table and "`np.linalg.solve` is not compiled" in table
     assert re.search(r"serial: .*writes u\[", table)

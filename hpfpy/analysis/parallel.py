@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from hpfpy.analysis import formulas, scalars
 from hpfpy.analysis.aliases import Aliases
@@ -172,12 +173,15 @@ class Splitter:
         shifts: Shifts = {seed.index: algebra.ZERO}
         for loops in sinks:
             if not any(loop.index in shifts for loop in loops):
-                apart = (
+                apart = [
                     loop
                     for loop in loops
                     if not any(getattr(s, "index", None) in shifts for s in statements(loop.body))
-                )
-                joined = next(((loop, shift) for loop in apart if (shift := self._shift(loop, shifts))), None)
+                ]
+                lined_up = ((loop, shift) for loop in apart if (shift := self._shift(loop, shifts)))
+                # Loops that share no array may still run side by side.
+                alike = ((loop, algebra.ZERO) for loop in apart if _same_range(loop, seed))
+                joined = next(chain(lined_up, alike), None)
                 if joined is None:
                     return None
                 shifts[joined[0].index] = joined[1]
@@ -245,6 +249,10 @@ class Splitter:
     def _is_flag(self, variable: Var) -> bool:
         values = {s.value for s in statements((self.root,)) if isinstance(s, Assign) and s.target == variable}
         return len(values) == 1 and isinstance(values.pop(), Const)
+
+
+def _same_range(a: For, b: For) -> bool:
+    return (a.start, a.stop) == (b.start, b.stop)
 
 
 def _paths(block: Block, loops: tuple[For, ...] = ()) -> Iterator[tuple[For, ...]]:

@@ -10,6 +10,8 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -177,25 +179,27 @@ def _once(action: Callable[..., Any], operands: tuple[Any, ...], arrays: list[np
     if world.size == 1 or world.comm is None:
         return action(*operands)
     objects = [item for item in contents(operands) if _is_mutable(item)]
+    code = [item for item in contents(operands) if isinstance(item, type | FunctionType)]
+    pickled, unpickled = (partial(way, arrays=arrays, code=code) for way in (_pickled, _unpickled))
     result = message = None
     with agreement.shared_errors(world):
         if world.rank == 0:
             before = [array.tobytes() for array in arrays]
-            states = [_pickled(_state(item), arrays) for item in (*objects, None)]
+            states = [pickled(_state(item)) for item in (*objects, None)]
             result = action(*operands)
             written = {k: array for k, array in enumerate(arrays) if array.tobytes() != before[k]}
-            after = (_pickled(_state(item), arrays) for item in (*objects, None))
+            after = (pickled(_state(item)) for item in (*objects, None))
             changed = {k: state for k, state in enumerate(after) if state != states[k]}
             parts = result if type(result) is tuple else (result,)
-            message = ([_pickled(part, arrays) for part in parts], type(result) is tuple, written, changed)
+            message = (list(map(pickled, parts)), type(result) is tuple, written, changed)
     parts, is_tuple, written, changed = world.comm.bcast(message)
     if world.rank == 0:
         return result
     for k, values in written.items():
         arrays[k][...] = values
     for k, state in changed.items():
-        _restore((*objects, None)[k], _unpickled(state, arrays))
-    received = tuple(_unpickled(part, arrays) for part in parts)
+        _restore((*objects, None)[k], unpickled(state))
+    received = tuple(map(unpickled, parts))
     return received if is_tuple else received[0]
 
 
@@ -242,15 +246,15 @@ def _restore(value: Any, state: Any) -> None:
         target.update(state)
 
 
-def _pickled(value: Any, arrays: list[np.ndarray[Any, Any]]) -> bytes | None:
-    """Views of `arrays` stay views of them. None if the value cannot be sent."""
+def _pickled(value: Any, arrays: list[np.ndarray[Any, Any]], code: list[Any]) -> bytes | None:
+    """Views of `arrays` stay views of them, and `code` need not be importable. None if it cannot be sent."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> Any:
             for k, array in enumerate(arrays) if type(item) is np.ndarray else ():
                 if np.may_share_memory(item, array):
                     return k, item.ctypes.data - array.ctypes.data, item.shape, item.strides, item.dtype.str
-            return None
+            return next((k for k, known in enumerate(code) if known is item), None)
 
     stream = io.BytesIO()
     try:
@@ -260,9 +264,11 @@ def _pickled(value: Any, arrays: list[np.ndarray[Any, Any]]) -> bytes | None:
     return stream.getvalue()
 
 
-def _unpickled(data: bytes | None, arrays: list[np.ndarray[Any, Any]]) -> Any:
+def _unpickled(data: bytes | None, arrays: list[np.ndarray[Any, Any]], code: list[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
+            if isinstance(reference, int):
+                return code[reference]
             k, offset, shape, strides, dtype = reference
             interface = arrays[k].__array_interface__
             address, read_only = interface["data"]

@@ -90,6 +90,8 @@ class Function:
         self.types, self.binders = types, binders
         self._well_typed: object = None
         self._explained = False
+        #: Whether what was built is for another CPU than some node's.
+        self.stranded = False
         self.parameters = tuple(inspect.signature(python, follow_wrapped=False).parameters)
 
     def __repr__(self) -> str:
@@ -104,6 +106,7 @@ class Function:
             return []
         lacking = library.missing_features(self.program.features)
         if agreement.any_rank(world, "load kernels", bool(lacking)):
+            self.stranded = True
             if world.size > 1:
                 lacking = max(world.comm.allgather(lacking), key=len)
             if world.rank == 0:

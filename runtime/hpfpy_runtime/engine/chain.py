@@ -126,7 +126,8 @@ class Chain:
     def _ends_before(self, step: Step, lag: float, added: tuple[Facts, ...]) -> bool:
         if self._stands_alone(step) or step.moves or len(self.links) >= MAX_LINKS:
             return True
-        if any(slot in self.lags for slot in step.gathered):
+        # A buffer has one layout throughout a chain, so one that is written back must be up to date first.
+        if any(slot in self.lags for slot in (*step.gathered, *(move.slot for move in step.returns))):
             return True
         recurs = step.region in self.sizes
         if any(_is_new(facts) for facts in added) and (
