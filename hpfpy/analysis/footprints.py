@@ -33,6 +33,7 @@ from hpfpy.ir.walk import (
     names,
     operands,
     rewrite,
+    statements,
     subexpressions,
     substitute,
     trips,
@@ -238,11 +239,19 @@ def work(
         total.append(
             cost(*evaluated(s)) + isinstance(s, Store) + (isinstance(s, Assign | Store) and bool(s.op))
         )
+        # A loop that lies apart from those of a dim runs once for all the positions along it.
+        walked = (
+            {loop.index for loop in (*loops, *statements((s,))) if isinstance(loop, For)} if dims else set()
+        )
+        within = tuple(dim for dim in dims if not walked.isdisjoint(dict(dim.shifts)))
+        sharing = algebra.product(
+            algebra.greatest(algebra.sub(d.stop, d.start), 1) for d in dims if d not in within
+        )
         for inner in blocks(s):
-            each = work(inner, dims, variant, (*loops, s) if isinstance(s, For) else loops)
+            each = work(inner, within, variant, (*loops, s) if isinstance(s, For) else loops)
             count: Expr | int = GUESSED_WHILE_TRIPS if isinstance(s, While) else 1
             if isinstance(s, For) and s.index not in split:
                 ends = reach(trips(s), loops, variant) or reach(rewrite(trips(s), _undivided), loops, variant)
                 count = algebra.size(ends[1]) if ends and _runtime_can_follow(ends[1]) else GUESSED_TRIPS
-            total.append(algebra.mul(each, count))
+            total.append(algebra.floordiv(algebra.mul(each, count), sharing))
     return algebra.add(*total)

@@ -54,10 +54,14 @@ def _carried(
     """A write and another reference that neither isl nor SymPy can keep apart in different iterations."""
     test, local = Dependences(aliases, loop), allocated(loop)
     found = [access for access in accesses((loop,)) if access.buffer not in local | spared]
-    crossing = [(a, b) for a, b in test.pairs(found, found) if test.crosses(a, b, loop.index, loop.index)]
-    # Proofs are slow, so the pairs that are beyond them go first.
-    crossing.sort(key=lambda pair: all(formulas.is_nonlinear(*access.element.indices) for access in pair))
-    return next((p for p in crossing if not formulas.are_apart(*p, loop.index, test.variant, outer)), None)
+    nonlinear = []
+    for pair in test.pairs(found, found):
+        if test.crosses(*pair, loop.index, loop.index):
+            bounds = (e for access in pair for around in access.loops for e in (around.start, around.stop))
+            if not formulas.is_nonlinear(*pair[0].element.indices, *pair[1].element.indices, *bounds):
+                return pair  # Proofs are slow, and this one is beyond them.
+            nonlinear.append(pair)
+    return next((p for p in nonlinear if not formulas.are_apart(*p, loop.index, test.variant, outer)), None)
 
 
 def _scattered(found: list[Access], test: Dependences) -> frozenset[Name]:
@@ -163,8 +167,10 @@ class Splitter:
         """
         index, reads = self.root.index, [a for a in self.accesses if not a.writes and a.loops[1:]]
         tests = (e for e in subexpressions(*expressions(self.root.body)) if isinstance(e, Op))
-        shared = [a.element for a in reads if a.buffer not in allocated(self.root)]
-        return index not in names(*shared) and any(
+        outside = [a for a in reads if a.buffer not in allocated(self.root)]
+        shared = [a.element for a in outside if index not in names(a.element)]
+        deepest = max((len(a.loops) for a in outside), default=0)
+        return all(a.element in shared for a in outside if len(a.loops) == deepest) and any(
             e.name == "equal" and index in names(e) and any(load in shared for load in loads(e))
             for e in tests
         )

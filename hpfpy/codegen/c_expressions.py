@@ -104,6 +104,7 @@ class CPrinter:
     """Prints for one kernel, noting the `errors` it can flag and the `vector` math functions it calls.
 
     `strides` has the C text of each buffer's strides but the last; `masks` that of the ring masks.
+    While `branchless`, subscripts are checked in a way that is slower, but lets a loop vectorize.
     """
 
     def __init__(self, vector_math: frozenset[str]) -> None:
@@ -113,6 +114,7 @@ class CPrinter:
         self.names: dict[str, str] = {}
         self.strides: dict[Buffer, list[str]] = {}
         self.masks: dict[Buffer, str] = {}
+        self.branchless = False
 
     def name(self, source: str) -> str:
         """A C identifier for a name of the IR, which is the name itself wherever C allows."""
@@ -131,7 +133,9 @@ class CPrinter:
         return self.errors.setdefault(error, f"hp_failed{len(self.errors) + 1}")
 
     def index(self, expr: Expr) -> str:
-        return bare(self.value(expr, checked=False))
+        """Unchecked text that can stand beside a comparison."""
+        text = self.value(expr, checked=False)
+        return bare(text) if isinstance(expr, Sum) else text
 
     def value(self, expr: Expr, checked: bool = True) -> str:
         """Text that can stand as an operand. If `checked`, Python ints that overflow are flagged."""
@@ -265,7 +269,7 @@ class CPrinter:
             return None
         divisor = algebra.constant(op.args[-1]) or 0
         if op.name == "index":
-            return self._checked("index", *args, error=OUT_OF_BOUNDS)
+            return self._checked("lane" if self.branchless else "index", *args, error=OUT_OF_BOUNDS)
         if op.name in ("floor_divide", "remainder") and divisor > 0 and divisor & (divisor - 1) == 0:
             return (
                 f"({args[0]} & {divisor - 1})"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from hpfpy.analysis import scalars
+from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -17,20 +18,34 @@ from hpfpy.ir.nodes import (
     For,
     If,
     Jump,
+    Load,
     Op,
     Stmt,
     Store,
     Var,
     While,
 )
-from hpfpy.ir.operations import REDUCTIONS, identity
+from hpfpy.ir.operations import REDUCTIONS, cost, identity
 from hpfpy.ir.types import BOOL, INT
-from hpfpy.ir.walk import jumps, map_blocks, statements, trips
+from hpfpy.ir.walk import (
+    effects,
+    expressions,
+    jumps,
+    loads,
+    map_blocks,
+    may_fail,
+    names,
+    statements,
+    substitute,
+    trips,
+)
 from hpfpy.scheduling.interchange import is_innermost, is_short
 
 # Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
-SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 16
+SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 24
 MAX_STACK_ELEMENTS = 1024
+# Further references to arrays that make a loop a stencil, and the operations that repay vector gathers.
+MIN_SHIFTED, MIN_GATHERING_COST = 3, 16
 
 _NO_MEMORY = ("MemoryError", "a temporary array does not fit in memory")
 _CLAUSES = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
@@ -145,17 +160,36 @@ class Writer:
         )
         # The C compiler vectorizes integer reductions unasked; these it may not reorder.
         sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f"}
-        if vector and sums:
+        if not vector:
+            if is_short(loop) and all(is_short(s) for s in inside if isinstance(s, For)):
+                self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
+            self._loop(loop)
+        elif sums:
             with self.braces(f"if ({self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION})"):
                 self._vector_reduction(loop, sums)
             with self.braces("else"):
                 self._loop(loop)
-            return
-        if vector:
+        else:
+            self.c.branchless = cost(*expressions(loop.body)) >= MIN_GATHERING_COST
+            self._vector_loop(loop)
+            self.c.branchless = False
+
+    def _vector_loop(self, loop: For) -> None:
+        """A stencil runs in two parts, so that in the second most vectors lie within a cache line."""
+        element = _aligned_element(loop)
+        if element is None:
             self.line("#pragma GCC ivdep")
-        elif is_short(loop) and all(is_short(s) for s in inside if isinstance(s, For)):
-            self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
-        self._loop(loop)
+            self._loop(loop)
+            return
+        c = self.c
+        low, high = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("low", "high"))
+        first, end, stop = c.value(low), c.value(high), c.index(loop.stop)
+        lead = f"hp_line_start({c.value(substitute(element, {loop.index: low}))}, {first}, {stop})"
+        self.line("#pragma GCC unroll 1")
+        starts = f"int64_t {first} = {c.index(loop.start)}, {end} = {lead}"
+        with self.braces(f"for ({starts}; {first} < {stop}; {first} = {end}, {end} = {stop})"):
+            self.line("#pragma GCC ivdep")
+            self._loop(replace(loop, start=low, stop=high))
 
     def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
         """Reduce block by block, in vector lanes. Lanes compare as C does, so a NaN is noted on the side."""
@@ -192,6 +226,22 @@ def _into_parts(block: Block, parts: dict[Var, Var], nans: dict[Var, Var]) -> Bl
             s = replace(s, target=parts[s.target], op=_BLIND_TO_NAN.get(s.op, s.op))
         result.append(map_blocks(s, lambda body: _into_parts(body, parts, nans)))
     return tuple(result)
+
+
+def _aligned_element(loop: For) -> Load | None:
+    """The element that a loop stores at unit stride, if it reads enough others for alignment to matter."""
+    variant, found = effects(loop).writes, list(accesses(loop.body))
+    streams = [
+        a
+        for a in found
+        if a.element.indices
+        and not names(*a.element.indices[:-1], algebra.sub(a.element.indices[-1], loop.index)) & variant
+        and not may_fail(a.element)
+        and not loads(*a.element.indices)
+    ]
+    stencil = len({a.element for a in streams}) >= len({a.buffer for a in streams}) + MIN_SHIFTED
+    steady = not names(loop.start, loop.stop) & variant and not allocated(loop)
+    return next((a.element for a in streams if a.writes), None) if stencil and steady else None
 
 
 def _is_on_stack(alloc: Alloc) -> bool:

@@ -206,12 +206,23 @@ HP_INLINE int64_t hp_checked_signed(uint64_t a, int64_t *failed)
     return a;
 }
 
-HP_INLINE int64_t hp_checked_index(int64_t i, int64_t n, int64_t *failed)
+HP_INLINE int64_t hp_checked_lane(int64_t i, int64_t n, int64_t *failed)
 {
-    if (__builtin_expect((uint64_t)i < (uint64_t)n, 1)) return i;
     i += i < 0 ? n : 0;
     *failed |= (uint64_t)i >= (uint64_t)n;
     return (uint64_t)i < (uint64_t)n ? i : 0;
+}
+HP_INLINE int64_t hp_checked_index(int64_t i, int64_t n, int64_t *failed)
+{
+    return __builtin_expect((uint64_t)i < (uint64_t)n, 1) ? i : hp_checked_lane(i, n, failed);
+}
+
+/* Where a long loop, which starts at `element`, reaches a cache line; `stop` if that gains nothing. */
+#define hp_line_start(element, start, stop) \
+    hp_after_lead((-(uintptr_t)&(element) & 63) / sizeof(element), 12 * 64 / sizeof(element), start, stop)
+HP_INLINE int64_t hp_after_lead(int64_t lead, int64_t shortest, int64_t start, int64_t stop)
+{
+    return lead && stop - start >= shortest ? start + lead : stop;
 }
 
 /* Python's %, quick where it wraps at most once. */

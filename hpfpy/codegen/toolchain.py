@@ -26,7 +26,8 @@ from hpfpy_runtime.job.library import host_features
 RECORD_VERSION = 2
 
 FLAGS = (
-    "-O3",
+    "-O2",
+    "-ftree-vectorize",
     "-ffp-contract=off",  # NumPy rounds a product before adding to it
     "-fno-math-errno",
     "-fno-trapping-math",  # lets loops with conditional arithmetic vectorize
@@ -227,6 +228,8 @@ def _probe(compiler: tuple[str, ...], cpu: str | None) -> Target:
     if "__clang__" not in defined:
         # These move work into branches, and then loops with np.where, maximum or clip do not vectorize.
         flags += ["-fno-tree-pre", "-fno-tree-sink"]
+        # Of what -O3 adds, only these speed kernels up. The rest would double the time to compile them.
+        flags += ["-fvect-cost-model=dynamic", "-funswitch-loops", "-fpredictive-commoning"]
     flags += FLAGS
     features = tuple(name for macro, name in FEATURES.items() if macro in defined)
     banner = " ".join((version.stdout.splitlines()[0], *compiler[1:]))

@@ -41,7 +41,7 @@ from hpfpy.ir.nodes import (
     Var,
 )
 from hpfpy.ir.types import INT, OBJECT, Type
-from hpfpy.ir.walk import names, subexpressions, substitute
+from hpfpy.ir.walk import loads, names, subexpressions, substitute
 
 # Names that generated Python uses for itself.
 RESERVED = frozenset(
@@ -80,6 +80,7 @@ class Builder:
         self.memo: dict[Hashable, Any] = {}
         self.formulas: dict[Hashable, int] = {}
         self.serial = count()
+        self.stores = 0
         self.fallbacks: list[Fallback] = []
         self.reducible: set[Var] = set()
         self.target = "t"
@@ -164,6 +165,19 @@ class Builder:
         if isinstance(expr, Python):
             return self.host(expr, hint, expr.type)
         return self.keep(expr, hint)
+
+    def recall(self, expr: Expr) -> Expr:
+        """Like `let`, but an element read before, with nothing stored since, gives the same variable."""
+        if (
+            not loads(expr)
+            or names(expr) & self.changing
+            or any(isinstance(e, Python) for e in subexpressions(expr))
+        ):
+            return self.let(expr)
+        if (key := (expr, self.stores)) not in self.memo:
+            self.memo[key] = self.let(expr)
+        known: Expr = self.memo[key]
+        return known
 
     def keep(self, expr: Expr, hint: str) -> Var:
         variable = Var(
@@ -256,6 +270,7 @@ class Builder:
         if array.read_only:
             self.require(algebra.FALSE, "ValueError", "assignment destination is read-only")
         if not array.fresh:
+            self.stores += 1
             self.formulas.clear()
             if array.element.kind == "b":
                 self.memo.clear()

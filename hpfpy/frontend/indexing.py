@@ -47,7 +47,9 @@ def position(build: Builder, index: Expr, extent: Expr) -> Expr:
 
 def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr, Expr]:
     """The start, length and step of a slice. The start matters only if the length is positive."""
-    start, stop, step = (None if part == NONE else build.let(scalars.as_integer(part)) for part in key.items)
+    start, stop, step = (
+        None if part == NONE else build.recall(scalars.as_integer(part)) for part in key.items
+    )
     step = step or ONE
     build.require(algebra.compare("not_equal", step, 0), "ValueError", "slice step cannot be zero")
     # Arrays that are cut alike, as the values and columns of a sparse row are, mostly have one length.

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hpfpy.analysis.aliases import Aliases, find_aliases
+from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.diagnostics import Span, source_line
 from hpfpy.ir import nodes
 from hpfpy.ir.walk import statements
@@ -144,10 +146,13 @@ class _Listing:
         self.program = [s for function in self.functions for s in statements(function.body)]
         self.paths = {os.path.basename(s.span.file): s.span.file for s in self.program}
         self.paths[""] = self.paths[os.path.basename(self.home.file)] = self.home.file
-        self.launches: dict[tuple[str, int, int], nodes.Launch] = {}
-        for s in self.program:
-            if isinstance(s, nodes.Launch):
-                self.launches.setdefault((os.path.basename(s.span.file), s.span.line, len(s.dims)), s)
+        self.launches: dict[object, tuple[nodes.Launch, Aliases]] = {}
+        for function in self.functions:
+            aliases = find_aliases(function.body)
+            for s in (s for s in statements(function.body) if isinstance(s, nodes.Launch)):
+                buffers = {access.buffer for access in accesses(s.body)} - allocated(s)
+                key = s.span.line, len(s.dims), frozenset(buffer.name for buffer in buffers)
+                self.launches.setdefault(key, (s, aliases))
         self.mixes: dict[object, timing.Mix | None] = {}
         for number in range(self.home.line, self.home.end_line + 1):
             self.at("", number)
@@ -217,8 +222,8 @@ class _Listing:
 
     def _mix(self, event: trace.Launch) -> timing.Mix | None:
         if event.region not in self.mixes:
-            launch = self.launches.get((event.source, event.line, len(event.space)))
-            self.mixes[event.region] = timing.instruction_mix(launch) if launch else None
+            found = self.launches.get((event.line, len(event.space), frozenset(event.region.buffers)))
+            self.mixes[event.region] = timing.instruction_mix(*found) if found else None
         return self.mixes[event.region]
 
     def _launch(self, line: Line, event: trace.Launch) -> None:

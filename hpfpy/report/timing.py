@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import GUESSED_WHILE_TRIPS, work
 from hpfpy.ir import algebra, operations
 from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, Jump, Launch, Load, Op, Product, Store, While
 from hpfpy.ir.walk import blocks, evaluated, loads, names, operands, statements, subexpressions, trips
+from hpfpy.scheduling.inner import prepare
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.machine.cost import Machine, transfer_time
 from hpfpy_runtime.machine.profile import Processor
@@ -31,12 +33,12 @@ Mix = dict[str, float]
 _PLAIN = {"flops": 1.0}
 
 
-def instruction_mix(launch: Launch) -> Mix:
+def instruction_mix(launch: Launch, aliases: Aliases) -> Mix:
     if isinstance(launch.body[0], Product):
         (store,) = (s for s in statements((launch.body[0].nest,)) if isinstance(s, Store))
         return {"matrix_flops": 2 / (operations.cost(*evaluated(store)) + 1)}
     mix: Mix = defaultdict(float)
-    _count(launch.body, None, 1.0, mix)
+    _count(prepare(launch, aliases), None, 1.0, mix)
     units = mix.pop("work", 0) or TYPICAL_TRIPS ** len(launch.dims)
     return {rate: amount / units for rate, amount in mix.items()}
 
@@ -86,9 +88,8 @@ def _depth(expr: Expr) -> int:
 def _vectorizes(loop: For) -> bool:
     inside = list(statements(loop.body))
     elements = [e for s in inside for e in loads(*evaluated(s))]
-    reduces = all(s.op for s in inside if isinstance(s, Store)) and any(getattr(s, "op", 0) for s in inside)
     irregular = any(isinstance(s, While | Jump) for s in inside) or any(loads(*e.indices) for e in elements)
-    return (loop.independent or reduces) and not irregular
+    return loop.independent and not irregular
 
 
 def bandwidth(processor: Processor, working_set: float) -> float:

@@ -12,7 +12,7 @@ from hpfpy.scheduling.interchange import STRIDED, is_innermost, is_short, stride
 # Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
 # interleaved recurrences, along each side of a transposition, of rows that every outer iteration reads, and
 # of columns that go down their rows side by side.
-RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 32, 32, 128
+RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 64, 32, 128
 
 Bounds = tuple[Expr, Expr]
 

@@ -7,16 +7,18 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, carried
 from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
+from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import identity
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     effects,
+    expressions,
     jumps,
     loads,
     map_blocks,
     may_fail,
     names,
+    replacing,
     rewrite_block,
     subexpressions,
 )
@@ -30,7 +32,9 @@ from hpfpy.scheduling.unrolling import unroll_and_jam, unroll_short
 def prepare(launch: Launch, aliases: Aliases) -> Block:
     """The kernel's code: confined to its box, blocked and jammed, and with plain inner loops."""
     kept = frozenset(variable for variable, _ in launch.results)
-    body = _each_innermost(unroll_short(confine(launch)), lambda loop: _with_registers(loop, aliases))
+    body = _each_innermost(unroll_short(confine(launch)), _row_by_row)
+    body = _each_innermost(body, lambda loop: _unswitched(loop, aliases))
+    body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = jam(body, aliases, live_after(body, kept))
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = unroll_and_jam(body, aliases, live_after(body, kept))
@@ -45,6 +49,45 @@ def _each_innermost(block: Block, change: Callable[[For], Block]) -> Block:
         else:
             result.append(map_blocks(s, lambda body: _each_innermost(body, change)))
     return tuple(result)
+
+
+def _row_by_row(loop: For) -> Block:
+    """Turn a loop over a flattened array into two, which spares a division for each element."""
+    variant, parts = effects(loop).writes, set(subexpressions(*expressions(loop.body)))
+    for quotient in sorted((e for e in parts if isinstance(e, Op) and e.name == "floor_divide"), key=repr):
+        flat, width = quotient.args
+        offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
+        steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
+        if steady and remainder in parts and algebra.is_nonnegative(width) and not isinstance(width, Const):
+            break
+    else:
+        return (loop,)
+    row, column = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("row", "column"))
+    first, end, origin = (
+        algebra.add(loop.start, offset),
+        algebra.add(loop.stop, offset),
+        algebra.mul(row, width),
+    )
+    body = rewrite_block(loop.body, {quotient: row, remainder: column}.get)  # type: ignore[arg-type]
+    body = rewrite_block(body, replacing({loop.index: algebra.sub(algebra.add(origin, column), offset)}))
+    start, stop = (
+        algebra.greatest(algebra.sub(first, origin), 0),
+        algebra.least(algebra.sub(end, origin), width),
+    )
+    columns = replace(loop, index=column, start=start, stop=stop, body=body)
+    last = algebra.floordiv(algebra.sub(end, 1), width)
+    rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
+    return (If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span),)
+
+
+def _unswitched(loop: For, aliases: Aliases) -> Block:
+    """Test once what guards the whole of every iteration alike, as a mask of rows does."""
+    match loop.body:
+        case (If(condition, body, ()) as branch,) if not may_fail(condition):
+            if not names(condition) & aliases.close(effects(loop).writes):
+                entered = algebra.both(algebra.lt(loop.start, loop.stop), condition)
+                return (If(entered, (replace(loop, body=body),), (), branch.span),)
+    return (loop,)
 
 
 def _with_registers(loop: For, aliases: Aliases) -> Block:

@@ -1,6 +1,7 @@
 """Outer-loop vectorization: a strip of independent iterations goes through the inner loops in lanes.
 
-That hides the latency of a recurrence, and gives unit stride to a loop that walks down columns.
+That hides the latency of a recurrence, and gives unit stride to a loop that walks down columns. Where the
+inner loops are best left alone, the statements between them may still run in lanes.
 """
 
 from collections import Counter
@@ -25,13 +26,14 @@ from hpfpy.ir.walk import (
 )
 from hpfpy.scheduling.blocking import LANES, WIDE, strips
 from hpfpy.scheduling.interchange import is_innermost
-from hpfpy.scheduling.lockstep import Lockstep, has_long_loop, is_long
+from hpfpy.scheduling.lockstep import Distribution, Lockstep, has_long_loop, is_long
 from hpfpy.scheduling.sums import parts_of
 
 # The elements of a vector, and the trips of a loop, as far as the choice is concerned.
 VECTOR, TRIPS = 8, 16
 # The strip's length where the lanes read no array: enough independent vectors to fill the pipelines.
 NARROW = 64
+MIN_DISTRIBUTED_COST = 20
 
 
 def jam(block: Block, aliases: Aliases, live: dict[int, scalars.Vars]) -> Block:
@@ -44,6 +46,10 @@ def jam(block: Block, aliases: Aliases, live: dict[int, scalars.Vars]) -> Block:
             lockstep = Lockstep(s, aliases.close(stored))
             if lockstep.is_possible(live[id(statement)]) and (width := _width(s, aliases)):
                 s = _jammed(lockstep, width)
+            elif _is_worth_distributing(s) and (apart := Distribution(s, aliases.close(stored))).is_possible(
+                live[id(statement)]
+            ):
+                s = _jammed(apart, NARROW)
         result.append(s)
     return tuple(result)
 
@@ -89,6 +95,12 @@ def _width(loop: For, aliases: Aliases) -> int | None:
         return LANES
     streams = any(loop.index in names(a.element) for s, _ in inner for a in accesses(s.body))
     return WIDE if streams else NARROW
+
+
+def _is_worth_distributing(loop: For) -> bool:
+    """Whether what lies between the inner loops is dear, and would vectorize in a loop of its own."""
+    between = [s for s in loop.body if not has_long_loop(s)]
+    return not allocated(loop) and cost(*expressions(between)) >= MIN_DISTRIBUTED_COST
 
 
 def _jammed(lockstep: Lockstep, width: int) -> For:
@@ -145,7 +157,8 @@ def _ordered(block: Block, lanes: For) -> Block:
     """The loops around lanes may now carry values through the lanes' arrays."""
 
     def visit(s: Stmt) -> Stmt:
-        around = isinstance(s, For) and s.index != lanes.index and any(map(is_long, statements(s.body)))
+        inside = statements(s.body) if isinstance(s, For) else ()
+        around = any(isinstance(inner, For) and inner.index == lanes.index for inner in inside)
         s = map_blocks(s, lambda body: _ordered(body, lanes))
         return replace(s, independent=False) if around and isinstance(s, For) else s
 

@@ -71,3 +71,18 @@ class Lockstep:
             else:
                 result += repeat(tuple(group))
         return tuple(result)
+
+
+class Distribution(Lockstep):
+    """Loop distribution: the inner loops are stretches too, apart from the statements between them."""
+
+    def __init__(self, loop: For, written: frozenset[Name]) -> None:
+        super().__init__(loop, written)
+        indices = {s.index for s in statements(loop.body) if isinstance(s, For)}
+        self.private = scalars.assigned(loop) - scalars.reductions(loop).keys() - indices
+
+    def stretches(self, block: Block) -> Iterator[Block]:
+        return (tuple(group) for _, group in groupby(block, has_long_loop))
+
+    def expand(self, block: Block, repeat: Callable[[Block], Block]) -> Block:
+        return tuple(s for stretch in self.stretches(block) for s in repeat(stretch))

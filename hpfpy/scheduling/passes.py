@@ -18,7 +18,9 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
     """The result may have temporaries that `aliases` does not know."""
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
-        body = snapshot_slices(clean(substitute_temporaries(body, aliases)))
+        # The first round brings together the uses of a flux, which the second can then see.
+        body = substitute_temporaries(substitute_temporaries(body, aliases), aliases)
+        body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     body = clean(lift_checks(number_values(body)))
     body = mark_independent(recognize_updates(body, function.reducible), aliases)

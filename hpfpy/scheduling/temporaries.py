@@ -43,6 +43,8 @@ from hpfpy.scheduling.interchange import MAX_SHORT, is_short
 
 # A definition this cheap is recomputed at every use. None grows past the given number of nodes.
 CHEAP_COST, MAX_NODES = 4, 400
+# A flux this cheap is computed on both sides of each cell.
+FLUX_COST = 10
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,10 @@ class _Definition:
         streams = [
             e for e in set(loads(self.value)) if len(names(*e.indices) & set(self.indices)) >= len(self.loops)
         ]
-        return cost(self.value) <= CHEAP_COST and len(streams) <= 1 and not may_fail(self.value)
+        difference = cost(self.value) == 1 and len({e.buffer for e in streams}) == 1
+        return (
+            cost(self.value) <= CHEAP_COST and (len(streams) <= 1 or difference) and not may_fail(self.value)
+        )
 
 
 def _definition(alloc: Alloc, statement: Stmt) -> _Definition | None:
@@ -139,9 +144,12 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
         for s in statements(consumers)
     ):
         return False
-    if definition.is_cheap:
-        return True
     uses = [a for a in accesses(tuple(consumers)) if a.buffer == definition.buffer]
+    looked_up = cost(definition.value) > CHEAP_COST and any(may_fail(use.element) for use in uses)
+    if definition.is_cheap and not looked_up:
+        return True
+    if _is_flux(definition, uses):
+        uses = uses[:1]
     if (
         len(uses) != 1
         or loads(*uses[0].element.indices)
@@ -162,6 +170,14 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
         return False
     # A bad subscript must be noticed even if the element is never used.
     return not may_fail(definition.value) or (use.certain and _counts(use.loops) == _counts(definition.loops))
+
+
+def _is_flux(definition: _Definition, uses: list[Access]) -> bool:
+    """Whether one statement reads it at two neighbouring places, which would keep their loops from fusing."""
+    if len(uses) != 2 or uses[0].loops != uses[1].loops or cost(definition.value) > FLUX_COST:
+        return False
+    gaps = (algebra.sub(a, b) for a, b in zip(uses[0].element.indices, uses[1].element.indices, strict=True))
+    return all(algebra.constant(gap) is not None for gap in gaps) and not may_fail(definition.value)
 
 
 def _counts(loops: "tuple[For, ...] | list[For]") -> list[str]:

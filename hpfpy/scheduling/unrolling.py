@@ -19,6 +19,7 @@ from hpfpy.ir.walk import (
     replacing,
     rewrite_block,
     statements,
+    substitute,
     trips,
 )
 from hpfpy.scheduling.interchange import is_innermost, is_short
@@ -27,6 +28,8 @@ from hpfpy.scheduling.lockstep import Lockstep, is_long
 MAX_UNROLLED = 120
 # Copies of a body that are jammed, and the operations past which its loads and stores no longer matter.
 COPIES, MAX_COST = 4, 8
+# Likewise for the planes of a stencil in three dimensions.
+PLANES, MAX_STENCIL_COST = 2, 48
 
 
 def unroll_short(block: Block) -> Block:
@@ -70,16 +73,18 @@ class _Jammer:
 
             s = map_blocks(statement, visit)
             saved = _reuses(statement) if isinstance(statement, For) and is_long(statement) else set()
-            if saved and not saved & done and isinstance(s, For) and (steps := self._lockstep(s, statement)):
-                result += _jammed(steps)
+            if saved and not saved & done and (steps := self._lockstep(s, statement)):
+                result += _jammed(steps, COPIES)
                 done |= saved
+            elif s == statement and _shares_planes(s) and (steps := self._lockstep(s, statement)):
+                result += _jammed(steps, PLANES)
             else:
                 result.append(s)
             everywhere |= done
         return tuple(result), everywhere
 
-    def _lockstep(self, loop: For, original: Stmt) -> Lockstep | None:
-        assert isinstance(original, For)
+    def _lockstep(self, loop: Stmt, original: Stmt) -> Lockstep | None:
+        assert isinstance(loop, For) and isinstance(original, For)
         if obstacle(original, self.aliases) and not _is_columnwise(original, self.aliases):
             return None
         stored = frozenset(name for name in effects(loop).writes if isinstance(name, Buffer))
@@ -108,6 +113,16 @@ def _reuses(loop: For) -> set[bool]:
     return {element in stored for element in reused} if contracts else set()
 
 
+def _shares_planes(loop: Stmt) -> bool:
+    """Whether neighbouring iterations read the same planes, which do not fit in the first cache."""
+    if not (isinstance(loop, For) and loop.independent and is_long(loop)) or allocated(loop):
+        return False
+    reads = {a.element for a in accesses(loop.body) if not a.writes and sum(map(is_long, a.loops)) == 2}
+    moving = [e for e in reads if loop.index in names(e)]
+    shared = any(substitute(e, {loop.index: algebra.add(loop.index, 1)}) in reads for e in moving)
+    return shared and cost(*expressions(loop.body)) <= MAX_STENCIL_COST
+
+
 def _is_columnwise(loop: For, aliases: Aliases) -> bool:
     """Whether all its dependences stay at one position of its only vector loop, which is directly inside."""
     inner = [s for s in statements(loop.body) if is_long(s)]
@@ -120,17 +135,17 @@ def _is_columnwise(loop: For, aliases: Aliases) -> bool:
     )
 
 
-def _jammed(lockstep: Lockstep) -> Block:
+def _jammed(lockstep: Lockstep, count: int) -> Block:
     loop = lockstep.loop
     group = Var(f"{loop.index.name}.group", INT, small=True)
-    groups = algebra.floordiv(algebra.size(trips(loop)), COPIES)
+    groups = algebra.floordiv(algebra.size(trips(loop)), count)
     own = {variable.name for variable in lockstep.private} | {buffer.name for buffer in allocated(loop)}
 
     def copies(stretch: Block) -> Block:
-        first = algebra.add(loop.start, algebra.mul(group, COPIES))
+        first = algebra.add(loop.start, algebra.mul(group, count))
         return tuple(
             s
-            for k in range(COPIES)
+            for k in range(count)
             for s in _renamed(
                 rewrite_block(stretch, replacing({loop.index: algebra.add(first, k)})),
                 own,
@@ -139,7 +154,7 @@ def _jammed(lockstep: Lockstep) -> Block:
         )
 
     whole = For(group, algebra.ZERO, groups, lockstep.expand(loop.body, copies), loop.span)
-    return whole, replace(loop, start=algebra.add(loop.start, algebra.mul(groups, COPIES)))
+    return whole, replace(loop, start=algebra.add(loop.start, algebra.mul(groups, count)))
 
 
 def _renamed(block: Block, own: set[str], suffix: str) -> Block:

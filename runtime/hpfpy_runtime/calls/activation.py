@@ -25,6 +25,7 @@ from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import world as worlds
 
 _CONTAINERS = (list, dict, tuple, deque)
+_PLAIN = (str, int, float, bool)
 _KEEPING = frozenset(
     {"append", "extend", "insert", "pop", "clear", "reverse", "copy", "appendleft", "popleft", "rotate"}
     | {"get", "setdefault", "update", "keys", "values", "items", "popitem"}
@@ -174,6 +175,8 @@ class Activation:
 
     def operate(self, site: Site, name: str, *operands: Any) -> Any:
         function, first = getattr(operator, name), operands[0]
+        if all([type(operand) in _PLAIN for operand in operands]):
+            return function(*operands)
         if (
             type(first) in _CONTAINERS
             and name not in ("contains", "eq", "ne")

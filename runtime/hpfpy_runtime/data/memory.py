@@ -53,10 +53,12 @@ class Pages:
 
 def lease(length: int) -> tuple[NDArray[np.uint8], Pages]:
     """`length` bytes aligned to a cache line, which go to the pool when the last view of them dies."""
-    pages = next((block for block in reversed(_pool) if block.length == length), None)
+    # Untouched pages are free, so lengths are rounded up until arrays of about one size can take turns.
+    room = length + -length % (1 << max(length.bit_length() - 3, 0))
+    pages = next((block for block in reversed(_pool) if block.length == room), None)
     if pages is None:
         trim()  # Idle blocks that fit no request must not add to the peak.
-        pages = Pages(length)
+        pages = Pages(room)
     else:
         _pool.remove(pages)
     raw = np.frombuffer(pages.map, np.uint8, length, pages.offset)

@@ -16,10 +16,16 @@ CHEAP_WORK = 32
 ALLGATHER_BYTES = 1 << 20
 """Private copies up to this size in all are combined on every rank, and larger ones by the owners."""
 
+MIN_FETCHES, FETCH_SECONDS = 64, 60e-6
+MAX_GATHERED = 1 << 30
+"""No array larger than this is made whole on every rank for the sake of speed."""
+
 MAX_DEPTH = 32
-MAX_DEPTH_3D = 8
+MAX_DEPTH_3D = 16
 TILE_WIDTH = 1024
 """Elements along the unit-stride axis that make the start of a vector loop negligible."""
+
+NARROWEST_TILE = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +49,11 @@ class Policy:
         """Whether an array may as well be whole on every rank."""
         return nbytes <= TINY_BYTES and not self.force_parallel
 
+    def gathers(self, nbytes: int, fetches: int) -> bool:
+        """Whether single elements of an array have cost as much as all of it would, as in a traceback."""
+        whole = self.machine.exchange_time(1, 2 * nbytes)
+        return fetches >= MIN_FETCHES and nbytes <= MAX_GATHERED and fetches * FETCH_SECONDS >= whole
+
     def exceeds_cache(self, nbytes: float) -> bool:
         """Whether sweeps over this much data per rank gain from running tile by tile."""
         return nbytes > 2 * self.cache and "time-tile" not in self.disabled
@@ -56,7 +67,7 @@ class Policy:
         if block == math.inf:
             return deepest
         if self.exceeds_cache(nbytes / self.size):
-            return int(min(deepest, max(block / 12, 2)))
+            return int(min(deepest, max(block / 10, 2)))
         # Per sweep, depth h costs 1 / h of an exchange and about h redundant layers.
         layer = self.machine.compute_time(max(operations, 1) / block)
         return max(int(min(deepest, block / 2, math.sqrt(self.machine.exchange_time(2, 0) / layer))), 1)
@@ -64,9 +75,11 @@ class Policy:
     def tile(self, extents: list[int], nbytes: int, unit_stride: bool) -> list[int]:
         """Tile sizes for one or two axes of `extents`, the last perhaps of unit stride, over `nbytes`."""
         cells = max(self.cache // 2 * math.prod(extents) // nbytes, 1)
+        least = 1 if self.force_parallel or not unit_stride else NARROWEST_TILE
         if len(extents) == 1:
-            return [cells]
+            return [max(cells, least)]
         width = min(TILE_WIDTH, max(cells // 16, math.isqrt(cells))) if unit_stride else math.isqrt(2 * cells)
+        width = max(width, least)
         width = -(-extents[1] // -(-extents[1] // width))
         return [max(cells // width, 1), width]
 

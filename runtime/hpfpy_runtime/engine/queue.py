@@ -38,6 +38,7 @@ class Queue:
 
     For the length of a call, `answers` has the last results of each region that writes nothing, and `cuts`
     the balanced split of each region whose work is uneven, both after what they were found from.
+    `fetches` counts the single elements asked of each version of a buffer.
     """
 
     def __init__(self, world: worlds.World) -> None:
@@ -53,6 +54,7 @@ class Queue:
         self.spare: list[Buffer] = []
         self.answers: dict[Region, tuple[object, tuple[Any, ...] | None]] = {}
         self.cuts: dict[Region, tuple[object, Cuts]] = {}
+        self.fetches: dict[int, int] = {}
 
     def root(self) -> Chain:
         """The empty chain, which carries the policy now in force."""
@@ -214,7 +216,14 @@ def item(buffer: Buffer, *indices: int) -> Any:
     if facts.replicated and held is not None and held.complete and queue.world.comm is not None:
         return held.array[indices]
     box = tuple(range(i % n, i % n + 1) for i, n in zip(indices, facts.shape, strict=True))
-    buffer.fetch(boxes.whole(facts.shape) if queue.root().policy.is_tiny(facts.nbytes) else box)
+    if len(queue.fetches) >= MAX_WEIGHT:
+        queue.fetches.clear()
+    count = queue.fetches[buffer.version] = queue.fetches.get(buffer.version, 0) + 1
+    policy = queue.root().policy
+    if facts.home is not None and queue.world.comm is not None and policy.gathers(facts.nbytes, count):
+        queue.flush()
+        return buffer.replicate()[indices]
+    buffer.fetch(boxes.whole(facts.shape) if policy.is_tiny(facts.nbytes) else box)
     return buffer.dtype.type(1) if queue.world.comm is None else buffer.view(box).flat[0]
 
 
@@ -246,6 +255,7 @@ def end_call(failed: bool = False) -> None:
         queue.spare.clear()
         queue.answers.clear()
         queue.cuts.clear()
+        queue.fetches.clear()
         ghosts.forget(queue.world)
         settle_all()
         memory.trim()

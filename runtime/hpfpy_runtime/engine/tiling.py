@@ -71,8 +71,11 @@ def tile(
         for dim, size in zip(dims, sizes, strict=True)
         if dim == dims[0] or size < extents[dim]
     ]
-    numberings = [[axis.numberings[number] for axis in axes] for number in range(len(work))]
-    return Tiling(tuple(sizes[: len(axes)]), numberings, axes[0].rings())
+    rings = axes[0].rings()
+    # Whole planes outgrow the cache, so tiles stream through them, unless rings need each finished in turn.
+    nesting = axes if unit_stride or rings else axes[::-1]
+    numberings = [[axis.numberings[number] for axis in nesting] for number in range(len(work))]
+    return Tiling(tuple(sizes[: len(axes)]), numberings, rings)
 
 
 def _outer_dims(step: Step, extents: list[int]) -> tuple[list[int], bool]:

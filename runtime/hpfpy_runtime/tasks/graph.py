@@ -15,6 +15,7 @@ from hpfpy_runtime.data import trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine import queue
+from hpfpy_runtime.engine.policy import MAX_GATHERED
 from hpfpy_runtime.engine.results import Results
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.tasks import events
@@ -22,10 +23,8 @@ from hpfpy_runtime.tasks.runs import Everywhere, Scheduled, choose
 from hpfpy_runtime.tasks.tiles import Nest, Parts
 
 MAX_CACHED = 16
-STEP_SECONDS = 300e-6
+STEP_SECONDS = 500e-6
 """What the engine takes to plan a launch with sizes that it has not seen."""
-
-MAX_GATHERED = 1 << 30
 
 _describe = lru_cache(maxsize=MAX_CACHED)(events.describe)
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
@@ -167,6 +166,6 @@ def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
     size, nbytes = pending.world.size, sum(buffer.state.facts.nbytes for buffer in set(buffers))
     if pending.world.force_parallel or (size > 1 and nbytes > MAX_GATHERED):
         return False
-    # Each operation is taken to move a word, since a step is too short to use its data again.
-    saved = pending.machine.compute_time(work_per_step, 4 * work_per_step) * (1 - 1 / size)
+    # A step is too short to use its data again, but it goes over them only about once.
+    saved = pending.machine.compute_time(work_per_step, min(4 * work_per_step, 2 * nbytes)) * (1 - 1 / size)
     return saved <= launches * STEP_SECONDS
