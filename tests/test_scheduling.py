@@ -48,6 +48,7 @@ def ones(*shape):
         ("thomas", (ones(5, 6), ones(5, 6), ones(5, 6)), 1, 0),
         ("escape", (ones(5, 6) * 1j, 3), 1, 1),  # the result
         ("pivot_step", (ones(5, 5), 2), 2, 1),  # a row
+        ("fluxes", (ones(5, 6), ones(5, 6)), 1, 0),
     ],
 )
 def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
@@ -106,6 +107,14 @@ CASES = [
     *(("divided", lambda steps=steps: (random(5), 0.0, steps), 0) for steps in (0, 2)),
     # One running sum would be off by 1e-11.
     *(("total", lambda x=x: (np.full((300_000, 5), x),), 1e-13) for x in (0.1, 0.1 + 0.3j)),
+    *(("planes", lambda n=n: (random(n, 5, 203), random(n, 5, 203)), 0) for n in (8, 9)),
+    ("fluxes", lambda: (random(7, 203), np.zeros((7, 203))), 0),
+    *(("flattened", lambda m=m: (random(9, m), random(9 * m)), 0) for m in (1, 37)),
+    ("logistic", lambda: (random(201, 5), random(5)), 1e-14),
+    ("group_means", lambda: (random(201, 5), integers(201) % 3, 4), 1e-14),
+    *(("looked_up", lambda n=n: (random(n), integers(301) - 50, random(301)), 1e-15) for n in (50, 49)),
+    ("sparse_rows", lambda: (np.array([0, 3, 3, 40, 41]), random(41), random(43)), 1e-14),
+    ("border", lambda: (random(7, 6), 0.75), 0),
     ("extremes", lambda: (random(9001),), 0),
     ("extremes", lambda: (with_nan(9001),), 0),
 ]
@@ -114,6 +123,9 @@ oracle.run_all(
     (name, lambda: oracle.check(getattr(compiled, name), reference[name], make, tolerance))
     for name, make, tolerance in CASES
 )
+# A walk through a distributed array gathers it once it has fetched enough single elements.
+walk = oracle.check(compiled.trail, reference["trail"], lambda: (random(40, 60), 3000), dist=lambda _: "BLOCK, *")
+assert walk.messages < 200
 """
 
 

@@ -38,6 +38,8 @@ from hpfpy.scheduling.tiles import tile
 
 # Operations in a step that repay a call of a task graph from the host.
 MIN_TILED_STEP = 50_000
+# A loop of more regions than this gets no serial copy for small sizes, which would be slow to compile.
+MAX_DUPLICATED = 48
 
 
 def form_regions(body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
@@ -100,6 +102,8 @@ class _Former:
             return tasks
         if serial and not nested:
             return whole
+        if len(inner) > MAX_DUPLICATED:
+            return stepped
         return If(self._is_small(loop, inner, nested), (self.launch(loop, (), why),), (stepped,), loop.span)
 
     def _tasks(

@@ -399,7 +399,8 @@ def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str,
         for k, label in enumerate(term):
             arrays.match_extents(cx.build, factor.shape[k], factor.shape[term.index(label)])
         shape = tuple(factor.shape[term.index(c)] if c in term else ONE for c in labels)
-        spread = cast(cx, factor.view(shape, tuple(axis(labels.index(c)) for c in term)), dtype)
+        converted = arrays.as_array(cx.build, cast(cx, factor, dtype))
+        spread = converted.view(shape, tuple(axis(labels.index(c)) for c in term))
         product = arrays.ufunc(cx.build, "multiply", [product, spread]) if product else spread
     assert product is not None
     total = reduce(

@@ -9,9 +9,10 @@ import numpy as np
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import GUESSED_WHILE_TRIPS, work
 from hpfpy.ir import algebra, operations
-from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, Jump, Launch, Load, Op, Product, Store, While
+from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, Jump, Launch, Load, Op, Product, Store, Var, While
 from hpfpy.ir.walk import blocks, evaluated, loads, names, operands, statements, subexpressions, trips
 from hpfpy.scheduling.inner import prepare
+from hpfpy.scheduling.interchange import is_innermost
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.machine.cost import Machine, transfer_time
 from hpfpy_runtime.machine.profile import Processor
@@ -38,16 +39,23 @@ def instruction_mix(launch: Launch, aliases: Aliases) -> Mix:
         (store,) = (s for s in statements((launch.body[0].nest,)) if isinstance(s, Store))
         return {"matrix_flops": 2 / (operations.cost(*evaluated(store)) + 1)}
     mix: Mix = defaultdict(float)
-    _count(prepare(launch, aliases), None, 1.0, mix)
+    body = prepare(launch, aliases)
+    _count(body, None, 1.0, mix, {s.index for s in statements(body) if isinstance(s, For) and s.independent})
     units = mix.pop("work", 0) or TYPICAL_TRIPS ** len(launch.dims)
     return {rate: amount / units for rate, amount in mix.items()}
 
 
-def _count(block: Block, loop: For | While | None, times: float, mix: Mix) -> None:
-    """Add up the statements of a block, whose innermost loop is `loop`."""
+def _count(block: Block, loop: For | While | None, times: float, mix: Mix, vectors: set[Var]) -> None:
+    """Add up the statements of a block, whose innermost loop is `loop`.
+
+    A scalar copy of one of the loops over `vectors` only handles edges and rare cases.
+    """
+    known: set[Expr] = set()
     vector = loop.index if isinstance(loop, For) and _vectorizes(loop) else None
     for s in block:
-        exprs = set(subexpressions(*evaluated(s)))
+        exprs = set(subexpressions(*evaluated(s))) - known
+        known |= exprs | {s.target} if isinstance(s, Store) else exprs
+        known -= {e for e in known if isinstance(s, Assign) and s.target in names(e)}
         if not blocks(s):
             mix["work"] += times * (algebra.constant(work((s,), (), frozenset())) or 0)
         kinds = Counter(_rate(expr) for expr in exprs if isinstance(expr, Op) and operations.cost(expr))
@@ -67,10 +75,18 @@ def _count(block: Block, loop: For | While | None, times: float, mix: Mix) -> No
             mix["serial_flops"] += times * (max(instructions / SUPERSCALAR, chain) + slow)
         for inner in blocks(s):
             if isinstance(s, For):
-                _count(inner, s, times * (algebra.constant(trips(s)) or TYPICAL_TRIPS), mix)
+                rare = s.index in vectors and not s.independent and is_innermost(s)
+                count = 0 if rare else algebra.constant(trips(s)) or TYPICAL_TRIPS
+                _count(inner, s, times * count, mix, vectors)
             else:
                 again = isinstance(s, While)
-                _count(inner, s if isinstance(s, While) else loop, times * GUESSED_WHILE_TRIPS**again, mix)
+                _count(
+                    inner,
+                    s if isinstance(s, While) else loop,
+                    times * GUESSED_WHILE_TRIPS**again,
+                    mix,
+                    vectors,
+                )
 
 
 def _rate(op: Op) -> str:

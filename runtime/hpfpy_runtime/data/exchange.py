@@ -18,6 +18,7 @@ from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.job.world import World
+from hpfpy_runtime.machine import cost, patterns
 
 if TYPE_CHECKING:
     from hpfpy_runtime.data.buffer import Buffer
@@ -32,6 +33,9 @@ TAG = 7
 
 Parcels: TypeAlias = dict[int, list[tuple[int, Box]]]
 """For each peer, the slots and non-empty boxes that travel, in order."""
+
+
+Pattern: TypeAlias = Callable[[World, patterns.Messages, patterns.Messages], None]
 
 
 class Piece:
@@ -123,9 +127,15 @@ class Exchange:
         self.batches = _batches(rank, size, self.sends, self.receives)
         self.read, self.written = _by_slot(sends), _by_slot(receives)
         self._requests = object(), object()
+        self._pattern: Pattern | None = None
 
     def __bool__(self) -> bool:
         return bool(self.batches)
+
+    def synchronize(self, pattern: Pattern, rank: int, size: int) -> None:
+        """Let the first message to and from each peer go by a synchronized pattern. All ranks must do so."""
+        first, rest = zip(*map(_first_and_rest, (self.sends, self.receives)), strict=True)
+        self._pattern, self.batches = pattern, [(first[0], first[1]), *_batches(rank, size, *rest)]
 
     def run(
         self,
@@ -143,22 +153,28 @@ class Exchange:
         """
         into = into or buffers
         if self._prepare(world, buffers, into):
+            pattern = self._pattern
             for sends, receives in self.batches:
-                requests, unpacked, kept = [], [], []
+                incoming, outgoing, unpacked = [], [], []
                 for message in receives:
                     target = None if combine else message.in_place(into)
                     if target is None:
                         target = memory.staging(message.length)
                         unpacked.append((message, target))
-                    requests.append(world.comm.Irecv(target, message.peer, TAG))
+                    incoming.append((message.peer, target))
                 for message in sends:
                     source = message.in_place(buffers)
-                    kept.append(message.pack(buffers) if source is None else source)
-                    requests.append(world.comm.Isend(kept[-1], message.peer, TAG))
-                if meanwhile is not None:
-                    meanwhile()
-                    meanwhile = None
-                type(requests[0]).Waitall(requests)
+                    outgoing.append((message.peer, message.pack(buffers) if source is None else source))
+                if pattern is not None:
+                    pattern(world, dict(outgoing), dict(incoming))
+                    pattern = None
+                else:
+                    requests = [world.comm.Irecv(target, peer, TAG) for peer, target in incoming]
+                    requests += [world.comm.Isend(source, peer, TAG) for peer, source in outgoing]
+                    if meanwhile is not None:
+                        meanwhile()
+                        meanwhile = None
+                    type(requests[0]).Waitall(requests)
                 for message, packed in unpacked:
                     message.unpack(into, packed, combine)
         if meanwhile is not None:
@@ -184,6 +200,11 @@ class Exchange:
         for slot, wanted in self.written.items():
             into[slot].reserve(wanted, request=self._requests[1])
         return True
+
+
+def _first_and_rest(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    first = {message.peer: message for message in reversed(messages)}
+    return list(first.values()), [message for message in messages if message is not first[message.peer]]
 
 
 def _by_slot(parcels: Parcels) -> dict[int, list[Box]]:
@@ -257,7 +278,10 @@ class Collective(Exchange):
         own = np.empty(0, np.uint8) if self.own is None else self.own.pack(buffers)
         if len(self.roots) == 1:
             packed = memory.staging(self.starts[-1]) if self.own is None else own
-            world.comm.Bcast(packed, self.roots[0])
+            if cost.current(world.size).synchronized("broadcast", len(packed)):
+                patterns.broadcast(world, packed, self.roots[0])
+            else:
+                world.comm.Bcast(packed, self.roots[0])
         else:
             packed = memory.staging(self.starts[-1])
             world.comm.Allgatherv(own, [packed, (self.lengths, self.starts[:-1])])

@@ -19,8 +19,9 @@ from hpfpy_runtime.engine.demand import Demands
 from hpfpy_runtime.engine.ghosts import Ghosts
 from hpfpy_runtime.engine.recording import Report
 from hpfpy_runtime.engine.step import Step
-from hpfpy_runtime.engine.transfers import Transfers
+from hpfpy_runtime.engine.transfers import Stage, Transfers
 from hpfpy_runtime.job.world import World
+from hpfpy_runtime.machine import patterns
 
 NO_TABLE = table.Table(b"", 0, table.HEADER)
 
@@ -36,8 +37,8 @@ class Plan:
         self.steps = self.demands.steps
         self.last = self.steps[-1]
         self.transfers = Transfers(chain, self.demands)
-        self.before = [stage.part(rank) for stage in self.transfers.before]
-        self.after = [stage.part(rank) for stage in self.transfers.after]
+        self.before = list(map(self._exchange, self.transfers.before))
+        self.after = list(map(self._exchange, self.transfers.after))
         self.reorganizations = sum(
             [stage.reorganizations for stage in self.transfers.before + self.transfers.after]
         )
@@ -66,6 +67,18 @@ class Plan:
         )
         self.request = object()
         self.report: Report | None = None
+
+    def _exchange(self, stage: Stage) -> Exchange:
+        """This rank's part in a stage, synchronized where calibration found that faster."""
+        world, machine = self.world, self.policy.machine
+        exchange = stage.part(world.rank)
+        if machine.profile.synchronized and stage.kind != "gather":
+            # All ranks must choose alike, so they judge by the messages of the same one.
+            longest = max((message.length for message in stage.part(world.size // 2).receives), default=0)
+            shifts = stage.kind == "halo" and not stage.reorganizations
+            if longest and machine.synchronized("shift" if shifts else "exchange", longest):
+                exchange.synchronize(patterns.shift if shifts else patterns.exchange, world.rank, world.size)
+        return exchange
 
     def _tile(self) -> tiling.Tiling | None:
         if len(self.steps) < 2:

@@ -29,6 +29,13 @@ void hp_arithmetic(double *x, int64_t n, int64_t repeats) {
         }
 }
 
+/* An addition for each element, which must wait for the one before. */
+double hp_recurrence(const double *x, int64_t n) {
+    double sum = 0;
+    for (int64_t i = 0; i < n; ++i) sum += x[i];
+    return sum;
+}
+
 /* 24 bytes of traffic for each element. */
 void hp_triad(double *restrict a, const double *restrict b, const double *restrict c, int64_t n,
               int64_t repeats) {

@@ -37,6 +37,7 @@ def library() -> ctypes.CDLL | None:
     loaded.hp_wait_until.argtypes = [ctypes.c_double]
     loaded.hp_arithmetic.argtypes = [address, count, count]
     loaded.hp_triad.argtypes = [address, address, address, count, count]
+    loaded.hp_recurrence.argtypes = [address, count]
     return loaded
 
 

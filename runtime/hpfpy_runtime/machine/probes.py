@@ -54,13 +54,15 @@ def bandwidth(comm: Any, working_set: int, seconds: float) -> float:
 def special_rates(comm: Any, seconds: float) -> dict[str, float]:
     """This rank's rates for the operations that are not vector additions, by their names in a profile."""
     x, y = np.full((2, 16384), 1.5)
-    a, b = np.ones((2, 512, 512))
+    a, b = np.ones((2, 768, 768))
     probes: dict[str, tuple[int, Callable[[], object]]] = {
         "serial_flops": (x.size, lambda: np.cumsum(x, out=y)),
         "matrix_flops": (2 * len(a) ** 3, lambda: np.matmul(a, a, out=b)),
         "divisions": (x.size, lambda: np.divide(x, x, out=y)),
         "transcendentals": (x.size, lambda: np.exp(x, out=y)),
     }
+    if library := native.library():  # NumPy's loop stores and loads each sum, which is slower than a kernel.
+        probes["serial_flops"] = (x.size, lambda: library.hp_recurrence(x.ctypes.data, x.size))
     with threadpool_limits(1):
         return {
             name: operations * _calls_per_second(comm, action, seconds / len(probes))
