@@ -113,6 +113,7 @@ CASES = [
     ("logistic", lambda: (random(201, 5), random(5)), 1e-14),
     ("group_means", lambda: (random(201, 5), integers(201) % 3, 4), 1e-14),
     *(("looked_up", lambda n=n: (random(n), integers(301) - 50, random(301)), 1e-15) for n in (50, 49)),
+    ("group_statistics", lambda: (random(201), integers(201) % 9 - 2, 5), 1e-14),
     ("sparse_rows", lambda: (np.array([0, 3, 3, 40, 41]), random(41), random(43)), 1e-14),
     ("border", lambda: (random(7, 6), 0.75), 0),
     ("extremes", lambda: (random(9001),), 0),
@@ -124,8 +125,8 @@ oracle.run_all(
     for name, make, tolerance in CASES
 )
 # A walk through a distributed array gathers it once it has fetched enough single elements.
-walk = oracle.check(compiled.trail, reference["trail"], lambda: (random(40, 60), 3000), dist=lambda _: "BLOCK, *")
-assert walk.messages < 200
+walk = compiled.trail, reference["trail"], lambda: (random(40, 60), 3000)
+assert oracle.check(*walk, dist=lambda ndim: "BLOCK, *").messages < 200
 """
 
 

@@ -58,7 +58,7 @@ def _row_by_row(loop: For) -> Block:
         flat, width = quotient.args
         offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
         steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
-        if steady and remainder in parts and algebra.is_nonnegative(width) and not isinstance(width, Const):
+        if steady and remainder in parts and not isinstance(width, Const):
             break
     else:
         return (loop,)
@@ -77,7 +77,10 @@ def _row_by_row(loop: For) -> Block:
     columns = replace(loop, index=column, start=start, stop=stop, body=body)
     last = algebra.floordiv(algebra.sub(end, 1), width)
     rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
-    return (If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span),)
+    usual = If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span)
+    if algebra.is_nonnegative(width):  # It is not zero either, since the loop divides by it.
+        return (usual,)
+    return (If(algebra.lt(0, width), (usual,), (replace(loop, independent=False),), loop.span),)
 
 
 def _unswitched(loop: For, aliases: Aliases) -> Block:

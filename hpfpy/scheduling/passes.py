@@ -7,6 +7,7 @@ from hpfpy.ir.nodes import Block, Function, Place
 from hpfpy.ir.walk import statements
 from hpfpy.scheduling.cleanup import clean
 from hpfpy.scheduling.fusion import fuse
+from hpfpy.scheduling.groups import reduce_by_group
 from hpfpy.scheduling.interchange import interchange
 from hpfpy.scheduling.numbering import lift_checks, number_values
 from hpfpy.scheduling.snapshots import snapshot_slices
@@ -23,7 +24,11 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     body = clean(lift_checks(number_values(body)))
-    body = mark_independent(recognize_updates(body, function.reducible), aliases)
+    body = recognize_updates(body, function.reducible)
+    if "fuse" not in disable:
+        body = reduce_by_group(body, aliases)
+        aliases = find_aliases(body)
+    body = mark_independent(body, aliases)
     body = interchange(body, aliases)
     if "fuse" not in disable:
         axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]

@@ -105,7 +105,8 @@ class AxisMap(NamedTuple):
         if self.scale == self.divisor == 1 and period <= len(within):
             first = place * block - self.offset
             starts = np.arange(first + (within.start - first) // period * period, within.stop, period)
-            return np.asarray(np.add.outer(starts, np.arange(block)).ravel())
+            held: boxes.Coordinates = np.add.outer(starts, np.arange(block)).ravel()
+            return held
         x = boxes.coordinates(within)
         return x[(self.scale * x + self.offset) // self.divisor % period // block == place]
 
