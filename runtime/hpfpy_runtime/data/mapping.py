@@ -105,10 +105,9 @@ class AxisMap(NamedTuple):
         if self.scale == self.divisor == 1 and period <= len(within):
             first = place * block - self.offset
             starts = np.arange(first + (within.start - first) // period * period, within.stop, period)
-            held: boxes.Coordinates = np.add.outer(starts, np.arange(block)).ravel()
-            return held
+            return np.add.outer(starts, np.arange(block)).ravel()
         x = boxes.coordinates(within)
-        return x[(self.scale * x + self.offset) // self.divisor % period // block == place]
+        return np.extract((self.scale * x + self.offset) // self.divisor % period // block == place, x)
 
     def places(self, axis: Axis) -> Sequence[int]:
         """The places, ascending, between which a non-empty axis is shared. Some may get nothing."""

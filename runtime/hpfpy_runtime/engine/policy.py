@@ -16,6 +16,9 @@ CHEAP_WORK = 32
 ALLGATHER_BYTES = 1 << 20
 """Private copies up to this size in all are combined on every rank, and larger ones by the owners."""
 
+DENSE, DENSE_SHORT = 64, 16
+"""The positions per rank for each element of an array, long or short, that are taken to touch all of it."""
+
 MIN_FETCHES, FETCH_SECONDS = 64, 60e-6
 MAX_GATHERED = 1 << 30
 """No array larger than this is made whole on every rank for the sake of speed."""
@@ -48,6 +51,11 @@ class Policy:
     def is_tiny(self, nbytes: int) -> bool:
         """Whether an array may as well be whole on every rank."""
         return nbytes <= TINY_BYTES and not self.force_parallel
+
+    def is_dense(self, positions: int, elements: int, nbytes: int) -> bool:
+        """Whether moving all of an array costs less than finding what irregular subscripts touch of it."""
+        short = nbytes <= ALLGATHER_BYTES // self.size and not self.force_parallel
+        return self.is_tiny(nbytes) or positions >= (DENSE_SHORT if short else DENSE) * elements * self.size
 
     def gathers(self, nbytes: int, fetches: int) -> bool:
         """Whether single elements of an array have cost as much as all of it would, as in a traceback."""

@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from hpfpy_runtime.engine.region import Region
 
 
-DENSE = 64
-"""With this many positions per rank for each element of an array, ranks are taken to touch all of it."""
-
 Cuts = tuple[int, ...] | None
 """The positions along a region's preferred dim at which the shares of all ranks but the first begin."""
 
@@ -334,7 +331,7 @@ class Step:
         axes = {k for reference in writes or found for k in self.irregular(reference)}
         if not axes:
             return False
-        dense = self.policy.is_tiny(facts.nbytes) or self.positions >= DENSE * facts.volume * self.policy.size
+        dense = self.policy.is_dense(self.positions, facts.volume, facts.nbytes)
         if not writes:
             return (
                 facts.home is not None and not dense and any(k in axes for k, _ in facts.home.mapping.split)
