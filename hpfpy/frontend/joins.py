@@ -6,7 +6,19 @@ from typing import TypeVar
 
 from hpfpy.frontend import arrays, boxing
 from hpfpy.frontend.builder import Builder
-from hpfpy.frontend.values import Array, Items, Object, Scalar, Selection, Unsure, Value, axis, holding, union
+from hpfpy.frontend.values import (
+    Array,
+    Items,
+    Object,
+    Scalar,
+    Selection,
+    Unsupported,
+    Unsure,
+    Value,
+    axis,
+    holding,
+    union,
+)
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Bind, Buffer, Const, Expr, Host, Op, Python, Var
 from hpfpy.ir.types import BOOL, INT, OBJECT
@@ -185,6 +197,8 @@ class Moves:
     def _value(self, form: Value, value: Value) -> None:
         match form, value:
             case Scalar(), Scalar() if form.expr in self.targets and set(value.types) <= set(form.types):
+                if form.expr.type.name == "uint64" and (algebra.constant(value.expr) or 0) < 0:
+                    raise Unsupported("a number is negative or uint64, depending on the path taken")
                 if not holds(form, value):
                     self._expr(form.expr, algebra.cast(value.expr, form.expr.type))
                     self._expr(form.tagged, value.tagged)

@@ -60,6 +60,10 @@ def holding(types: tuple[Type, ...]) -> Type:
     if len(types) == 1:
         return types[0]
     name = np.result_type(*(t.dtype for t in types)).name
+    if name == "float64" and all(t.kind in "biu" for t in types):  # A float would round a uint64.
+        if any(t.kind == "i" and not t.weak for t in types):
+            raise Unsupported("a number is signed or uint64, depending on the path taken")
+        return Type("uint64")
     return Type(name, weak=all(t.weak for t in types))
 
 

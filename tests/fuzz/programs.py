@@ -341,7 +341,7 @@ class Writer(Expressions):
         with self.block(f"for {index} in range(steps):" if counted else f"while {index} < steps:", "steps"):
             if not counted:
                 self.line(f"{index} += 1")
-            self.scalars += [index] * self.chance(30)
+            self.scalars += [index] * (self.chance(30) and counted)  # A `while` loop must end.
             if self.chance(65):
                 for _ in range(self.pick(1, 2, 3, 4)):
                     self.pick(
