@@ -126,7 +126,9 @@ class Writer(Expressions):
             where = f", where={self.mask(shape)}" * self.chance(50)
             self.line(f"np.maximum({value}, {self.view(shape)}, out={target}{where})")
         else:
-            self.line(f"{target} {self.assignment()} {value}")
+            # NumPy itself garbles `q[i, :] = q[:, j]`; see docs/language.md.
+            copied = len(shape) == 1 and value.startswith(target[0]) and value.endswith("]")
+            self.line(f"{target} {self.assignment()} {value}{'.copy()' * copied}")
 
     def stencil(self):
         """Neighbours from arrays of one shape, which lets time loops run deep."""
@@ -290,7 +292,8 @@ class Writer(Expressions):
         def update(target):
             times = "*" if self.arithmetic.tolerance == 0 else "-"
             operator = self.pick("+=", "+=", "-=", "=") if self.arithmetic.sums else "="
-            self.line(f"{target} {operator} {element()} {times} {element()}")
+            ordered = " + 1" * (not self.arithmetic.sums)  # A running product might be reordered.
+            self.line(f"{target} {operator} {element()} {times} {element()}{ordered}")
 
         def nest(depth):
             index, base = "ijk"[depth], sizes[depth]
