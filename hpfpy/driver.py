@@ -11,6 +11,7 @@ from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
 from hpfpy.frontend.lower import lower
 from hpfpy.frontend.syntax import deep_recursion
+from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
 from hpfpy.scheduling.cleanup import clean
 from hpfpy.scheduling.passes import optimize_loops
@@ -32,8 +33,8 @@ def plan(request: Request) -> tuple[Function, Aliases]:
         body = close_forms(clean(function.body))
         aliases = find_aliases(body)
         disable = request.options.disable
-        body = optimize_loops(function, body, aliases, disable)
-        aliases = find_aliases(body)  # There may be new temporaries.
+        body = renumber(function, optimize_loops(function, body, aliases, disable))
+        aliases = find_aliases(body)
         body = split_scans(form_regions(body, aliases, disable), aliases)
         return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 

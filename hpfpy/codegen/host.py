@@ -14,8 +14,8 @@ from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, 
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.tasks import emit_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
-from hpfpy.frontend.builder import RESERVED
 from hpfpy.ir import algebra
+from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import (
     Alloc,
     Assign,

@@ -121,8 +121,9 @@ class _Chooser:
         chosen, times = self.plan.choices[phase], dynamic.own_times(phase)
         largest = max(phase.uses, key=lambda use: (use.writes, use.volume))
         names = [_dim_name(phase, largest, d) for d in range(phase.options)]
-        if phase.options == 1:
+        if phase.options == 1 and largest.rank > 1:
             yield f"only {names[0]} can be split"
+        own = "".join(names[chosen].partition(" of ")[1:])
         for d in (d for d in range(phase.options) if d != chosen):
             summed = [use.buffer.name for use in phase.uses if d in use.accumulates]
             shared = [
@@ -134,14 +135,15 @@ class _Chooser:
             elif summed:
                 why = f"every rank would add up a copy of `{summed[0]}`"
             elif times[d] > 1.5 * times[chosen]:
-                why = "its work would not divide as well"
+                why = "the work would not divide as well"
             elif shared:
                 why = f"every rank would need all of `{shared[0]}`"
             elif d not in self.acceptable(phase):
                 why = "more would have to be reorganized around it"
             else:
-                why = "it is no better, unless the arrays arrive that way"
-            yield f"{names[chosen]} is preferred to {names[d]}: {why}"
+                why = "that would be no better, unless the arrays arrive so"
+            other = "an inner loop" if names[d] == names[chosen] else names[d].removesuffix(own)
+            yield f"splits {names[chosen]} rather than {other}: {why}"
         for flow in filter(self.moves.__contains__, self.entering[phase]):
             (writer, _), (_, use) = flow
             if writer.statement is not None:

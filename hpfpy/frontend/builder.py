@@ -22,6 +22,7 @@ from hpfpy.frontend.values import (
     Value,
 )
 from hpfpy.ir import algebra
+from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import (
     Alloc,
     Assign,
@@ -42,13 +43,6 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.types import INT, OBJECT, Type
 from hpfpy.ir.walk import loads, names, subexpressions, substitute
-
-# Names that generated Python uses for itself.
-RESERVED = frozenset(
-    {"call", "rt", "np", "math", "library", "bind", "guard", "enumerate", "zip", "reversed", "iter", "slice"}
-    | {"range", "min", "max", "abs", "int", "float", "complex", "bool", "len", "round", "print", "list"}
-)
-
 
 # Past this many statements lowered, the prelude's included, nothing more is unrolled or inlined.
 MAX_EXPANSION = 30_000
@@ -72,6 +66,7 @@ class Builder:
         self.lowered = 0
         self.born: dict[str, int] = {}
         self.suffixes: dict[str, int] = {}
+        self.stems: dict[str, str] = {}
         self.changing: set[Var] = set()
         self.depth = 0
         self.escaped: dict[Hashable, bool] = {}
@@ -118,6 +113,7 @@ class Builder:
             self.suffixes[stem] = self.suffixes.get(stem, 1) + 1
             name = f"{stem}_{self.suffixes[stem]}"
         self.born[name] = -1 if self.at_entry else len(self.born)
+        self.stems[name] = stem
         return name
 
     def forget_names(self, mark: int) -> None:

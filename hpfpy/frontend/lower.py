@@ -57,6 +57,7 @@ def _attempt(request: Request, hosted: frozenset[Hashable]) -> Function:
         body,
         tuple(dict.fromkeys(build.fallbacks)),
         frozenset(build.reducible),
+        {name: build.stems[name] for name in build.born.keys() - {p.name for p in parameters.variables}},
         span,
     )
 

@@ -292,6 +292,7 @@ class Function:
 
     `parameters` are the flattened arguments. The body is valid for those that satisfy `guards`.
     Sums into the `reducible` variables may be reordered even in single precision.
+    `stems` has what each local variable was named after.
     """
 
     name: str
@@ -301,4 +302,5 @@ class Function:
     body: Block
     fallbacks: tuple[Fallback, ...]
     reducible: frozenset[Var]
+    stems: dict[str, str] = field(compare=False)
     span: Span

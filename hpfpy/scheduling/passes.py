@@ -16,7 +16,6 @@ from hpfpy.scheduling.temporaries import contract_temporaries, substitute_tempor
 
 
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
-    """The result may have temporaries that `aliases` does not know."""
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
         # The first round brings together the uses of a flux, which the second can then see.

@@ -19,7 +19,7 @@ from hpfpy_runtime.tasks.tiles import MAX_TILES, Nest, Tile
 TASK_SECONDS = 3e-6
 """What the executor spends on a task."""
 
-SHORTEST_TASK = 50e-6
+SHORTEST_TASK, PLANNING_PER_TILE = 50e-6, 250e-6
 TILES_PER_RANK = 4
 """Along each dim of a square grid."""
 
@@ -142,7 +142,10 @@ class Planner:
     def _squares(self) -> list[int]:
         dims = len(self.nest.space)
         worthwhile = math.inf if self.forced else max(self.seconds / SHORTEST_TASK, 2**dims)
-        count = min(TILES_PER_RANK * self.size, min(worthwhile, MAX_TILES * (dims - 1)) ** (1 / dims))
+        # Every rank plans all the tiles, which must not take longer than running its own.
+        affordable = math.inf if self.forced else self.seconds / self.size / (2 * PLANNING_PER_TILE)
+        most = min(worthwhile, max(affordable, (2 * self.size) ** dims), MAX_TILES * (dims - 1))
+        count = min(TILES_PER_RANK * self.size, most ** (1 / dims))
         side, unit = math.ceil(max(map(self._reach, range(dims))) / count), min(self.nest.leaf)
         return [-(-side // unit) * unit if side > unit // 2 else max(side, 2)] * dims
 

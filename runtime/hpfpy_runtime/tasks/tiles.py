@@ -13,7 +13,6 @@ from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.engine.footprint import Access, Read
 
 MAX_TILES = 4096
-"""Planning takes about a tenth of a millisecond per tile."""
 
 Parts = Iterable[tuple[Sequence[range], float, Sequence[Access]]]
 """For each statement that runs in a tile: a box around its instances, the work of one, and its accesses."""
