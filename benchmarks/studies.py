@@ -8,6 +8,7 @@ from hpfpy.benchmarks.comparisons import layouts, optimizations, streaming
 from hpfpy.benchmarks.compiling import compiling
 from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.prediction import prediction
+from hpfpy.benchmarks.schedules import simulated, tasks
 from hpfpy.benchmarks.session import Row, Session
 
 
@@ -88,6 +89,6 @@ STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     study.__name__: study
     for study in (
         *(layouts, optimizations, streaming, overhead, compiling, memory, bandwidth),
-        *(plans, scheduler, clock, patterns, balance, prediction),
+        *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction),
     )
 }

@@ -18,4 +18,6 @@ def module(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_task_graphs_match_numpy(module, mpi, ranks):
-    mpi(ranks, TESTS / "wavefront_checks.py", module, timeout=600)
+    # Where a send returns only once it is received, an order that relied on MPI's buffers would hang.
+    env = {"HPFPY_SYNCHRONOUS_SENDS": int(ranks > 2)}
+    mpi(ranks, TESTS / "wavefront_checks.py", module, env=env, timeout=600)

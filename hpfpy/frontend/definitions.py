@@ -170,7 +170,7 @@ class Frame:
     """One activation. Globals are those of `function`; a frame of the prelude has none, and takes the
     span of its `caller`. `cells` are the variables that the loops now open assign in place. `done` holds
     the largest subexpressions of the current statement that are evaluated, and `given` those that
-    were when it was suspended."""
+    were when it was suspended. What it returns is named after the caller's `target`."""
 
     definition: Definition
     function: Static | None
@@ -184,6 +184,7 @@ class Frame:
     mappings: dict[str, Distribute | Align] = field(default_factory=dict)
     templates: dict[str, Processors | Template] = field(default_factory=dict)
     extents: dict[str, Value] = field(default_factory=dict)
+    target: str = "result"
 
     def visible(self, names: Iterable[str]) -> dict[str, Value]:
         """Those of the variables that are bound here or in an enclosing frame."""

@@ -117,6 +117,7 @@ class Expressions(ABC):
     def inside(self, frame: Frame) -> Iterator[None]:
         outer = self.frame, self.testing, self.eagerly, self.build.span, self.build.target
         self.frame, self.testing = frame, False
+        frame.target = self.build.target
         try:
             yield
         finally:

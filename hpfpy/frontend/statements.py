@@ -115,7 +115,8 @@ class Statements(Comprehensions):
         build, frame = self.build, self.frame
         if frame.function is not None:
             stored = getattr(node, "targets", [getattr(node, "target", None)])[0]
-            build.target = stored.id if isinstance(stored, ast.Name) else "tmp"
+            name = stored.id if isinstance(stored, ast.Name) else "tmp"
+            build.target = frame.target if name == RESULT else name
         match node:
             case ast.Assign():
                 value = self.evaluate(node.value)

@@ -125,7 +125,8 @@ class Task(NamedTuple):
 class Schedule:
     """One run of a graph of tile tasks, with all that it sends. `method` says how it was scheduled.
 
-    `seconds` is the predicted time, if that is more than the tasks take.
+    `seconds` is the predicted time, if that is more than the tasks take. `borrowed` is the most bytes of
+    others' tiles that a rank holds, and would hold if it freed none.
     """
 
     source: str
@@ -137,6 +138,7 @@ class Schedule:
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
     memory: dict[int, int] = field(default_factory=dict)
+    borrowed: tuple[int, int] = (0, 0)
     start: float = 0.0
     compute: float = 0.0
     wait: float = 0.0

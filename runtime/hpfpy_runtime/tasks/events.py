@@ -67,6 +67,7 @@ def describe(
             f"a rank borrows at most {max(held.values()) / 1e6:.3g} MB, or {unfreed / 1e6:.3g} MB unfreed",
         ),
         memory={rank: owned(rank) + held[rank] for rank in ranks},
+        borrowed=(max(held.values()), unfreed),
     )
 
 

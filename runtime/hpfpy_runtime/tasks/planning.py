@@ -11,6 +11,7 @@ import numpy as np
 
 from hpfpy_runtime.data import boxes, layout
 from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.job.world import flag
 from hpfpy_runtime.machine.cost import Machine
 from hpfpy_runtime.schedule import Schedule, schedule
 from hpfpy_runtime.tasks.dataflow import INITIAL, Dataflow
@@ -92,13 +93,13 @@ class Planner:
         formats = [layout.Format("BLOCK" if axis == dealt else "*") for axis in range(len(axes))]
         return layout.distribute(formats, facts.shape, self.size)
 
-    def plans(self, exhaustive: bool = False) -> Iterator[Plan]:
+    def plans(self) -> Iterator[Plan]:
         """Candidates, those that are cheapest to find first, until one is good enough."""
         for plan in self._candidates():
             yield plan
             busy = sum(seconds(self.nest, tile, self.machine) for tile in plan.tiles) / sum(self.speeds)
             evenly = plan.method != "owner-computes" or busy >= GOOD_ENOUGH * plan.seconds
-            if busy >= GOOD_ENOUGH * plan.schedule.makespan and evenly and not exhaustive:
+            if busy >= GOOD_ENOUGH * plan.schedule.makespan and evenly:
                 return
 
     def _candidates(self) -> Iterator[Plan]:
@@ -108,9 +109,10 @@ class Planner:
             yield graph.plan("pipeline", graph.by_owner())
         graph = _Graph(self, self.nest.cut(self._squares()))
         yield graph.plan("owner-computes", graph.by_owner())
-        yield graph.plan("cyclic", graph.by_rows())
-        yield graph.plan("clustering")
-        yield graph.plan("list")
+        if not flag("HPFPY_OWNER_COMPUTES"):
+            yield graph.plan("cyclic", graph.by_rows())
+            yield graph.plan("clustering")
+            yield graph.plan("list")
 
     def _reach(self, dim: int) -> int:
         """The extent of a dim, without most of what a long time loop adds to it by skewing."""
