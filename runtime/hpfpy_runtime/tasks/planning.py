@@ -21,7 +21,7 @@ TASK_SECONDS = 3e-6
 """What the executor spends on a task."""
 
 SHORTEST_TASK, PLANNING_PER_TILE = 50e-6, 250e-6
-TILES_PER_RANK = 4
+TILES_PER_RANK = 3
 """Along each dim of a square grid."""
 
 STRIPS_PER_RANK = 12
