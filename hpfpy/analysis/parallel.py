@@ -11,15 +11,17 @@ from hpfpy.analysis.dependence import Access, Dependences, accesses, accumulator
 from hpfpy.analysis.scalars import Vars
 from hpfpy.diagnostics import CompileError, Diagnostic
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Buffer, Const, Dim, Expr, For, Host, Op, Stmt, Var
+from hpfpy.ir.nodes import Assign, Block, Buffer, Check, Const, Dim, Expr, For, Host, Op, Stmt, Var
 from hpfpy.ir.printing import describe
 from hpfpy.ir.walk import (
     Name,
     blocks,
+    evaluated,
     expressions,
     jumps,
     loads,
     map_blocks,
+    may_fail,
     names,
     statements,
     subexpressions,
@@ -241,6 +243,8 @@ class Splitter:
         start, stop = starts[0], stops[0]
         for other_start, other_stop in zip(starts, stops, strict=True):
             start, stop = algebra.least(start, other_start), algebra.greatest(stop, other_stop)
+        if _fails_apart((self.root,), shifts):  # Some position must make that check, even if there are none.
+            stop = algebra.greatest(stop, algebra.add(start, 1))
         return Dim(tuple(shifts.items()), start, stop, frozenset(accumulated))
 
     def _scalars_allow(self, loop: For) -> bool:
@@ -255,6 +259,15 @@ class Splitter:
     def _is_flag(self, variable: Var) -> bool:
         values = {s.value for s in statements((self.root,)) if isinstance(s, Assign) and s.target == variable}
         return len(values) == 1 and isinstance(values.pop(), Const)
+
+
+def _fails_apart(block: Block, shifts: Shifts) -> bool:
+    """Whether something outside the loops of a dim may raise an error."""
+    return any(
+        isinstance(s, Check) or may_fail(*evaluated(s)) or any(_fails_apart(b, shifts) for b in blocks(s))
+        for s in block
+        if not (isinstance(s, For) and s.index in shifts)
+    )
 
 
 def _same_range(a: For, b: For) -> bool:

@@ -10,6 +10,10 @@ CASES = {
         "q[1:-1] = q[:-2] * 2; q[-1, 3:-1] = -q[2:-2, -2]",
         Call(1, (17, 7, 7), cache=1024),
     ),
+    "a check outside a dim that is empty": (
+        "for step in range(steps):\n    b[-1, 2:] = (a[:-2] + a[1:-1])[1, 2:]\n    if b[-1, 0] > 99:\n        break",
+        Call(4, (2, 1, 5)),
+    ),
 }
 
 Ranks(sys.argv[1]).check_all(
