@@ -124,7 +124,8 @@ class Writer:
         op = _BITWISE.get(s.op, s.op) if s.target.type.kind == "b" else s.op
         value = Op(op, (s.target, s.value), s.target.type) if op else s.value
         counts = s.target in self.counters and isinstance(s.value, Const) and abs(s.value.value) < 2**16
-        self.line(f"{self.c.value(s.target)} = {bare(self.c.value(value, checked=not counts))};")
+        bounded = counts or (isinstance(s.target, Var) and s.target.small)
+        self.line(f"{self.c.value(s.target)} = {bare(self.c.value(value, checked=not bounded))};")
         if isinstance(s, Assign) and s.target in self.stamps:
             self.line(f"{self.stamps[s.target]} = {self.c.index(self.position)};")
 

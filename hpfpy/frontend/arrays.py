@@ -26,7 +26,7 @@ from hpfpy.frontend.values import (
 from hpfpy.frontend.values import Sequence as Counted
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
-from hpfpy.ir.nodes import Expr, For, Op, Product, Var
+from hpfpy.ir.nodes import Expr, For, Op, Product
 from hpfpy.ir.operations import identity
 from hpfpy.ir.types import INT, Type
 from hpfpy.ir.walk import names, subexpressions
@@ -81,12 +81,7 @@ def common_extent(build: Builder, a: Expr, b: Expr) -> Expr:
     if build.holds(algebra.eq(algebra.size(a), algebra.size(b))):
         return a
     extent = build.choose(algebra.compare("not_equal", a, 1), a, b)
-    return build.let(extent, "n") if extent in (a, b) else _measured(build, extent)
-
-
-def _measured(build: Builder, extent: Expr) -> Expr:
-    """An extent in a variable, which keeps kernels short and spares them checks for overflow."""
-    if isinstance(extent, Var) and extent.small:
+    if extent in (a, b):
         return extent
     build.assign(length := build.counter("n", nonnegative=False), extent)
     return length
@@ -105,10 +100,7 @@ def stretch(build: Builder, array: Array, shape: Subscripts) -> Array:
             subscripts.append(own)
         else:
             build.require(algebra.either(equal, algebra.eq(extent, 1)), "ValueError", _MISMATCH)
-            long = algebra.compare("not_equal", extent, 1)
-            if not build.holds(long) and not all(isinstance(v, Var) and v.small for v in names(extent)):
-                long = algebra.compare("not_equal", _measured(build, extent), 1)
-            moves = build.choose(long, ONE, ZERO)
+            moves = build.choose(algebra.compare("not_equal", extent, 1), ONE, ZERO)
             subscripts.append(algebra.mul(own, moves))
     return array.view(shape, tuple(subscripts))
 

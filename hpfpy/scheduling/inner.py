@@ -147,16 +147,20 @@ def _invariant_elements(loop: For, aliases: Aliases) -> dict[Expr, str | None]:
 def _unit_stride_first(loop: For) -> Block:
     """Add a version for the usual case, in which no extent turns out to be 1 and is broadcast."""
     variant = effects(loop).writes
-    strides = {
-        e: e.args[0]
+    strides = [
+        e
         for e in _subscript_parts(accesses((loop,)))
         if e.name == "select" and e.args[1:] == (algebra.ONE, algebra.ZERO)
         if not (names(e) & variant or loads(e) or may_fail(e))
-    }
+    ]
     if not strides:
         return (loop,)
     usual = replace(loop, body=rewrite_block(loop.body, lambda e: algebra.ONE if e in strides else None))
-    return (If(algebra.both(*strides.values()), (usual,), (replace(loop, independent=False),), loop.span),)
+    moving = Var(f"{loop.index.name}.moving", INT, small=True)
+    return (
+        Assign(moving, algebra.add(*strides), loop.span),
+        If(algebra.eq(moving, len(strides)), (usual,), (replace(loop, independent=False),), loop.span),
+    )
 
 
 def _interior_first(loop: For) -> Block:

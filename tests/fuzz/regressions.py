@@ -11,7 +11,8 @@ CASES = {
         Call(1, (17, 7, 7), cache=1024),
     ),
     "a check outside a dim that is empty": (
-        "for step in range(steps):\n    b[-1, 2:] = (a[:-2] + a[1:-1])[1, 2:]\n    if b[-1, 0] > 99:\n        break",
+        "for step in range(steps):\n    b[-1, 2:] = (a[:-2] + a[1:-1])[1, 2:]\n"
+        "    if b[-1, 0] > 99:\n        break",
         Call(4, (2, 1, 5)),
     ),
 }
