@@ -141,7 +141,7 @@ class _Chooser:
             elif d not in self.acceptable(phase):
                 why = "more would have to be reorganized around it"
             else:
-                why = "that would be no better, unless the arrays arrive so"
+                why = "either would do, so the arrays' layout decides"
             other = "an inner loop" if names[d] == names[chosen] else names[d].removesuffix(own)
             yield f"splits {names[chosen]} rather than {other}: {why}"
         for flow in filter(self.moves.__contains__, self.entering[phase]):

@@ -196,6 +196,7 @@ class _Understudy(Activation):
         arrays = [item for item in inside if type(item) in HANDLES]
         nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
         if nbytes > MAX_INTERPRETED_BYTES:
+            rt.flush()  # The launches before the end count too.
             raise _Unknowable(f"only NumPy can tell what this gives, after gathering {units.size(nbytes)}")
         harmless = pure or any(map(_draws, operands[:1]))
         harmless &= not any(callable(item) and scopes.is_users(item) for item in inside)

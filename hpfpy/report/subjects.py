@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,7 +86,9 @@ def _unknown(function: Function, known: Mapping[str, Any]) -> list[str]:
 def _how_to_ask(file: str, functions: Mapping[str, Function]) -> str:
     name = list(functions)[-1]
     listed = ", ".join(f"{name}({', '.join(function.parameters)})" for name, function in functions.items())
-    example = ", ".join("10" if k else "float64[2000, 2000]" for k in range(len(functions[name].parameters)))
+    subscripted = re.findall(r"(\w+)[\[.]", inspect.getsource(functions[name].python))
+    arrays = {*functions[name].parameters[:1], *subscripted}
+    example = ", ".join("float64[2000, 2000]" if p in arrays else "10" for p in functions[name].parameters)
     return (
         f"the types of the arguments in {file} are not known. It defines {listed}.\n"
         f'Give a type or a value for each, in the form --signature "{name}({example})", or annotate them,\n'
