@@ -8,7 +8,7 @@ import pytest
 from hpfpy import build, driver
 from hpfpy.frontend import source
 from hpfpy.frontend.signatures import request_for
-from hpfpy.ir.nodes import Alloc, For, If, Launch
+from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
 from hpfpy.ir.walk import blocks, names, perfect_nest, statements
 from hpfpy_runtime.calls.versions import Options
 
@@ -54,6 +54,11 @@ def ones(*shape):
 def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
     body = planned(name, *args)
     assert (len(list(on_host(body, Launch))), len(list(on_host(body, Alloc)))) == (regions, arrays)
+
+
+def test_sweeps_along_both_axes_stay_apart_so_that_they_can_be_pipelined():
+    body = planned("both_solves", ones(5, 6), ones(5, 6), ones(5, 6))
+    assert len(list(on_host(body, Tasks))) == 4
 
 
 def test_without_fusion_each_operation_is_a_pass():

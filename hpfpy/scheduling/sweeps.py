@@ -22,6 +22,9 @@ MAX_ROUNDS = 24
 
 
 def fuse_sweeps(body: Block, aliases: Aliases) -> Block:
+    # Some of those sweeps must cross the ranks. Unfused, they can be pipelines; fused, they need a transpose.
+    if _alternate(body, aliases):
+        return body
     hopeless: set[tuple[Buffer, int]] = set()
     for _ in range(MAX_ROUNDS):
         fuser = _Fuser(aliases, scalars.live_after(body), hopeless)
@@ -29,6 +32,24 @@ def fuse_sweeps(body: Block, aliases: Aliases) -> Block:
         if not fuser.changed:
             break
     return body
+
+
+def _recurrences(statement: Stmt, aliases: Aliases) -> Iterator[For]:
+    loops = (s for s in statements((statement,)) if isinstance(s, For) and not is_short(s))
+    return (loop for loop in loops if not loop.independent and obstacle(loop, aliases))
+
+
+def _alternate(body: Block, aliases: Aliases) -> bool:
+    """Whether recurrences run along different axes of arrays, as in ADI."""
+    axes = {
+        axis
+        for statement in body
+        for loop in _recurrences(statement, aliases)
+        for access in accesses((loop,))
+        for axis, index in enumerate(access.element.indices)
+        if access.writes and access.buffer.ndim > 1 and loop.index in names(index)
+    }
+    return 0 in axes and len(axes) > 1
 
 
 class _Fuser:
@@ -49,7 +70,7 @@ class _Fuser:
     def _contracted(self, block: Block) -> Iterator[Block]:
         """Versions of the block in which a temporary of a sweep has moved into a loop."""
         touched = [effects(s).touched for s in block]
-        sweeps = [k for k, s in enumerate(block) if self._has_recurrence(s)]
+        sweeps = [k for k, s in enumerate(block) if any(_recurrences(s, self.aliases))]
         for born, alloc in enumerate(block):
             if not isinstance(alloc, Alloc) or alloc.buffer not in self.aliases.private:
                 continue
@@ -66,10 +87,6 @@ class _Fuser:
                     if not any(isinstance(s, Alloc) and s.buffer == buffer for s in better):
                         yield better
             self.hopeless.add((buffer, buffer.ndim))
-
-    def _has_recurrence(self, statement: Stmt) -> bool:
-        loops = (s for s in statements((statement,)) if isinstance(s, For) and not is_short(s))
-        return any(not loop.independent and obstacle(loop, self.aliases) for loop in loops)
 
     def _hoisted(self, statement: Stmt, buffer: Buffer, axis: int) -> For | None:
         """The nest with the loop that walks an axis of the buffer outermost, if that is parallel there."""
