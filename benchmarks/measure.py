@@ -27,7 +27,9 @@ from hpfpy.benchmarks.suite import KERNELS, Kernel, Size
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import agreement, world
 
-_MOST_RUNS = 7
+_FEWEST_RUNS, _MOST_RUNS = 3, 7
+_PATIENCE = 5
+"""A first run also pays for fresh pages, so it stands alone only if it is this many times too long."""
 
 
 @dataclass(frozen=True)
@@ -233,7 +235,8 @@ def _time(case: Case, subject: Subject, size: Size, pristine: Arguments, referen
 
     times = [first]
     start = time.perf_counter()
-    while (
+    fewest = _FEWEST_RUNS if first < _PATIENCE * case.seconds else 1
+    while len(times) < fewest or (
         len(times) < _MOST_RUNS and max(subject.everyone(time.perf_counter() - start)) + first < case.seconds
     ):
         times.append(subject.run(subject.copy(pristine))[0])
@@ -251,6 +254,8 @@ def _forms(subject: Subject, pristine: Arguments) -> list[str]:
     seconds: dict[str, float] = defaultdict(float)
     for launch in launches:
         seconds[launch.form] += launch.compute
+    for graph in (event for event in events if isinstance(event, trace.Schedule)):
+        seconds["tasks"] += graph.compute
     forms = sorted(seconds, key=seconds.__getitem__, reverse=True)
     if (depth := max((launch.depth for launch in launches), default=0)) > 1:
         forms.append(f"halo {depth} deep")
