@@ -133,7 +133,8 @@ def chain_times(
         # Tiles bring each array from afar once for the whole chain.
         once = min((chain[0].memory[rank] + max(c.stored[rank] for c in chain)) / (sum(moved) or 1), 1)
         for launch, mix, nbytes in zip(chain, mixes, moved, strict=True):
-            each = sum(amount / processor.rate(rate) for rate, amount in (mix or _PLAIN).items())
+            units = {rate: amount / processor.rate(rate) for rate, amount in (mix or _PLAIN).items()}
+            each = max(units.pop("divisions", 0), sum(units.values()))  # The divider works beside the rest.
             inside = max(launch.positions[rank] * (launch.work or 1) * each, nbytes / near)
             # Only one sweep of a tile waits for memory, so the others hide nothing of it.
             tiled = inside + nbytes * once * (1 / far - 1 / near)

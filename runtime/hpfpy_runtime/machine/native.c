@@ -36,6 +36,12 @@ double hp_recurrence(const double *x, int64_t n) {
     return sum;
 }
 
+/* A division for each element, for data that fit in the first cache. */
+void hp_division(double *x, int64_t n, int64_t repeats) {
+    for (int64_t r = 0; r < repeats; ++r)
+        for (int64_t i = 0; i < n; ++i) x[i] = 2.25 / x[i];
+}
+
 /* 24 bytes of traffic for each element. */
 void hp_triad(double *restrict a, const double *restrict b, const double *restrict c, int64_t n,
               int64_t repeats) {

@@ -35,7 +35,7 @@ def library() -> ctypes.CDLL | None:
         return None
     address, count = ctypes.c_void_p, ctypes.c_int64
     loaded.hp_wait_until.argtypes = [ctypes.c_double]
-    loaded.hp_arithmetic.argtypes = [address, count, count]
+    loaded.hp_arithmetic.argtypes = loaded.hp_division.argtypes = [address, count, count]
     loaded.hp_triad.argtypes = [address, address, address, count, count]
     loaded.hp_recurrence.argtypes = [address, count]
     return loaded

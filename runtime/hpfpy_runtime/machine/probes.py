@@ -61,8 +61,10 @@ def special_rates(comm: Any, seconds: float) -> dict[str, float]:
         "divisions": (x.size, lambda: np.divide(x, x, out=y)),
         "transcendentals": (x.size, lambda: np.exp(x, out=y)),
     }
-    if library := native.library():  # NumPy's loop stores and loads each sum, which is slower than a kernel.
-        probes["serial_flops"] = (x.size, lambda: library.hp_recurrence(x.ctypes.data, x.size))
+    if library := native.library():  # NumPy's loops for these are slower than a kernel's.
+        address = x.ctypes.data
+        probes["serial_flops"] = (x.size, lambda: library.hp_recurrence(address, x.size))
+        probes["divisions"] = (2048 * 100, lambda: library.hp_division(address, 2048, 100))
     with threadpool_limits(1):
         return {
             name: operations * _calls_per_second(comm, action, seconds / len(probes))
