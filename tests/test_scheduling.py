@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hpfpy import build, driver
+from hpfpy.codegen import prefetch
 from hpfpy.frontend import source
 from hpfpy.frontend.signatures import request_for
 from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
@@ -36,6 +37,10 @@ def ones(*shape):
     return np.ones(shape)
 
 
+def keys(*shape):
+    return np.zeros(shape, np.int64)
+
+
 @pytest.mark.parametrize(
     ("name", "args", "regions", "arrays"),
     [
@@ -49,6 +54,8 @@ def ones(*shape):
         ("escape", (ones(5, 6) * 1j, 3), 1, 1),  # the result
         ("pivot_step", (ones(5, 5), 2), 2, 1),  # a row
         ("fluxes", (ones(5, 6), ones(5, 6)), 1, 0),
+        ("both_ends", (ones(5), keys(9), keys(9), ones(5)), 1, 0),
+        ("added_then_raised", (ones(5), keys(9), keys(9), ones(5)), 2, 0),  # these do not commute
     ],
 )
 def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
@@ -75,6 +82,19 @@ def test_interchange_gives_unit_stride_only_where_it_is_legal(name, count, axis)
     assert loops[-1].index in names(store.target.indices[axis])
 
 
+@pytest.mark.parametrize(
+    ("name", "args", "arrays"),
+    [
+        ("both_ends", (ones(5), keys(9), keys(9), ones(5)), ["change", "change", "u", "u"]),
+        ("by_name", (ones(5), keys(9, 2), ones(5)), ["change", "u"]),
+        ("while_listed", (ones(5), keys(9), ones(500)), []),  # looking ahead would read past `keys`
+    ],
+)
+def test_elements_behind_index_arrays_are_prefetched_where_that_is_safe(name, args, arrays):
+    (loop,) = (s for s in statements(planned(name, *args)) if isinstance(s, For))
+    assert sorted(element.buffer.name for element in prefetch.scattered(loop)) == arrays
+
+
 SCRIPT = """
 import runpy, sys
 import numpy as np
@@ -86,6 +106,10 @@ def random(*shape):
 
 def integers(*shape):
     return (100 * random(*shape)).astype(np.int64)
+
+def mesh(n):
+    left, right = np.random.default_rng(0).integers(-n, n, (2, 999))
+    return integers(n), left, right, integers(n)
 
 def with_nan(n):
     x = random(n)
@@ -120,6 +144,7 @@ CASES = [
     *(("looked_up", lambda n=n: (random(n), integers(301) - 50, random(301)), 1e-15) for n in (50, 49)),
     ("group_statistics", lambda: (random(201), integers(201) % 9 - 2, 5), 1e-14),
     ("sparse_rows", lambda: (np.array([0, 3, 3, 40, 41]), random(41), random(43)), 1e-14),
+    *((name, lambda n=n: mesh(n), 0) for name in ("both_ends", "added_then_raised") for n in (7, 140_000)),
     ("border", lambda: (random(7, 6), 0.75), 0),
     ("extremes", lambda: (random(9001),), 0),
     ("extremes", lambda: (with_nan(9001),), 0),

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.dependence import accesses, allocated
+from hpfpy.codegen import prefetch
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -146,22 +148,32 @@ class Writer:
         self.line(f"{element} *restrict {name} = hp_reserve(&{memory}, {count} * sizeof({element}));")
         self._exit_if(f"({c.flag(_NO_MEMORY)} = !{name})")
 
-    def _loop(self, loop: For) -> None:
+    def _loop(self, loop: For, scattered: dict[Load, Expr] | None = None) -> None:
         index, stop = self.c.value(loop.index), self.c.index(loop.stop)
         first = f"int64_t {index} = {self.c.index(loop.start)}"
         if not all(isinstance(atom, Var) for atom in algebra.linear(loop.stop)[0]):
             first, stop = f"{first}, {(end := self.c.name(f'{loop.index.name}.stop'))} = {stop}", end
         with self.braces(f"for ({first}; {index} < {stop}; ++{index})"):
+            if scattered:
+                self._prefetch(loop, scattered, stop)
             self.block(loop.body)
+
+    def _prefetch(self, loop: For, scattered: dict[Load, Expr], stop: str) -> None:
+        later = algebra.add(loop.index, prefetch.DISTANCE)
+        extent = self.c.index(reduce(algebra.greatest, scattered.values()))
+        with self.braces(f"if ({extent} >= {prefetch.MIN_EXTENT} && {self.c.index(later)} < {stop})"):
+            for element in scattered:
+                self.line(f"__builtin_prefetch(&{self.c.value(substitute(element, {loop.index: later}))});")
 
     def _for(self, loop: For) -> None:
         inside = list(statements(loop.body))
-        vector = (
-            is_innermost(loop) and loop.independent and not jumps(loop.body) and not any(map(_exits, inside))
-        )
+        straight = is_innermost(loop) and not jumps(loop.body) and not any(map(_exits, inside))
         # The C compiler vectorizes integer reductions unasked; these it may not reorder.
         sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f"}
-        if not vector:
+        gathers = straight and loop.independent and cost(*expressions(loop.body)) >= MIN_GATHERING_COST
+        if straight and not (sums or gathers or is_short(loop)) and (scattered := prefetch.scattered(loop)):
+            self._loop(loop, scattered)
+        elif not (straight and loop.independent):
             if is_short(loop) and all(is_short(s) for s in inside if isinstance(s, For)):
                 self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
             self._loop(loop)
@@ -171,7 +183,7 @@ class Writer:
             with self.braces("else"):
                 self._loop(loop)
         else:
-            self.c.branchless = cost(*expressions(loop.body)) >= MIN_GATHERING_COST
+            self.c.branchless = gathers
             self._vector_loop(loop)
             self.c.branchless = False
 

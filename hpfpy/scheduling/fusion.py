@@ -5,13 +5,14 @@ from functools import cached_property
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.dependence import Dependences, accesses
+from hpfpy.analysis.dependence import Dependences, accesses, accumulators
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Bind, Block, Buffer, Check, For, Host, Place, Product, Stmt, Store
 from hpfpy.ir.walk import (
     Effects,
     effects,
+    loads,
     map_blocks,
     names,
     perfect_nest,
@@ -143,8 +144,13 @@ def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
         return None
     test = Dependences(first.aliases, a, b)
     here, there = algebra.sub(a.index, a.start), algebra.sub(b.index, b.start)
+    ours, theirs = list(accesses((a,))), list(accesses((b,)))
+    # Updates through index arrays commute, and each loop has to combine the ranks' parts anyway.
+    scattered = accumulators(ours + theirs, first.aliases) - {
+        access.buffer for access in ours + theirs if not loads(*access.element.indices)
+    }
     if any(
-        test.crosses(x, y, here, there) for x, y in test.pairs(list(accesses((a,))), list(accesses((b,))))
+        x.buffer not in scattered and test.crosses(x, y, here, there) for x, y in test.pairs(ours, theirs)
     ):
         return None
     moved = rewrite_block(b.body, replacing({b.index: algebra.add(here, b.start)}))
