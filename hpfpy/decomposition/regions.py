@@ -104,7 +104,7 @@ class _Former:
             return whole
         if len(inner) > MAX_DUPLICATED:
             return stepped
-        return If(self._is_small(loop, inner, nested), (self.launch(loop, (), why),), (stepped,), loop.span)
+        return If(self._is_small(loop, stepped, nested), (self.launch(loop, (), why),), (stepped,), loop.span)
 
     def _tasks(
         self, loop: For | While, whole: Launch, why: str | None, optional: bool = False
@@ -131,16 +131,19 @@ class _Former:
             return tasks if tasks and not tasks.graph.temporaries else None
         return None
 
-    def _is_small(self, loop: For | While, inner: list[Launch], tiled: bool) -> Expr:
+    def _is_small(self, loop: For | While, stepped: Stmt, tiled: bool) -> Expr:
         """Whether one serial call beats stepping, which is dear where each step must be planned anew."""
         variant, local = effects(loop).writes, allocated(loop)
         step = footprints.work(loop.body, (), variant, (loop,) if isinstance(loop, For) else ())
         buffers = dict.fromkeys(a.buffer for a in accesses((loop,)) if a.buffer not in local)
         slots = [f"__{k}" for k in range(1 + len(buffers))]
-        small = Python(f"rt.is_small({', '.join(slots)})", (step, *buffers), BOOL)
+        sweeps = sum(isinstance(s, Tasks) and s.graph.optional for s in statements((stepped,)))
+        options = [f"sweeps={sweeps}"] * bool(sweeps)
+        small = Python(f"rt.is_small({', '.join(slots + options)})", (step, *buffers), BOOL)
         if tiled:  # Tiles are faster than plain loops, even on one rank.
             return algebra.both(algebra.lt(step, MIN_TILED_STEP), small)
         own = {loop.index} if isinstance(loop, For) else set()
+        inner = [s for s in statements((stepped,)) if isinstance(s, Launch)]
         changing = sum(bool(_sizes(launch) & (own | scalars.assigned(loop))) for launch in inner)
         if not changing or not _is_counted(loop):
             return small

@@ -41,12 +41,12 @@ class Policy:
     force_parallel: bool = False
     disabled: frozenset[str] = frozenset()
 
-    def is_small(self, operations: float | None, nbytes: float) -> bool:
-        """Whether sharing this much work would save less time than one exchange takes."""
+    def is_small(self, operations: float | None, nbytes: float, exchanges: int = 1) -> bool:
+        """Whether sharing this much work would save less time than its exchanges take."""
         if operations is None or self.force_parallel:
             return False
         saved = self.machine.compute_time(operations, nbytes, working_set=nbytes) * (1 - 1 / self.size)
-        return saved <= self.machine.exchange_time(2, 0)
+        return saved <= exchanges * self.machine.exchange_time(2, 0)
 
     def is_tiny(self, nbytes: int) -> bool:
         """Whether an array may as well be whole on every rank."""

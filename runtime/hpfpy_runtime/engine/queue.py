@@ -28,6 +28,8 @@ MAX_WEIGHT = 8192
 SPREAD_BYTES = 1 << 20
 """A running sum over more distributed data than this takes two parallel passes."""
 
+SWEEP_EXCHANGES = 4
+
 MAX_SPARE = 16
 KEPT_SCRATCH_BYTES = 4 << 20
 """Released scratch keeps up to this much storage per rank. More goes to the pool, for any array to use."""
@@ -227,11 +229,14 @@ def item(buffer: Buffer, *indices: int) -> Any:
     return buffer.dtype.type(1) if queue.world.comm is None else buffer.view(box).flat[0]
 
 
-def is_small(work_per_step: float | None, *buffers: Buffer) -> bool:
-    """Whether a whole loop should run as one serial call, rather than step by step through the queue."""
+def is_small(work_per_step: float | None, *buffers: Buffer, sweeps: int = 0) -> bool:
+    """Whether a whole loop should run as one serial call, rather than step by step through the queue.
+
+    Each of a step's `sweeps` must be pipelined or reorganized, which takes several exchanges.
+    """
     policy = current().root().policy
     nbytes = sum([buffer.state.facts.nbytes for buffer in set(buffers)])
-    return policy.is_small(work_per_step, 0) and not policy.exceeds_cache(nbytes)
+    return policy.is_small(work_per_step, 0, 1 + SWEEP_EXCHANGES * sweeps) and not policy.exceeds_cache(nbytes)
 
 
 def is_spread(*buffers: Buffer) -> bool:

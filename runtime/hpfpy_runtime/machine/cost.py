@@ -145,9 +145,9 @@ class Machine:
         """
 
         def seconds(processor: Processor) -> float:
-            if working_set is not None and working_set <= processor.caches[:2][-1]:
-                processor = replace(processor, bandwidth=processor.rate("cache_bandwidth"))
-            return roofline(processor, operations, bytes)
+            cached = working_set is not None and working_set <= processor.caches[:2][-1]
+            bandwidth = processor.rate("cache_bandwidth") if cached else processor.bandwidth
+            return max(operations / processor.flops, bytes / bandwidth)
 
         if rank is not None:
             return seconds(self.processor(rank))
