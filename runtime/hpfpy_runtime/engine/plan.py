@@ -24,6 +24,8 @@ from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import patterns
 
 NO_TABLE = table.Table(b"", 0, table.HEADER)
+MAX_NEIGHBOURS = 26
+"""An exchange with more peers than a block in three dimensions has leaves little interior."""
 
 
 class Plan:
@@ -110,26 +112,30 @@ class Plan:
                     call = call._replace(counted=share, discard=len(step.region.results) + 1)
                 calls.append(call._replace(tiles=self.tiling.numberings[len(calls)]) if self.tiling else call)
             offset += sum([len(self.absent[slot]) for slot in step.slots]) // 8 + step.region.values.size // 8
-        if self.before and self.before[-1] and covers[0] is not None and not self.tiling:
+        if self.before and self.before[-1] and covers[0] is not None and self._overlaps():
             interior, boundary = self._separate(self.steps[0], calls[0], self.before[-1])
             return table.build(interior), table.build(boundary + calls[1:])
         return NO_TABLE, table.build(calls)
 
+    def _overlaps(self) -> bool:
+        """Whether to compute during the last exchange. All ranks judge by the messages of the same one.
+
+        A long message moves only while both ends are in MPI, so a rank that waited for a neighbour that
+        computes would start when that one ends.
+        """
+        step, middle = self.steps[0], self.world.size // 2
+        if self.tiling or step.region.interpreted or step.scheduled or step.scatters:
+            return False
+        typical = self.before[-1] if self.world.rank == middle else self.transfers.before[-1].part(middle)
+        nbytes = max(typical.bytes, sum(message.length for message in typical.receives))
+        operations = (step.work or 1) * step.positions / self.world.size
+        return len(typical.receives) <= MAX_NEIGHBOURS and self.policy.overlaps(operations, nbytes)
+
     def _separate(
         self, step: Step, call: table.Call, exchange: Exchange
     ) -> tuple[list[table.Call], list[table.Call]]:
-        """Split the first step into positions that an exchange cannot affect and the rest, if it pays."""
+        """Split the first step into positions that an exchange cannot affect and the rest."""
         inside: list[Box] = list(itertools.product(*call.cover))
-        operations = (step.work or 1) * sum(map(boxes.volume, inside))
-        arriving = sum(message.length for message in exchange.receives)
-        if (
-            step.region.interpreted
-            or step.scheduled
-            or step.scatters
-            or len(exchange.receives) > 26
-            or not self.policy.overlaps(operations, arriving)
-        ):
-            return [], [call]
         outside = list(inside)
         for reference in step.references:
             busy = exchange.written.get(reference.slot, [])
