@@ -9,7 +9,7 @@ from functools import cache
 from hpfpy.decomposition.phases import End, Flow, Phase, Use, common, count, flow_bytes, frequency, work
 from hpfpy.decomposition.selection import Factor, select
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Launch
+from hpfpy.ir.nodes import Launch, Product
 from hpfpy_runtime.machine import profile
 from hpfpy_runtime.machine.cost import Machine
 
@@ -62,10 +62,20 @@ def own_times(phase: Phase) -> list[int]:
     times = []
     for d, (dim, again) in enumerate(zip(launch.dims, repeated(launch), strict=True)):
         positions = count(algebra.sub(dim.stop, dim.start))
-        share = max(1 / positions, 1 / RANKS)
+        share = max(1 / positions, 1 / RANKS) / (2 if _stays_symmetric(phase, d) else 1)
         combining = sum(2 * move_time(use.nbytes, True) for use in set(phase.uses) if d in use.accumulates)
         times.append(round(serial * (again + (1 - again) * share)) + combining)
     return times
+
+
+def _stays_symmetric(phase: Phase, dim: int) -> bool:
+    """Whether each rank is left a product of a block and its own transpose, of which BLAS computes half."""
+    factors = {(use.buffer, use.axes[dim]) for use in phase.uses if not use.writes}
+    return (
+        isinstance(phase.statement, Launch)
+        and isinstance(phase.statement.body[0], Product)
+        and len(factors) == 1
+    )
 
 
 def _row_times(phase: Phase) -> list[int]:

@@ -36,6 +36,11 @@ def in_place(a, b, steps):
         a[1:-1, 1:-1] = 0.25 * (a[:-2, 1:-1] + a[2:, 1:-1] + a[1:-1, :-2] + a[1:-1, 2:])
 
 
+def gram(a):
+    centred = a - a.mean(axis=0)
+    return centred.T @ centred
+
+
 def run(function, dist="BLOCK, *", disable=("time-tile",), steps=STEPS):
     """This rank's counts and launches, for a call that must give NumPy's answer."""
     expected = [np.random.default_rng(seed).random((N, M)) for seed in range(2)]
@@ -76,6 +81,19 @@ with engine.record() as everything:
 (halo,) = (e.traffic.loads[rt.rank()] for e in everything if getattr(e, "kind", None) == "halo")
 assert (halo.sends, halo.sent) == (neighbours, neighbours * 2 * M * WORD), halo
 assert sum(launch.collectives for launch in launches) == 1
+
+# A tall table's product with itself is summed over blocks of rows, so the table stays where it is.
+with rt.stats() as stats:
+    product = hpfpy.jit(gram, strict=True)(table := np.random.default_rng(0).random((50 * N, M)))
+np.testing.assert_allclose(product, gram(table), rtol=1e-10, atol=1e-10)
+assert stats.bytes < 8 * product.nbytes, stats
+
+# A rank that only sends computes meanwhile too, or it would wait for its neighbour's whole interior.
+queue.current().close()
+wide = [rt.zeros((16, 1 << 16)) for _ in range(2)]
+hpfpy.jit(diagonal, disable=("time-tile",))(*wide, 1)
+chains = [chain for root in queue.current().roots.values() for chain in root.next.values()]
+assert [chain.plan.early.length > 0 for chain in chains if chain.plan] == [True]
 
 # With halos T deep, a T-th of the messages. A cache that holds a few rows brings on tiles as well.
 queue.current().cache = 2048

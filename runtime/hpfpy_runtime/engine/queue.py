@@ -236,7 +236,9 @@ def is_small(work_per_step: float | None, *buffers: Buffer, sweeps: int = 0) -> 
     """
     policy = current().root().policy
     nbytes = sum([buffer.state.facts.nbytes for buffer in set(buffers)])
-    return policy.is_small(work_per_step, 0, 1 + SWEEP_EXCHANGES * sweeps) and not policy.exceeds_cache(nbytes)
+    return policy.is_small(work_per_step, 0, 1 + SWEEP_EXCHANGES * sweeps) and not policy.exceeds_cache(
+        nbytes
+    )
 
 
 def is_spread(*buffers: Buffer) -> bool:
