@@ -35,7 +35,9 @@ def scattered(loop: For) -> dict[Load, Expr]:
     for s in loop.body:
         for access in accesses((s,)):
             indices = [substitute(index, values) for index in access.element.indices]
-            checks = {e: e.args for e in indices if isinstance(e, Op) and e.name == "index"}
+            checks: dict[Expr, tuple[Expr, ...]] = {
+                e: e.args for e in indices if isinstance(e, Op) and e.name == "index"
+            }
             unchecked = tuple(checks.get(index, (index,))[0] for index in indices)
             extents = [n for i, n in checks.values() if loop.index in names(*loads(i)) - names(n)]
             if extents and all(map(is_foreseeable, (*unchecked, extents[0]))):
