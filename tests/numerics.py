@@ -107,7 +107,7 @@ def exponentials(name):
     """Over the whole range of results, subnormal ones included."""
     info = np.finfo(name)
     x = np.linspace(np.log(info.smallest_subnormal) - 2, np.log(info.max) + 2, 100_001).astype(name)
-    return check(f"exponentials_{name}", {"np.exp(x)": 4, "np.log(y)": 4}, x, np.exp(x))
+    return check(f"exponentials_{name}", {"np.exp(x)": 4, "np.log(y)": 4, "np.log10(y)": 4}, x, np.exp(x))
 
 
 def weak_scalars(name):
@@ -147,15 +147,42 @@ def extreme_complex(name):
     x = np.zeros(len(parts) ** 2, name)
     x.real, x.imag = (part.ravel() for part in np.meshgrid(parts, parts))
     texts = {"abs(x)": 4, "np.isnan(x)": 0, "np.isfinite(x)": 0, "(x / y).real": 4, "(y / x).imag": 4}
+    texts |= dict.fromkeys(["abs(x) < 2.2", "abs(x) >= 2.2", "abs(x) > 1e-7", "abs(x) <= 1e30"], 0)
     return check(f"extreme_{name}", texts, x, np.roll(x, 1))
+
+
+def circles(name):
+    """A comparison that skips the root decides as the root would, within an ulp of the circle too."""
+    for number, radius in enumerate((2.0, 0.3, 1e5)):
+        texts = [f"abs(x) {relation} {radius}" for relation in ("<", "<=", ">", ">=")]
+        x = (radius * np.exp(1j * np.linspace(0, 6, 5000))).astype(name)
+        compiled = hpfpy.jit(define(f"circles_{name}_{number}", texts), strict=True)
+        (r,) = hpfpy.jit(define(f"moduli_{name}", ["abs(x)"]), strict=True)(x)
+        if not np.array_equal(compiled(x), [r < radius, r <= radius, r > radius, r >= radius]):
+            yield f"{name}: comparisons of abs(x) with {radius} disagree with its value"
+
+
+def wide_integers():
+    """Every magnitude, so that the conversion has to round in every place."""
+    random = np.random.default_rng(0)
+    x = random.integers(-(2**63), 2**63, 20000) >> random.integers(0, 64, 20000)
+    yield from check("wide", {"x.astype(np.float64)": 0, "x * 1.0": 0, "x.astype(np.float32)": 0}, x, x)
 
 
 def whole_results(name):
     """Programs truncate these, so an error of one ulp would be an error of one."""
     x, y = (part.ravel().astype(name) for part in np.meshgrid(np.arange(1, 11), np.arange(8)))
     texts = ["x**y", "np.exp2(x + y)", "np.log2(np.exp2(x + y))", "np.log10(10**y)", "np.hypot(3 * x, 4 * x)"]
-    texts += ["np.cbrt(x * x * x)", "np.exp(0 * x)", "np.cos(0 * x)", "np.log(x / x)"]
-    return check(f"whole_{name}", dict.fromkeys(texts, 0), x, y)
+    texts += ["np.exp(0 * x)", "np.cos(0 * x)", "np.log(x / x)"]
+    yield from check(f"whole_{name}", dict.fromkeys(texts, 0), x, y)
+    # NumPy's own cube roots are whole on some processors only.
+    roots = np.arange(-250, 251).astype(name)
+    exponents = np.arange(-np.finfo(name).maxexp // 4, np.finfo(name).maxexp // 4)
+    tens = np.array([f"1e{n}" for n in exponents]).astype(name)
+    compiled = hpfpy.jit(define(f"roots_{name}", ["np.cbrt(x * x * x)", "np.log10(y)"]), strict=True)
+    for actual, expected in zip(compiled(roots, tens), (roots, exponents), strict=True):
+        if not np.array_equal(actual, expected):
+            yield f"{name}: {actual[actual != expected][:3]} should be whole"
 
 
 def positions(name):
@@ -189,12 +216,13 @@ GROUPS = {
     "reals": (
         test(name) for test in (ufuncs, powers, exponentials, whole_results, positions) for name in REAL
     ),
-    "complex": (test(name) for test in (ufuncs, extreme_complex) for name in COMPLEX),
+    "complex": (test(name) for test in (ufuncs, extreme_complex, circles) for name in COMPLEX),
     "sums": map(sums, REAL),
     "conversions": itertools.chain(
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),
         map(casts, ("int64", "uint64", "float32", "float64", "complex128")),
+        [wide_integers()],
     ),
 }
 

@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+import numpy as np
+
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
@@ -36,6 +38,9 @@ _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
 # Constant powers up to this one are multiplied out, as are those with a half up to the second.
 MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
+
+# Beside a bound within this factor of 1, a square that overflows or underflows still compares rightly.
+MAX_MODULUS = 2.0**40
 
 OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
@@ -105,6 +110,7 @@ class CPrinter:
 
     `strides` has the C text of each buffer's strides but the last; `masks` that of the ring masks.
     While `branchless`, subscripts are checked in a way that is slower, but lets a loop vectorize.
+    While `in_lanes`, wide integers become floats in such a way too.
     """
 
     def __init__(self, vector_math: frozenset[str]) -> None:
@@ -115,6 +121,7 @@ class CPrinter:
         self.strides: dict[Buffer, list[str]] = {}
         self.masks: dict[Buffer, str] = {}
         self.branchless = False
+        self.in_lanes = False
 
     def name(self, source: str) -> str:
         """A C identifier for a name of the IR, which is the name itself wherever C allows."""
@@ -193,6 +200,8 @@ class CPrinter:
             return self._checked("truncate", text)
         if to == INT and source.name == "uint64" and checked:
             return self._checked("signed", text)
+        if self.in_lanes and c_type(source) == "int64_t" and c_type(to).startswith("double"):
+            text = _call("hp_lane_float64", text)
         if source.kind in "fc" and to.name == "uint64":
             return _call("hp_unsigned", text)
         if source.kind in "fc" and to.kind in "iu" and to.dtype.itemsize < 8 and to.name != "int32":
@@ -201,7 +210,7 @@ class CPrinter:
         return f"(({c_type(to)}){text})"
 
     def _libm(self, name: str, of: Type, args: list[str]) -> str:
-        if name in ("exp", "log") and of.kind == "f":
+        if name in ("exp", "log", "log10") and of.kind == "f":
             return _call(f"hp_{name}_{of.name}", *args)
         name = "c" * (of.kind == "c") + name + "f" * (of.name in ("float32", "complex64"))
         if name in self.vector_math:
@@ -213,6 +222,8 @@ class CPrinter:
         if name in ("cast", "promote"):
             return self._cast(op.args[0], op.type, checked)
         if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
+            return text
+        if text := self._modulus_test(op, checked):
             return text
         if name == "reciprocal" or name in _FACTORS:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
@@ -238,6 +249,21 @@ class CPrinter:
         function = f"hp_{'half' if n % 1 else 'whole'}_power_{of.name}"
         text = _call(function, self.value(base, checked), str(int(abs(n))))
         return text if n > 0 else f"(1 / {text})"
+
+    def _modulus_test(self, op: Op, checked: bool) -> str | None:
+        """`abs(z) < c` and its like without the root, which is monotonic: some square decides the same."""
+        match op:
+            case Op("less" | "less_equal" | "greater" | "greater_equal", (Op("absolute", (z,)), Const(c))):
+                if z.type.kind != "c" or not 1 / MAX_MODULUS < c < MAX_MODULUS:
+                    return None
+                radius = np.array(c, _part(z.type).dtype)
+                half_ulps = np.linspace(-4, 4, 17).astype(radius.dtype)
+                squares = radius * radius + np.spacing(radius * radius) * half_ulps
+                on_circle = squares[np.sqrt(squares) == radius]
+                bound = on_circle.min() if op.name in ("less", "greater_equal") else on_circle.max()
+                square = _call(f"hp_squared_modulus_{z.type.name}", self.value(z, checked))
+                return f"({square} {_RELATIONS[op.name]} {_literal(bound, _part(z.type))})"
+        return None
 
     def _logic(self, op: Op, args: list[str]) -> str | None:
         name, of = op.name, op.args[-1].type
@@ -304,6 +330,9 @@ class CPrinter:
             return _call(f"hp_{name}", c_type(of), *args)
         if name == "exp" and of.kind == "c":
             return self._complex_exp(of, args[0])
+        if name == "cbrt":
+            root = _call(f"hp_cube_root_{of.name}", "hp_x", self._libm(name, of, ["hp_x"]))
+            return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"
         if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
             return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
         if of.kind != "f":

@@ -179,13 +179,15 @@ class Writer:
             self._loop(loop)
         elif sums:
             with self.braces(f"if ({self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION})"):
+                self.c.in_lanes = True
                 self._vector_reduction(loop, sums)
+                self.c.in_lanes = False
             with self.braces("else"):
                 self._loop(loop)
         else:
-            self.c.branchless = gathers
+            self.c.branchless, self.c.in_lanes = gathers, True
             self._vector_loop(loop)
-            self.c.branchless = False
+            self.c.branchless = self.c.in_lanes = False
 
     def _vector_loop(self, loop: For) -> None:
         """A stencil runs in two parts, so that in the second most vectors lie within a cache line."""

@@ -65,6 +65,8 @@
     } \
     HP_INLINE T hp_absolute_##N(T a) { return __builtin_fabs##F(a); } \
     HP_INLINE T hp_sign_##N(T a) { return __builtin_fabs##F(a) > 0 ? __builtin_copysign##F(1, a) : a + 0; } \
+    HP_INLINE T hp_cube_root_##N(T a, T root) /* Programs truncate roots, so those of cubes must be whole. */ \
+    { T n = __builtin_rint##F(root); return n * n * n == a ? n : root; } \
     HP_INLINE T hp_heaviside_##N(T a, T b) { return a > 0 ? 1 : a < 0 ? 0 : a == 0 ? b : a; } \
     HP_INLINE T hp_logaddexp_##N(T a, T b) \
     { \
@@ -96,7 +98,7 @@
         U both = hp_bits_##N(shifted), half = both >> 1; /* 2^k in two factors, since it may be out of range */ \
         return sum * hp_from_bits_##N(half << MANTISSA) * hp_from_bits_##N((both - half) << MANTISSA); \
     } \
-    HP_INLINE T hp_log_##N(T a) /* a = 2^k (1 + f), and log(1 + f) = 2 atanh(s) */ \
+    HP_INLINE T hp_logarithm_##N(T a, int decimal) /* a = 2^k (1 + f), and log(1 + f) = 2 atanh(s) */ \
     { \
         const T whole = (U)1 << MANTISSA, root = 0.7071067811865476, huge = __builtin_inf(); \
         int subnormal = a < hp_from_bits_##N((U)1 << MANTISSA); \
@@ -106,10 +108,14 @@
         T s = f / (2 + f), z = s * s, half_square = f * f / 2, sum = (T)2 / (2 * LOG_TERMS + 1); \
         _Pragma("GCC unroll 16") for (int n = LOG_TERMS - 1; n > 0; --n) \
             sum = HP_FMA(F, sum, z, (T)2 / (2 * n + 1)); \
-        T rest = HP_FMA(F, s, HP_FMA(F, sum, z, half_square), k * LOW) - half_square; \
+        T rest = HP_FMA(F, s, HP_FMA(F, sum, z, half_square), decimal ? 0 : k * LOW) - half_square; \
+        T tail = HP_FMA(F, rest + f, (T)0.4342944819032518, k * (T)4.605038981195214e-06); \
+        T y = decimal ? HP_FMA(F, k, (T)0.301025390625, tail) : HP_FMA(F, k, HIGH, rest + f); \
         T special = a == 0 ? -huge : a == huge ? huge : (T)__builtin_nan(""); \
-        return (a > 0) & (a < huge) ? HP_FMA(F, k, HIGH, rest + f) : special; \
-    }
+        return (a > 0) & (a < huge) ? y : special; \
+    } \
+    HP_INLINE T hp_log_##N(T a) { return hp_logarithm_##N(a, 0); } \
+    HP_INLINE T hp_log10_##N(T a) { return hp_logarithm_##N(a, 1); } /* Unlike libmvec's, whole at powers of 10. */
 
 /* Squares stay in range if numbers beyond FAR or below 1 / FAR are first scaled by its square. */
 #define HP_COMPLEX(T, N, R, F, FAR) \
@@ -140,6 +146,11 @@
         R root = __builtin_sqrt##F((x * scale) * (x * scale) + (y * scale) * (y * scale)) * back; \
         return (x == huge) | (y == huge) ? huge : root; \
     } \
+    HP_INLINE R hp_squared_modulus_##N(T a) \
+    { \
+        R x = __real__ a * __real__ a, y = __imag__ a * __imag__ a, huge = __builtin_inf(); \
+        return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : x + y; \
+    } \
     HP_INLINE T hp_polar_##N(R r, R angle, R cosine, R sine) \
     { return hp_complex_##N(r * cosine, angle == 0 ? angle : r * sine); } \
     HP_INLINE T hp_power_##N(T a, T b) \
@@ -163,6 +174,18 @@ HP_COMPLEX(double _Complex, complex128, double, , 0x1p400)
 
 /* NumPy wraps a negative number on its way to an unsigned type; C leaves that undefined. */
 HP_INLINE uint64_t hp_unsigned(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }
+
+/* x86 before AVX-512 has no vector instruction for this. The two halves are exact, so their sum rounds once. */
+HP_INLINE double hp_lane_float64(int64_t x)
+{
+#if defined __AVX2__ && !defined __AVX512DQ__
+    uint64_t biased = (uint64_t)x ^ (uint64_t)1 << 63;
+    double high = hp_from_bits_float64(hp_bits_float64(0x1p84) | biased >> 32) - (0x1p84 + 0x1p63 + 0x1p52);
+    return high + hp_from_bits_float64(hp_bits_float64(0x1p52) | (biased & 0xffffffff));
+#else
+    return x;
+#endif
+}
 
 /* Python's max and min keep the first operand unless the second beats it. */
 #define hp_greatest(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b > hp_a ? hp_b : hp_a; })

@@ -80,7 +80,7 @@ FEATURES = {
 
 UNARY_MATH = (
     *("acos", "asin", "atan", "cos", "sin", "tan", "acosh", "asinh", "atanh", "cosh", "sinh", "tanh"),
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "erf", "erfc"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "erf", "erfc"),
 )
 BINARY_MATH = ("atan2", "hypot", "pow")
 
