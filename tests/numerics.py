@@ -174,8 +174,14 @@ def whole_results(name):
     x, y = (part.ravel().astype(name) for part in np.meshgrid(np.arange(1, 11), np.arange(8)))
     texts = ["x**y", "np.exp2(x + y)", "np.log2(np.exp2(x + y))", "np.log10(10**y)", "np.hypot(3 * x, 4 * x)"]
     texts += ["np.exp(0 * x)", "np.cos(0 * x)", "np.log(x / x)"]
-    yield from check(f"whole_{name}", dict.fromkeys(texts, 0), x, y)
-    # NumPy's own cube roots are whole on some processors only.
+    # NumPy's own results are whole on some processors only, so they are no reference as they stand.
+    reference = define(f"whole_{name}", texts)
+    exact = np.rint(reference(x.astype(float), y.astype(float)))
+    for text, actual, expected in zip(
+        texts, hpfpy.jit(reference, strict=True, disable=["fuse"])(x, y), exact, strict=True
+    ):
+        if not np.array_equal(actual, expected):
+            yield f"{name}: {text} gives {actual[actual != expected][:3]}, which should be whole"
     roots = np.arange(-250, 251).astype(name)
     exponents = np.arange(-np.finfo(name).maxexp // 4, np.finfo(name).maxexp // 4)
     tens = np.array([f"1e{n}" for n in exponents]).astype(name)
