@@ -151,3 +151,13 @@ def test_a_large_machine_is_a_few_groups():
     sizes = machine.split(10**9 + 7)
     assert len(machine.groups) == 3 and sum(sizes) == 10**9 + 7
     assert sizes[0] / sizes[2] == pytest.approx(4, rel=1e-3)
+
+
+def test_plans_assume_no_more_than_the_other_rates_allow():
+    def seconds(**rates):
+        node = Node((Processor(flops=24e9, bandwidth=8e9, **rates),), local_network="link")
+        return Machine(Profile((node,), {"link": Network(1e-6, 1e9)})).compute_time(24e9)
+
+    assert seconds() == pytest.approx(1)
+    assert seconds(matrix_flops=36e9) == pytest.approx(2)
+    assert seconds(matrix_flops=36e9, serial_flops=0.5e9) == pytest.approx(4)

@@ -147,7 +147,7 @@ class Machine:
         def seconds(processor: Processor) -> float:
             cached = working_set is not None and working_set <= processor.caches[:2][-1]
             bandwidth = processor.rate("cache_bandwidth") if cached else processor.bandwidth
-            return max(operations / processor.flops, bytes / bandwidth)
+            return max(operations / processor.sustained_flops, bytes / bandwidth)
 
         if rank is not None:
             return seconds(self.processor(rank))

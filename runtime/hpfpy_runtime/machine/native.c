@@ -19,13 +19,20 @@ int hp_wait_until(double instant) {
     return 1;
 }
 
-/* 16 operations on each element, for data that fit in the first cache. */
+/* 16 operations on each element, for data that fit in the first cache. One stream alone would measure
+   the latency of an operation, not the rate. */
 void hp_arithmetic(double *x, int64_t n, int64_t repeats) {
+    enum { STREAMS = 8 };
+    n /= STREAMS;
     for (int64_t r = 0; r < repeats; ++r)
+#pragma GCC ivdep
         for (int64_t i = 0; i < n; ++i) {
-            double y = x[i];
-            for (int k = 0; k < 8; ++k) y = 0.5 * y + 0.25;
-            x[i] = y;
+            double y[STREAMS];
+            for (int s = 0; s < STREAMS; ++s) y[s] = x[s * n + i];
+#pragma GCC unroll 8
+            for (int k = 0; k < 8; ++k)
+                for (int s = 0; s < STREAMS; ++s) y[s] = 0.5 * y[s] + 0.25;
+            for (int s = 0; s < STREAMS; ++s) x[s * n + i] = y[s];
         }
 }
 

@@ -45,7 +45,8 @@ def _build(path: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         built = Path(directory) / path.name
-        for tuning in (["-march=native"], []):
+        # Kernels use the widest vectors, so calibration must too.
+        for tuning in (["-march=native", "-mprefer-vector-width=512"], ["-march=native"], []):
             command = [*compiler, *_FLAGS, *tuning, str(_SOURCE), "-o", str(built)]
             if subprocess.run(command, capture_output=True).returncode == 0:
                 built.replace(path)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from hpfpy_runtime.job.world import World
@@ -28,9 +29,15 @@ def _calls_per_second(comm: Any, action: Callable[[], object], seconds: float) -
     return calls / elapsed
 
 
+def _aligned_ones(length: int) -> NDArray[np.float64]:
+    """An array that begins on a cache line, as those of kernels do."""
+    room = np.ones(length + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:length]
+
+
 def flops(comm: Any, seconds: float) -> float:
     """This rank's additions and multiplications per second, not fused, as in compiled kernels."""
-    x = np.ones(2048)
+    x = _aligned_ones(1984)  # Its eighths fall in different cache sets.
     if library := native.library():
         address = x.ctypes.data
         return (
@@ -43,7 +50,7 @@ def flops(comm: Any, seconds: float) -> float:
 
 def bandwidth(comm: Any, working_set: int, seconds: float) -> float:
     """This rank's bytes per second in a triad over `working_set` bytes, counted as STREAM does."""
-    a, b, c = np.ones((3, working_set // 24))
+    a, b, c = (_aligned_ones(working_set // 24) for _ in range(3))
     if library := native.library():
         repeats = max(1, (16 << 20) // working_set)
         arguments = (a.ctypes.data, b.ctypes.data, c.ctypes.data, a.size, repeats)

@@ -74,6 +74,13 @@ class Processor:
         """Bytes that fit in the last cache, and not in the second."""
         return 4 * self.caches[:2][-1]
 
+    @property
+    def sustained_flops(self) -> float:
+        """The rate that plans assume. They know no loop's instructions, and few loops reach `flops`."""
+        return min(
+            self.flops, *(self.rate(n) / OPTIONAL_RATES[n][1] for n in ("serial_flops", "matrix_flops"))
+        )
+
     def rate(self, name: str) -> float:
         """The field `name`, or if it was left out, what is usual beside the other rates."""
         basis, factor = OPTIONAL_RATES.get(name, (name, 1))

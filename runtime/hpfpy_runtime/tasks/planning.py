@@ -159,7 +159,7 @@ def seconds(nest: Nest, tile: Tile, machine: Machine) -> float:
         largest[slot] = max(largest.get(slot, 0), boxes.volume(block) * nest.facts[slot].dtype.itemsize)
     nbytes = sum(largest.values())
     return TASK_SECONDS + min(
-        max(tile.operations / group.processor.flops, nbytes / group.processor.bandwidth)
+        max(tile.operations / group.processor.sustained_flops, nbytes / group.processor.bandwidth)
         for group in machine.groups
     )
 
