@@ -20,6 +20,11 @@ NAMES = (
     *("jacobi2d", "elementwise", "heat3d", "fdtd2d", "shallow_water", "matvec", "softmax", "transpose"),
     *("adi", "matmul_chain", "least_squares", "shortest_paths", "nbody", "polynomial_map"),
 )
+# The model's form was worked out on those above, so these are the fairer test.
+HELD_OUT = (
+    *("convolution", "horizontal_diffusion", "jacobi2d_inplace", "covariance"),
+    *("recursive_filter", "vertical_mixing", "triangular_update", "butterfly"),
+)
 SCALES = (0.3, 1.0)
 RUNS = 5
 
@@ -39,10 +44,13 @@ def prediction(session: Session, options: Options) -> list[Row]:
 def _compare(session: Session, options: Options, link: str, env: dict[str, str]) -> list[Row]:
     tiny, path = options.preset == "tiny", session.directory / f"{link}.json"
     rows = session.run("prediction.calibrate", 0.1 if tiny else 10, path, ranks=2, env=env)
-    for name in () if rows else NAMES[:1] if tiny else NAMES:
+    for name in () if rows else NAMES[:1] if tiny else NAMES + HELD_OUT:
         arguments = (name, options.preset, session.directory)
         rows += session.run("prediction.compare", *arguments, ranks=2, env=env | {"HPFPY_MACHINE": str(path)})
-    if errors := [abs(row["off by %"]) for row in rows if "off by %" in row]:
+    errors = [abs(row["off by %"]) for row in rows if "off by %" in row]
+    if unseen := [abs(row["off by %"]) for row in rows if "off by %" in row and row["kernel"] in HELD_OUT]:
+        rows += [{"kernel": "median of the held-out", "off by %": statistics.median(unseen)}]
+    if errors:
         rows += [{"kernel": "median", "off by %": statistics.median(errors)}]
         rows += [{"kernel": "worst", "off by %": max(errors)}]
     return [{"link": link, **row} for row in rows]

@@ -220,6 +220,22 @@ def test_predict_leaves_out_nodes_on_a_slow_network(tmp_path):
     assert "no code" in call["accelerators"]["note"] and "<svg" in plot.read_text()
 
 
+def test_predictions_price_strides_and_inline_functions(tmp_path):
+    def seconds(value, **rates):
+        source, machine = tmp_path / "k.hpy", tmp_path / "m.json"
+        source.write_text(f"import numpy as np\ndef k(a, b):\n    b[:] = {value}\n")
+        node = {"local_network": "link", "processors": [{"flops": 2e10, "bandwidth": 1e10, **rates}]}
+        networks = {"link": {"latency": 1e-6, "bandwidth": 1e9}}
+        machine.write_text(json.dumps({"version": 1, "nodes": [node], "networks": networks}))
+        question = ["--signature", "k(float64[4000, 4000], float64[4000, 4000])", "--machine", machine]
+        (call,) = json.loads(ask("predict", source, *question, "-n", 1, "--json"))["calls"]
+        return call["rows"][0]["seconds"]
+
+    assert seconds("a.T") > 1.2 * seconds("a")
+    assert seconds("np.exp(a)", transcendentals=1e6) == seconds("np.exp(a)")
+    assert seconds("np.sin(a)", transcendentals=1e6) == pytest.approx(4000**2 / 1e6, rel=0.01)
+
+
 def test_predict_reaches_100000_ranks():
     table = ask("predict", HEAT, "--signature", "relax(float64[400000, 400000], 10)", "-n", "100000")
     assert re.search(r"^100,000 .*%", table, re.MULTILINE) and "Best:" in table

@@ -1,4 +1,4 @@
-"""How long the events of a dry run take: a roofline over the levels of cache, and LogGP."""
+"""How long the events of a dry run take: the execution-cache-memory model for kernels, and LogGP."""
 
 import math
 from collections import Counter, defaultdict
@@ -26,10 +26,19 @@ LOAD_COST, STORE_COST = 1.5, 3.0
 SUPERSCALAR = 8
 """How many independent scalar instructions run in the time of one that waits for the last."""
 
+WINDOW = 100
+"""How many instructions may wait at once. Iterations overlap only as far as they fit."""
+
+SERIES = {"exp": {"flops": 24}, "log": {"flops": 32, "divisions": 1}, "log10": {"flops": 34, "divisions": 1}}
+"""The functions that kernels compute inline, and what they take."""
+
 TYPICAL_TRIPS = 1000
 
 Mix = dict[str, float]
-"""For each rate of a `Processor`, the operations at that rate in one unit of a region's `work`."""
+"""The operations in one unit of a region's `work`: by the rates of a `Processor`, and by `ACCESSES`."""
+
+ACCESSES = {"adjacent": "flops", "strided": "serial_flops"}
+"""The kinds of load and store in a vector loop, and the rates in which they are counted."""
 
 _PLAIN = {"flops": 1.0}
 
@@ -51,6 +60,8 @@ def _count(block: Block, loop: For | While | None, times: float, mix: Mix, vecto
     A scalar copy of one of the loops over `vectors` only handles edges and rare cases.
     """
     known: set[Expr] = set()
+    depths: dict[Expr, int] = {}
+    arithmetic = 0.0
     vector = loop.index if isinstance(loop, For) and _vectorizes(loop) else None
     for s in block:
         exprs = set(subexpressions(*evaluated(s))) - known
@@ -58,19 +69,27 @@ def _count(block: Block, loop: For | While | None, times: float, mix: Mix, vecto
         known -= {e for e in known if isinstance(s, Assign) and s.target in names(e)}
         if not blocks(s):
             mix["work"] += times * (algebra.constant(work((s,), (), frozenset())) or 0)
-        kinds = Counter(_rate(expr) for expr in exprs if isinstance(expr, Op) and operations.cost(expr))
+        kinds: Counter[str] = Counter()
+        for expr in exprs:
+            kinds.update(_demand(expr) if isinstance(expr, Op) and operations.cost(expr) else {})
         # What a loop does not move stays in a register.
         moving = [e for e in exprs if isinstance(e, Load) and (not vector or vector in names(e))]
         stores = isinstance(s, Store)
         if vector:
             width = max([e.type.dtype.itemsize for e in moving], default=8) / 8
-            kinds["flops"] = max(kinds["flops"], round(LOAD_COST * len(moving) + STORE_COST * stores))
+            arithmetic += kinds.pop("flops", 0) * width
+            mix["adjacent"] += times * (LOAD_COST * len(moving) + STORE_COST * stores) * width
             for rate, amount in kinds.items():
                 mix[rate] += times * amount * width
+            if isinstance(s, Store | Assign):
+                depths[s.target] = _depth(s.value, depths)
+                # Elements that are not neighbours in memory come and go one by one.
+                for e in [*moving, s.target] if stores else moving:
+                    mix["strided"] += times * _strides(e, vector)
         else:
             instructions = kinds["flops"] + len(moving) + stores + 1
             waits = not getattr(loop, "independent", False)
-            chain = _depth(s.value) / 2 if waits and isinstance(s, Store | Assign) else 0
+            chain = _depth(s.value, {}) / 2 if waits and isinstance(s, Store | Assign) else 0
             slow = 2 * kinds["divisions"] + 6 * kinds["transcendentals"]
             mix["serial_flops"] += times * (max(instructions / SUPERSCALAR, chain) + slow)
         for inner in blocks(s):
@@ -87,18 +106,29 @@ def _count(block: Block, loop: For | While | None, times: float, mix: Mix, vecto
                     mix,
                     vectors,
                 )
+    if vector:
+        latency = SUPERSCALAR * max(depths.values(), default=0) * min(arithmetic / WINDOW, 1)
+        mix["flops"] += times * max(arithmetic, latency)
 
 
-def _rate(op: Op) -> str:
+def _demand(op: Op) -> dict[str, int]:
+    """What one operation takes, in operations at the rates of a `Processor`."""
     if op.name in ("divide", "reciprocal", "sqrt", "floor_divide", "remainder"):
-        return "divisions"
+        return {"divisions": 2 if op.name == "sqrt" else 1}
     squares = op.name == "power" and isinstance(op.args[1], Const) and op.args[1].value == 2
     library = op.name in (*operations.LIBM, "power", "logaddexp") and op.name not in ("fabs", "copysign")
-    return "transcendentals" if library and not squares else "flops"
+    return SERIES.get(op.name) or {"transcendentals" if library and not squares else "flops": 1}
 
 
-def _depth(expr: Expr) -> int:
-    return 1 + max(map(_depth, operands(expr)), default=0) if isinstance(expr, Op) else 0
+def _depth(expr: Expr, assigned: dict[Expr, int]) -> int:
+    """The longest chain of operations that leads to a value."""
+    if not isinstance(expr, Op):
+        return assigned.get(expr, 0)
+    return _demand(expr).get("flops", 1) + max((_depth(e, assigned) for e in operands(expr)), default=0)
+
+
+def _strides(element: Expr, index: Var) -> bool:
+    return isinstance(element, Load) and index in names(*element.indices[:-1])
 
 
 def _vectorizes(loop: For) -> bool:
@@ -129,16 +159,18 @@ def chain_times(
         processor, times = machine.processor(rank), []
         moved = [launch.touched[rank] + launch.stored[rank] for launch in chain]
         far = bandwidth(processor, resident)
-        near = bandwidth(processor, processor.caches[:2][-1] / 2) if chain[0].tiles else far
+        near = bandwidth(processor, processor.caches[:2][-1] / 2)
         # Tiles bring each array from afar once for the whole chain.
         once = min((chain[0].memory[rank] + max(c.stored[rank] for c in chain)) / (sum(moved) or 1), 1)
         for launch, mix, nbytes in zip(chain, mixes, moved, strict=True):
-            units = {rate: amount / processor.rate(rate) for rate, amount in (mix or _PLAIN).items()}
-            each = max(units.pop("divisions", 0), sum(units.values()))  # The divider works beside the rest.
-            inside = max(launch.positions[rank] * (launch.work or 1) * each, nbytes / near)
+            amount = launch.positions[rank] * (launch.work or 1)
+            parts = {k: amount * n / processor.rate(ACCESSES.get(k, k)) for k, n in (mix or _PLAIN).items()}
+            # Each level of the memory waits for the next, while arithmetic and the divider run beside them.
+            data = sum(parts.pop(kind, 0) for kind in ACCESSES) + nbytes / near
+            inside = max(parts.pop("divisions", 0), sum(parts.values()), data)
+            afar = nbytes * (1 / far - 1 / near)
             # Only one sweep of a tile waits for memory, so the others hide nothing of it.
-            tiled = inside + nbytes * once * (1 / far - 1 / near)
-            times.append(tiled if launch.tiles else max(inside, nbytes / far))
+            times.append(inside + once * afar if launch.tiles else max(inside, data + afar))
         slowest = max(slowest, times, key=sum) if slowest else times
     python = machine.profile.launch_overhead
     combine = machine.collective_time("allgather", 64 * machine.size)
