@@ -70,14 +70,16 @@ def define(title, expressions):
     return runpy.run_path(str(path))["kernel"]
 
 
-def check(title, expressions, x, y):
+def check(title, expressions, x, y, whole=False):
     """`expressions` maps text in `x` and `y` to the ulps that it may be off. Yields the failures."""
     reference = define(title, expressions)
     # Apart, each operation gets a loop that vectorizes; that matters for floating point alone.
     compiled = hpfpy.jit(reference, strict=True, disable=["fuse"] * (x.dtype.kind == "f"))
-    for (text, ulps), actual, expected in zip(
-        expressions.items(), compiled(x, y), reference(x, y), strict=True
-    ):
+    results = reference(x, y)
+    if whole:  # NumPy's own results are whole on some processors only.
+        precise = reference(x.astype(float), y.astype(float))
+        results = [np.rint(p).astype(result.dtype) for p, result in zip(precise, results, strict=True)]
+    for (text, ulps), actual, expected in zip(expressions.items(), compiled(x, y), results, strict=True):
         if actual.dtype != expected.dtype:
             yield f"{title}: {text} is {actual.dtype}, not {expected.dtype}"
         elif len(wrong := differences(actual, expected, ulps, not any(b in text for b in BLIND_TO_ZEROS))):
@@ -174,14 +176,8 @@ def whole_results(name):
     x, y = (part.ravel().astype(name) for part in np.meshgrid(np.arange(1, 11), np.arange(8)))
     texts = ["x**y", "np.exp2(x + y)", "np.log2(np.exp2(x + y))", "np.log10(10**y)", "np.hypot(3 * x, 4 * x)"]
     texts += ["np.exp(0 * x)", "np.cos(0 * x)", "np.log(x / x)"]
-    # NumPy's own results are whole on some processors only, so they are no reference as they stand.
-    reference = define(f"whole_{name}", texts)
-    exact = np.rint(reference(x.astype(float), y.astype(float)))
-    for text, actual, expected in zip(
-        texts, hpfpy.jit(reference, strict=True, disable=["fuse"])(x, y), exact, strict=True
-    ):
-        if not np.array_equal(actual, expected):
-            yield f"{name}: {text} gives {actual[actual != expected][:3]}, which should be whole"
+    yield from check(f"whole_{name}", dict.fromkeys(texts, 0), x, y, whole=True)
+    # NumPy's own cube roots are whole on some processors only.
     roots = np.arange(-250, 251).astype(name)
     exponents = np.arange(-np.finfo(name).maxexp // 4, np.finfo(name).maxexp // 4)
     tens = np.array([f"1e{n}" for n in exponents]).astype(name)
