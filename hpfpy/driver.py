@@ -9,8 +9,8 @@ from hpfpy.codegen.library import Library
 from hpfpy.decomposition.chunks import split_scans
 from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
-from hpfpy.frontend.lower import lower
-from hpfpy.frontend.syntax import deep_recursion
+from hpfpy.frontend.lowering.lower import lower
+from hpfpy.frontend.syntax.places import deep_recursion
 from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
 from hpfpy.scheduling.cleanup import clean

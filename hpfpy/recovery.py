@@ -6,8 +6,8 @@ from dataclasses import replace
 from hpfpy.codegen.library import Library
 from hpfpy.diagnostics import CompileError
 from hpfpy.driver import Compiled, compile_version
-from hpfpy.frontend.definitions import definition_of
-from hpfpy.frontend.values import TooLarge, Unsupported
+from hpfpy.frontend.lowering.definitions import definition_of
+from hpfpy.frontend.symbolic.values import TooLarge, Unsupported
 from hpfpy_runtime.calls.versions import Request
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from hpfpy.diagnostics import CompileError
-from hpfpy.frontend import source, syntax
-from hpfpy.frontend.parser import parse_module
+from hpfpy.frontend import source
+from hpfpy.frontend.syntax import places
+from hpfpy.frontend.syntax.parser import parse_module
 
 SNIPPETS = [
     "",
@@ -52,7 +53,7 @@ def dump(tree):
     """Print a tree with its positions, apart from those in f-strings, which CPython 3.11 gets wrong."""
     for string in [node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]:
         for part in [part for value in string.values for part in ast.walk(value)]:
-            syntax.Place(0, 0, 0, 0).mark(part)
+            places.Place(0, 0, 0, 0).mark(part)
         # Later versions leave empty constants in, or out, differently.
         string.values = [value for value in string.values if getattr(value, "value", None) != ""]
     return ast.dump(tree, include_attributes=True)
@@ -93,7 +94,7 @@ def test_damaged_text_is_refused_exactly_when_cpython_refuses_it():
         text = mutate(rng.choice(SNIPPETS[2:]), rng)
         try:
             actual = dump(parse_module(text)[0])
-        except syntax.Malformed:
+        except places.Malformed:
             actual = None
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -213,7 +214,7 @@ def test_the_caret_stands_under_the_mistake_despite_tabs_and_wide_characters():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("#" * (syntax.MAX_CHARACTERS + 1), "longer than"),
+        ("#" * (places.MAX_CHARACTERS + 1), "longer than"),
         ("x = " + "(" * 5000 + ")" * 5000, "brackets are nested"),
         ("".join(" " * depth + "if x:\n" for depth in range(90)), "blocks are nested"),
         ("x = a" + " + a" * 3000, "chained"),
@@ -230,15 +231,15 @@ def test_limits_are_refusals(text, message):
 
 
 def test_a_tree_at_the_depth_limit_is_safe_to_recurse_over():
-    text = "x = a" + " + a" * (syntax.MAX_DEPTH - 2)
+    text = "x = a" + " + a" * (places.MAX_DEPTH - 2)
     tree = source.parse(text, "f.hpy").tree
-    with syntax.deep_recursion():
+    with places.deep_recursion():
         assert ast.unparse(tree) == text
 
 
 def test_grammar_tables_are_cached_and_an_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     for directory in ("cache", "cache", "file"):
-        monkeypatch.setattr(syntax.platformdirs, "user_cache_path", lambda _, name=directory: tmp_path / name)
-        assert syntax.load_grammar("directives").parse("serial").data == "serial"
+        monkeypatch.setattr(places.platformdirs, "user_cache_path", lambda _, name=directory: tmp_path / name)
+        assert places.load_grammar("directives").parse("serial").data == "serial"
     assert len(list((tmp_path / "cache" / "grammar").iterdir())) == 1

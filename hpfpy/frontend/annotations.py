@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hpfpy.diagnostics import CompileError, Diagnostic, did_you_mean
-from hpfpy.frontend.parser import parse_expression
 from hpfpy.frontend.source import Source
-from hpfpy.frontend.syntax import Malformed, Place, deep_recursion
+from hpfpy.frontend.syntax.parser import parse_expression
+from hpfpy.frontend.syntax.places import Malformed, Place, deep_recursion
 
 Extent = str | int | None
 

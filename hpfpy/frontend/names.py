@@ -12,9 +12,17 @@ import numpy as np
 
 from hpfpy.diagnostics import CompileError, Diagnostic, Span, did_you_mean
 from hpfpy.frontend import annotations
-from hpfpy.frontend.directives import Align, Directive, Distribute, Independent, OnHome, Processors, Template
-from hpfpy.frontend.scopes import Scope, find_scopes
+from hpfpy.frontend.directives.nodes import (
+    Align,
+    Directive,
+    Distribute,
+    Independent,
+    OnHome,
+    Processors,
+    Template,
+)
 from hpfpy.frontend.source import Source
+from hpfpy.frontend.syntax.scopes import Scope, find_scopes
 
 _MAX_ERRORS = 20
 _PREDEFINED = frozenset(

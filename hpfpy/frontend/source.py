@@ -11,10 +11,10 @@ from pathlib import Path
 
 from hpfpy import diagnostics
 from hpfpy.diagnostics import CompileError, Diagnostic, Span
-from hpfpy.frontend.comments import attach_directives
-from hpfpy.frontend.directives import Directive
-from hpfpy.frontend.parser import parse_module
-from hpfpy.frontend.syntax import MAX_CHARACTERS, Malformed, Place, deep_recursion
+from hpfpy.frontend.directives.comments import attach_directives
+from hpfpy.frontend.directives.nodes import Directive
+from hpfpy.frontend.syntax.parser import parse_module
+from hpfpy.frontend.syntax.places import MAX_CHARACTERS, Malformed, Place, deep_recursion
 
 _SAVE_AS_UTF8 = "save the file as UTF-8 text"
 

@@ -1,0 +1,1 @@
+"""HPF directives: their syntax, and the statements that they belong to."""

@@ -1,0 +1,1 @@
+"""Lowering Python statements to the IR, by symbolic evaluation."""

@@ -1,0 +1,258 @@
+"""Where paths meet: one form that can stand for a variable's value on each, and the moves into it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from hpfpy.frontend.lowering import boxing
+from hpfpy.frontend.numpy import arrays
+from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.values import (
+    Array,
+    Items,
+    Object,
+    Scalar,
+    Selection,
+    Unsupported,
+    Unsure,
+    Value,
+    axis,
+    holding,
+    union,
+)
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Bind, Buffer, Const, Expr, Host, Op, Python, Var
+from hpfpy.ir.types import BOOL, INT, OBJECT
+from hpfpy.ir.walk import names
+
+Maybe = Value | None
+T = TypeVar("T")
+
+
+def holds(cell: Scalar, value: Maybe) -> bool:
+    """Whether `value` is just what the variable `cell` holds now."""
+    if not isinstance(value, Scalar):
+        return False
+    expr = value.expr
+    return (expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr) == cell.expr and (
+        set(value.types) <= set(cell.types)
+    )
+
+
+def narrow(cell: Scalar, values: Sequence[Scalar]) -> Scalar:
+    """The cell, known to hold one of `values`."""
+    return union(cell.expr, tuple(t for value in values for t in value.types), cell.tagged)
+
+
+def new_cell(build: Builder, name: str, values: Sequence[Scalar]) -> Scalar:
+    types = tuple(sorted({t for value in values for t in value.types}))
+    variable = build.variable(name, holding(types))
+    return Scalar(variable, types, build.variable(f"{name}_type", INT)) if types[1:] else Scalar(variable)
+
+
+@dataclass
+class Former:
+    """Makes forms. An expression may stay in one only if all paths agree on it and it is `visible` there."""
+
+    build: Builder
+    visible: Callable[[Expr], bool]
+    made: set[Var | Buffer] = field(default_factory=set)
+
+    def form(self, name: str, values: Sequence[Maybe]) -> Maybe:
+        bound = [v.value if isinstance(v, Unsure) else v for v in values if v is not None]
+        if not bound:
+            return None
+        return self.unless_unbound(
+            name, self._form(name, [boxing.current(self.build, v) for v in bound]), values
+        )
+
+    def unless_unbound(self, name: str, form: Value, values: Sequence[Maybe]) -> Value:
+        if any(value is None or isinstance(value, Unsure) for value in values):
+            return Unsure(form, self._own(self.build.variable(f"{name}_is_set", BOOL)))
+        return form
+
+    def _own(self, variable: Var) -> Var:
+        self.made.add(variable)
+        return variable
+
+    def _agreed(self, exprs: Sequence[Expr]) -> bool:
+        return len(set(map(self.build.assumptions.canonical, exprs))) == 1 and self.visible(exprs[0])
+
+    def _index(self, hint: str, exprs: Sequence[Expr]) -> Expr:
+        return exprs[0] if self._agreed(exprs) else self._own(self.build.counter(hint, nonnegative=False))
+
+    def _form(self, name: str, values: list[Value]) -> Value:
+        first = values[0]
+        if numbers := _all(values, Scalar):
+            same = all(v == first and repr(v) == repr(first) for v in numbers)  # 0.0 equals -0.0
+            if same and all(map(self.visible, _exprs(first))):
+                return first
+            cell = new_cell(self.build, name, numbers)
+            self.made |= names(cell.expr, cell.tagged)
+            return cell
+        if (views := _all(values, Array)) and (form := self._array(name, views)):
+            return form
+        groups = _all(values, Items)
+        alike = len({(g.kind, len(g.items), g.keys, g.site) for g in groups}) == 1
+        if alike and (groups[0].site is None or (groups[0].twin is None and all(g == first for g in groups))):
+            columns = zip(*(g.items for g in groups), strict=True)
+            return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
+        if all(v is first or v == first for v in values) and all(map(self.visible, _exprs(first))):
+            return first
+        objects = _all(values, Object)
+        known, changed = (
+            bool(objects) and all(getattr(o, flag) for o in objects) for flag in ("known", "container")
+        )
+        return Object(self._own(self.build.variable(name, OBJECT)), known, changed)
+
+    def _array(self, name: str, views: list[Array]) -> Array | None:
+        first = views[0]
+        if len({(v.buffer.element, v.buffer.ndim, v.ndim, v.part) for v in views}) > 1:
+            return None
+        if all(v.index == first.index for v in views) and all(self.visible(i) for i in first.index):
+            index = first.index
+        else:
+            walks = [arrays.strides(view) or [] for view in views]
+            if not walks[0] or len({tuple((k, step) for k, _, step in walk) for walk in walks}) > 1:
+                return None
+            index = tuple(
+                algebra.add(
+                    self._index(f"{name}_start", [walk[a][1] for walk in walks]),
+                    algebra.mul(axis(k or 0), step),
+                )
+                for a, (k, _, step) in enumerate(walks[0])
+            )
+        buffer = first.buffer
+        if any(v.buffer != buffer for v in views) or not self.visible(buffer):
+            buffer = Buffer(self.build.name(name), buffer.element, buffer.ndim)
+            self.made.add(buffer)
+        extents = tuple(
+            self._index(f"{name}_n{k}", [v.extents[k] for v in views]) for k in range(buffer.ndim)
+        )
+        if all(v.shape == v.extents for v in views):
+            shape = extents
+        else:
+            shape = tuple(self._index(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim))
+        return Array(buffer, extents, index, shape, part=first.part, site=first.site)
+
+
+def _all(values: Sequence[object], kind: type[T]) -> list[T]:
+    chosen = [value for value in values if isinstance(value, kind)]
+    return chosen if len(chosen) == len(values) else []
+
+
+def _exprs(value: Value) -> list[Expr]:
+    """What a value that cannot be moved piece by piece depends on."""
+    match value:
+        case Scalar():
+            return [value.expr, value.tagged]
+        case Object():
+            return [value.expr]
+        case Array():
+            return [value.buffer, *value.index, *value.shape]
+        case Selection():
+            return _exprs(value.array) + _exprs(value.mask)
+        case Items():
+            return [*filter(None, [value.twin]), *(expr for item in value.items for expr in _exprs(item))]
+    return [expr for part in getattr(value, "spelled", ((), ()))[1] for expr in _exprs(part)]
+
+
+class Moves:
+    """The assignments, made all at once, that put values into forms. `fits` turns false if one cannot be."""
+
+    def __init__(self, build: Builder, targets: set[Var | Buffer]) -> None:
+        self.build = build
+        self.targets = targets
+        self.scalars: dict[Var, Expr] = {}
+        self.buffers: dict[Buffer, Buffer | None] = {}
+        self.fits = True
+
+    def add(self, form: Maybe, value: Maybe) -> None:
+        if isinstance(form, Unsure):
+            defined = value.defined if isinstance(value, Unsure) else Const(value is not None, BOOL)
+            self._expr(form.defined, defined)
+            if value is None:
+                self._clear(form.value)
+            else:
+                self.add(form.value, value.value if isinstance(value, Unsure) else value)
+        elif form is None or value is None or isinstance(value, Unsure):
+            self.fits &= form is None and value is None
+        else:
+            self._value(form, boxing.current(self.build, value))
+
+    def _clear(self, form: Value) -> None:
+        for name in sorted(names(*_exprs(form)) & self.targets, key=lambda n: n.name):
+            if isinstance(name, Buffer):
+                self.buffers[name] = None
+            else:
+                self.scalars[name] = (
+                    Python("None") if name.type == OBJECT else algebra.cast(algebra.ZERO, name.type)
+                )
+
+    def _expr(self, form: Expr, value: Expr) -> None:
+        if isinstance(form, Var) and form in self.targets:
+            self.fits &= self.scalars.setdefault(form, value) == value
+        else:
+            self.fits &= self.build.assumptions.canonical(form) == self.build.assumptions.canonical(value)
+
+    def _value(self, form: Value, value: Value) -> None:
+        match form, value:
+            case Scalar(), Scalar() if form.expr in self.targets and set(value.types) <= set(form.types):
+                if form.expr.type.name == "uint64" and (algebra.constant(value.expr) or 0) < 0:
+                    raise Unsupported("a number is negative or uint64, depending on the path taken")
+                if not holds(form, value):
+                    self._expr(form.expr, algebra.cast(value.expr, form.expr.type))
+                    self._expr(form.tagged, value.tagged)
+            case Array(), Array():
+                self._array(form, value)
+            case Items(), Items() if (form.kind, form.keys, form.twin) == (
+                value.kind,
+                value.keys,
+                value.twin,
+            ):
+                self.fits &= len(form.items) == len(value.items) and form.site == value.site
+                for part, item in zip(form.items, value.items, strict=False):
+                    self._value(part, item)
+            case Object(), _ if form.expr in self.targets:
+                self.fits &= not form.known or (isinstance(value, Object) and value.known)
+                self.fits &= not form.container or (isinstance(value, Object) and value.container)
+                self._expr(form.expr, boxing.box(self.build, value))
+            case _:
+                self.fits &= form is value or form == value
+
+    def _array(self, form: Array, value: Array) -> None:
+        kinds = {(a.buffer.element, a.buffer.ndim, a.ndim, a.part) for a in (form, value)}
+        if len(kinds) > 1 or (form.buffer not in self.targets and form.buffer != value.buffer):
+            self.fits = False
+            return
+        if form.buffer != value.buffer:
+            boxing.box(
+                self.build, Array.whole(value.buffer, value.extents)
+            )  # A constant may be written from now on.
+            self.buffers[form.buffer] = value.buffer
+        for mine, theirs in zip(form.extents + form.shape, value.extents + value.shape, strict=True):
+            self._expr(mine, theirs)
+        for mine, theirs in zip(form.index, value.index, strict=True):
+            start = next((n for n in names(mine) & self.targets if isinstance(n, Var)), None)
+            rest = theirs if start is None else algebra.sub(theirs, algebra.sub(mine, start))
+            self._expr(start or mine, rest)
+            self.fits &= start is None or not any(name.name.startswith("@") for name in names(rest))
+
+    def emit(self) -> None:
+        build = self.build
+        moves = {target: value for target, value in self.scalars.items() if target != value}
+        written = {*moves, *self.buffers}
+        for target, value in moves.items():
+            if names(value) & written - {target}:
+                moves[target] = self._assign(build.variable(target.name, target.type), value)
+        if self.buffers:
+            build.emit(Bind(tuple(self.buffers), tuple(self.buffers.values()), build.span))
+        for target, value in moves.items():
+            self._assign(target, value)
+
+    def _assign(self, target: Var, value: Expr) -> Var:
+        if target.type == OBJECT:
+            self.build.emit(Host((target,), Python("__0", (value,)), self.build.span, pure=True))
+        else:
+            self.build.assign(target, value)
+        return target

@@ -1,0 +1,1 @@
+"""NumPy in terms of the IR: operators, subscripts, and the prelude of its functions."""

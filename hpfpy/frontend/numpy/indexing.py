@@ -1,0 +1,321 @@
+"""Subscripts of arrays: slices make views, index arrays gather and scatter, masks select."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hpfpy.frontend.numpy import arrays, scalars
+from hpfpy.frontend.numpy.arrays import Operand, Subscripts
+from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.values import (
+    NONE,
+    Array,
+    Items,
+    Scalar,
+    Selection,
+    Static,
+    Unsupported,
+    Value,
+    axis,
+    demand_types,
+    is_static,
+    lift,
+    number,
+    pack,
+    static,
+)
+from hpfpy.ir import algebra
+from hpfpy.ir.algebra import ONE, ZERO, add, le, lt, mul, sub
+from hpfpy.ir.nodes import Expr, Op
+from hpfpy.ir.types import INT
+
+EVERYTHING = lift(slice(None))
+ELLIPSIS = Static(...)
+_OUT_OF_BOUNDS = "index is out of bounds"
+
+
+def position(build: Builder, index: Expr, extent: Expr) -> Expr:
+    """Where a subscript lands: counted from the end if negative, and checked."""
+    if build.holds(algebra.both(le(0, index), lt(index, extent))):
+        return index
+    if build.holds(algebra.both(le(mul(extent, -1), index), lt(index, 0))):
+        return add(index, extent)
+    if build.holds(algebra.both(le(mul(extent, -1), index), lt(index, extent))):
+        return algebra.mod(index, extent)
+    build.require(lt(0, extent), "IndexError", _OUT_OF_BOUNDS)
+    return Op("index", (index, extent), INT)
+
+
+def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr, Expr]:
+    """The start, length and step of a slice. The start matters only if the length is positive."""
+    start, stop, step = (
+        None if part == NONE else build.recall(scalars.as_integer(part)) for part in key.items
+    )
+    step = step or ONE
+    build.require(algebra.compare("not_equal", step, 0), "ValueError", "slice step cannot be zero")
+    # Arrays that are cut alike, as the values and columns of a sparse row are, mostly have one length.
+    if (earlier := build.memo.get(bounds := (start, stop, step))) and build.assumptions.unify(
+        extent, earlier[0]
+    ):
+        return earlier[1], earlier[2], step
+    mark = len(build.block)
+
+    def from_end(bound: Expr) -> Expr:
+        place = build.choose(le(0, bound), bound, add(bound, extent))
+        return build.keep(place, "bound") if isinstance(place, Op) and place.name == "select" else place
+
+    def forwards() -> tuple[Expr, Expr]:
+        first = ZERO if start is None else _at_least(build, from_end(start), ZERO)
+        end = extent if stop is None else _at_most(build, from_end(stop), extent)
+        return first, _steps(sub(end, first), step)
+
+    def backwards() -> tuple[Expr, Expr]:
+        last = sub(extent, 1)
+        first = last if start is None else _at_most(build, from_end(start), last)
+        end = algebra.integer(-1) if stop is None else _at_least(build, from_end(stop), algebra.integer(-1))
+        return first, _steps(sub(first, end), mul(step, -1))
+
+    if build.holds(lt(0, step)):
+        first, length = forwards()
+    elif build.holds(lt(step, 0)):
+        first, length = backwards()
+    else:
+        first, length = (
+            algebra.select(lt(0, step), a, b) for a, b in zip(forwards(), backwards(), strict=True)
+        )
+    first, length = build.let(first, "start"), build.let(length, "length")
+    if len(build.block) > mark:
+        build.memo[bounds] = (extent, first, length)
+    return first, length, step
+
+
+def _steps(distance: Expr, step: Expr) -> Expr:
+    return algebra.floordiv(add(distance, step, -1), step)
+
+
+def _at_least(build: Builder, value: Expr, floor: Expr) -> Expr:
+    return value if build.holds(le(floor, value)) else algebra.greatest(value, floor)
+
+
+def _at_most(build: Builder, value: Expr, ceiling: Expr) -> Expr:
+    return value if build.holds(le(value, ceiling)) else algebra.least(value, ceiling)
+
+
+def _width(key: Value) -> int:
+    """How many axes a subscript consumes."""
+    if isinstance(key, Array) and key.element.kind == "b":
+        return key.ndim
+    return 0 if key in (NONE, ELLIPSIS) else 1
+
+
+def _keys(build: Builder, key: Value, ndim: int) -> list[Value]:
+    """One subscript per axis or new axis, with lists turned into arrays."""
+    demand_types(key)
+    keys: list[Value] = []
+    for part in key.items if isinstance(key, Items) and key.kind is tuple else (key,):
+        if isinstance(part, Items) and part.kind is not slice:
+            part = arrays.from_items(build, part, None if part.items else INT.strong)
+        if isinstance(part, Selection):
+            part = arrays.compact(build, part)
+        if isinstance(part, Array) and part.ndim == 0:
+            part = Scalar(part.at(()))
+        if isinstance(part, Scalar | Array) and arrays.types_of(part)[0].kind not in "iu" + "b" * isinstance(
+            part, Array
+        ):
+            raise Unsupported("a subscript is not an integer")
+        if not isinstance(part, Scalar | Array | Items) and part not in (NONE, ELLIPSIS):
+            raise Unsupported("a subscript is neither a number, a slice nor an array")
+        keys.append(part)
+    missing = ndim - sum(map(_width, keys))
+    if missing < 0 or keys.count(ELLIPSIS) > 1:
+        raise Unsupported("there are too many subscripts")
+    at = keys.index(ELLIPSIS) if ELLIPSIS in keys else len(keys)
+    return [*keys[:at], *[EVERYTHING] * missing, *keys[at + 1 :]]
+
+
+@dataclass(frozen=True)
+class _Subscripted:
+    """`view` has the slices and integers applied. Each array subscript is listed with its first axis in it;
+    their common shape goes in at axis `anchor` of the result."""
+
+    view: Array
+    advanced: list[tuple[int, Array]]
+    anchor: int
+
+
+def _apply_basic(build: Builder, array: Array, keys: list[Value], keep: bool) -> _Subscripted:
+    shape: list[Expr] = []
+    subscripts: list[Expr] = []
+    advanced: list[tuple[int, Array]] = []
+    starts: list[int] = []
+    for key in keys:
+        extent = array.shape[len(subscripts)] if key != NONE else ONE
+        starts.append(len(shape))
+        if isinstance(key, Scalar):
+            place = position(build, scalars.as_integer(key), extent)
+            subscripts.append(build.let(place, "at") if keep else place)
+        elif isinstance(key, Items):
+            first, length, step = resolve_slice(build, key, extent)
+            subscripts.append(add(first, mul(axis(len(shape)), step)))
+            shape.append(length)
+        elif isinstance(key, Array):
+            advanced.append((len(shape), key))
+            for _ in range(_width(key)):
+                shape.append(array.shape[len(subscripts)])
+                subscripts.append(axis(len(shape) - 1))
+        else:
+            shape.append(ONE)
+    # NumPy counts integers among the array subscripts, and moves them to the front if a slice parts them.
+    counted = [k for k, key in enumerate(keys) if isinstance(key, Scalar | Array)]
+    together = bool(counted) and counted[-1] - counted[0] == len(counted) - 1
+    return _Subscripted(
+        array.view(tuple(shape), tuple(subscripts)), advanced, starts[counted[0]] if together else 0
+    )
+
+
+def _selection(build: Builder, parts: _Subscripted) -> Selection | None:
+    """The selection, if one mask is the only array subscript. Its mask is a shared snapshot."""
+    if (
+        len(parts.advanced) != 1
+        or parts.advanced[0][1].element.kind != "b"
+        or parts.anchor != parts.advanced[0][0]
+    ):
+        return None
+    first, mask = parts.advanced[0]
+    _match_mask(build, parts.view, first, mask)
+    keys = (mask, build.formula(mask))
+    known = next(filter(None, map(build.memo.get, keys)), None)
+    snapshot = known or (mask if mask.fresh else arrays.copy(build, mask))
+    build.memo.update(dict.fromkeys(keys, snapshot))
+    return Selection(parts.view, snapshot, first)
+
+
+def _match_mask(build: Builder, view: Array, first: int, mask: Array) -> None:
+    for a, b in zip(view.shape[first:], mask.shape, strict=False):
+        if not build.assumptions.unify(a, b):
+            fits = algebra.eq(algebra.size(a), algebra.size(b))
+            build.require(fits, "IndexError", "boolean index did not match indexed array")
+
+
+def nonzero(build: Builder, mask: Array) -> list[Array]:
+    found = []
+    for k in range(mask.ndim):
+        coordinate = arrays.tabulate(build, mask.shape, INT, lambda at, k=k: at[k])  # type: ignore[misc]
+        found.append(arrays.compact(build, Selection(coordinate, mask, 0)))
+    return found
+
+
+def _gathered(
+    build: Builder, parts: _Subscripted
+) -> tuple[Subscripts, range, Callable[[Subscripts], Subscripts]]:
+    """The shape of an advanced subscript, its axes from index arrays, and where each element lies."""
+    view = parts.view
+    indexed: dict[int, Array] = {}
+    for first, key in parts.advanced:
+        if key.element.kind == "b":
+            _match_mask(build, view, first, key)
+            indexed |= dict(enumerate(nonzero(build, key), first))
+        else:
+            indexed[first] = key if key.fresh else arrays.copy(build, key)
+    indexed = dict(zip(indexed, arrays.broadcast(build, list(indexed.values())), strict=True))
+    common = next(iter(indexed.values())).shape
+    plain = [k for k in range(view.ndim) if k not in indexed]
+    inserted = range(parts.anchor, parts.anchor + len(common))
+    shape = [view.shape[k] for k in plain]
+    shape[parts.anchor : parts.anchor] = common
+    nothing = algebra.either(*(le(extent, 0) for extent in common))
+    for k in indexed:
+        build.require(algebra.either(nothing, lt(0, view.shape[k])), "IndexError", _OUT_OF_BOUNDS)
+
+    def locate(at: Subscripts) -> Subscripts:
+        own = dict(zip(plain, at[: inserted.start] + at[inserted.stop :], strict=True))
+        for k, index in indexed.items():
+            value = algebra.cast(index.at(at[inserted.start : inserted.stop]), INT)
+            own[k] = Op("index", (value, view.shape[k]), INT)
+        return tuple(own[k] for k in range(view.ndim))
+
+    return tuple(shape), inserted, locate
+
+
+def _within(build: Builder, selection: Selection, key: Value) -> Value | None:
+    """Subscript the other axes of a selection, if the selected one is left whole."""
+    keys = _keys(build, key, selection.ndim)
+    consuming = [k for k, part in enumerate(keys) if part != NONE]
+    advanced = [part for part in keys if isinstance(part, Array)]
+    if len(consuming) != selection.ndim or keys[consuming[selection.first]] != EVERYTHING:
+        return None
+    if advanced and (
+        len(advanced) > 1 or advanced[0].element.kind == "b" or any(isinstance(k, Scalar) for k in keys)
+    ):
+        return None
+    at = consuming[selection.first]
+    result = get(
+        build, selection.array, pack(*keys[:at], *[EVERYTHING] * selection.mask.ndim, *keys[at + 1 :])
+    )
+    assert isinstance(result, Array)
+    first = sum(part.ndim if isinstance(part, Array) else not isinstance(part, Scalar) for part in keys[:at])
+    return Selection(result, selection.mask, first)
+
+
+def _is_element(key: Value, keys: list[Value]) -> bool:
+    parts = key.items if isinstance(key, Items) else (key,)
+    return all(isinstance(part, Scalar) for part in keys) and ELLIPSIS not in parts
+
+
+def get(build: Builder, array: Array | Selection, key: Value) -> Value:
+    if isinstance(array, Selection):
+        return _within(build, array, key) or get(build, arrays.compact(build, array), key)
+    keys = _keys(build, key, array.ndim)
+    parts = _apply_basic(build, array, keys, keep=not _is_element(key, keys))
+    if not parts.advanced:
+        return Scalar(parts.view.at(())) if _is_element(key, keys) else parts.view
+    if selection := _selection(build, parts):
+        return Selection(arrays.copy(build, parts.view), selection.mask, selection.first)
+    shape, _, locate = _gathered(build, parts)
+    return arrays.tabulate(build, shape, array.element, lambda at: parts.view.at(locate(at)))
+
+
+def put(build: Builder, array: Array, key: Value, value: Operand, op: str | None = None) -> None:
+    """`array[key] = value`; with `op`, the unbuffered update of `ufunc.at`."""
+    if op is None and _put_listed(build, array, key, value):
+        return
+    keys = _keys(build, key, array.ndim)
+    parts = _apply_basic(build, array, keys, keep=not _is_element(key, keys))
+    if op is None and (target := _selection(build, parts) if parts.advanced else parts.view):
+        if _is_element(key, keys) and not isinstance(value, Scalar) and value.ndim:
+            raise Unsupported("an array is stored in one element")
+        arrays.assign(build, target, value)
+        return
+    if not parts.advanced:
+        assert op is not None
+        arrays.assign(build, parts.view, arrays.ufunc(build, op, [parts.view, value]))
+        return
+    shape, inserted, locate = _gathered(build, parts)
+    if isinstance(value, Scalar):
+        value = Scalar(arrays.convert(build, value, array.element))
+    source = arrays.stretch(build, arrays.copy(build, arrays.as_array(build, value)), shape)
+    build.forall(shape, lambda at: build.store(parts.view, locate(at), source.at(at), op), ordered=inserted)
+
+
+def _put_listed(build: Builder, array: Array, key: Value, value: Operand) -> bool:
+    """Store through a short constant list, as in `a[[0, -1], :] = ...`, by slices: they are affine."""
+    keys = list(key.items) if isinstance(key, Items) and key.kind is tuple else [key]
+    listed = [k for k, part in enumerate(keys) if not (isinstance(part, Items) and part.kind is slice)]
+    if len(listed) != 1 or not isinstance(keys[listed[0]], Items) or not is_static(keys[listed[0]]):
+        return False
+    at, rows = listed[0], static(keys[listed[0]])
+    if not 0 < len(rows) <= 4 or any(type(row) is not int for row in rows):
+        return False
+    targets = [get(build, array, pack(*keys[:at], number(row), *keys[at + 1 :], ELLIPSIS)) for row in rows]
+    if not isinstance(value, Scalar):
+        assert isinstance(targets[0], Array)
+        shape = (*targets[0].shape[:at], algebra.integer(len(rows)), *targets[0].shape[at:])
+        value = arrays.stretch(build, arrays.copy(build, arrays.as_array(build, value)), shape)
+    for k, target in enumerate(targets):
+        part = (
+            value
+            if isinstance(value, Scalar)
+            else get(build, value, pack(*[EVERYTHING] * at, number(k), ELLIPSIS))
+        )
+        assert isinstance(target, Array) and isinstance(part, Scalar | Array)
+        arrays.assign(build, target, build.settle(part) if isinstance(part, Scalar) else part)  # type: ignore[arg-type]
+    return True

@@ -1,0 +1,1 @@
+"""Python text to `ast` nodes, through Lark."""
