@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from types import FunctionType, ModuleType
@@ -10,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import boxing, containers, sequences
+from hpfpy.frontend.lowering import boxing, containers, pybuiltins, sequences  # noqa: F401
 from hpfpy.frontend.lowering.definitions import Definition, Frame, definition_of, prelude
 from hpfpy.frontend.lowering.expressions import Expressions
-from hpfpy.frontend.lowering.pybuiltins import INTRINSICS
-from hpfpy.frontend.numpy import arrays, indexing
+from hpfpy.frontend.numpy import dispatch
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
@@ -34,32 +32,13 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir.nodes import Python
-from hpfpy.ir.operations import REDUCTIONS, UFUNCS
 from hpfpy.ir.types import type_of
 from hpfpy_runtime.calls import scopes
 
 Keywords = dict[str, Value]
 MAX_INLINE_DEPTH = 40
-_METHODS = frozenset(
-    {"sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax", "cumsum", "cumprod"}
-    | {"dot", "ravel", "clip", "repeat", "nonzero", "squeeze", "swapaxes", "trace", "round", "take"}
-    | {"diagonal", "searchsorted"}
-)
 # Functions whose result on constants can be computed now, provided that it is a constant too.
 _FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
-
-
-def _in_prelude(function: Any) -> Definition | None:
-    name = getattr(function, "__name__", "")
-    homes = (("np", np), ("linalg", np.linalg), ("math", math), ("py", scopes.builtins))
-    found = (f"{prefix}_{name}" for prefix, home in homes if getattr(home, name, None) is function)
-    return next(filter(None, map(prelude, found)), None)
-
-
-def _title(function: Any) -> str:
-    module = (getattr(function, "__module__", None) or "builtins").replace("numpy", "np").partition("._")[0]
-    name = getattr(function, "__name__", "this function")
-    return name if module in ("builtins", "__main__") else f"{module}.{name}"
 
 
 class Calls(Expressions):
@@ -135,19 +114,7 @@ class Calls(Expressions):
     def _compiled(self, callee: Any, args: list[Value], keywords: Keywords) -> Value:
         if not keywords and args and all(map(is_static, args)) and _folds(callee, args):
             return self.fold(callee, *args)
-        if isinstance(callee, np.ufunc) and callee.__name__ in UFUNCS:
-            return self._ufunc(callee, args, keywords)
-        if isinstance(owner := getattr(callee, "__self__", None), np.ufunc):
-            return self._ufunc_method(owner, callee.__name__, args, keywords)
-        if definition := _in_prelude(callee):
-            return self._inline_prelude(definition, args, keywords)
-        if isinstance(callee, Hashable) and (intrinsic := INTRINSICS.get(callee)):
-            try:
-                inspect.signature(intrinsic).bind(self, *args, **keywords)
-            except TypeError as error:
-                raise Unsupported(f"`{_title(callee)}` is not compiled with these arguments") from error
-            return intrinsic(self, *args, **keywords)
-        raise Unsupported(f"`{_title(callee)}` is not compiled")
+        return dispatch.call(self, callee, args, keywords)
 
     def library(self, name: str, *args: Value) -> Value:
         definition = prelude(name)
@@ -157,7 +124,7 @@ class Calls(Expressions):
     def _user(self, function: Static, args: list[Value], keywords: Keywords) -> Value:
         definition = definition_of(function.value)
         if definition.obstacle:
-            raise Unsupported(f"`{_title(function.value)}` uses {definition.obstacle}")
+            raise Unsupported(f"`{dispatch.title(function.value)}` uses {definition.obstacle}")
         too_much = len(self.inlining) > MAX_INLINE_DEPTH or self.build.is_large
         if (definition.recursive or definition in self.inlining or too_much) and definition.body:
             return self.python.compiled(function, args, keywords)
@@ -190,46 +157,6 @@ class Calls(Expressions):
             finally:
                 self.inlining = outer
 
-    def _ufunc(self, ufunc: np.ufunc, args: list[Value], keywords: Keywords) -> Value:
-        options = dict(keywords) | dict(zip(["out"], args[ufunc.nin :], strict=False))
-        if not ufunc.nin <= len(args) <= ufunc.nin + 1 or options.keys() - {
-            "out",
-            "where",
-            "dtype",
-            "casting",
-        }:
-            raise Unsupported(f"`np.{ufunc.__name__}` is not compiled with these arguments")
-        operands = args[: ufunc.nin]
-        if options.get("dtype", NONE) != NONE:
-            operands = [self.library("as_dtype", operand, options["dtype"]) for operand in operands]
-        result = arrays.ufunc(self.build, ufunc.__name__, operands)
-        defaults = {"out": NONE, "where": lift(True), "casting": lift("same_kind")}
-        return self.library(
-            "deliver", result, *(options.get(name, value) for name, value in defaults.items())
-        )
-
-    def _ufunc_method(self, ufunc: np.ufunc, name: str, args: list[Value], keywords: Keywords) -> Value:
-        op = ufunc.__name__
-        if name == "at" and len(args) == 3 and not keywords and op in (*REDUCTIONS, "subtract"):
-            target, key, value = args[0], args[1], arrays.as_operand(self.build, args[2])
-            demand_types(target)
-            if isinstance(target, Array) and static(self.library("keeps_dtype", target, value)):
-                if op == "subtract":
-                    op, value = (
-                        "add",
-                        arrays.ufunc(
-                            self.build,
-                            "negative",
-                            [self.library("as_dtype", value, Static(target.element.dtype))],
-                        ),
-                    )
-                if target.element.kind != "b" or op not in ("add", "multiply"):
-                    indexing.put(self.build, target, key, value, op)
-                    return NONE
-        elif (definition := prelude(f"ufunc_{name}")) and op in (UFUNCS if name == "outer" else REDUCTIONS):
-            return self._inline_prelude(definition, [Static(ufunc), *args], keywords)
-        raise Unsupported(f"`np.{op}.{name}` is not compiled with these arguments")
-
     def method(self, receiver: Value, name: str, args: list[Value], keywords: Keywords) -> Value:
         reason = f"`.{name}()` is not compiled"
         if isinstance(receiver, Static) and isinstance(receiver.value, np.ufunc | np.dtype):
@@ -258,12 +185,8 @@ class Calls(Expressions):
         self, receiver: Value, name: str, args: list[Value], keywords: Keywords
     ) -> Value | None:
         if isinstance(receiver, Array | Selection | Scalar):
-            weak = isinstance(receiver, Scalar) and receiver.expr.type.weak
-            if (definition := prelude(f"array_{name}")) and (not weak or name == "conjugate"):
-                return self._inline_prelude(definition, [receiver, *args], keywords)
-            if name in _METHODS and not weak:
-                return self._compiled(getattr(np, name), [receiver, *args], keywords)
-        elif isinstance(receiver, Items) and receiver.kind is dict and not keywords:
+            return dispatch.method(self, receiver, name, args, keywords)
+        if isinstance(receiver, Items) and receiver.kind is dict and not keywords:
             entries = dict(zip(receiver.keys, receiver.items, strict=True))
             if name == "get" and args and is_static(args[0]):
                 return boxing.current(self.build, entries.get(static(args[0]), (*args, NONE)[1]))

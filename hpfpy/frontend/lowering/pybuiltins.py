@@ -10,8 +10,7 @@ import numpy as np
 
 from hpfpy.frontend.lowering import boxing, sequences
 from hpfpy.frontend.numpy import arrays, scalars
-from hpfpy.frontend.numpy.intrinsics import INTRINSICS as INTRINSICS
-from hpfpy.frontend.numpy.intrinsics import Context, implements
+from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context, implements
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
