@@ -257,13 +257,14 @@ HP_INLINE int64_t hp_wrap(int64_t i, int64_t n)
 
 /* Memory for an array that is private to one iteration: kept, and grown, until the kernel returns. */
 typedef struct { void *start; int64_t bytes; } hp_local;
+void *aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__); /* stdlib.h would claim names that kernels may use */
 
 HP_INLINE void *hp_reserve(hp_local *local, int64_t bytes)
 {
     if (bytes > local->bytes || !local->start) {
         __builtin_free(local->start);
         local->bytes = (bytes + bytes / 8 + 127) / 64 * 64;
-        local->start = __builtin_aligned_alloc(64, local->bytes);
+        local->start = aligned_alloc(64, local->bytes);
     }
     return local->start;
 }
