@@ -89,6 +89,7 @@ def _trial_job() -> str:
 
 def _cache() -> str:
     directory = cache.directory()
+    directory.mkdir(parents=True, exist_ok=True)
     if not os.access(directory, os.W_OK):
         raise click.ClickException(f"{directory} is not writable: set HPFPY_CACHE to a directory that is")
     return str(directory)
@@ -97,7 +98,7 @@ def _cache() -> str:
 def _compiler() -> str:
     command = toolchain.find_compiler()
     # In the cache, because libraries will be loaded from there and a file system may forbid that.
-    with tempfile.TemporaryDirectory(dir=cache.directory()) as scratch:
+    with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
         source = Path(scratch) / "trial.c"
         source.write_text("#include <math.h>\nint trial(int x) { return (int)sqrt(x); }\n")
         toolchain.compile_library(source, source.with_suffix(".so"))

@@ -122,17 +122,20 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> None:
-    """Compile `c_source` for `cpu` (None: this one). `output` appears whole or not at all."""
+    """Compile `c_source` for `cpu` (None: this one). `output` appears whole or not at all.
+
+    OSError means that `output` could not be written.
+    """
     compiler = find_compiler()
     flags = _target(compiler, cpu, cache_directory.directory()).flags
-    with tempfile.TemporaryDirectory(prefix=".hpfpy-", dir=output.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix="hpfpy-") as scratch:
         partial = Path(scratch) / output.name
         result = _run(
             [*compiler, *flags, *_extra_flags(), str(c_source.absolute()), "-o", str(partial), "-lm"]
         )
         if result.returncode:
             raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{_excerpt(result)}")
-        partial.replace(output)
+        cache_directory.write(output, partial.read_bytes(), 0o777)
 
 
 def identity(cpu: str | None = None) -> str:
@@ -179,10 +182,8 @@ def _target(compiler: tuple[str, ...], cpu: str | None, directory: Path) -> Targ
     found = _probe(compiler, cpu)
     # A read-only cache only costs the next process another probe.
     with contextlib.suppress(OSError):
-        record.parent.mkdir(exist_ok=True)
-        partial = record.with_suffix(f".{platform.node()}.{os.getpid()}")
-        partial.write_text(json.dumps({"version": RECORD_VERSION, **asdict(found)}))
-        partial.replace(record)
+        record.parent.mkdir(parents=True, exist_ok=True)
+        cache_directory.write(record, json.dumps({"version": RECORD_VERSION, **asdict(found)}).encode())
     return found
 
 

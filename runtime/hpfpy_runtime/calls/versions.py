@@ -159,8 +159,5 @@ def _shared(world: World, artifact: Artifact | None) -> Artifact:
     code = world.comm.bcast(Path(sent.library).read_bytes() if world.rank == 0 else None)
     with agreement.shared_errors(world):
         if lacks:
-            path = cache.directory() / f"received-{Path(sent.library).name}"
-            partial = path.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(code)
-            sent = replace(sent, library=str(partial.replace(path)))
+            sent = replace(sent, library=str(cache.store_library("received", code)))
     return sent

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import shlex
 import subprocess
@@ -21,17 +20,15 @@ _FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fPIC", "-shared")
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """The functions of native.c, or None if they cannot be built here."""
-    from filelock import FileLock
-
+    name = f"machine/{cache.checksum(_SOURCE.read_bytes() + hardware.cpu_identity().encode())}"
     try:
-        key = hashlib.sha256(_SOURCE.read_bytes() + hardware.cpu_identity().encode()).hexdigest()
-        path = cache.directory() / f"machine-{key[:16]}.so"
-        if not path.exists():
-            with FileLock(path.with_suffix(".lock"), timeout=30):
-                if not path.exists():
-                    _build(path)
+        if not (path := cache.find_library(name)):
+            with cache.lock(name):
+                path = cache.find_library(name) or _build(name)
+        if path is None:
+            return None
         loaded = ctypes.CDLL(str(path))
-    except (OSError, NotImplementedError):
+    except OSError:
         return None
     address, count = ctypes.c_void_p, ctypes.c_int64
     loaded.hp_wait_until.argtypes = [ctypes.c_double]
@@ -41,13 +38,15 @@ def library() -> ctypes.CDLL | None:
     return loaded
 
 
-def _build(path: Path) -> None:
+def _build(name: str) -> Path | None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory(dir=path.parent) as directory:
-        built = Path(directory) / path.name
+    with tempfile.TemporaryDirectory() as directory:
+        built = Path(directory) / "native.so"
         # Kernels use the widest vectors, so calibration must too.
         for tuning in (["-march=native", "-mprefer-vector-width=512"], ["-march=native"], []):
             command = [*compiler, *_FLAGS, *tuning, str(_SOURCE), "-o", str(built)]
             if subprocess.run(command, capture_output=True).returncode == 0:
-                built.replace(path)
-                return
+                break
+        else:
+            return None
+        return cache.store_library(name, built.read_bytes())
