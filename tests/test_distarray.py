@@ -177,6 +177,37 @@ def test_agrees_with_numpy(mpi, ranks):
     assert mpi(ranks, AGAINST_NUMPY).stderr == ""
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_an_old_local_stays_a_view(mpi, ranks):
+    script = """
+        import numpy as np, hpfpy, hpfpy_runtime as rt
+        from mpi4py import MPI
+
+        @hpfpy.jit
+        def by_columns(u):
+            #HPF$ DISTRIBUTE u(*, BLOCK)
+            u[1:] += u[:-1]
+
+        for dist in ("BLOCK, *", "*, BLOCK", "CYCLIC(2), *"):
+            a = np.arange(300.0 * 200).reshape(300, 200)
+            d = rt.distribute(a, dist)
+            mine = MPI.COMM_WORLD.bcast(np.arange(a.size).reshape(a.shape)[d.local_slices][1:])
+            held = d.local[1:] if rt.rank() == 0 else None
+            for value in (0, 0, 7):
+                by_columns(d)
+                a[1:] += a[:-1]
+                if held is not None:
+                    np.testing.assert_array_equal(held, a.flat[mine])
+                    held[...] = value
+                a.flat[mine] = value
+                np.testing.assert_array_equal(d.gather(), a)
+            del held
+            by_columns(d)
+            assert d.dist == "*, BLOCK" or rt.size() == 1
+    """
+    mpi(ranks, script, env={"HPFPY_CFLAGS": "-O0"})
+
+
 def test_mistakes_are_raised_on_every_rank(mpi):
     mpi(2, MISTAKES)
 

@@ -176,6 +176,8 @@ class Function:
             failed = False
         finally:
             engine.end_call(failed)
+            for array in loans.handles.values():
+                array.restore()
         return result
 
 

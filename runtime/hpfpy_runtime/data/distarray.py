@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any, NamedTuple, NoReturn
@@ -83,6 +84,13 @@ def select(key: Any, shape: tuple[int, ...]) -> Selection:
     return Selection((*axes, *map(range, shape[len(axes) :])), tuple(arrange))
 
 
+class _Exposed(NamedTuple):
+    """The memory behind `d.local`. `view` lives for as long as the program can reach that memory."""
+
+    values: NDArray[Any]
+    view: weakref.ref[NDArray[Any]]
+
+
 class DistArray:
     """An array of which each rank holds a part. Compiled functions take it in place of a NumPy array.
 
@@ -90,13 +98,14 @@ class DistArray:
     Methods that say so are collective: every rank must call them, with the same arguments.
     """
 
-    __slots__ = ("__weakref__", "_compact", "buffer", "world")
+    __slots__ = ("__weakref__", "_exposed", "_former", "buffer", "world")
 
     def __init__(self, buffer: Buffer) -> None:
         """Hand a buffer, with no work queued on it, to the program. All ranks do so alike."""
         self.buffer = buffer
         self.world = world.current()
-        self._compact: NDArray[Any] | None = None
+        self._exposed: _Exposed | None = None
+        self._former: Layout | None = None
         if buffer.layout is None:
             buffer.place(parts.layout_for(None, buffer.shape, self.world.size))
 
@@ -144,13 +153,16 @@ class DistArray:
 
     @property
     def local(self) -> NDArray[Any]:
-        """This rank's elements, without halo. It can be written until the next compiled call."""
-        if self._compact is not None:
-            return self._compact
-        values = self.buffer.view(self._owned)
-        if not all(isinstance(subscript, slice) for subscript in self.local_slices):
-            self._compact = values  # no view can skip the gaps between blocks
-        return values
+        """This rank's elements, without halo. While any rank holds them, calls leave the layout alone."""
+        if self._former is not None:  # Compiled code has the buffer, and would not notice a write.
+            return np.lib.stride_tricks.as_strided(self.buffer.view(self._owned), writeable=False)
+        if self._exposed is not None and (view := self._exposed.view()) is not None:
+            return view
+        values = self.buffer.view(self._owned) if self._exposed is None else self._exposed.values
+        # Views of this array have it as their base, rather than the storage, and so keep it alive.
+        view = np.lib.stride_tricks.as_strided(values)
+        self._exposed = _Exposed(values, weakref.ref(view))
+        return view
 
     @local.setter
     def local(self, values: ArrayLike) -> None:
@@ -163,9 +175,34 @@ class DistArray:
     def sync(self) -> None:
         """Take in what was written through `local`, before compiled code uses the buffer. Collective."""
         self.commit()
-        self._compact = None
+        if self._exposed is not None and self._exposed.view() is None:
+            self._exposed = None
+        self._former = self._former or self.layout
         if self.buffer.state.facts.serial:
             self.buffer.replicate()
+
+    def restore(self) -> None:
+        """Bring an old `local` up to date, once the work that followed `sync` has run. Collective."""
+        former, self._former = self._former, None
+        if former is None:
+            return
+        if self._exposed is not None and self._exposed.view() is None:
+            self._exposed = None
+        moved = self.layout.mapping != former.mapping
+        if moved and agreement.any_rank(self.world, "the end of a call", self._exposed is not None):
+            self.buffer.place(former)
+        self._refresh_local()
+
+    def _detached_local(self) -> NDArray[Any] | None:
+        """`local` if it is a copy: the storage has moved since, or has gaps that no view can skip."""
+        if self._exposed is None or self.buffer.storage is None:
+            return None
+        values = self._exposed.values
+        return None if np.may_share_memory(values, self.buffer.storage.array) else values
+
+    def _refresh_local(self) -> None:
+        if (copy := self._detached_local()) is not None:
+            copy[...] = self.buffer.view(self._owned)
 
     def commit(self) -> Buffer:
         """The buffer, with the owners' writes in it and no other copy trusted. `local` stays valid."""
@@ -175,8 +212,8 @@ class DistArray:
                 f"({world.current().size} ranks): use it under the same rt.use(comm) as made it"
             )
         buffer = self.buffer
-        if self._compact is not None:
-            parts.store(buffer, self._owned, self._compact)
+        if self._former is None and (copy := self._detached_local()) is not None:
+            parts.store(buffer, self._owned, copy)
         facts = buffer.state.facts
         if facts.replicated:
             buffer.replicated = False
@@ -245,8 +282,8 @@ class DistArray:
         if spread.size:
             for piece in parts.pieces(selection.layout_within(self.layout).owned(self.world.rank)):
                 parts.store(buffer, selection.source_of(piece), spread[parts.index(piece)])
-        if self._compact is not None:
-            self._compact[...] = buffer.view(self._owned)
+        if self._former is None:
+            self._refresh_local()
 
     def copy(self) -> DistArray:
         """A new DistArray with the same values and layout. Collective."""
