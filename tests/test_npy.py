@@ -8,13 +8,15 @@ import subprocess
 import numpy as np
 import pytest
 
+from hpfpy_runtime.data import npy
+
 ROUND_TRIPS = """
 import io, os, numpy as np, hpfpy_runtime as rt
 from mpi4py import MPI
-from hpfpy_runtime.data import layout, npy
+from hpfpy_runtime.data import layout, npy, staging
 from hpfpy_runtime.data.buffer import Buffer
 
-npy.LEAST_BYTES = 100  # many rounds, and stretches shorter than a row
+staging.LEAST_BYTES = 100  # many rounds, and stretches shorter than a row
 
 def check_saved(path, a):
     expected = io.BytesIO()
@@ -46,6 +48,12 @@ for shape, dist, dtype, version in [
         np.testing.assert_array_equal(d.gather(), native, strict=True)
     rt.save("out", d)
     check_saved("out.npy", native)
+    for order in "CF":
+        for transposed in (False, True):
+            npy.save_buffer("out", d.buffer, transposed, fortran_order=order == "F")
+            check_saved("out.npy", (native.T if transposed else native).copy(order))
+            again = npy.load_buffer("out.npy", dist, transposed=transposed)
+            np.testing.assert_array_equal(again.replicate(), native, strict=True)
 
 a = np.arange(90.0)
 for subscripts in ([(0, -2, 199), 3], [(0, 1, 2), None]):
@@ -57,8 +65,9 @@ for subscripts in ([(0, -2, 199), 3], [(0, 1, 2), None]):
 
 npy.save_buffer("12:00 é.npy", Buffer.wrap(a))
 np.testing.assert_array_equal(rt.load("12:00 é").gather(), a)
-rt.save("plain.npy", np.array(["a", "b"]))
-check_saved("plain.npy", np.array(["a", "b"]))
+for plain in (["a", "b"], [None], np.ones((2, 3), ">f2", order="F"), np.zeros(2, "i1,M8[s]")):
+    rt.save("plain.npy", plain)
+    check_saved("plain.npy", plain)
 assert not [name for name in os.listdir() if name.endswith(".partial")]
 """
 
@@ -102,6 +111,71 @@ def test_bad_files_raise_on_every_rank(mpi, tmp_path):
     mpi(2, script, cwd=tmp_path)
     assert (tmp_path / "link.npy").is_symlink() and np.load(tmp_path / "whole.npy").shape == (3,)
     assert (tmp_path / "whole.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_files_end_up_as_numpy_leaves_them(mpi, tmp_path):
+    script = """
+        import os, stat, tempfile, numpy as np, hpfpy_runtime as rt
+        from mpi4py import MPI
+
+        def prepare(folder):
+            os.chmod(folder, 0o777)
+            os.mkdir(f"{folder}/closed")
+            for name in ("locked", "private", "linked", "foreign", "closed/open"):
+                np.save(f"{folder}/{name}", np.ones(50 if name == "foreign" else 2))
+                os.chmod(f"{folder}/{name}.npy", {"locked": 0o444, "private": 0o600}.get(name, 0o666))
+                if os.getuid() == 0 and name != "foreign":
+                    os.chown(f"{folder}/{name}.npy", 12345, 0)
+            os.chmod(f"{folder}/closed", 0o555)
+            os.link(f"{folder}/linked.npy", f"{folder}/twin.npy")
+            os.symlink("absent.npy", f"{folder}/dangling.npy")
+            os.symlink("loop.npy", f"{folder}/loop.npy")
+            os.symlink(os.devnull, f"{folder}/device.npy")
+
+        def outcome(save, values):
+            scratch = tempfile.TemporaryDirectory()
+            folder = MPI.COMM_WORLD.bcast(scratch.name)
+            if rt.rank() == 0:
+                prepare(folder)
+            MPI.COMM_WORLD.Barrier()
+            os.seteuid(os.getuid() or 12345)  # Nothing is read-only to root.
+            seen = {}
+            names = "locked private linked foreign closed/open closed/new dangling loop device new"
+            for name in names.split():
+                try:
+                    save(f"{folder}/{name}.npy", values)
+                except OSError as error:
+                    seen[name] = str(error).replace(folder, "")
+            os.seteuid(os.getuid())
+            if rt.rank() == 0:
+                for name in [*os.listdir(folder), "closed/open.npy"]:
+                    status = os.lstat(path := f"{folder}/{name}")
+                    content = stat.S_ISREG(status.st_mode) and open(path, "rb").read()
+                    seen[name] = status.st_mode, status.st_uid, status.st_nlink, content
+            MPI.COMM_WORLD.Barrier()
+            return seen
+
+        a = np.arange(12.0).reshape(3, 4)
+        expected = outcome(lambda path, a: rt.rank() or np.save(path, a), a)
+        for values in (a, rt.distribute(a), rt.distribute(a, "*, CYCLIC")):
+            rt.save("warm-up", values)
+            seen = outcome(rt.save, values)
+            assert {"locked", "closed/new", "loop"} <= set(seen)
+            assert rt.rank() or seen == expected, seen.items() ^ expected.items()
+    """
+    mpi(2, script, cwd=tmp_path)
+
+
+def test_only_plain_files_of_native_numbers_are_loadable(tmp_path):
+    np.save(tmp_path / "f.npy", np.ones((2, 3), "f4", order="F"))
+    header = npy.loadable(tmp_path / "f.npy")
+    assert (header.shape, header.dtype, header.fortran_order) == ((2, 3), np.float32, True)
+    np.save(tmp_path / "swapped.npy", np.ones(2, np.dtype(float).newbyteorder()))
+    np.save(tmp_path / "text.npy", ["a"])
+    np.savez(tmp_path / "archive.npz", a=1)
+    os.mkfifo(tmp_path / "pipe.npy")
+    for name in ("swapped.npy", "text.npy", "archive.npz", "pipe.npy", "missing.npy", "."):
+        assert npy.loadable(tmp_path / name) is None
 
 
 def test_killed_save_leaves_the_old_file(mpi, tmp_path):

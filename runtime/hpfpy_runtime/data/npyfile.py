@@ -1,4 +1,4 @@
-"""One `.npy` file as a single rank sees it: its header, and stretches of its elements through MPI-IO."""
+"""One `.npy` file as a single rank sees it: its header, and stretches of its elements."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import errno
 import io
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
+from hpfpy_runtime.job.replacement import is_special, named
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +47,20 @@ class Header:
         return self.offset + elements * self.dtype.itemsize
 
 
-def encode_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """The bytes with which `np.save` begins the file of a C-ordered array."""
+def encode_header(shape: tuple[int, ...], dtype: np.dtype[Any], fortran_order: bool) -> bytes:
+    """The bytes with which `np.save` begins the file of an array."""
+    # Where both orders are the same, NumPy says C.
+    fortran_order = fortran_order and 0 not in shape and sum(extent > 1 for extent in shape) > 1
     text = io.BytesIO()
-    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran_order, "shape": shape}
     npy_format.write_array_header_1_0(text, fields)
     return text.getvalue()
 
 
 def read_header(path: str) -> Header:
     """The header of a complete `.npy` file of numbers. ValueError for any other file."""
+    if is_special(path) and not os.path.isdir(path):
+        raise ValueError(f"{path} is a pipe or a device, which ranks cannot read in parts")
     with open(path, "rb") as file:
         try:
             version = npy_format.read_magic(file)
@@ -84,73 +88,51 @@ def read_header(path: str) -> Header:
 
 
 class File:
-    """An existing file, opened by this rank alone, so that a failure cannot strand the others in MPI-IO.
+    """An existing file, opened by this rank alone. Failures are OSErrors that mention the user's `name`.
 
-    Failures are OSErrors that mention `name`, the path which the user knows.
+    These are plain reads and writes of disjoint stretches. MPI-IO would add nothing but its need for locks,
+    which many cluster file systems lack.
     """
 
     def __init__(self, path: str, name: str, header: Header, writing: bool) -> None:
-        from mpi4py import MPI
-
-        self._name, self._header, self._status = name, header, MPI.Status()
+        self._name, self._header = name, header
+        self._order: Any = "F" if header.fortran_order else "C"
         try:
-            descriptor = os.open(path, os.O_RDWR if writing else os.O_RDONLY)
+            with named(name):
+                self._descriptor = os.open(path, os.O_WRONLY if writing else os.O_RDONLY)
         except FileNotFoundError:
             raise FileNotFoundError(
                 errno.ENOENT, "not visible to every rank: use a shared file system", name
             ) from None
-        try:
-            # MPI-IO takes what stands before a colon for the name of a file system.
-            plain = path.isascii() and ":" not in path
-            mode = MPI.MODE_RDWR if writing else MPI.MODE_RDONLY
-            with self._translating():
-                self._handle = MPI.File.Open(MPI.COMM_SELF, path if plain else f"/dev/fd/{descriptor}", mode)
-        finally:
-            os.close(descriptor)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The elements of a box that is contiguous in the file."""
         raw = np.empty(boxes.volume(box) * self._header.dtype.itemsize, np.uint8)
-        with self._translating():
-            self._handle.Read_at(self._header.position(box), raw, self._status)
-        if self._status.Get_count() != raw.size:
-            raise OSError(errno.EIO, "the file shrank or could not be read", self._name)
-        order: Any = "F" if self._header.fortran_order else "C"
-        return raw.view(self._header.dtype).reshape(boxes.shape_of(box), order=order)
+        position, rest = self._header.position(box), raw.data
+        while rest:
+            with named(self._name):
+                count = os.preadv(self._descriptor, [rest], position)
+            if not count:
+                raise OSError(errno.EIO, "the file shrank while it was read", self._name)
+            position, rest = position + count, rest[count:]
+        return raw.view(self._header.dtype).reshape(boxes.shape_of(box), order=self._order)
 
     def write(self, box: Box, values: NDArray[Any]) -> None:
-        """Store the elements of a box that is contiguous in a C-ordered file."""
-        raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        with self._translating():
-            self._handle.Write_at(self._header.position(box), raw, self._status)
-        if self._status.Get_count() != raw.size:
-            raise OSError(errno.ENOSPC, "could not write everything: is the disk full?", self._name)
+        """Store the elements of a box that is contiguous in the file."""
+        self.write_bytes(self._header.position(box), values.ravel(self._order).view(np.uint8).data)
+
+    def write_bytes(self, position: int, rest: memoryview) -> None:
+        while rest:
+            with named(self._name):
+                count = os.pwrite(self._descriptor, rest, position)
+            position, rest = position + count, rest[count:]
 
     def sync(self) -> None:
         """Return once what was written would survive a crash."""
-        with self._translating():
-            self._handle.Sync()
+        with named(self._name):
+            os.fsync(self._descriptor)
 
     def close(self) -> None:
-        if self._handle:
-            with self._translating():
-                self._handle.Close()
-
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        from mpi4py import MPI
-
-        try:
-            yield
-        except MPI.Exception as error:
-            classes = {
-                MPI.ERR_NO_SPACE: errno.ENOSPC,
-                MPI.ERR_QUOTA: errno.EDQUOT,
-                MPI.ERR_ACCESS: errno.EACCES,
-            }
-            named = (
-                code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if os.strerror(code) in str(error)
-            )
-            if code := classes.get(error.Get_error_class()) or next(named, None):
-                raise OSError(code, os.strerror(code), self._name) from None
-            raise OSError(errno.EIO, f"MPI-IO failed, perhaps on a full disk ({error})", self._name) from None
+        # `sync` has told of any failure. One raised here would be on one rank alone.
+        with suppress(OSError):
+            os.close(self._descriptor)

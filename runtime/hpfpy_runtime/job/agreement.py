@@ -10,14 +10,16 @@ from __future__ import annotations
 import pickle
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from hpfpy_runtime.job.world import World
+
+T = TypeVar("T")
 
 _ABSENT = -(2**62)
 
@@ -126,6 +128,16 @@ def shared_errors(world: World) -> Iterator[None]:
         world.comm.bcast(_portable(failure), root=culprit)
         raise failure
     raise world.comm.bcast(None, root=culprit)
+
+
+def on_first_rank(world: World, action: Callable[[], T]) -> T:
+    """Run `action` once, and give every rank its result or its exception. Collective."""
+    if world.size == 1 or world.comm is None:
+        return action()
+    with shared_errors(world):
+        result = action() if world.rank == 0 else None
+    shared: T = world.comm.bcast(result, root=0)
+    return shared
 
 
 def _portable(error: Exception) -> Exception:
