@@ -12,8 +12,8 @@ from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.suite import KERNELS
 from hpfpy_runtime.data import trace
+from hpfpy_runtime.engine import TaskGraph
 from hpfpy_runtime.job import world
-from hpfpy_runtime.tasks import TaskGraph
 
 NAMES = ("lu_loops", "cholesky", "gauss_seidel")
 OWNERS = {"HPFPY_OWNER_COMPUTES": "1"}

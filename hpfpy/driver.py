@@ -13,8 +13,8 @@ from hpfpy.frontend.lowering.lower import lower
 from hpfpy.frontend.syntax.places import deep_recursion
 from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
-from hpfpy.scheduling.cleanup import clean
-from hpfpy.scheduling.passes import optimize_loops
+from hpfpy.transform.cleanup import clean
+from hpfpy.transform.passes import optimize_loops
 from hpfpy_runtime.calls.versions import Request
 
 

@@ -24,7 +24,7 @@ MAX_VERSIONS = 12
 def compiler_identity() -> str:
     """Changes whenever the compiler's own code does."""
     digest, root = hashlib.sha256(), Path(__file__).parent
-    stages = ("frontend", "ir", "analysis", "scheduling", "decomposition", "codegen")
+    stages = ("frontend", "ir", "analysis", "transform", "decomposition", "codegen")
     sources = (p for stage in stages for p in (root / stage).rglob("*.*"))
     for path in [root / "driver.py", *sorted(p for p in sources if "__pycache__" not in p.parts)]:
         digest.update(path.read_bytes())

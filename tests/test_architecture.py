@@ -6,9 +6,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-COMPILER = ["diagnostics", "ir", "frontend", "analysis", "scheduling", "decomposition", "codegen"]
-COMPILER += ["driver", "recovery", "specialize", "build", "report", "cli"]
-RUNTIME = ["schedule", "job", "machine", "data", "engine", "tasks", "calls"]
+COMPILER = [
+    "scheduling",
+    "diagnostics",
+    "ir",
+    "frontend",
+    "analysis",
+    "transform",
+    "decomposition",
+    "codegen",
+]
+COMPILER += ["scheduling", "driver", "recovery", "specialize", "build", "report", "cli"]
+RUNTIME = ["schedule", "job", "machine", "data", "describe", "place", "program", "plan", "execute"]
+RUNTIME += ["engine", "library", "calls"]
 
 
 def imports(path):

@@ -41,7 +41,7 @@ from hpfpy.ir.walk import (
     substitute,
     trips,
 )
-from hpfpy.scheduling.interchange import is_innermost, is_short
+from hpfpy.transform.interchange import is_innermost, is_short
 
 # Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
 SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 24

@@ -10,8 +10,8 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Launch, Op, Var
 from hpfpy.ir.operations import REDUCTIONS, identity
 from hpfpy.ir.types import INT, Type
-from hpfpy.scheduling.blocking import box_bounds
-from hpfpy.scheduling.inner import prepare
+from hpfpy.transform.blocking import box_bounds
+from hpfpy.transform.inner import prepare
 
 _FIELDS = {"q": "i", "Q": "u", "d": "d"}
 

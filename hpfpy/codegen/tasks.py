@@ -18,8 +18,8 @@ from hpfpy.ir.nodes import Assign, Dim, If, Launch, Load, Python, Tasks, Var
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.walk import names, substitute
-from hpfpy.scheduling.blocking import box_bounds
-from hpfpy.scheduling.tiles import MatrixProduct, Range, Tiling
+from hpfpy.transform.blocking import box_bounds
+from hpfpy.transform.tiles import MatrixProduct, Range, Tiling
 
 if TYPE_CHECKING:
     from hpfpy.codegen.host import _Emitter

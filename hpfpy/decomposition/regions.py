@@ -32,9 +32,9 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import Name, effects, map_blocks, names, perfect_nest, statements, trips
-from hpfpy.scheduling.expansion import has_loop
-from hpfpy.scheduling.interchange import MAX_SHORT, is_short
-from hpfpy.scheduling.tiles import tile
+from hpfpy.transform.expansion import has_loop
+from hpfpy.transform.interchange import MAX_SHORT, is_short
+from hpfpy.transform.tiles import tile
 
 # Operations in a step that repay a call of a task graph from the host.
 MIN_TILED_STEP = 50_000

@@ -17,7 +17,7 @@ import numpy as np
 
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.engine import queue
+from hpfpy_runtime.execute import queue
 
 BUDGET = 300_000
 """In units of effort, each about the cost of one launch that has been planned before."""

@@ -11,8 +11,8 @@ from hpfpy.analysis.footprints import GUESSED_WHILE_TRIPS, work
 from hpfpy.ir import algebra, operations
 from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, Jump, Launch, Load, Op, Product, Store, Var, While
 from hpfpy.ir.walk import blocks, evaluated, loads, names, operands, statements, subexpressions, trips
-from hpfpy.scheduling.inner import prepare
-from hpfpy.scheduling.interchange import is_innermost
+from hpfpy.transform.inner import prepare
+from hpfpy.transform.interchange import is_innermost
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.machine.cost import Machine, transfer_time
 from hpfpy_runtime.machine.profile import Processor

@@ -27,10 +27,12 @@ from hpfpy_runtime.engine import Footprint as Footprint
 from hpfpy_runtime.engine import MayWrite as MayWrite
 from hpfpy_runtime.engine import Read as Read
 from hpfpy_runtime.engine import Region as Region
+from hpfpy_runtime.engine import TaskGraph as TaskGraph
 from hpfpy_runtime.engine import Write as Write
 from hpfpy_runtime.engine import cleared as cleared
 from hpfpy_runtime.engine import empty as empty
 from hpfpy_runtime.engine import flush as flush
+from hpfpy_runtime.engine import is_brief as is_brief
 from hpfpy_runtime.engine import is_small as is_small
 from hpfpy_runtime.engine import item as item
 from hpfpy_runtime.engine import release as release
@@ -44,7 +46,5 @@ from hpfpy_runtime.job.world import stats as stats
 from hpfpy_runtime.job.world import use as use
 from hpfpy_runtime.machine.clock import clock as clock
 from hpfpy_runtime.machine.clock import synchronize as synchronize
-from hpfpy_runtime.tasks import TaskGraph as TaskGraph
-from hpfpy_runtime.tasks import is_brief as is_brief
 
 _faults.install()

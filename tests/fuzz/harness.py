@@ -16,7 +16,7 @@ from expressions import ARRAYS
 
 import hpfpy
 import hpfpy_runtime as rt
-from hpfpy_runtime.engine import queue
+from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import world
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -5,7 +5,7 @@ import numpy as np
 import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime import engine
-from hpfpy_runtime.engine import queue
+from hpfpy_runtime.execute import queue
 
 N, M, STEPS, WORD = 400, 20, 24, 8
 

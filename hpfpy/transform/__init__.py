@@ -1,0 +1,1 @@
+"""Loop transformations: fusion, interchange, tiles, and shaping loops for the vectorizer."""

@@ -1,0 +1,185 @@
+"""Cache blocking inside a kernel: running its box as smaller boxes, which independent positions allow."""
+
+from dataclasses import replace
+
+from hpfpy.analysis.dependence import Access, accesses
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, Launch, Load, Stmt, Var
+from hpfpy.ir.types import INT
+from hpfpy.ir.walk import blocks, map_blocks, names, rewrite_block, statements
+from hpfpy.transform.interchange import STRIDED, is_innermost, is_short, stride_penalty
+
+# Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
+# interleaved recurrences, along each side of a transposition, of rows that every outer iteration reads, and
+# of columns that go down their rows side by side.
+RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 64, 32, 128
+
+Bounds = tuple[Expr, Expr]
+
+
+def box_bounds(dim: int) -> tuple[Var, Var]:
+    return Var(f"lo{dim}.", INT, small=True), Var(f"hi{dim}.", INT, small=True)
+
+
+def strips(name: str, bounds: Bounds, width: int, like: Stmt) -> tuple[For, Bounds]:
+    """A loop, whose body only starts, over the strips of a range; and the bounds of each strip."""
+    count = algebra.floordiv(algebra.add(algebra.sub(bounds[1], bounds[0]), width - 1), width)
+    number, low, high = (Var(f"{name}.{part}", INT, small=True) for part in ("strip", "from", "to"))
+    body = (
+        Assign(low, algebra.add(bounds[0], algebra.mul(number, width)), like.span),
+        Assign(high, algebra.least(algebra.add(low, width), bounds[1]), like.span),
+    )
+    return For(number, algebra.ZERO, count, body, like.span), (low, high)
+
+
+def confine(launch: Launch) -> Block:
+    """The region's code for the box that the kernel is given."""
+    widths = _widths(launch)
+    bounds: list[Bounds] = [box_bounds(k) for k in range(len(launch.dims))]
+    outer: list[For] = []
+    for k in sorted(widths):
+        loop, bounds[k] = strips(launch.dims[k].shifts[0][0].name, bounds[k], widths[k], launch)
+        outer.append(loop)
+    body = launch.body
+    for k in sorted(widths, key=widths.__getitem__):
+        body = _shrink(body, launch.dims[k], bounds[k][0], widths[k])
+    for dim, limits in zip(launch.dims, bounds, strict=True):
+        body = _clip(body, dim, limits)
+    for loop in reversed(outer):
+        body = (replace(loop, body=loop.body + body),)
+    return body
+
+
+def _clip(block: Block, dim: Dim, bounds: Bounds) -> Block:
+    shifts = dict(dim.shifts)
+
+    def clipped(s: Stmt) -> Stmt:
+        if not isinstance(s, For) or s.index not in shifts:
+            return map_blocks(s, lambda body: _clip(body, dim, bounds))
+        low, high = (algebra.sub(bound, shifts[s.index]) for bound in bounds)
+        start = low if algebra.add(s.start, shifts[s.index]) == dim.start else algebra.greatest(s.start, low)
+        stop = high if algebra.add(s.stop, shifts[s.index]) == dim.stop else algebra.least(s.stop, high)
+        return replace(s, start=start, stop=stop)
+
+    return tuple(map(clipped, block))
+
+
+def _widths(launch: Launch) -> dict[int, int]:
+    """The dims that are worth cutting, with the positions in a block of each."""
+    dim_of = {
+        index: k
+        for k, dim in enumerate(launch.dims)
+        if not dim.accumulated and not _repeats_work(launch.body, dim)
+        for index, _ in dim.shifts
+    }
+    found = [a for a in accesses(launch.body) if any(loop.index in dim_of for loop in a.loops)]
+    loops = [
+        s for s in statements(launch.body) if isinstance(s, For) and s.index in dim_of and not is_short(s)
+    ]
+    depths = {loop.index: depth for a in found for depth, loop in enumerate(a.loops)}
+    loops.sort(key=lambda loop: depths.get(loop.index, 0))
+    vector = {dim_of[loop.index]: loop for loop in loops if is_innermost(loop)}
+    strided = {k for k, loop in vector.items() if stride_penalty(loop, loop.body) >= STRIDED}
+    nested = {
+        dim_of[loop.index] for a in found for loop in a.loops if loop in loops and _around(a, loop, dim_of)
+    }
+    if strided & nested:
+        return {k: LANES if k in strided else 1 for k in nested}
+    if nested and (any(_is_revisited(a, dim_of) for a in found) or _hoards(launch, dim_of)):
+        columns = {dim_of[loop.index] for loop in loops if stride_penalty(loop, loop.body) < STRIDED}
+        return {k: RUN if k in vector else 1 if vector else WIDE if k in columns else LANES for k in nested}
+    across = {
+        dim_of[v] for a in found for v in names(*a.element.indices[-1:]) if isinstance(v, Var) and v in dim_of
+    }
+    if strided and across - strided:
+        return dict.fromkeys(strided | across, SQUARE)
+    return dict(panel for a in found if (panel := _panel(a, dim_of)))
+
+
+def _repeats_work(block: Block, dim: Dim) -> bool:
+    """Whether some loop lies apart from those of the dim, so that every block would run all of it."""
+    indices = dict(dim.shifts)
+    for s in block:
+        inside = [x for x in statements((s,)) if isinstance(x, For)]
+        if not any(loop.index in indices for loop in inside):
+            if not all(map(is_short, inside)):
+                return True
+        elif getattr(s, "index", None) not in indices and any(_repeats_work(b, dim) for b in blocks(s)):
+            return True
+    return False
+
+
+def _around(access: Access, loop: For, dim_of: dict[Var, int]) -> list[For]:
+    """The loops around `loop` that are not split."""
+    outer = access.loops[: [inner.index for inner in access.loops].index(loop.index)]
+    return [other for other in outer if other.index not in dim_of]
+
+
+def _is_revisited(access: Access, dim_of: dict[Var, int]) -> bool:
+    """Whether a sequential loop sweeps over the same elements again and again."""
+    walked = names(*access.element.indices)
+    split = [loop for loop in access.loops if loop.index in dim_of and loop.index in walked]
+    return (
+        bool(split)
+        and access.writes
+        and any(o.index not in walked for o in _around(access, split[-1], dim_of))
+    )
+
+
+def _hoards(launch: Launch, dim_of: dict[Var, int]) -> bool:
+    """Whether a temporary spans all positions, though a block's worth would do."""
+    inside = {
+        id(s)
+        for loop in statements(launch.body)
+        if getattr(loop, "index", None) in dim_of
+        for s in statements((loop,))
+    }
+    return any(isinstance(s, Alloc) and id(s) not in inside for s in statements(launch.body))
+
+
+def _panel(access: Access, dim_of: dict[Var, int]) -> tuple[int, int] | None:
+    """The dim and width of the lines that a reduction reads again at each position of an outer dim."""
+    walked = names(*access.element.indices)
+    match [loop for loop in access.loops if not is_short(loop)]:
+        case [*_, outer, rows, inner] if (
+            outer.index in dim_of and rows.index in dim_of and inner.index not in dim_of
+        ):
+            reused = outer.index not in walked and {rows.index, inner.index} <= walked
+            along_rows = reused and inner.index in names(access.element.indices[-1])
+            return (dim_of[rows.index], PANEL if along_rows else WIDE) if reused else None
+    return None
+
+
+def _shrink(block: Block, dim: Dim, first: Expr, width: int) -> Block:
+    """Cut the temporaries that span a dim down to one block of it, with that axis last."""
+    shifts = dict(dim.shifts)
+    for alloc in [s for s in statements(block) if isinstance(s, Alloc)]:
+        uses = [a for a in accesses(block) if a.buffer == alloc.buffer]
+        loops = [a.loop_of(shifts) for a in uses]
+        if not uses or any(loop is None or alloc in statements(loop.body) for loop in loops):
+            continue
+        for axis in range(alloc.buffer.ndim):
+            offsets = {
+                algebra.sub(a.element.indices[axis], algebra.add(loop.index, shifts[loop.index]))
+                for a, loop in zip(uses, loops, strict=True)
+                if loop
+            }
+            if len(offsets) == 1 and (offset := algebra.constant(offsets.pop())) is not None:
+                block = _move_axis(block, alloc, axis, algebra.add(first, offset), width)
+                break
+    return block
+
+
+def _move_axis(block: Block, alloc: Alloc, axis: int, origin: Expr, width: int) -> Block:
+    def moved(e: Expr) -> Expr | None:
+        if not isinstance(e, Load) or e.buffer != alloc.buffer:
+            return None
+        return Load(
+            e.buffer, (*e.indices[:axis], *e.indices[axis + 1 :], algebra.sub(e.indices[axis], origin))
+        )
+
+    def reallocated(body: Block) -> Block:
+        shape = (*alloc.shape[:axis], *alloc.shape[axis + 1 :], algebra.integer(width))
+        return tuple(replace(alloc, shape=shape) if s == alloc else map_blocks(s, reallocated) for s in body)
+
+    return reallocated(rewrite_block(block, moved))

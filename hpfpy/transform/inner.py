@@ -1,0 +1,193 @@
+"""Preparing a kernel's innermost loops for the C compiler's vectorizer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, carried
+from hpfpy.analysis.scalars import live_after
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
+from hpfpy.ir.operations import identity
+from hpfpy.ir.types import INT
+from hpfpy.ir.walk import (
+    effects,
+    expressions,
+    jumps,
+    loads,
+    map_blocks,
+    may_fail,
+    names,
+    replacing,
+    rewrite_block,
+    subexpressions,
+)
+from hpfpy.transform.blocking import confine
+from hpfpy.transform.interchange import is_innermost
+from hpfpy.transform.jamming import jam
+from hpfpy.transform.sums import block_sums
+from hpfpy.transform.unrolling import unroll_and_jam, unroll_short
+
+
+def prepare(launch: Launch, aliases: Aliases) -> Block:
+    """The kernel's code: confined to its box, blocked and jammed, and with plain inner loops."""
+    kept = frozenset(variable for variable, _ in launch.results)
+    body = _each_innermost(unroll_short(confine(launch)), _row_by_row)
+    body = _each_innermost(body, lambda loop: _unswitched(loop, aliases))
+    body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
+    body = jam(body, aliases, live_after(body, kept))
+    body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
+    body = unroll_and_jam(body, aliases, live_after(body, kept))
+    return _each_innermost(_each_innermost(block_sums(body), _unit_stride_first), _interior_first)
+
+
+def _each_innermost(block: Block, change: Callable[[For], Block]) -> Block:
+    result: list[Stmt] = []
+    for s in block:
+        if isinstance(s, For) and is_innermost(s) and not jumps(s.body):
+            result += change(s)
+        else:
+            result.append(map_blocks(s, lambda body: _each_innermost(body, change)))
+    return tuple(result)
+
+
+def _row_by_row(loop: For) -> Block:
+    """Turn a loop over a flattened array into two, which spares a division for each element."""
+    variant, parts = effects(loop).writes, set(subexpressions(*expressions(loop.body)))
+    for quotient in sorted((e for e in parts if isinstance(e, Op) and e.name == "floor_divide"), key=repr):
+        flat, width = quotient.args
+        offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
+        steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
+        if steady and remainder in parts and not isinstance(width, Const):
+            break
+    else:
+        return (loop,)
+    row, column = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("row", "column"))
+    first, end, origin = (
+        algebra.add(loop.start, offset),
+        algebra.add(loop.stop, offset),
+        algebra.mul(row, width),
+    )
+    body = rewrite_block(loop.body, {quotient: row, remainder: column}.get)  # type: ignore[arg-type]
+    body = rewrite_block(body, replacing({loop.index: algebra.sub(algebra.add(origin, column), offset)}))
+    start, stop = (
+        algebra.greatest(algebra.sub(first, origin), 0),
+        algebra.least(algebra.sub(end, origin), width),
+    )
+    columns = replace(loop, index=column, start=start, stop=stop, body=body)
+    last = algebra.floordiv(algebra.sub(end, 1), width)
+    rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
+    usual = If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span)
+    if algebra.is_nonnegative(width):  # It is not zero either, since the loop divides by it.
+        return (usual,)
+    return (If(algebra.lt(0, width), (usual,), (replace(loop, independent=False),), loop.span),)
+
+
+def _unswitched(loop: For, aliases: Aliases) -> Block:
+    """Test once what guards the whole of every iteration alike, as a mask of rows does."""
+    match loop.body:
+        case (If(condition, body, ()) as branch,) if not may_fail(condition):
+            if not names(condition) & aliases.close(effects(loop).writes):
+                entered = algebra.both(algebra.lt(loop.start, loop.stop), condition)
+                return (If(entered, (replace(loop, body=body),), (), branch.span),)
+    return (loop,)
+
+
+def _with_registers(loop: For, aliases: Aliases) -> Block:
+    """Keep in variables what the whole loop reads, accumulates into, or uses as a subscript."""
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    while invariants := _invariant_subscripts(loop) or _invariant_elements(loop, aliases):
+        registers: dict[Expr, Expr] = {}
+        for expr, op in invariants.items():
+            stem = expr.buffer.name if isinstance(expr, Load) else "at"
+            registers[expr] = register = Var(f"{stem}.{loop.index.name}.{len(before)}", expr.type)
+            before.append(Assign(register, identity(op, expr.type) if op else expr, loop.span))
+            if op and isinstance(expr, Load):
+                after.append(Store(expr, register, loop.span, op))
+        loop = replace(loop, body=rewrite_block(loop.body, registers.get))
+    if not loop.independent:  # What it accumulated into may have become a variable since it was asked.
+        loop = replace(loop, independent=carried(loop, aliases) is None)
+    body = (*before, loop, *after)
+    return (If(algebra.lt(loop.start, loop.stop), body, (), loop.span),) if before else body
+
+
+def _subscript_parts(found: Iterable[Access]) -> list[Op]:
+    parts = subexpressions(*(index for access in found for index in access.element.indices))
+    return [e for e in dict.fromkeys(parts) if isinstance(e, Op) and e.type == INT]
+
+
+def _invariant_subscripts(loop: For) -> dict[Expr, str | None]:
+    """Wrapping and checking take branches, which would keep the loop from being vectorized."""
+    variant, found = effects(loop).writes, list(accesses((loop,)))
+    checked = _subscript_parts(access for access in found if access.certain)
+    return {
+        e: None
+        for e in _subscript_parts(found)
+        if e.name in ("index", "remainder", "floor_divide") and not names(e) & variant and not loads(e)
+        if e in checked or not may_fail(e)
+    }
+
+
+def _invariant_elements(loop: For, aliases: Aliases) -> dict[Expr, str | None]:
+    """The elements that are only read, or only updated with one operation, by every iteration alike."""
+    test, found, local = Dependences(aliases, loop), list(accesses((loop,))), allocated(loop)
+    chosen: dict[Expr, str | None] = {}
+    for access in found:
+        element, op = access.element, access.op
+        fixed = not names(*element.indices) & test.variant and not may_fail(element)
+        exists = access.certain or (op and access.buffer in aliases.private)
+        if fixed and exists and access.buffer not in local and (op or not access.writes):
+            rivals = (a for a in found if aliases.overlap(a.buffer, access.buffer) and (a.writes or op))
+            if not any(test.meets(access, a) for a in rivals if not op or (a.op, a.element) != (op, element)):
+                chosen[element] = op
+    return chosen
+
+
+def _unit_stride_first(loop: For) -> Block:
+    """Add a version for the usual case, in which no extent turns out to be 1 and is broadcast."""
+    variant = effects(loop).writes
+    strides = [
+        e
+        for e in _subscript_parts(accesses((loop,)))
+        if e.name == "select" and e.args[1:] == (algebra.ONE, algebra.ZERO)
+        if not (names(e) & variant or loads(e) or may_fail(e))
+    ]
+    if not strides:
+        return (loop,)
+    usual = replace(loop, body=rewrite_block(loop.body, lambda e: algebra.ONE if e in strides else None))
+    moving = Var(f"{loop.index.name}.moving", INT, small=True)
+    return (
+        Assign(moving, algebra.add(*strides), loop.span),
+        If(algebra.eq(moving, len(strides)), (usual,), (replace(loop, independent=False),), loop.span),
+    )
+
+
+def _interior_first(loop: For) -> Block:
+    """Split off the stretch in which no subscript wraps or clamps, so that it runs at unit stride."""
+    variant = effects(loop).writes
+    plain: dict[Expr, Expr] = {}
+    first, end = loop.start, loop.stop
+    for e in _subscript_parts(accesses((loop,))):
+        wraps = e.name in ("index", "remainder")
+        if not wraps and e.name not in ("greatest", "least"):
+            continue
+        moving, limit = e.args if wraps or loop.index in names(e.args[0]) else e.args[::-1]
+        offset = algebra.sub(moving, loop.index)
+        if names(offset, limit) & variant or loads(offset, limit) or may_fail(offset, limit):
+            continue
+        plain[e] = moving
+        if e.name != "least":
+            first = algebra.greatest(first, algebra.sub(0 if wraps else limit, offset))
+        if e.name != "greatest":
+            end = algebra.least(end, algebra.sub(algebra.add(limit, int(not wraps)), offset))
+    if not plain or not loop.independent:
+        return (loop,)
+    low, high = (Var(f"{loop.index.name}.{name}", INT, small=True) for name in ("first", "end"))
+    return (
+        Assign(low, algebra.least(first, algebra.greatest(loop.stop, loop.start)), loop.span),
+        Assign(high, algebra.greatest(end, low), loop.span),
+        replace(loop, stop=low, independent=False),
+        replace(loop, start=low, stop=high, body=rewrite_block(loop.body, plain.get)),
+        replace(loop, start=high, independent=False),
+    )

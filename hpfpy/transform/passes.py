@@ -1,0 +1,37 @@
+"""The loop optimizations that come before regions are formed, in their order."""
+
+from hpfpy.analysis.aliases import Aliases, find_aliases
+from hpfpy.analysis.parallel import mark_independent
+from hpfpy.analysis.scalars import recognize_updates
+from hpfpy.ir.nodes import Block, Function, Place
+from hpfpy.ir.walk import statements
+from hpfpy.transform.cleanup import clean
+from hpfpy.transform.fusion import fuse
+from hpfpy.transform.groups import reduce_by_group
+from hpfpy.transform.interchange import interchange
+from hpfpy.transform.numbering import lift_checks, number_values
+from hpfpy.transform.snapshots import snapshot_slices
+from hpfpy.transform.sweeps import fuse_sweeps
+from hpfpy.transform.temporaries import contract_temporaries, substitute_temporaries
+
+
+def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
+    # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
+    if "fuse" not in disable:
+        # The first round brings together the uses of a flux, which the second can then see.
+        body = substitute_temporaries(substitute_temporaries(body, aliases), aliases)
+        body = snapshot_slices(clean(body))
+        aliases = find_aliases(body)
+    body = clean(lift_checks(number_values(body)))
+    body = recognize_updates(body, function.reducible)
+    if "fuse" not in disable:
+        body = reduce_by_group(body, aliases)
+        aliases = find_aliases(body)
+    body = mark_independent(body, aliases)
+    body = interchange(body, aliases)
+    if "fuse" not in disable:
+        axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]
+        body = contract_temporaries(fuse(body, aliases, whole_nests=any(axes)), aliases)
+        # Fused sweeps can be split only across their lines, which a directive might not allow.
+        body = body if axes else fuse_sweeps(body, aliases)
+    return clean(body)

@@ -1,0 +1,1 @@
+"""Running rank programs: the queue of launches, and the executor."""

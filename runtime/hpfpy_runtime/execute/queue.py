@@ -1,0 +1,289 @@
+"""The queue of launches of one world, and the entry points that generated code calls."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hpfpy_runtime.data import boxes, memory
+from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all, stamp
+from hpfpy_runtime.execute import ghosts
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.machine import cost
+from hpfpy_runtime.place.policy import Policy
+from hpfpy_runtime.place.step import Cuts
+from hpfpy_runtime.plan.chain import Chain
+from hpfpy_runtime.plan.chains import Plan
+
+if TYPE_CHECKING:
+    from hpfpy_runtime.execute.region import Region
+
+MAX_WEIGHT = 8192
+"""Cached chains weigh 1 each, and their plans 1 for every 4 KiB. Past this, the cache starts afresh."""
+
+SPREAD_BYTES = 1 << 20
+"""A running sum over more distributed data than this takes two parallel passes."""
+
+SWEEP_EXCHANGES = 4
+
+MAX_SPARE = 16
+KEPT_SCRATCH_BYTES = 4 << 20
+"""Released scratch keeps up to this much storage per rank. More goes to the pool, for any array to use."""
+
+
+class Queue:
+    """The launches that have not run yet: their `chain`, buffers by `slots`, and packed `values`.
+
+    For the length of a call, `answers` has the last results of each region that writes nothing, and `cuts`
+    the balanced split of each region whose work is uneven, both after what they were found from.
+    `fetches` counts the single elements asked of each version of a buffer.
+    """
+
+    def __init__(self, world: worlds.World) -> None:
+        self.world = world
+        self.machine = cost.current(world.size)
+        self.cache = int(self.machine.caches[:2][-1])
+        self.disabled: frozenset[str] = frozenset()
+        self.roots: dict[tuple[bool, frozenset[str], int], Chain] = {}
+        self.weight = 0
+        self.chain: Chain | None = None
+        self.slots: dict[Buffer, int] = {}
+        self.values: list[bytes] = []
+        self.spare: list[Buffer] = []
+        self.answers: dict[Region, tuple[object, tuple[Any, ...] | None]] = {}
+        self.cuts: dict[Region, tuple[object, Cuts]] = {}
+        self.fetches: dict[int, int] = {}
+
+    def root(self) -> Chain:
+        """The empty chain, which carries the policy now in force."""
+        key = self.world.force_parallel, self.disabled, self.cache
+        if key not in self.roots:
+            self.roots[key] = Chain(Policy(self.world.size, self.machine, self.cache, *key[:2]))
+        return self.roots[key]
+
+    def launch(self, region: Region, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        try:
+            values = region.values.pack(*arguments[region.first_size :])
+        except struct.error as error:
+            if any(isinstance(value, int) and value.bit_length() > 63 for value in arguments):
+                raise OverflowError("Python int too large for the 64 bits of compiled code") from error
+            raise
+        buffers = arguments[: region.first_size]
+        if region in self.answers and self.answers[region][0] == (self.stamp(buffers), values):
+            return self.answers[region][1]
+        chain, slots = self.chain or self.root(), self.slots
+        cuts = self.cuts[region][1] if region in self.cuts else None
+        key: list[Any] = [region, arguments[region.first_size : region.first_scalar], cuts]
+        for buffer in buffers:
+            slot = slots.get(buffer)
+            if slot is None:
+                slots[buffer] = len(slots)
+                key.append(buffer.state)
+            else:
+                key.append(slot)
+        edge = tuple(key)
+        try:
+            longer = chain.next[edge]
+        except KeyError:
+            longer = self._extend(chain, edge, buffers)
+        if longer is None:
+            self.flush()
+            return self.launch(region, arguments)
+        self.chain = longer
+        self.values.append(values)
+        if not longer.closed:
+            return None
+        results = self.flush()
+        if results and longer.plan and not longer.plan.last.written:
+            self.answers[region] = (stamp(buffers), values), results
+        return results
+
+    def stamp(self, buffers: Sequence[Buffer]) -> object:
+        """Equal to an earlier stamp only if the buffers have not been written since, nor wait to be."""
+        changing = self.chain.lags if self.chain else ()
+        return object() if any([self.slots.get(buffer) in changing for buffer in buffers]) else stamp(buffers)
+
+    def _extend(self, chain: Chain, edge: tuple[Any, ...], buffers: Sequence[Buffer]) -> Chain | None:
+        new = [entry for entry in edge[3:] if not isinstance(entry, int)]
+        try:
+            slots = tuple([self.slots[buffer] for buffer in buffers])
+            longer = chain.launch(edge[0], edge[1], slots, new, edge[2])
+        except BaseException:
+            self.slots = dict(list(self.slots.items())[: len(chain.facts)])
+            raise
+        chain.next[edge] = longer
+        self.weight += 1
+        return longer
+
+    def flush(self) -> tuple[Any, ...] | None:
+        """Run the queue, and return the results of its last launch. Collective."""
+        chain, values = self.chain, self.values
+        if chain is None:
+            return None
+        buffers = list(self.slots)[: len(chain.facts)]
+        self.drop()
+        if chain.plan is None:
+            chain.plan = Plan(chain, self.world)
+            self.weight += chain.plan.nbytes >> 12
+            if self.weight > MAX_WEIGHT:
+                self.close()
+        results = chain.plan.run(buffers, values)
+        for slot in chain.plan.released:
+            self._shed(buffers[slot])
+        return results
+
+    def drop(self) -> None:
+        self.chain, self.slots, self.values = None, {}, []
+
+    def release(self, buffer: Buffer) -> None:
+        slot = self.slots.get(buffer)
+        if slot is None or self.chain is None:
+            buffer.state = initial_state(buffer.shape, buffer.dtype, False, True)
+            self._shed(buffer)
+        else:
+            if slot not in self.chain.next:
+                self.chain.next[slot] = self.chain.release(slot)
+                self.weight += 1
+            self.chain = self.chain.next[slot]
+        if buffer not in self.spare:
+            self.spare.append(buffer)
+            del self.spare[:-MAX_SPARE]
+
+    def _shed(self, buffer: Buffer) -> None:
+        if buffer.storage is not None and buffer.state.facts.nbytes > KEPT_SCRATCH_BYTES * self.world.size:
+            buffer.storage = None
+
+    def close(self) -> None:
+        """Forget all plans. They are functions of what ranks share, so each rank may do this at any time."""
+        chains = list(self.roots.values())
+        while chains:  # One by one, since a long chain would be freed by deep recursion.
+            chain = chains.pop()
+            chains += filter(None, chain.next.values())
+            chain.next = {}
+        self.weight = 0
+
+
+def current() -> Queue:
+    world = worlds.current()
+    queue: Queue | None = world.caches.get(Queue)
+    if queue is None:
+        queue = world.caches[Queue] = Queue(world)
+    return queue
+
+
+def flush() -> None:
+    """Run the queued launches. Collective."""
+    current().flush()
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+    return Buffer(shape, dtype)
+
+
+def cleared(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+    return Buffer.zeros(shape, dtype)
+
+
+def scratch(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+    """An undefined temporary that never escapes: a released one if possible, so that loops repeat exactly."""
+    state = initial_state(tuple(shape), np.dtype(dtype), False, True)
+    facts, spare = state.facts, current().spare
+    for buffer in reversed(spare):
+        if buffer.shape == facts.shape and buffer.dtype == facts.dtype:
+            spare.remove(buffer)
+            return buffer
+    buffer = Buffer(facts.shape, facts.dtype)
+    buffer.state = state
+    return buffer
+
+
+def release(*buffers: Buffer) -> None:
+    """Declare that the values of scratch buffers are dead."""
+    queue = current()
+    for buffer in buffers:
+        if buffer.state.facts.scratch and not buffer.state.facts.serial:
+            queue.release(buffer)
+
+
+def item(buffer: Buffer, *indices: int) -> Any:
+    """One element, on every rank. The indices must be in range. Collective."""
+    queue = current()
+    if queue.chain is not None and queue.slots.get(buffer) in queue.chain.lags:
+        queue.flush()
+    facts, held = buffer.state.facts, buffer.storage
+    if facts.replicated and held is not None and held.complete and queue.world.comm is not None:
+        return held.array[indices]
+    box = tuple(range(i % n, i % n + 1) for i, n in zip(indices, facts.shape, strict=True))
+    if len(queue.fetches) >= MAX_WEIGHT:
+        queue.fetches.clear()
+    count = queue.fetches[buffer.version] = queue.fetches.get(buffer.version, 0) + 1
+    policy = queue.root().policy
+    if facts.home is not None and queue.world.comm is not None and policy.gathers(facts.nbytes, count):
+        queue.flush()
+        return buffer.replicate()[indices]
+    buffer.fetch(boxes.whole(facts.shape) if policy.is_tiny(facts.nbytes) else box)
+    return buffer.dtype.type(1) if queue.world.comm is None else buffer.view(box).flat[0]
+
+
+def is_small(work_per_step: float | None, *buffers: Buffer, sweeps: int = 0) -> bool:
+    """Whether a whole loop should run as one serial call, rather than step by step through the queue.
+
+    Each of a step's `sweeps` must be pipelined or reorganized, which takes several exchanges.
+    """
+    policy = current().root().policy
+    nbytes = sum([buffer.state.facts.nbytes for buffer in set(buffers)])
+    return policy.is_small(work_per_step, 0, 1 + SWEEP_EXCHANGES * sweeps) and not policy.exceeds_cache(
+        nbytes
+    )
+
+
+def is_spread(*buffers: Buffer) -> bool:
+    """Whether running serially would gather so much of the buffers that a second pass costs less."""
+    queue = current()
+    if queue.world.size == 1 or queue.world.force_parallel:
+        return queue.world.size > 1
+    queued = queue.chain.facts if queue.chain else ()
+    known = [queued[queue.slots[b]] if b in queue.slots else b.state.facts for b in buffers]
+    return sum([facts.nbytes for facts in known if facts.home is not None]) > SPREAD_BYTES
+
+
+def end_call(failed: bool = False) -> None:
+    """Run the queue, or drop it after an exception, and forget what holds only during a call. Collective."""
+    queue = current()
+    try:
+        if not failed:
+            queue.flush()
+    finally:
+        queue.drop()
+        queue.spare.clear()
+        queue.answers.clear()
+        queue.cuts.clear()
+        queue.fetches.clear()
+        ghosts.forget(queue.world)
+        settle_all()
+        memory.trim()
+
+
+class options:
+    """Switch optimizations off inside a `with` block. The engine's are "merge", "overlap", "time-tile"."""
+
+    def __init__(self, disable: frozenset[str] = frozenset()) -> None:
+        self._disabled = frozenset(disable)
+
+    def __enter__(self) -> None:
+        self._swap(failed=False)
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self._swap(failed=kind is not None)
+
+    def _swap(self, failed: bool) -> None:
+        queue = current()
+        if queue.disabled != self._disabled:
+            queue.disabled, self._disabled = self._disabled, queue.disabled
+            # A chain keeps the policy that it began under, so after an exception it can wait for its fate.
+            if not failed:
+                queue.flush()

@@ -1,0 +1,1 @@
+"""The planners, each of which gives a rank program."""

@@ -1,0 +1,238 @@
+"""Which positions each rank runs in a chain, and what it needs beforehand.
+
+Demand flows backwards from what a rank owns when the chain ends. Each step runs the positions that
+write demanded elements, which then demand what they read. What is left at the start is a deep halo.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from hpfpy_runtime.data import boxes, memory
+from hpfpy_runtime.data.boxes import Axis, Box
+from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.data.mapping import GridAxis, Mapping
+from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.describe.references import Cover, Reference
+from hpfpy_runtime.place.step import Step
+
+
+class Work(NamedTuple):
+    """A rank's positions in each step (None if it has none), and the elements that it starts from."""
+
+    covers: list[Cover | None]
+    needs: dict[int, list[Box]]
+
+
+class Demands:
+    """The demands of all ranks on one chain, each worked out when first asked for."""
+
+    def __init__(self, links: Sequence[Step | int], size: int) -> None:
+        self.size = size
+        self.steps = [link for link in links if isinstance(link, Step)]
+        #: The layouts of the distributed buffers that the chain leaves written.
+        self.outputs: dict[int, Layout] = {}
+        #: The buffers of which some rank may need elements that it does not own.
+        self.remote: list[int] = []
+        self._links = links
+        self._work: dict[int, Work] = {}
+        changed: set[int] = set()
+        inputs: dict[int, None] = {}
+        redundant = False
+        for link in links:
+            if isinstance(link, int):
+                self.outputs.pop(link, None)
+                continue
+            for slot in link.by_slot:
+                if slot in link.live:
+                    inputs.setdefault(slot)
+            redundant |= any(slot in changed for slot in link.reach) or any(
+                reference.slot in link.reach for reference in link.writes
+            )
+            self.remote += [slot for slot in link.reach if slot in link.live and slot not in self.remote]
+            changed.update(link.written)
+            for slot in link.written:
+                self.outputs.pop(slot, None)
+                if slot in link.layouts:
+                    self.outputs[slot] = link.layouts[slot]
+        if redundant:
+            self.remote = list(inputs)
+
+    @cached_property
+    def key(self) -> object:
+        return tuple(link if isinstance(link, int) else link.key for link in self._links)
+
+    def of(self, rank: int) -> Work:
+        if rank not in self._work:
+            self._work[rank] = self._propagate(rank)
+        return self._work[rank]
+
+    def _propagate(self, rank: int) -> Work:
+        needs: dict[int, list[Box]] = {}
+        for slot, layout in self.outputs.items():
+            owned = layout.owned(rank)
+            needs[slot] = [owned] if boxes.volume(owned) else []
+        covers = []
+        for step in reversed(self.steps):
+            cover = _positions(step, rank, needs)
+            covers.append(cover)
+            if cover is not None:
+                for write in step.writes:
+                    for box in write.image(cover) if write.certain and needs.get(write.slot) else ():
+                        needs[write.slot] = boxes.subtract(needs[write.slot], box)
+                for read in step.reads:
+                    for box in read.image(cover):
+                        boxes.include(needs.setdefault(read.slot, []), box)
+            for slot in step.written:
+                if slot not in step.live:
+                    needs.pop(slot, None)
+        return Work(covers[::-1], needs)
+
+    def room(self, rank: int, facts: Sequence[Facts]) -> dict[int, list[Box]]:
+        """For each slot, boxes that hold what `rank` will own and, but for ghosts, what it touches."""
+        room: dict[int, list[Box]] = {}
+        done = set()
+        for step, cover in zip(self.steps, self.of(rank).covers, strict=True):
+            apart = [*(entry.slot for entry in step.private), *step.scheduled]
+            for reference in step.references if cover is not None else ():
+                slot = reference.slot
+                if slot in done or slot in apart:
+                    continue
+                if self.size == 1 or facts[slot].nbytes <= memory.SMALL:
+                    room[slot] = [boxes.whole(reference.shape)]
+                    done.add(slot)
+                    continue
+                assert cover is not None
+                for box in reference.image(cover):
+                    boxes.include(room.setdefault(slot, []), boxes.hull([box]))
+        for slot, layout in self.outputs.items():
+            if slot not in done and boxes.volume(owned := layout.owned(rank)):
+                boxes.include(room.setdefault(slot, []), boxes.hull([owned]))
+        return room
+
+    def readers(self, slot: int, layout: Layout, rank: int) -> Iterable[int]:
+        """Every rank that may need what `rank` owns of a buffer, and few others if dependences are near."""
+        mappings = [layout.mapping, *(step.partition for step in self.steps if step.partition)]
+        mappings += [used.mapping for step in self.steps for used in step.layouts.values()]
+        if self.size == 2 or any(axis.deal.cyclic for mapping in mappings for _, axis in mapping.split):
+            return range(self.size)
+        terms = [
+            [grid.stride * place for place in self._places(slot, layout, rank, grid)]
+            for grid in layout.mapping.grid
+        ]
+        return sorted(map(sum, itertools.product(*terms)))
+
+    def _places(self, slot: int, layout: Layout, rank: int, grid: GridAxis) -> Iterable[int]:
+        """Follow the influence of a rank's elements forwards, along one grid axis.
+
+        Demands are products over axes, so that they can be traced axis by axis. `reached` has, for
+        each buffer, the axis that is dealt along `grid` (-1 if none is) and its influenced coordinates.
+        """
+        if grid in layout.mapping.replicated:
+            return [grid.place(rank)]
+        k = _dealt(layout.mapping, grid)
+        reached = {slot: (k, [layout.owned(rank)[k]] if k >= 0 else [])}
+        places: set[int] = set()
+        for step in self.steps:
+            hits = [
+                hit
+                for read in step.reads
+                if read.slot in reached
+                for hit in _hits(read, *reached[read.slot], step)
+            ]
+            for written in step.written:
+                if written not in step.live:
+                    reached.pop(written, None)
+            for dim, positions in hits:
+                assert step.partition is not None
+                if step.required:
+                    d = _dealt(step.partition, grid)
+                    places.update(
+                        _owners(step.partition, grid, positions if d == dim else step.space[d : d + 1])
+                    )
+                for write in step.writes:
+                    k = _dealt(step.layouts[write.slot].mapping, grid)
+                    pieces = reached.get(write.slot, (k, []))[1]
+                    if k >= 0:
+                        pieces = boxes.unite([*pieces, *_written(write, k, dim, positions)])
+                    reached[write.slot] = k, pieces
+        for output, final in self.outputs.items():
+            if output in reached:
+                places.update(_owners(final.mapping, grid, reached[output][1]))
+        return places
+
+
+def _positions(step: Step, rank: int, needs: dict[int, list[Box]]) -> Cover | None:
+    if step.partition is None:
+        return [(axis,) for axis in step.space] if step.positions else None
+    found: list[Cover] = []
+    if step.required and (share := step.partition.share(rank, step.space)) is not None:
+        found.append([(axis,) for axis in share])
+    for write in step.writes:
+        for box in needs.get(write.slot, ()):
+            if (cover := write.preimage(box, step.space)) is not None:
+                found.append(cover)
+    if len(found) < 2:
+        return found[0] if found else None
+    return [boxes.unite(itertools.chain(*pieces)) for pieces in zip(*found, strict=True)]
+
+
+def _dealt(mapping: Mapping, grid: GridAxis) -> int:
+    return next((k for k, axis in mapping.split if axis.deal.grid == grid), -1)
+
+
+def _owners(mapping: Mapping, grid: GridAxis, pieces: Sequence[Axis]) -> Iterable[int]:
+    """The places along `grid` that hold `pieces` of the axis dealt along it, or anything if there is none."""
+    for _, axis in mapping.split:
+        if axis.deal.grid == grid:
+            return [place for piece in pieces for place in axis.places(piece)]
+    return [place for axis, place in mapping.fixed if axis == grid] or range(grid.length)
+
+
+def _hits(read: Reference, k: int, pieces: list[Axis], step: Step) -> list[tuple[int | None, list[Axis]]]:
+    """The dim and positions whose image may meet `pieces` of axis k; a dim of None stands for all."""
+    if k < 0:
+        return [(None, [])]
+    subscript = read.subscripts[k]
+    if not any(len(boxes.common(piece, read.extent[k])) for piece in pieces):
+        return []
+    if not subscript.sliding:
+        return [(None, [])]
+    # Images fill the gaps of a stride, so positions on either side of a gap count as naming it.
+    slack, space = abs(subscript.scale) - 1, step.space[subscript.dim]
+    positions = boxes.unite(found for piece in pieces for found in subscript.preimage(piece, space, slack))
+    return [(subscript.dim, positions)] if positions else []
+
+
+def _written(write: Reference, k: int, dim: int | None, positions: list[Axis]) -> list[Axis]:
+    subscript = write.subscripts[k]
+    if subscript.dim != dim or subscript.modulus or not subscript.sliding:
+        return [write.extent[k]]
+    return [found for piece in positions for found in subscript.image(piece, write.shape[k])]
+
+
+class Halo:
+    """The copies of a buffer that a chain's exchange leaves behind.
+
+    `turned` lists the references for which they amount to the array in another layout.
+    """
+
+    def __init__(self, demands: Demands, slot: int, turned: frozenset[object]) -> None:
+        self.demands, self.slot, self.turned = demands, slot, turned
+        self._hash = hash((demands.key, slot))
+
+    def held(self, rank: int) -> list[Box]:
+        return self.demands.of(rank).needs.get(self.slot, [])
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Halo)
+            and (self._hash, self.slot) == (other._hash, other.slot)
+            and self.demands.key == other.demands.key
+        )

@@ -1,0 +1,1 @@
+"""Planning nests with dependences as statically scheduled graphs of tiles."""
