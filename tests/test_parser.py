@@ -48,12 +48,26 @@ SNIPPETS = [
     "x = 1if a else 2; y = (1 +\n  # remark\n\t2) + \\\n  3\nif a:\n\tb\n\tif c:\n\t\td\n\x0c\ne",
 ]
 
+# With the first version that takes them.
+NEWER = [
+    ((3, 12), 'f"{d["k"]} {f"{f"{x:{"<"}{w}}"}"} {"\\n".join(y)} {"}"!r } {a:{b:{c}}}" "z"'),
+    ((3, 12), 'f"{a # it\'s a remark }\n + b\n}"; rf"\\{"\\""}\\""; 1 if"{"else f"""{"""a"""}" """'),
+    ((3, 12), "type A = int; type = 1; type(x)\nif a: type type[T, *U, **V,] = T | list[int]\ntype.x = type"),
+    ((3, 12), "@d\nasync def f[T: (a, b), U: c](x: T) -> U: pass\nclass C[T](B[T]): pass\nclass D[*T]: pass"),
+    ((3, 13), "def f[T: a = b, *U = *c, **V = [d]](): pass\ntype A[*T = e] = T"),
+    ((3, 14), "try: a\nexcept A, B.c: b\nexcept C,: c\ntry: a\nexcept* A, B,: b"),
+    ((3, 14), "t'a{ b }{c!r:>{w}} {d = }' Rt'\\{e[t'{f}']}'; t''"),
+]
+SNIPPETS += [text for version, text in NEWER if sys.version_info >= version]
+
 
 def dump(tree):
     """Print a tree with its positions, apart from those in f-strings, which CPython 3.11 gets wrong."""
-    for string in [node for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]:
+    for string in [node for node in ast.walk(tree) if type(node).__name__ in ("JoinedStr", "TemplateStr")]:
         for part in [part for value in string.values for part in ast.walk(value)]:
             places.Place(0, 0, 0, 0).mark(part)
+            if type(part).__name__ == "Interpolation":  # Early releases of 3.14 drop the space.
+                part.str = part.str.rstrip()
         # Later versions leave empty constants in, or out, differently.
         string.values = [value for value in string.values if getattr(value, "value", None) != ""]
     return ast.dump(tree, include_attributes=True)
@@ -69,6 +83,18 @@ def refusal(text):
 def test_every_construct_matches_cpython(text):
     with warnings.catch_warnings(action="ignore"):
         assert dump(parse_module(text)[0]) == dump(ast.parse(text))
+
+
+@pytest.mark.parametrize(("version", "text"), NEWER, ids=range(len(NEWER)))
+def test_newer_syntax_is_taken_or_blamed_on_the_version(version, text):
+    if sys.version_info >= version:
+        assert source.parse(text, "f.hpy").tree.body
+    else:
+        assert f"Python 3.{sys.version_info.minor} cannot read this" in refusal(text).diagnostics[0].message
+
+
+def test_a_field_may_hold_the_quotes_of_its_string():
+    assert ast.dump(parse_module('f"{d["k"]}#" + "x"')[0]) == ast.dump(ast.parse("f'{d[\"k\"]}#' + 'x'"))
 
 
 def test_numpy_sources_match_cpython():
@@ -87,7 +113,6 @@ def mutate(text, rng):
     return "".join(pieces)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions accept more than our grammar")
 def test_damaged_text_is_refused_exactly_when_cpython_refuses_it():
     rng = random.Random(0)
     for _ in range(1000):
@@ -101,7 +126,13 @@ def test_damaged_text_is_refused_exactly_when_cpython_refuses_it():
                 expected = dump(ast.parse(text))
         except SyntaxError:
             expected = None
-        assert actual == expected, text
+        if expected is None and actual and sys.version_info < (3, 14):
+            assert "cannot read this" in refusal(text).diagnostics[0].message, text
+        elif actual is None and expected:  # CPython leaves `f"{*a}"` to its code generator.
+            with pytest.raises(SyntaxError):
+                compile(text, "f.hpy", "exec")
+        else:
+            assert actual == expected, text
 
 
 def test_spans_count_characters_also_inside_f_strings():
@@ -186,6 +217,9 @@ def test_undecodable_files_are_located(tmp_path, data, expected):
         ("x = 012", "1:5", "invalid number", "leading zeros"),
         ("x = 'C:\\Users'", "1:5", "invalid string", "raw string"),
         ("x = f'{a +}'", "1:11", "invalid syntax", "missing"),
+        ("x = f'{a' + 'b'\ny = 1", "1:7", "field is never closed", "`}`"),
+        ("x = f'{a}", "1:6", "not closed", "'"),
+        ("x = f'{ }'", "1:9", "empty", "expression"),
         ("f(a=1, b)", "1:8", "positional argument follows", "move"),
         ("def f(a=1, b): pass", "1:12", "no default", "default"),
         ("é = 1; return é", "1:8", "outside function", "into a function"),
@@ -220,9 +254,10 @@ def test_the_caret_stands_under_the_mistake_despite_tabs_and_wide_characters():
         ("x = a" + " + a" * 3000, "chained"),
         ("x = " + "-" * 3000 + "a", "chained"),
         ("x = a" + ".b" * 3000, "chained"),
+        ("x = " + "f'{" * 3000, "nested too deeply"),
         ("if a: pass\n" + "elif a: pass\n" * 1100, "chained"),
     ],
-    ids=["size", "brackets", "blocks", "sum", "signs", "attributes", "elif"],
+    ids=["size", "brackets", "blocks", "sum", "signs", "attributes", "fields", "elif"],
 )
 def test_limits_are_refusals(text, message):
     error = refusal(text)

@@ -5,6 +5,7 @@ import os
 import tokenize
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from hpfpy.diagnostics import CompileError, Diagnostic, Span
 from hpfpy.frontend.directives.comments import attach_directives
 from hpfpy.frontend.directives.nodes import Directive
 from hpfpy.frontend.syntax.parser import parse_module
-from hpfpy.frontend.syntax.places import MAX_CHARACTERS, Malformed, Place, deep_recursion
+from hpfpy.frontend.syntax.places import MAX_CHARACTERS, Malformed, Place, deep_recursion, needs_newer_python
 
 _SAVE_AS_UTF8 = "save the file as UTF-8 text"
+_NUL = "the source contains a NUL character"
 
 # Hints for the rules of Python that no grammar expresses, by words of CPython's message.
 _RULE_HINTS = {
@@ -70,6 +72,7 @@ def parse(text: str, file: str, first_line: int = 1) -> Source:
         _check_text(text, Place(first_line, 0, first_line, 0))
         with deep_recursion():
             tree, comments = parse_module(text, first_line)
+            _check_version(text, lines, first_line)
             _check_rules(tree)
             directives, notes = attach_directives(tree, comments, lines, span)
     except Malformed as error:
@@ -90,6 +93,9 @@ def _undecodable(file: str, error: Exception) -> Diagnostic:
         text = stream.read(4 * MAX_CHARACTERS).decode(errors="replace")
     diagnostics.register(file, text)
     before, found, _ = text.partition("\ufffd")
+    if not found and (offset := text.find("\0")) >= 0:  # From Python 3.14, decoding notices it.
+        line, column = text.count("\n", 0, offset) + 1, len(text[:offset].rpartition("\n")[2])
+        return Diagnostic(_NUL, Span(file, line, column, line, column), _SAVE_AS_UTF8)
     if not found:
         message = f"the declared encoding does not fit: {str(error).replace(f' for {file!r}', '')}"
         return Diagnostic(
@@ -104,9 +110,19 @@ def _check_text(text: str, origin: Place) -> None:
         message = f"the source is longer than {MAX_CHARACTERS:,} characters"
         raise Malformed(message, origin, "split it into modules, and load tables with `np.load`")
     if (offset := text.find("\0")) >= 0:
-        raise Malformed(
-            "the source contains a NUL character", origin.within(text, offset, offset), _SAVE_AS_UTF8
-        )
+        raise Malformed(_NUL, origin.within(text, offset, offset), _SAVE_AS_UTF8)
+
+
+def _check_version(text: str, lines: Mapping[int, str], first_line: int) -> None:
+    """The grammar takes the syntax of every supported Python, but it is this one that will run the text."""
+    try:
+        # CPython's parser has depth limits of its own, which say nothing about versions.
+        with warnings.catch_warnings(action="ignore"), suppress(MemoryError, RecursionError):
+            ast.parse(text)
+    except SyntaxError as error:
+        line, column = first_line - 1 + (error.lineno or 1), max(1, error.offset or 1) - 1
+        place = Place(line, 0, line, 0).within(lines.get(line, ""), column, column + 1)
+        raise needs_newer_python(error.msg, place) from None
 
 
 def _check_rules(tree: ast.Module) -> None:

@@ -1,4 +1,4 @@
-"""Numbers, strings and f-strings."""
+"""Numbers, strings, f-strings and t-strings."""
 
 import ast
 import re
@@ -7,16 +7,14 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
-from hpfpy.frontend.syntax.places import Malformed, Place
+from hpfpy.frontend.syntax import fstrings
+from hpfpy.frontend.syntax.fstrings import Field
+from hpfpy.frontend.syntax.places import Malformed, Place, newer_node
 from hpfpy.frontend.syntax.tokens import Word
 
 ExpressionParser = Callable[[str, Place], ast.expr]
 
 _OPENING = re.compile(r"""(\w*)("{3}|'{3}|"|')""")
-_RAW_TEXT = re.compile(r"[^{}]+")
-_TEXT = re.compile(r"(?:\\N\{[^{}]*\}|\\[^{}]|[^{}])+")
-# The units of a replacement field's expression. A `!`, `=` or `:` that is part of none may end it.
-_UNIT = re.compile(r"""'{3}.*?'{3}|"{3}.*?"{3}|'[^']*'|"[^"]*"|[!=<>]=|.""", re.DOTALL)
 
 
 def number(word: Word) -> ast.Constant:
@@ -28,29 +26,35 @@ def strings(words: Sequence[Word], parse: ExpressionParser) -> ast.expr:
     """Join adjacent string literals into one node."""
     place = words[0].place.to(words[-1].place)
     parts: list[Any] = []
-    formatted = False
-    for word in words:
-        opening = _OPENING.match(word.text)
-        assert opening
-        if "f" in opening[1].lower():
-            formatted = True
-            parts += _FormatString(word, opening, parse).parts(0)
+    prefixes = [re.split("['\"]", word.text, maxsplit=1)[0].lower() for word in words]
+    for letter, kinds in (("b", "bytes and text"), ("t", "t-strings and other strings")):
+        if len({letter in prefix for prefix in prefixes}) > 1:
+            raise Malformed(
+                f"{kinds} cannot be joined", place, f"give all of the parts a `{letter}`, or none"
+            )
+    template = "t" in prefixes[0]
+    for word, prefix in zip(words, prefixes, strict=True):
+        if fstrings.is_formatted(prefix):
+            parts += _formatted(word, fstrings.split(word.text, word.place), parse, template)
         else:
             parts.append(_decode(word.text, word.place))
-    if len({"b" in re.split("['\"]", word.text, maxsplit=1)[0].lower() for word in words}) > 1:
-        raise Malformed("bytes and text cannot be joined", place, "give all of the parts a `b`, or none")
     kind = "u" if words[0].text[0] == "u" else None
-    return _joined(parts, place, kind) if formatted else ast.Constant(parts[0][:0].join(parts), kind)
+    if template:
+        node: ast.expr = newer_node("TemplateStr", place, _merged(parts, place))
+        return node
+    if any(map(fstrings.is_formatted, prefixes)):
+        return ast.JoinedStr(_merged(parts, place, kind))
+    return ast.Constant(parts[0][:0].join(parts), kind)
 
 
-def _joined(parts: list[Any], place: Place, kind: str | None = None) -> ast.JoinedStr:
+def _merged(parts: list[Any], place: Place, kind: str | None = None) -> list[ast.expr]:
     values: list[ast.expr] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if not is_text:
             values += run
         elif text := "".join(run):
             values.append(ast.Constant(text, kind))
-    return place.mark(ast.JoinedStr([place.mark(value) for value in values]))
+    return [place.mark(value) for value in values]
 
 
 def _decode(literal: str, place: Place) -> Any:
@@ -66,80 +70,33 @@ def _evaluate(literal: str, place: Place, kind: str, hint: str) -> Any:
         raise Malformed(f"invalid {kind}: {reason}", place, hint) from None
 
 
-class _FormatString:
-    """A cursor that splits one f-string into text and replacement fields."""
-
-    def __init__(self, word: Word, opening: re.Match[str], parse: ExpressionParser) -> None:
-        self.word = word
-        self.parse = parse
-        self.raw = "r" in opening[1].lower()
-        self.quote = opening[2]
-        self.text = word.text[: -len(self.quote)]
-        self.position = opening.end()
-
-    def parts(self, nesting: int) -> list[str | ast.FormattedValue]:
-        """Read to the end of the string or, inside a field, of its format."""
-        parts: list[str | ast.FormattedValue] = []
-        while self.position < len(self.text):
-            if run := (_RAW_TEXT if self.raw else _TEXT).match(self.text, self.position):
-                # The added space keeps a final backslash or quote from running into the closing quote.
-                literal = f"{self.quote}{run.group()} {self.quote}"
-                parts.append(run.group() if self.raw else _decode(literal, self.word.place)[:-1])
-                self.position = run.end()
-            elif nesting == 0 and (self.skip("{{") or self.skip("}}")):
-                parts.append(self.text[self.position - 1])
-            elif self.skip("{"):
-                parts += self.field(nesting)
-            elif nesting:
-                break
-            else:
-                raise self.error("a single `}` in an f-string", "write `}}` for a brace")
-        return parts
-
-    def field(self, nesting: int) -> list[str | ast.FormattedValue]:
-        if nesting > 1:
-            raise self.error("f-string fields are nested too deeply", "compute the format beforehand")
-        start = self.position
-        value = self.expression()
-        echo: list[str] = []
-        if self.skip("="):
-            self.position = len(self.text) - len(self.text[self.position :].lstrip())
-            echo = [self.text[start : self.position]]
-        conversion = -1
-        if self.skip("!"):
-            if not (self.skip("r") or self.skip("s") or self.skip("a")):
-                raise self.error("unknown conversion in an f-string", "write `!r`, `!s` or `!a`")
-            conversion = ord(self.text[self.position - 1])
-        spec = _joined(self.parts(nesting + 1), self.word.place) if self.skip(":") else None
-        if not self.skip("}"):
-            raise self.error("this f-string field is never closed", "add the `}`, or write `{{` for a brace")
-        if echo and conversion == -1 and spec is None:
-            conversion = ord("r")
-        return [*echo, ast.FormattedValue(value, conversion, spec)]
-
-    def expression(self) -> ast.expr:
-        start, depth = self.position, 0
-        for unit in _UNIT.findall(self.text, start):
-            if depth <= 0 and unit in ("!", "=", ":", "}"):
-                break
-            if unit == "#" or "\\" in unit:
-                raise self.error("an f-string field cannot hold `#` or `\\`", "compute the value beforehand")
-            depth += (unit in ("(", "[", "{")) - (unit in (")", "]", "}"))
-            self.position += len(unit)
+def _formatted(word: Word, pieces: list[slice | Field], parse: ExpressionParser, template: bool) -> list[Any]:
+    """Return strings for the text among `pieces`, which are part of `word`, and nodes for the fields."""
+    opening = _OPENING.match(word.text)
+    assert opening
+    parts: list[Any] = []
+    for piece in pieces:
+        if isinstance(piece, Field):
+            parts += _field(word, piece, parse, template)
+        elif "r" in opening[1].lower():
+            parts.append(word.text[piece])
         else:
-            hint = "add the `}`, and use the other kind of quotes inside the field"
-            raise self.error("this f-string field is never closed", hint)
-        text = self.text[start : self.position]
-        if not text.strip():
-            raise self.error("an f-string field is empty", "put an expression in it, or write `{{}}`")
-        return self.parse(text, self.word.place.within(self.text, start, self.position))
+            # The added space keeps a final backslash or quote from running into the closing quote.
+            parts.append(_decode(f"{opening[2]}{word.text[piece]} {opening[2]}", word.place)[:-1])
+    return parts
 
-    def skip(self, text: str) -> bool:
-        found = self.text.startswith(text, self.position)
-        self.position += len(text) * found
-        return found
 
-    def error(self, message: str, hint: str) -> Malformed:
-        return Malformed(
-            message, self.word.place.within(self.word.text, self.position, self.position + 1), hint
-        )
+def _field(word: Word, field: Field, parse: ExpressionParser, template: bool) -> list[Any]:
+    code = word.text[field.expression]
+    place = word.place.within(word.text, field.expression.start, field.expression.stop)
+    value, conversion, format = parse(code, place), field.conversion, None
+    if field.format is not None:
+        format = word.place.mark(ast.JoinedStr(_merged(_formatted(word, field.format, parse, False), place)))
+    elif field.echo:
+        conversion = conversion or "r"
+    echo = [fstrings.without_comments(word.text[field.echo], place)] if field.echo else []
+    code_point = ord(conversion) if conversion else -1
+    if not template:
+        return [*echo, ast.FormattedValue(value, code_point, format)]
+    spelled = fstrings.without_comments(code, place)
+    return [*echo, newer_node("Interpolation", word.place, value, spelled, code_point, format)]

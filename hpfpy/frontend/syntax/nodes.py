@@ -6,9 +6,10 @@ A rule's function gets the values of its parts, without punctuation and keywords
 
 import ast
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from hpfpy.frontend.syntax.places import Malformed, Place
+from hpfpy.frontend.syntax.places import Malformed, Place, newer_node
 
 Block = list[ast.stmt]
 
@@ -107,15 +108,42 @@ def _no_parameters() -> ast.arguments:
 
 
 def _function(
-    is_async: str | None, name: str, parameters: ast.arguments | None, returns: ast.expr | None, body: Block
+    is_async: str | None,
+    name: str,
+    types: list[ast.AST] | None,
+    parameters: ast.arguments | None,
+    returns: ast.expr | None,
+    body: Block,
 ) -> ast.stmt:
-    kind = ast.AsyncFunctionDef if is_async else ast.FunctionDef
-    return kind(name, parameters or _no_parameters(), body, [], returns, None)
+    kind: Any = ast.AsyncFunctionDef if is_async else ast.FunctionDef
+    return _generic(kind(name, parameters or _no_parameters(), body, [], returns, None), types)
 
 
-def _class(name: str, arguments: tuple[list[ast.expr], list[ast.keyword]] | None, body: Block) -> ast.stmt:
+def _class(
+    name: str,
+    types: list[ast.AST] | None,
+    arguments: tuple[list[ast.expr], list[ast.keyword]] | None,
+    body: Block,
+) -> ast.stmt:
     bases, keywords = arguments or ([], [])
-    return ast.ClassDef(name, bases, keywords, body, [])
+    return _generic(ast.ClassDef(name, bases, keywords, body, []), types)
+
+
+def _generic(definition: ast.stmt, types: list[ast.AST] | None) -> ast.stmt:
+    if "type_params" in definition._fields:  # from Python 3.12
+        vars(definition)["type_params"] = types or []
+    return definition
+
+
+def _type_parameter(kind: str, place: Place, *fields: Any) -> Any:
+    node = newer_node(kind, place, *fields[:-1])
+    if "default_value" in node._fields:  # from Python 3.13
+        node.default_value = fields[-1]
+    return node
+
+
+def _type_alias(place: Place, name: ast.Name, types: list[ast.AST] | None, value: ast.expr) -> Any:
+    return newer_node("TypeAlias", place, _target(name), types or [], value)
 
 
 def _decorated(*parts: Any) -> Any:
@@ -245,12 +273,19 @@ PLACED: dict[str, Callable[..., Any]] = {
     "annotated_assign": _annotated,
     "parameters": _parameters,
     "mapping_pattern": _mapping_pattern,
+    "type_alias": _type_alias,
+    "type_variable": partial(_type_parameter, "TypeVar"),
+    "type_tuple": partial(_type_parameter, "TypeVarTuple"),
+    "type_signature": partial(_type_parameter, "ParamSpec"),
 }
 
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("fragment", "initializer", "cause", "as_name", "else_block", "finally_block"), _only),
     **dict.fromkeys(("decorator", "returns", "default", "bound", "step", "filter", "condition"), _only),
     **dict.fromkeys(("block", "with_items", "caught", "mapping_item", "class_item", "pair"), _all),
+    "type_parameters": _all,
+    "type_bound": _only,
+    "star_default": _only,
     "module": lambda *body: ast.Module(list(body), []),
     # Simple statements
     "expression_statement": ast.Expr,
@@ -286,6 +321,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "handlers": lambda *clauses: (ast.Try, list(clauses)),
     "group_handlers": lambda *clauses: (ast.TryStar, list(clauses)),
     "handler": _handler,
+    "caught_several": lambda kinds: (kinds, None),
     "decorated": _decorated,
     "function": _function,
     "class_definition": _class,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lark import Lark, Token, Tree, UnexpectedToken
 
-from hpfpy.frontend.syntax import literals, nodes
+from hpfpy.frontend.syntax import fstrings, literals, nodes
 from hpfpy.frontend.syntax.places import MAX_DEPTH, Malformed, Place, load_grammar
 from hpfpy.frontend.syntax.tokens import Comment, Word, words
 
@@ -50,8 +50,6 @@ class _Builder:
         value = _value(rule, parts, place)
         if isinstance(value, ast.AST) and value._attributes and not hasattr(value, "lineno"):
             place.mark(value)
-            if "type_params" in value._fields:  # from Python 3.12
-                vars(value)["type_params"] = []
             depth += 1
             if depth > MAX_DEPTH:
                 message = f"operations or `elif`s are chained more than {MAX_DEPTH} deep"
@@ -84,7 +82,7 @@ def _parser() -> Lark:
 
 
 def _parse(text: str, start: str, origin: Place, comments: list[Comment]) -> Any:
-    parser = _parser().parse_interactive(text, start)
+    parser = _parser().parse_interactive(fstrings.blank_out(text, origin), start)
     line: list[Word] = []  # the current logical line, or the last one until the next has a word
     tokens = parser.lexer_thread.lex(parser.parser_state)  # type: ignore[no-untyped-call]
     for word in words(tokens, text, origin, comments):

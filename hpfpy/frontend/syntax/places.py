@@ -66,6 +66,20 @@ class Malformed(Exception):
         self.help = help
 
 
+def needs_newer_python(reason: str, where: Place) -> Malformed:
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    hint = "if this is the syntax of a later Python, install hpfpy under that one"
+    return Malformed(f"Python {version} cannot read this: {reason}", where, hint)
+
+
+def newer_node(name: str, place: Place, *fields: Any) -> Any:
+    """Make a node of a class that only later versions of `ast` have."""
+    if not hasattr(ast, name):
+        typed = name.startswith(("Type", "Param"))
+        raise needs_newer_python("`type` and `[T]` need 3.12" if typed else "t-strings need 3.14", place)
+    return getattr(ast, name)(*fields)
+
+
 @contextmanager
 def deep_recursion() -> Iterator[None]:
     """Leave room for a recursive pass over any tree that the parser accepts."""

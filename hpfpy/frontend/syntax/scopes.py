@@ -16,12 +16,15 @@ class Scope:
     bound: set[str] = field(default_factory=set)
     reads: list[ast.Name] = field(default_factory=list)
     statements: list[ast.stmt] = field(default_factory=list)
+    holds_types: bool = False
+    """Whether this is the scope of the type parameters of a definition. `node` is then the first of them."""
 
     def chain(self) -> Iterator["Scope"]:
         """Yield the scopes whose names are visible here, innermost first. Methods cannot see a class's."""
         scope: Scope | None = self
         while scope:
-            if scope is self or not isinstance(scope.node, ast.ClassDef):
+            adjacent = scope is self or (self.holds_types and scope is self.parent)
+            if adjacent or not isinstance(scope.node, ast.ClassDef):
                 yield scope
             scope = scope.parent
 
@@ -38,6 +41,13 @@ def find_scopes(root: ast.AST, lazy_annotations: bool = False) -> list[Scope]:
         scopes.append(Scope(node, parent))
         return scopes[-1]
 
+    def with_types(node: ast.AST, scope: Scope) -> Scope:
+        """Bounds and defaults are evaluated on demand, so they read nothing here."""
+        types = getattr(node, "type_params", ())
+        if types:
+            scopes.append(Scope(types[0], scope, {parameter.name for parameter in types}, holds_types=True))
+        return scopes[-1] if types else scope
+
     while pending:
         node, scope = pending.pop()
         if isinstance(node, ast.stmt):
@@ -45,7 +55,8 @@ def find_scopes(root: ast.AST, lazy_annotations: bool = False) -> list[Scope]:
         scope.bound.update(_binds(node))
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
-                inner, arguments = enter(node, scope), node.args
+                typed = with_types(node, scope)
+                inner, arguments = enter(node, typed), node.args
                 named = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
                 named += filter(None, (arguments.vararg, arguments.kwarg))
                 inner.bound.update(parameter.arg for parameter in named)
@@ -56,11 +67,15 @@ def find_scopes(root: ast.AST, lazy_annotations: bool = False) -> list[Scope]:
                 if not lazy_annotations:
                     visit(
                         [*(parameter.annotation for parameter in named), getattr(node, "returns", None)],
-                        scope,
+                        typed,
                     )
             case ast.ClassDef():
-                visit(node.body, enter(node, scope))
-                visit([*node.decorator_list, *node.bases, *node.keywords], scope)
+                typed = with_types(node, scope)
+                visit(node.body, enter(node, typed))
+                visit([*node.bases, *node.keywords], typed)
+                visit(node.decorator_list, scope)
+            case _ if type(node).__name__ == "TypeAlias":  # Its value is evaluated on demand.
+                visit([vars(node)["name"]], scope)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 first = node.generators[0]
                 parts = [part for part in ast.iter_child_nodes(node) if part is not first]

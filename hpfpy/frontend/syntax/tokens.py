@@ -96,7 +96,7 @@ def _logical_lines(
     line_start = code_line = 0
     for token, place in _placed(tokens, text, origin):
         if token.type != "NEWLINE":
-            word = Word(token.type, token.value, place)
+            word = Word(token.type, text[token.start_pos : token.end_pos], place)
             if word.type == "NAME" and not word.text.isascii():
                 word = _normalize_name(word)
             _match_brackets(word, brackets)
@@ -199,6 +199,9 @@ def _mark_context(line: list[Word], among_cases: bool) -> None:
         line[0] = first._replace(type="MATCH")
     elif first.text == "case" and among_cases:
         line[0] = first._replace(type="CASE")
+    for position, (word, name, after) in enumerate(zip(line, line[1:], line[2:], strict=False)):
+        if word.text == "type" and name.type == "NAME" and after.text in ("=", "["):
+            line[position] = word._replace(type="TYPE")
     start = 1 if first.text == "async" else 0
     if line[start].text == "with" and line[start + 1].text == "(" and _encloses_items(line[start + 2 :]):
         line[start + 1] = line[start + 1]._replace(type="OPEN_ITEMS")
