@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import hpfpy_runtime as rt
-from hpfpy_runtime.job import launch, world
+from hpfpy_runtime.job import launch, node, world
 
 
 def test_importing_the_runtime_loads_neither_mpi_nor_the_compiler(start):
@@ -75,3 +75,58 @@ print("MPIR_CVAR_ENABLE_HEAVY_YIELD" in os.environ)
     unset = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MPIR_CVAR_ENABLE_HEAVY_YIELD"])
     result = start([sys.executable, "-c", program], variables | unset).finish()
     assert result.stdout.split() == ["{1}", str(crowded)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "1,32", "SLURM_NODEID": "1"}, 32),
+        ({"SLURM_STEP_TASKS_PER_NODE": "1,32", "SLURM_NODEID": "0"}, 1),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x3),5,4", "SLURM_NODEID": "3"}, 5),
+        ({"PMI_RANK": "7", "PMI_SIZE": "33", "PALS_LOCAL_SIZE": "4"}, 4),
+    ],
+)
+def test_before_mpi_starts_the_launcher_tells_who_shares_the_node(monkeypatch, variables, ranks):
+    for name, value in ({"SLURM_PROCID": "7", "SLURM_STEP_NUM_TASKS": "33"} | variables).items():
+        monkeypatch.setenv(name, value)
+    assert node.current().ranks == ranks
+
+
+@pytest.mark.parametrize(("apart", "ranks"), [("0", 3), ("1", 1)])
+def test_then_mpi_does_whatever_the_variables_say(mpi, apart, ranks):
+    script = """
+        import os
+        os.environ["MPI_LOCALNRANKS"] = "2"
+        import hpfpy_runtime as rt
+        from hpfpy_runtime.job import node
+        rt.size()
+        print(node.current().ranks)
+    """
+    assert mpi(3, script, env={"MPIR_CVAR_NOLOCAL": apart}).stdout.count(str(ranks)) == 3
+
+
+def test_cores_divide_by_who_may_use_them():
+    socket, other = set(range(8)), set(range(8, 16))
+    assert node.share(socket, [socket, socket, socket, other]) == 2
+    assert node.share(other, [socket, socket, socket, other]) == 8
+    assert node.share({0}, [{0}, {0}]) == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "variables", "level"),
+    [
+        ("thread_level='funneled'", {}, "FUNNELED"),
+        ("threads=False", {}, "SINGLE"),
+        ("", {"MPI4PY_RC_THREAD_LEVEL": "serialized"}, "SERIALIZED"),
+    ],
+)
+def test_the_thread_level_is_mpi4pys(start, setting, variables, level):
+    program = f"""
+import mpi4py
+mpi4py.rc({setting})
+from hpfpy_runtime.job import startup
+startup.start()
+from mpi4py import MPI
+assert MPI.Query_thread() == MPI.THREAD_{level}
+"""
+    start([sys.executable, "-c", program], variables).finish()

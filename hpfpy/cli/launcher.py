@@ -77,7 +77,7 @@ def find() -> list[str]:
 
 def _open_mpi_options() -> list[str]:
     """Have Open MPI accept what MPICH accepts, and pass our settings on to other nodes as MPICH does."""
-    options = ["--oversubscribe"]
+    options = ["--oversubscribe", "--bind-to", "none"]  # A rank bound to one core could use no threads.
     if os.geteuid() == 0:
         options.append("--allow-run-as-root")
     for name in sorted(os.environ):

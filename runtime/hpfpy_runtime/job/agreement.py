@@ -136,8 +136,19 @@ def on_first_rank(world: World, action: Callable[[], T]) -> T:
         return action()
     with shared_errors(world):
         result = action() if world.rank == 0 else None
-    shared: T = world.comm.bcast(result, root=0)
+    shared: T = broadcast(world, result)
     return shared
+
+
+def broadcast(world: World, value: Any, root: int = 0) -> Any:
+    """`root`'s value on every rank; on `root` the very object. Collective.
+
+    Unlike `comm.bcast`, this passes 2 GiB on an MPI with 32-bit counts, and sends arrays without a copy.
+    """
+    from mpi4py.util import pkl5
+
+    received = pkl5.Intracomm(world.comm).bcast(value, root)
+    return value if world.rank == root else received
 
 
 def _portable(error: Exception) -> Exception:

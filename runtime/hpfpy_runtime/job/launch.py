@@ -1,6 +1,7 @@
 """What the launcher says about this process, read from the environment before MPI starts."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ class Launch:
     rank: int
     size: int
     ranks_on_node: int | None
+    """Only for use before MPI starts; see `node`."""
 
 
 OPEN_MPI = "Open MPI's mpiexec"
@@ -19,20 +21,21 @@ SLURM = "Slurm's srun"
 
 # The variables for rank, size and ranks on this node. Slurm is last: an mpiexec may run inside its step.
 _LAUNCHERS = (
-    (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    (MPICH, "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+    (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ["OMPI_COMM_WORLD_LOCAL_SIZE"]),
+    (MPICH, "PMI_RANK", "PMI_SIZE", ["MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"]),
+    (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []),
 )
 
 
 def detect() -> Launch | None:
     """How this process was started, or None if not by a launcher."""
-    for launcher, *names in _LAUNCHERS:
-        rank, size, local = (_number(name) for name in names)
+    for launcher, rank_name, size_name, local_names in _LAUNCHERS:
+        rank, size = _number(rank_name), _number(size_name)
         # The shell of `srun --pty` has a step's variables, but what is typed into it runs alone.
         interactive = launcher == SLURM and "SLURM_PTY_PORT" in os.environ
         if rank is not None and size is not None and not interactive:
-            return Launch(launcher, rank, size, local or _number("SLURM_STEP_TASKS_PER_NODE"))
+            local = next(filter(None, map(_number, local_names)), None)
+            return Launch(launcher, rank, size, local or _slurm_tasks_here())
     return None
 
 
@@ -56,17 +59,32 @@ def waiting_job() -> Launch | None:
 
 
 def _number(name: str) -> int | None:
-    # Slurm writes lists such as "16(x3),8", largest first.
-    text = os.environ.get(name, "").partition("(")[0].partition(",")[0]
+    text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else None
 
 
-def cores(process: int = 0) -> int:
-    """How many CPUs a process (0: this one) may run on."""
+def _slurm_tasks_here() -> int | None:
+    """Slurm lists the tasks of each node in order, as in "1,32(x3)"."""
+    node = _number("SLURM_NODEID") or 0
+    for tasks, repeats in re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    ):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return None
+
+
+def cpus(process: int = 0) -> frozenset[int]:
+    """The CPUs that a process (0: this one) may run on."""
     try:
-        return len(os.sched_getaffinity(process))
+        return frozenset(os.sched_getaffinity(process))
     except (AttributeError, OSError):
-        return os.cpu_count() or 1
+        return frozenset(range(os.cpu_count() or 1))
+
+
+def cores(process: int = 0) -> int:
+    return len(cpus(process))
 
 
 def node_cores() -> int:

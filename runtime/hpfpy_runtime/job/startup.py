@@ -31,7 +31,7 @@ def library_version() -> str:
     if "mpi4py.MPI" not in sys.modules:
         import mpi4py
 
-        mpi4py.rc(initialize=False, finalize=True)
+        mpi4py.rc(initialize=False, finalize=mpi4py.rc.finalize is not False)
     from mpi4py import MPI
 
     return MPI.Get_library_version()
@@ -63,13 +63,21 @@ def start() -> MPI.Intracomm:
         # Open MPI's launcher speaks only PMIx. A library that does not would abort obscurely.
         if job and job.launcher == launch.OPEN_MPI and "open mpi" not in version and "pmix" not in version:
             _refuse(job)
-        MPI.Init_thread()
+        MPI.Init_thread(_thread_level())
     # The other way round, every process believes that it is alone and computes everything.
     if job and job.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
         _refuse(job)
     for hook in on_start:
         hook(MPI.COMM_WORLD)
     return MPI.COMM_WORLD
+
+
+def _thread_level() -> int:
+    """What mpi4py would ask for. Importing `MPI` has copied the `MPI4PY_RC_` variables into `rc`."""
+    from mpi4py import MPI, rc
+
+    level = getattr(MPI, f"THREAD_{str(rc.thread_level).upper()}", MPI.THREAD_MULTIPLE)
+    return level if rc.threads else MPI.THREAD_SINGLE
 
 
 def _refuse(job: launch.Launch) -> NoReturn:

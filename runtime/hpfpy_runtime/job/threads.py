@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from hpfpy_runtime.job import launch
+from hpfpy_runtime.job import node
 
 _SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "OMP_NUM_THREADS")
 
@@ -11,14 +11,12 @@ _SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "OMP
 @cache
 def limit_blas() -> None:
     """Give BLAS this rank's share of the node's cores, unless the user chose a number. Not collective."""
-    job = launch.detect()
-    if job is None or job.size == 1 or any(os.environ.get(name) for name in _SETTINGS):
+    if node.current().ranks == 1 or any(os.environ.get(name) for name in _SETTINGS):
         return
     import numpy  # noqa: F401  (threadpoolctl sees only libraries that are loaded)
     from threadpoolctl import threadpool_limits
 
-    share = launch.node_cores() // (job.ranks_on_node or job.size)
-    threads = max(1, min(share, launch.cores()))
+    threads = node.current().cores
     threadpool_limits(threads, user_api="blas")
     # For a BLAS that is loaded later, such as SciPy's own.
     os.environ["OMP_NUM_THREADS"] = str(threads)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from hpfpy_runtime.job import startup
+from hpfpy_runtime.job import agreement, node, startup
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -79,7 +79,15 @@ def whole_job() -> World:
     # Nonblocking, to match the attempt of a rank that is already leaving (see `faults`).
     comm, request = startup.start().Idup()
     request.Wait()
-    return adopt(comm)
+    everyone = adopt(comm)
+    _survey(everyone)
+    return everyone
+
+
+def _survey(everyone: World) -> None:
+    if everyone.size > 1:
+        agreement.call_roll(everyone, b"start")  # A rank that is leaving answers this, and nothing else.
+        node.survey(everyone.comm)
 
 
 def adopt(comm: MPI.Intracomm) -> World:
@@ -111,6 +119,8 @@ def _world_of(comm: MPI.Intracomm) -> World:
     if not isinstance(world, World):
         world = adopt(comm.Dup())
         comm.Set_attr(_world_key(), world)
+        if world.size == everyone.Get_size():
+            _survey(world)
     return world
 
 
