@@ -20,7 +20,7 @@ MPICH = "an MPICH-style launcher"
 SLURM = "Slurm's srun"
 
 # The variables for rank, size and ranks on this node. Slurm is last: an mpiexec may run inside its step.
-_LAUNCHERS = (
+_LAUNCHERS: tuple[tuple[str, str, str, list[str]], ...] = (
     (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ["OMPI_COMM_WORLD_LOCAL_SIZE"]),
     (MPICH, "PMI_RANK", "PMI_SIZE", ["MPI_LOCALNRANKS", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"]),
     (SLURM, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []),
@@ -66,9 +66,8 @@ def _number(name: str) -> int | None:
 def _slurm_tasks_here() -> int | None:
     """Slurm lists the tasks of each node in order, as in "1,32(x3)"."""
     node = _number("SLURM_NODEID") or 0
-    for tasks, repeats in re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    ):
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
         node -= int(repeats or 1)
         if node < 0:
             return int(tasks)
