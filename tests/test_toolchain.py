@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
-from hpfpy.codegen import toolchain
+from hpfpy.codegen import probing, toolchain
 from hpfpy_runtime.job import library
 
 x86_linux = pytest.mark.skipif(
@@ -64,8 +64,45 @@ def test_node_without_a_compiler_derives_the_same_keys(tmp_path, monkeypatch, cc
 def test_probe_is_read_back_from_disk(tmp_path, monkeypatch):
     expected = toolchain.target()
     monkeypatch.setenv("HPFPY_CACHE", str(shutil.copytree(os.environ["HPFPY_CACHE"], tmp_path / "copy")))
-    monkeypatch.setattr(toolchain, "_probe", None)
+    monkeypatch.setattr(probing, "probe", None)
     assert toolchain.target() == expected
+
+
+def wrapper(path, trailing):
+    """A compiler that has the last word on its flags."""
+    real = toolchain.find_compiler()[0]
+    path.write_text(f'#!/bin/sh\nPATH="{os.environ["PATH"]}" exec {real} "$@" {trailing}\n')
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("trailing", "complaint"),
+    [
+        ("-ffast-math", "self-test"),
+        ("-ffinite-math-only", "self-test(.|\\n)*nan"),
+        ("-Daligned_alloc=7", "cannot compile a kernel"),
+    ],
+)
+def test_a_compiler_that_fails_the_self_test_is_never_used(tmp_path, monkeypatch, trailing, complaint):
+    monkeypatch.setenv("CC", str(wrapper(tmp_path / "cc", trailing)))
+    with pytest.raises(toolchain.ToolchainError, match=complaint):
+        compiled(tmp_path, "int f;")
+
+
+def test_the_next_compiler_stands_in_and_doctor_tells_of_none(tmp_path, monkeypatch, cli):
+    bad, good = wrapper(tmp_path / "cc", "-ffast-math"), wrapper(tmp_path / "gcc", "")
+    result = cli("doctor", env={"CC": bad}, check=False)
+    assert result.returncode == 1 and "failed the numerical self-test" in result.stdout
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HPFPY_CACHE", str(tmp_path / "cache"))
+    assert toolchain.find_compiler() == (str(good),)
+
+
+def test_the_error_is_shown_however_many_warnings_precede_it(tmp_path):
+    with pytest.raises(toolchain.RejectedCode, match="the cause"):
+        compiled(tmp_path, "#warning noise\n" * 50 + "#error the cause\n")
 
 
 def test_unknown_cpu_is_named():
