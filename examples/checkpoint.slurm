@@ -1,6 +1,8 @@
 #!/bin/bash
 # Runs checkpoint.hpy until shortly before the time limit. Submit it again, with any number of nodes, to go on.
 #
+#     sbatch checkpoint.slurm [SIZE [STEPS]]
+#
 # Once, on the login node (docs/clusters.md explains each line):
 #     module load openmpi gcc
 #     python3 -m venv "$HOME/hpfpy-env" && "$HOME/hpfpy-env/bin/pip" install /path/to/hpfpy
@@ -19,4 +21,4 @@ module load openmpi
 
 # Under srun all ranks print; --output keeps rank 0's lines apart from the others'.
 srun --mpi=pmix --kill-on-bad-exit --output="heat-%j-%t.out" \
-    "$HOME/hpfpy-env/bin/python" checkpoint.py 100000 1000000
+    "$HOME/hpfpy-env/bin/python" checkpoint.py "${1:-100000}" "${2:-1000000}"

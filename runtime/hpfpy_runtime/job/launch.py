@@ -39,6 +39,11 @@ def detect() -> Launch | None:
     return None
 
 
+def directly_under_slurm() -> bool:
+    """Whether srun started this process, rather than MPICH's mpiexec inside a step."""
+    return "SLURM_STEP_NUM_TASKS" in os.environ and "MPI_LOCALNRANKS" not in os.environ
+
+
 def waiting_job() -> Launch | None:
     """The job whose other ranks would wait for this very process in MPI_Init, unknown to their launcher.
 

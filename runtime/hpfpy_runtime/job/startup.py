@@ -63,6 +63,9 @@ def start() -> MPI.Intracomm:
         # Open MPI's launcher speaks only PMIx. A library that does not would abort obscurely.
         if job and job.launcher == launch.OPEN_MPI and "open mpi" not in version and "pmix" not in version:
             _refuse(job)
+        if "pypi.org/p/mpich" in version and launch.directly_under_slurm():
+            # Its default, UCX, gets garbled addresses from Slurm's PMI once a node has two ranks.
+            os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
         MPI.Init_thread(_thread_level())
     # The other way round, every process believes that it is alone and computes everything.
     if job and job.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
@@ -82,10 +85,13 @@ def _thread_level() -> int:
 
 def _refuse(job: launch.Launch) -> NoReturn:
     if job.rank == 0:
+        advice = "set MPI4PY_LIBMPI to the launcher's libmpi"
+        if job.launcher == launch.SLURM:
+            advice = "give srun --mpi=pmi2 for MPICH or --mpi=pmix for Open MPI (see `srun --mpi=list`)"
         sys.stderr.write(
             f"hpfpy: error: the launcher does not belong to the MPI library: {job.launcher} started "
             f"{job.size} processes, but mpi4py loaded {library_name()}, which cannot join them.\n"
-            "Use `hpfpy run` or that library's own mpiexec, or set MPI4PY_LIBMPI to the launcher's libmpi. "
+            f"Use `hpfpy run` or that library's own mpiexec, or {advice}. "
             "`hpfpy doctor` shows what is in use.\n"
         )
         sys.stderr.flush()
