@@ -40,7 +40,7 @@ def survey(everyone: MPI.Intracomm) -> None:
     assert isinstance(here, MPI.Intracomm)
     bindings = here.allgather(mine := launch.cpus())
     here.Free()
-    _surveyed.append(Node(len(bindings), share(mine, bindings)))
+    _surveyed[:] = [Node(len(bindings), share(mine, bindings))]
 
 
 def share(mine: Set[int], bindings: Sequence[Set[int]]) -> int:
