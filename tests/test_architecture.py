@@ -18,7 +18,7 @@ COMPILER = [
 ]
 COMPILER += ["scheduling", "driver", "recovery", "specialize", "build", "report", "cli"]
 RUNTIME = ["schedule", "job", "machine", "data", "describe", "place", "program", "plan", "execute"]
-RUNTIME += ["engine", "library", "calls"]
+RUNTIME += ["engine", "library", "calls", "operations"]
 
 
 def imports(path):

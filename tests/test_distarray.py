@@ -90,13 +90,7 @@ if me == 1:
     assert (len(d), d.dist, d.local_slices) == (5, "BLOCK, *", (slice(3, 5), slice(0, 3)))
 
 for kind, text, code in [
-    (TypeError, "gather", "np.asarray(d)"),
-    (TypeError, "gather", "d + 1"),
-    (TypeError, "gather", "np.ones(3) * d"),
-    (TypeError, "gather", "np.mean(d)"),
-    (TypeError, "gather", "d == 0"),
     (TypeError, "rt.save", "pickle.dumps(d)"),
-    (AttributeError, "gather", "d.sum()"),
     (IndexError, "out of bounds", "d[5]"),
     (IndexError, "not list", "d[[0, 1]]"),
     (ValueError, "root", "d.gather(root=2)"),

@@ -19,8 +19,8 @@ from hpfpy_runtime.data.creation import fromfunction as fromfunction
 from hpfpy_runtime.data.creation import random as random
 from hpfpy_runtime.data.creation import zeros as zeros
 from hpfpy_runtime.data.distarray import DistArray as DistArray
-from hpfpy_runtime.data.npy import load as load
-from hpfpy_runtime.data.npy import save as save
+from hpfpy_runtime.data.files import load as load
+from hpfpy_runtime.data.files import save as save
 from hpfpy_runtime.engine import ANY as ANY
 from hpfpy_runtime.engine import Accumulate as Accumulate
 from hpfpy_runtime.engine import Footprint as Footprint

@@ -19,7 +19,7 @@ from hpfpy_runtime.calls.kinds import UNBOUND, Description
 from hpfpy_runtime.calls.loans import Loans
 from hpfpy_runtime.calls.versions import Block, Options, Request, Version
 from hpfpy_runtime.calls.views import HANDLES, View
-from hpfpy_runtime.data import layout, npy, trace
+from hpfpy_runtime.data import files, layout, npy, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import world as worlds
@@ -151,7 +151,7 @@ class Activation:
 
     def _collective(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """The runtime's own functions, which every rank calls."""
-        if function is npy.save:
+        if function is files.save and len(args) == 2 and not keywords:
             return self.save(*args, **keywords)
         if function.__name__ == "rank":
             raise RuntimeError("all ranks run a compiled function as one: call rt.rank() outside it")

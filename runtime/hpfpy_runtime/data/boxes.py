@@ -194,6 +194,11 @@ def index(box: Box, origin: Sequence[int]) -> tuple[Any, ...]:
     return (*subscripts, ...)
 
 
+def is_even(box: Box) -> bool:
+    """Whether `index` selects a view."""
+    return all(isinstance(_subscript(axis, 0), slice) for axis in box)
+
+
 def _subscript(axis: Axis, origin: int) -> Any:
     if not len(axis):
         return slice(0)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 import operator
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from hpfpy_runtime.data import boxes, parts
@@ -23,8 +23,6 @@ from hpfpy_runtime.job import agreement, world
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
-SAMPLE = 256
-
 
 def distribute(array: ArrayLike | DistArray, dist: str | None = None) -> DistArray:
     """A distributed copy of an array that is the same on every rank, or of a DistArray."""
@@ -35,7 +33,7 @@ def distribute(array: ArrayLike | DistArray, dist: str | None = None) -> DistArr
         return twin
     values = np.asarray(array)
     where = _agree(
-        "distribute", values.shape, dist, f"{values.dtype} values with checksum {_checksum(values)}"
+        "distribute", values.shape, dist, f"{values.dtype} values with checksum {checksum(values)}"
     )
     return _filled(where, values.dtype, lambda piece: values[parts.index(piece)])
 
@@ -133,10 +131,12 @@ def _filled(where: Layout, dtype: DTypeLike, values: Callable[[Box], ArrayLike])
     return DistArray(buffer)
 
 
-def _checksum(values: NDArray[Any]) -> str:
-    """Of a sample of the elements."""
+def checksum(values: NDArray[Any]) -> str:
+    """Of all elements, whatever their order in memory."""
     parts.numeric(values.dtype)
-    sample = values.flat[np.linspace(0, values.size - 1, min(values.size, SAMPLE), dtype=np.int64)]
-    # Through complex128, because the padding of a long double is arbitrary.
-    with np.errstate(all="ignore"):
-        return f"{zlib.crc32(sample.astype(np.complex128).tobytes()):08x}"
+    digest = xxhash.xxh3_64()
+    for piece in parts.pieces(boxes.whole(values.shape)):
+        block = values[parts.index(piece)]
+        with np.errstate(all="ignore"):  # The padding of a long double is arbitrary.
+            digest.update(np.ascontiguousarray(block, complex if block.dtype.char in "gG" else None).data)
+    return digest.hexdigest()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Iterator
-from numbers import Number
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -17,12 +15,8 @@ from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.exchange import Exchange, Parcels
 from hpfpy_runtime.data.layout import Layout
+from hpfpy_runtime.data.protocols import ArrayProtocols, operations
 from hpfpy_runtime.job import agreement, world
-
-_ADVICE = (
-    "pass it to a compiled function, or use d.gather() for the whole array as NumPy, "
-    "d[...] for some of it, or d.local for this rank's part"
-)
 
 
 class Selection(NamedTuple):
@@ -51,14 +45,22 @@ class Selection(NamedTuple):
         )
 
 
+def _items(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _has_distarray(key: Any) -> bool:
+    return any(isinstance(item, DistArray) for item in _items(key))
+
+
 def select(key: Any, shape: tuple[int, ...]) -> Selection:
-    items = key if isinstance(key, tuple) else (key,)
+    items = _items(key)
     for item in items:
         integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
         if not (integer or item is None or item is ... or isinstance(item, slice)):
             raise IndexError(
                 f"a DistArray takes integers, slices, `...` and None as indices, not {type(item).__name__}: "
-                "index the result of d.gather(), or do it in a compiled function"
+                "make that index a DistArray with rt.distribute, or index the result of d.gather()"
             )
     np.broadcast_to(False, shape)[items]  # NumPy's own errors for indices that do not fit
     axes: list[range] = []
@@ -91,7 +93,7 @@ class _Exposed(NamedTuple):
     view: weakref.ref[NDArray[Any]]
 
 
-class DistArray:
+class DistArray(ArrayProtocols):
     """An array of which each rank holds a part. Compiled functions take it in place of a NumPy array.
 
     `rt.distribute`, `rt.zeros`, `rt.fromfunction`, `rt.from_local`, `rt.random` and `rt.load` make one.
@@ -124,6 +126,10 @@ class DistArray:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -254,7 +260,12 @@ class DistArray:
         return result
 
     def __getitem__(self, key: Any) -> Any:
-        """A NumPy copy, on every rank, of a basic index. Only those elements travel. Collective."""
+        """A NumPy copy, on every rank, of a basic index. Only those elements travel. Collective.
+
+        With a DistArray among the indices, the result is one too.
+        """
+        if _has_distarray(key):
+            return operations().read_items(self, _items(key))
         selection = select(key, self.shape)
         return self._collect(selection, f"indexing with {selection.axes}")[selection.arrange]
 
@@ -271,8 +282,11 @@ class DistArray:
             gathered.replicate()
         return result
 
-    def __setitem__(self, key: Any, values: ArrayLike) -> None:
-        """Store values, the same on every rank, at a basic index. Nothing travels. Collective."""
+    def __setitem__(self, key: Any, values: ArrayLike | DistArray) -> None:
+        """Store values that are the same on every rank, or a DistArray. Collective."""
+        if _has_distarray(key) or isinstance(values, DistArray):
+            operations().store_items(self, _items(key), values)
+            return
         selection = select(key, self.shape)
         buffer = self._begin(f"storing at {selection.axes}")
         arranged = np.broadcast_to(False, selection.shape)[selection.arrange]
@@ -284,6 +298,15 @@ class DistArray:
                 parts.store(buffer, selection.source_of(piece), spread[parts.index(piece)])
         if self._former is None:
             self._refresh_local()
+
+    def take_values(self, source: Buffer) -> None:
+        """Have the values that owners stored in `source`: this buffer, or one to be discarded. Collective."""
+        if source is not self.buffer:
+            source.place(self.layout)
+            for piece in parts.pieces(self._owned):
+                parts.store(self.buffer, piece, source.view(piece))
+        self.buffer.touch()
+        self._refresh_local()
 
     def copy(self) -> DistArray:
         """A new DistArray with the same values and layout. Collective."""
@@ -306,30 +329,36 @@ class DistArray:
             f"{f'[{held}]' if boxes.volume(self._owned) else 'nothing'})"
         )
 
-    # Gathering behind the user's back would hang if only one rank asked, or run out of memory if all did.
+    def _scalar(self) -> Any:
+        """Something that converts to a Python number as the whole array would, or fails to."""
+        return self.gather() if self.size == 1 else np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
-    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError(f"a DistArray is spread over the ranks, so NumPy cannot work on it here: {_ADVICE}")
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number, on every rank. Collective."""
+        if not index:
+            return self._scalar().item()
+        key = _items(index[0]) if len(index) == 1 else index
+        if len(key) == 1:
+            key = np.unravel_index(range(self.size)[key[0]], self.shape)
+        return self[key].item()
 
-    __array__ = __array_ufunc__ = __bool__ = __float__ = __int__ = __neg__ = __abs__ = __invert__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = _refuse
+    def __bool__(self) -> bool:
+        return bool(self._scalar())
 
-    def __eq__(self, other: object) -> bool:
-        return self._refuse() if isinstance(other, Number | np.ndarray) else self is other
+    def __int__(self) -> int:
+        return int(self._scalar())
 
-    __hash__ = object.__hash__
+    def __float__(self) -> float:
+        return float(self._scalar())
 
-    def __iter__(self) -> Iterator[Any]:
-        self._refuse()
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __contains__(self, value: object) -> bool:
+        return bool(np.any(self == value))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a DistArray cannot be pickled: write it with rt.save, or pickle d.gather()")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        advice = f": {_ADVICE}" if not name.startswith("_") and hasattr(np.ndarray, name) else ""
-        raise AttributeError(f"a DistArray has no attribute {name!r}{advice}")
 
 
 def _describe(axis: boxes.Axis) -> str:

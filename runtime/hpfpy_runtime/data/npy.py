@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from hpfpy_runtime.data import boxes, npyfile, parts, staging
 from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.npyfile import File, Header
 from hpfpy_runtime.job import agreement, replacement, world
@@ -26,14 +25,8 @@ from hpfpy_runtime.job.world import World
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def save(path: PathLike, array: DistArray | ArrayLike) -> None:
-    """Write a DistArray, or rank 0's copy of a NumPy array, as `np.save` would. Collective.
-
-    The file is replaced only once it is complete, so a save that fails or is killed leaves the old one.
-    """
-    if isinstance(array, DistArray):
-        save_buffer(path, array.commit())
-        return
+def save_array(path: PathLike, array: ArrayLike) -> None:
+    """`np.save` of rank 0's copy of a NumPy array. Collective."""
     ranks, name, values = world.current(), _with_suffix(path), np.asanyarray(array)
     agreement.require_same(ranks, f"rt.save({name!r}, {values.dtype}{list(values.shape)})")
     if agreement.on_first_rank(ranks, lambda: replacement.is_special(name)):
@@ -45,11 +38,6 @@ def save(path: PathLike, array: DistArray | ArrayLike) -> None:
                 np.save(file, values)
                 file.flush()
                 os.fsync(file.fileno())
-
-
-def load(path: PathLike, dist: str | None = None) -> DistArray:
-    """Read a `.npy` file into a DistArray. `dist` is BLOCK on the first axis if None. Collective."""
-    return DistArray(load_buffer(path, dist, guess_suffix=True))
 
 
 def loadable(path: PathLike) -> Header | None:
@@ -83,7 +71,16 @@ def save_buffer(
     shape = buffer.shape[::-1] if transposed else buffer.shape
     prefix = npyfile.encode_header(shape, buffer.dtype, fortran_order)
     header = Header(buffer.shape, buffer.dtype, fortran_order != transposed, len(prefix))
-    with replacement.replacing(ranks, name) as partial, _opened(ranks, partial, name, header, True) as file:
+    with replacement.replacing(ranks, name) as partial:
+        write_elements(ranks, partial, name, header, buffer, prefix)
+
+
+def write_elements(
+    ranks: World, path: str, name: str, header: Header, buffer: Buffer, prefix: bytes = b""
+) -> None:
+    """Write the buffer into the file `path`, where `header` says, and `prefix` at its start. Collective."""
+    where = staging.owners_of(buffer, ranks)
+    with _opened(ranks, path, name, header, True) as file:
         agreement.on_first_rank(ranks, lambda: file.write_bytes(0, memoryview(prefix)))
         if _parts_are_stretches(where, header):
             with agreement.shared_errors(ranks):

@@ -7,6 +7,7 @@ attributes survive.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import glob
 import os
@@ -28,16 +29,16 @@ def is_special(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(ranks: World, name: str) -> Iterator[str]:
+def replacing(ranks: World, name: str, may_empty: bool = True) -> Iterator[str]:
     """The path of an empty file that takes the place of `name` if the block succeeds. Collective.
 
-    Where the folder admits no new file, it is `name` itself that is emptied.
+    Where the folder admits no new file, it is `name` itself that is emptied, provided `may_empty`.
     """
 
     def begin() -> tuple[str, str]:
         with named(name):
             target = os.path.realpath(name)
-            return target, _successor(name, target)
+            return target, _successor(name, target, may_empty)
 
     def publish() -> None:
         with named(name):
@@ -55,7 +56,7 @@ def replacing(ranks: World, name: str) -> Iterator[str]:
             discard(partial)
 
 
-def _successor(name: str, target: str) -> str:
+def _successor(name: str, target: str, may_empty: bool) -> str:
     try:
         os.close(os.open(name, os.O_WRONLY))
     except FileNotFoundError:
@@ -66,7 +67,7 @@ def _successor(name: str, target: str) -> str:
     try:
         os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
     except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+        if not may_empty or error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         open(name, "wb").close()
         return target
@@ -106,6 +107,36 @@ def _overwrite(partial: str, target: str) -> None:
         shutil.copyfileobj(source, file)
         file.truncate()
         os.fsync(file.fileno())
+
+
+def swap_folder(partial: str, target: str) -> None:
+    """Put the folder `partial` in the place of `target`, and the old one, if any, in that of `partial`."""
+    if not os.path.exists(target):
+        os.rename(partial, target)
+        return
+    shutil.copymode(target, partial)
+    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap is None or swap(here, os.fsencode(partial), here, os.fsencode(target), exchange):
+        # NFS and Lustre cannot exchange, so for a moment only `recover_folder` would find the old one.
+        discard(_aside(target))
+        os.rename(target, _aside(target))
+        try:
+            os.rename(partial, target)
+        finally:
+            recover_folder(target)
+        os.rename(_aside(target), partial)
+
+
+def recover_folder(target: str) -> None:
+    """Undo a `swap_folder` that was killed half way."""
+    if not os.path.exists(target) and os.path.isdir(_aside(target)):
+        os.rename(_aside(target), target)
+
+
+def _aside(target: str) -> str:
+    folder, base = os.path.split(target)
+    return os.path.join(folder, f".{base}.previous")
 
 
 def partial_name(target: str) -> str:
