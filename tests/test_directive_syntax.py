@@ -36,6 +36,15 @@ FORMS = {
     "Distribute (cyclic(k)) onto onto :: a, On": "Distribute([a, On], [Format(CYCLIC, k)], onto, False)",
     "DISTRIBUTE a(BLOCK(4)), b *(CYCLIC)  ! why": "Distribute([a], [Format(BLOCK, 4)], None, False) "
     "Distribute([b], [Format(CYCLIC, None)], None, False)",
+    "DISTRIBUTE ONTO p :: a, b": "Distribute([a, b], None, p, False)",
+    "DISTRIBUTE a ONTO p, b * ONTO *q": "Distribute([a], None, p, False) Distribute([b], None, q, False)",
+    "DISTRIBUTE onto(BLOCK) ONTO *, b * ONTO *": "Distribute([onto], [Format(BLOCK, None)], None, False)",
+    "DISTRIBUTE *(CYCLIC) ONTO * :: a": "Distribute([a], [Format(CYCLIC, None)], None, False)",
+    "TEMPLATE t(4 * Number_Of_Processors( ))": "Template(t, [4 * NUMBER_OF_PROCESSORS()])",
+    "ALIGN a(:, i, :) WITH t(1:n:2, i, k:)": "Align(a, [_0, i, _2], t, "
+    "[Subscript(0, 2, 1), Subscript(1, 1, 0), Subscript(2, 1, k)], False)",
+    "ALIGN WITH t(n - 1:0:-1, ::2) :: a": "Align(a, [_0, _1], t, "
+    "[Subscript(0, -1, n - 1), Subscript(1, 2, 0)], False)",
     "REDISTRIBUTE a(GEN_BLOCK(3, 0))  # why": "Distribute([a], [Format(GEN_BLOCK, (3, 0))], None, True)",
     "DISTRIBUTE a(GEN_BLOCK([3, n]))": "Distribute([a], [Format(GEN_BLOCK, [3, n])], None, False)",
     "DYNAMIC, TEMPLATE, DIMENSION(n), DISTRIBUTE(BLOCK) :: t": "Template(t, [n]) "
@@ -60,6 +69,31 @@ def test_forms(text):
     parsed = parse(text)
     assert " ".join(show(item) for items in parsed.directives.values() for item in items) == FORMS[text]
     assert not parsed.warnings
+
+
+def test_short_forms_place_arrays(mpi):
+    script = """
+        import hpfpy, hpfpy_runtime as rt
+
+        @hpfpy.jit(strict=True)
+        def place(a, b, c, n):
+            #HPF$ PROCESSORS p(NUMBER_OF_PROCESSORS() // 2, 2)
+            #HPF$ DISTRIBUTE ONTO p :: a
+            #HPF$ TEMPLATE t(2 * n)
+            #HPF$ DISTRIBUTE t(BLOCK) ONTO *
+            #HPF$ ALIGN b(:) WITH t(n - 1:0:-1)
+            #HPF$ DISTRIBUTE c(CYCLIC(max(n // NUMBER_OF_PROCESSORS(), 1)))
+            a += 1
+            b += 2
+            c += 3
+
+        a, b, c = rt.zeros((4, 4, 3)), rt.zeros(8), rt.zeros(20)
+        place(a, b, c, 8)
+        assert (a.dist, a.local.shape, c.dist) == ("BLOCK, BLOCK, *", (2, 2, 3), "CYCLIC(2)")
+        assert list(range(8))[b.local_slices[0]] == [[4, 5, 6, 7], [0, 1, 2, 3], [], []][rt.rank()]
+        assert (a.gather() == 1).all() and (b.gather() == 2).all() and (c.gather() == 3).all()
+    """
+    mpi(4, script, env={"HPFPY_CFLAGS": "-O0"})
 
 
 def test_directives_belong_to_the_statement_after_them_or_end_their_block():
@@ -128,6 +162,11 @@ def f():
         ("ALIGN a(i) WITH t(i, i + 1)", "i + 1", "two subscripts"),
         ("ALIGN a(i + 1) WITH t(i)", "i + 1", "must be a name"),
         ("ALIGN a(:, :) WITH t(:)", "ALIGN a(:, :) WITH t(:)", "numbers of `:`"),
+        ("ALIGN a(1:n) WITH t(:)", "1:n", "on the target"),
+        ("ALIGN a(:) WITH t(::-1)", "::-1", "first index"),
+        ("ALIGN a(:) WITH t(1:n:0)", "0", "stride"),
+        ("ALIGN a(:, i) WITH t(i:n, i)", "i:n", "dummy `i`"),
+        ("TEMPLATE t(NUMBER_OF_PROCESSORS(1))", "NUMBER_OF_PROCESSORS(1)", "no arguments"),
         ("ALIGN a WITH a", "a", "itself"),
         ("INDEPENDENT, REDUCE(s)", "REDUCE", "did you mean `REDUCTION`"),
         ("INDEPENDENT, NEW(s), REDUCTION(s)", "s", "both"),

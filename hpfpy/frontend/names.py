@@ -13,6 +13,7 @@ import numpy as np
 from hpfpy.diagnostics import CompileError, Diagnostic, Span, did_you_mean
 from hpfpy.frontend import annotations
 from hpfpy.frontend.directives.nodes import (
+    RANKS,
     Align,
     Directive,
     Distribute,
@@ -165,14 +166,17 @@ def _check_directive(source: Source, directive: Directive, here: _Known) -> Iter
             for read in scope.reads:
                 name = read.id
                 local = any(name in outer.bound for outer in scope.chain())
-                if not (local or here.has(name) or name in {*here.extents, *here.templates, *_PREDEFINED}):
+                if not (
+                    local or here.has(name) or name in {*here.extents, *here.templates, *_PREDEFINED, RANKS}
+                ):
                     hint = "directives may use variables, constants and the extent names of annotations"
                     hint = did_you_mean(name, here.variables | here.extents) or hint
                     yield Diagnostic(f"unknown name `{name}` in a directive", source.span(read), hint)
     match directive:
         case Distribute(names=names, formats=formats):
             for name in names:
-                yield from _check_array(source, directive, name, (len(formats), "format"), here)
+                count = (len(formats), "format") if formats else None
+                yield from _check_array(source, directive, name, count, here)
             yield from _check_grid(source, directive, here)
         case Align(dummies=dummies, subscripts=subscripts):
             rank = here.ranks.get(directive.target) if dummies is None else len(dummies)
@@ -200,7 +204,7 @@ def _expressions(directive: Directive) -> list[ast.expr]:
         case Processors(extents=extents) | Template(extents=extents):
             return [extent for extent in extents if extent]
         case Distribute(formats=formats):
-            return [format.argument for format in formats if format.argument]
+            return [format.argument for format in formats or () if format.argument]
         case Align(subscripts=subscripts):
             return [term for item in subscripts or () if item for term in (item.scale, item.offset)]
         case OnHome(reference=reference):
@@ -230,12 +234,12 @@ def _check_grid(source: Source, directive: Distribute, here: _Known) -> Iterator
     if directive.onto is None:
         return
     span, grid = _locate(source, directive, directive.onto), here.grids.get(directive.onto)
-    split = sum(format.kind != "*" for format in directive.formats)
+    split = sum(format.kind != "*" for format in directive.formats or ())
     if grid is None:
         hint = f"declare it: `#HPF$ PROCESSORS {directive.onto}({', '.join('*' * max(1, split))})`"
         hint = did_you_mean(directive.onto, here.grids) or hint
         yield Diagnostic(f"unknown processor grid `{directive.onto}`", span, hint)
-    elif split != len(grid.extents):
+    elif directive.formats and split != len(grid.extents):
         axes = _count(len(grid.extents), "dimension")
         message = f"grid `{grid.name}` has {axes}, but the directive splits {split}"
         yield Diagnostic(message, span, "each format other than `*` takes one dimension of the grid")

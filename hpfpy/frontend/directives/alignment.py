@@ -8,7 +8,7 @@ from hpfpy.diagnostics import Span
 from hpfpy.frontend.directives.nodes import AlignSubscript
 from hpfpy.frontend.syntax.places import Malformed, Place
 
-# An entry of a directive's list is an expression, or the place of a `*` or `:`.
+# An entry of a directive's list is an expression, a triplet (`ast.Slice`), or the place of a `*` or `:`.
 Entry = ast.expr | tuple[str, Place]
 Dummies = tuple[str | None, ...]
 
@@ -43,9 +43,11 @@ def resolve(
     if source is None:
         if target is None:
             return None, None
-        source = [entry for entry in target if _is_colon(entry)]
+        source = [(":", place) for entry in target if _is_colon(entry)]
         if not source:
             raise Malformed("the aligned array has no dummies", place, "write `ALIGN a(i, j) WITH t(j, i)`")
+    if triplet := next((entry for entry in source if isinstance(entry, ast.Slice)), None):
+        raise Malformed("a triplet belongs on the target", triplet, "write `ALIGN a(:) WITH t(1:n:2)`")
     if target is None:
         # With no subscripts to say otherwise, the axes that are not collapsed correspond in order.
         source = [entry if isinstance(entry, tuple) else (":", Place.of(entry)) for entry in source]
@@ -57,7 +59,11 @@ def resolve(
         raise Malformed("the two sides of ALIGN have different numbers of `:`", place, hint)
     subscripts: list[AlignSubscript | None] = []
     for entry in target:
-        if isinstance(entry, ast.expr):
+        if isinstance(entry, ast.Slice):
+            subscripts.append(
+                AlignSubscript(colons.pop(0), *_progression(entry, dummies), span(Place.of(entry)))
+            )
+        elif isinstance(entry, ast.expr):
             subscript = _subscript(entry, dummies, span(Place.of(entry)))
             if subscript.axis is not None and any(s and s.axis == subscript.axis for s in subscripts):
                 message = f"dummy `{dummies[subscript.axis]}` is used in two subscripts"
@@ -72,7 +78,21 @@ def resolve(
 
 
 def _is_colon(entry: Entry) -> bool:
-    return isinstance(entry, tuple) and entry[0] == ":"
+    return isinstance(entry, ast.Slice) or (isinstance(entry, tuple) and entry[0] == ":")
+
+
+def _progression(triplet: ast.Slice, dummies: Dummies) -> tuple[ast.expr, ast.expr]:
+    """Return the stride and the first index. The array's own extent decides where the triplet ends."""
+    stride, first = triplet.step or _constant(1, triplet), triplet.lower or _constant(0, triplet)
+    if used := sorted(name for name in _names(triplet) if name in dummies):
+        raise Malformed(f"a triplet cannot use the dummy `{used[0]}`", triplet, "write `a*i + b` instead")
+    if integer(stride) == 0:
+        raise Malformed("the stride of a triplet cannot be 0", stride, "give one index instead")
+    if (integer(first) or 0) < 0 or (triplet.lower is None and (integer(stride) or 0) < 0):
+        raise Malformed(
+            "a triplet does not count from the end", triplet, "name its first index: `n - 1:0:-1`"
+        )
+    return stride, first
 
 
 def _names(node: ast.AST) -> set[str]:

@@ -6,6 +6,9 @@ from typing import Literal
 
 from hpfpy.diagnostics import Span
 
+RANKS = "NUMBER_OF_PROCESSORS()"
+"""In a directive's expressions, the `id` of the `ast.Name` that stands for this call."""
+
 
 @dataclass(frozen=True, slots=True)
 class Processors:
@@ -36,10 +39,10 @@ class Format:
 
 @dataclass(frozen=True, slots=True)
 class Distribute:
-    """DISTRIBUTE or, if `executable`, REDISTRIBUTE."""
+    """DISTRIBUTE or, if `executable`, REDISTRIBUTE. Without `formats`, there is a grid to go `onto`."""
 
     names: tuple[str, ...]
-    formats: tuple[Format, ...]
+    formats: tuple[Format, ...] | None
     onto: str | None
     executable: bool
     span: Span = field(compare=False)

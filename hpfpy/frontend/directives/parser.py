@@ -12,6 +12,7 @@ from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
 from hpfpy.diagnostics import Diagnostic, Span, did_you_mean
 from hpfpy.frontend.directives import alignment
 from hpfpy.frontend.directives.nodes import (
+    RANKS,
     Align,
     Directive,
     Distribute,
@@ -128,8 +129,8 @@ class _Reader:
                 for entity in parts[0].children:
                     yield self.declaration(tree.data, *entity.children)
             case "distributions":
-                for name, formats, onto in (part.children for part in parts[1:]):
-                    yield self.distribute(parts[0], [name], formats, onto)
+                for name, distribution in (part.children for part in parts[1:]):
+                    yield from self.distribute(parts[0], [name], distribution)
             case "alignments":
                 for name, dummies, target in (part.children for part in parts[1:]):
                     yield self.align(parts[0], name, dummies, target)
@@ -155,7 +156,7 @@ class _Reader:
             yield from (self.declaration(kind, name, own or shape) for name, own in entities)
         for part in attributes:
             if part.data == "distributions":
-                yield self.distribute(part.children[0], [name for name, _ in entities], *part.children[1:])
+                yield from self.distribute(part.children[0], [name for name, _ in entities], part.children[1])
             elif part.data == "alignments":
                 yield from (self.align(part.children[0], name, *part.children[1:]) for name, _ in entities)
 
@@ -166,21 +167,21 @@ class _Reader:
         if kind == "templates":
             extents = tuple(self.size(part, "a template's extent", 0) for part in shape.children)
             return Template(self.name(name), extents, self.span)
-        free = ("*", ":", "NUMBER_OF_PROCESSORS()")
+        free = ("*", ":", RANKS)
         grid = [
             None if self.spelled(p).upper() in free else self.size(p, "a grid's extent", 1)
             for p in shape.children
         ]
         return Processors(self.name(name), tuple(grid), self.span)
 
-    def distribute(self, word: Token, names: list[Token], formats: Parsed, onto: Any) -> Distribute:
-        return Distribute(
-            tuple(map(self.name, names)),
-            tuple(map(self.format, formats.children)),
-            self.name(onto.children[0]) if onto else None,
-            word.upper() == "REDISTRIBUTE",
-            self.span,
-        )
+    def distribute(self, word: Token, names: list[Token], distribution: Any) -> Iterator[Distribute]:
+        *listed, onto = distribution.children
+        formats = tuple(map(self.format, listed[0].children)) if listed else None
+        grid = self.name(onto.children[0]) if onto and onto.children else None
+        if formats or grid:
+            yield Distribute(
+                tuple(map(self.name, names)), formats, grid, word.upper() == "REDISTRIBUTE", self.span
+            )
 
     def format(self, tree: Any) -> Format:
         kind, place = tree.children[0].upper(), self.place(tree)
@@ -261,7 +262,19 @@ class _Reader:
 
     def entry(self, tree: Any) -> alignment.Entry:
         text = self.spelled(tree)
-        return (text, self.place(tree)) if text in ("*", ":") else self.expression(tree)
+        if text == "*":
+            return (text, self.place(tree))
+        return self.triplet(tree) if _has_colon(tree) else self.expression(tree)
+
+    def triplet(self, tree: Any) -> alignment.Entry:
+        """Read `first:last:stride` as a Python slice, in place so that positions hold."""
+        start = tree.meta.start_pos - 2
+        found = parse_expression(f"_[{self.spelled(tree)}]", self.origin.within(self.text, start, start))
+        assert isinstance(found, ast.Subscript)
+        triplet = _Intrinsics().visit(found.slice)
+        if not isinstance(triplet, ast.Slice):
+            raise Malformed("this is not a triplet", self.place(tree), "write `first:last:stride`")
+        return triplet if triplet.lower or triplet.upper or triplet.step else (":", self.place(tree))
 
     def size(self, tree: Any, what: str, least: int) -> ast.expr:
         return _check_size(self.expression(tree), what, least)
@@ -269,10 +282,11 @@ class _Reader:
     def expression(self, tree: Parsed) -> ast.expr:
         if self.spelled(tree) == "*":
             raise Malformed("`*` cannot stand here", self.place(tree), "write a number or an expression")
-        if any(isinstance(part, Token) and part[0] not in "'\"" and ":" in part for part in tree.children):
-            hint = "indices start at 0: give an extent such as `n`, or a subscript such as `2*i + 1`"
-            raise Malformed("bounds and triplets are not supported", self.place(tree), hint)
-        return parse_expression(self.spelled(tree), self.place(tree))
+        if _has_colon(tree):
+            hint = "indices start at 0: give an extent such as `n`"
+            raise Malformed("bounds are not supported", self.place(tree), hint)
+        found: ast.expr = _Intrinsics().visit(parse_expression(self.spelled(tree), self.place(tree)))
+        return found
 
     def name(self, token: Token) -> str:
         if not token.isidentifier():
@@ -285,6 +299,21 @@ class _Reader:
     def place(self, part: Any) -> Place:
         extent: Any = part if isinstance(part, Token) else part.meta
         return self.origin.within(self.text, extent.start_pos, extent.end_pos)
+
+
+class _Intrinsics(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not isinstance(node.func, ast.Name) or f"{node.func.id.upper()}()" != RANKS:
+            return self.generic_visit(node)
+        if node.args or node.keywords:
+            raise Malformed(
+                f"{RANKS} takes no arguments", node, "the ranks have no shape until PROCESSORS gives one"
+            )
+        return ast.copy_location(ast.Name(RANKS, ast.Load()), node)
+
+
+def _has_colon(tree: Parsed) -> bool:
+    return any(isinstance(part, Token) and part[0] not in "'\"" and ":" in part for part in tree.children)
 
 
 def _check_size(node: ast.expr, what: str, least: int | None) -> ast.expr:

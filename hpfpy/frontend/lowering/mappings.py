@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hpfpy.diagnostics import CompileError, Diagnostic, Span
-from hpfpy.frontend.directives.nodes import Align, Directive, Distribute, Processors, Template
+from hpfpy.frontend.directives.nodes import RANKS, Align, Directive, Distribute, Format, Processors, Template
 from hpfpy.frontend.lowering import boxing
 from hpfpy.frontend.lowering.boxing import invoke, literal, tuple_of
 from hpfpy.frontend.lowering.definitions import Frame
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Array, Value
+from hpfpy.frontend.symbolic.values import Array, Scalar, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Expr, Place
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import names
 
 
@@ -92,23 +93,28 @@ class Mappings:
     def _value(self, node: ast.expr | None) -> Expr:
         if node is None:
             return literal(None)
-        return boxing.box(self.build, self.build.settle(self.evaluate(node)), read_only=True)
+        if any(isinstance(part, ast.Name) and part.id == RANKS for part in ast.walk(node)):
+            self.frame.env[RANKS] = Scalar(self.build.host(invoke("rt.size"), "ranks", INT, pure=True))
+        value = self.build.settle(self.evaluate(node))
+        self.frame.env.pop(RANKS, None)
+        return boxing.box(self.build, value, read_only=True)
 
     def _layout(self, name: str) -> _Layout | None:
         directive, extents = self.frame.mappings.get(name), self._extents(name)
         if directive is None or extents is None:
             return None
         if isinstance(directive, Distribute):
-            _check_rank(name, len(extents), len(directive.formats), directive.span)
-            formats = (
-                invoke("call.format_of", literal(f.kind), self._value(f.argument)) for f in directive.formats
-            )
             grid = self.templates.get(directive.onto or "")
+            given = directive.formats or _blocks(
+                len(grid.extents) if grid else 1, len(extents), directive.span
+            )
+            _check_rank(name, len(extents), len(given), directive.span)
+            formats = (invoke("call.format_of", literal(f.kind), self._value(f.argument)) for f in given)
             onto = [tuple_of(*map(self._value, grid.extents))] if grid else []
             code = invoke(
                 "rt.layout.distribute", tuple_of(*formats), tuple_of(*extents), invoke("rt.size"), *onto
             )
-            return _Layout(code, tuple(k for k, f in enumerate(directive.formats) if f.kind != "*"))
+            return _Layout(code, tuple(k for k, f in enumerate(given) if f.kind != "*"))
         target, target_extents = self._layout(directive.target), self._extents(directive.target)
         if target is None or target_extents is None:
             return None
@@ -128,6 +134,11 @@ class Mappings:
             ]
         code = invoke("rt.layout.align", target.code, tuple_of(*extents), tuple_of(*subscripts))
         return _Layout(code, tuple(source for k in target.axes if (source := sources[k]) is not None))
+
+
+def _blocks(split: int, ndim: int, span: Span) -> tuple[Format, ...]:
+    """HPF leaves omitted formats to the compiler: BLOCK, on as many leading axes as the grid has."""
+    return (Format("BLOCK", None, span),) * split + (Format("*", None, span),) * (ndim - split)
 
 
 def _through(buffer_axis: int, start: Expr, step: int) -> Expr:
