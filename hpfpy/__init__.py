@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from hpfpy import scheduling as scheduling
+
+def __getattr__(name: str) -> ModuleType:
+    # Importing it here would make every start of the command load the runtime.
+    if name == "scheduling":
+        return importlib.import_module("hpfpy.scheduling")
+    raise AttributeError(f"module 'hpfpy' has no attribute {name!r}")
 
 
 def jit(

@@ -7,10 +7,6 @@ from typing import NoReturn
 
 import click
 
-from hpfpy.codegen.toolchain import ToolchainError
-from hpfpy.diagnostics import CompileError, did_you_mean
-from hpfpy_runtime.machine.profile import ProfileError
-
 # Each lives in the module of its name, which is imported only when it is needed.
 COMMANDS = {
     "build": "Compile a .hpy file to a Python module and a C library.",
@@ -29,6 +25,8 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
+            from hpfpy.diagnostics import did_you_mean
+
             hint = did_you_mean(cmd_name, COMMANDS)
             if cmd_name.endswith((".hpy", ".py")):
                 hint = f"did you mean `hpfpy run {cmd_name}`?"
@@ -58,9 +56,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.ClickException as error:
         error.show()
         sys.exit(1)
-    except (CompileError, ToolchainError, ProfileError) as error:
-        sys.exit(error.render().rstrip("\n"))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(f"hpfpy: error: {place}{error.strerror or error}")
+    except Exception as error:
+        # hpfpy's own errors render themselves. Importing their classes would slow every start.
+        if not (hasattr(error, "render") and type(error).__module__.startswith("hpfpy")):
+            raise
+        sys.exit(error.render().rstrip("\n"))
     sys.exit(status if isinstance(status, int) else 0)
