@@ -10,6 +10,7 @@ from hpfpy.decomposition.chunks import split_scans
 from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
 from hpfpy.frontend.lowering.lower import lower
+from hpfpy.frontend.numpy.warnings import issue_warnings
 from hpfpy.frontend.syntax.places import deep_recursion
 from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
@@ -30,7 +31,7 @@ def plan(request: Request) -> tuple[Function, Aliases]:
     """The function as host code and regions."""
     with deep_recursion():
         function = lower(request)
-        body = close_forms(clean(function.body))
+        body = close_forms(clean(issue_warnings(function.body)))
         aliases = find_aliases(body)
         disable = request.options.disable
         body = renumber(function, optimize_loops(function, body, aliases, disable))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
 from hpfpy.ir.speculation import may_speculate, resists_masking
-from hpfpy.ir.types import INT, Type
+from hpfpy.ir.types import FLOAT, INT, Type
 
 # C's keywords, the C compiler's own macros, the names in every kernel, and those of headers.
 _RESERVED = re.compile(
@@ -103,6 +104,21 @@ def _is_small(expr: Expr) -> bool:
         case Op("greatest" | "least" | "floor_divide", args):
             return all(map(_is_small, args))
     return False
+
+
+def _may_be_wide(expr: Expr) -> bool:
+    """Whether it is a sum with a product in it that may leave 64 bits."""
+    return any(
+        not _is_narrow(atom) or abs(coefficient) >= 2**20
+        for atom, coefficient in algebra.linear(expr)[0].items()
+        if abs(coefficient) > 2 or isinstance(atom, Op) and atom.name == "multiply"
+    )
+
+
+def _is_narrow(atom: Expr) -> bool:
+    if isinstance(atom, Op) and atom.name == "multiply":
+        return all(map(_is_index, atom.args))
+    return _is_small(atom)
 
 
 class CPrinter:
@@ -223,7 +239,7 @@ class CPrinter:
             return self._cast(op.args[0], op.type, checked)
         if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
             return text
-        if text := self._modulus_test(op, checked):
+        if text := self._modulus_test(op, checked) or self._reduced(op) or self._mixed_test(op, checked):
             return text
         if name == "reciprocal" or name in _FACTORS:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
@@ -264,6 +280,57 @@ class CPrinter:
                 square = _call(f"hp_squared_modulus_{z.type.name}", self.value(z, checked))
                 return f"({square} {_RELATIONS[op.name]} {_literal(bound, _part(z.type))})"
         return None
+
+    def _mixed_test(self, op: Op, checked: bool) -> str | None:
+        """Python compares an int with a float exactly, where converting the int would round it."""
+        if op.name not in _RELATIONS or op.args[0].type != FLOAT:
+            return None
+        sides = [arg.args[0] if isinstance(arg, Op) and arg.name == "promote" else arg for arg in op.args]
+        whole, real = sides if sides[0].type == INT else sides[::-1]
+        if whole.type != INT or real.type != FLOAT or _is_small(whole):
+            return None
+        if isinstance(real, Const) and not abs(real.value) >= 2**53:
+            return None
+        excess = _call("hp_excess", self.value(whole, checked), self.value(real, checked))
+        return f"({'' if whole is sides[0] else '-'}{excess} {_RELATIONS[op.name]} 0)"
+
+    def _reduced(self, op: Op) -> str | None:
+        """A product of Python ints that is at once reduced is exact, however wide it is."""
+        if op.type != INT or op.name not in ("remainder", "floor_divide", "right_shift", "bitwise_and"):
+            return None
+        wide, other = op.args if op.name != "bitwise_and" or _may_be_wide(op.args[0]) else op.args[::-1]
+        if not _may_be_wide(wide):
+            return None
+        bound = algebra.constant(other) or 0
+        if op.name == "remainder" and 0 < bound <= 2**63 and bound & (bound - 1) == 0:
+            return f"((int64_t){self._wide(wide, wraps=True)} & {bound - 1})"
+        if op.name == "bitwise_and" and 0 < bound < 2**63:
+            return f"((int64_t){self._wide(wide, wraps=True)} & {bound})"
+        operands = (self._wide(wide), self._wide(other))
+        return self._checked("narrow", _call(f"hp_wide_{op.name}", *operands))
+
+    def _wide(self, expr: Expr, wraps: bool = False) -> str:
+        """Sums and products in 128 bits or, if only the low bits count, in 64 that wrap."""
+        kind = "uint64_t" if wraps else "hp_wide"
+
+        def combine(name: str, a: str, b: str) -> str:
+            return f"({a} {_INFIX[name]} {b})" if wraps else self._checked(f"wide_{name}", a, b)
+
+        match expr:
+            case Const() if not -(2**63) <= expr.value < 2**63 and (wraps or abs(expr.value) < 2**127):
+                low = f"{expr.value % 2**64}ULL"
+                return low if wraps else f"({expr.value >> 64} * ((hp_wide)1 << 64) + {low})"
+            case Sum():
+                terms = [algebra.integer(expr.constant)] if expr.constant else []
+                terms += [
+                    a if c == 1 else Op("multiply", (algebra.integer(c), a), INT) for a, c in expr.terms
+                ]
+                return reduce(partial(combine, "add"), (self._wide(term, wraps) for term in terms))
+            case Op("multiply", (a, b)):
+                return combine("multiply", self._wide(a, wraps), self._wide(b, wraps))
+            case Op("cast" | "promote", (inner,)) if inner.type.name == "uint64":
+                expr = inner
+        return f"(({kind}){self.value(expr)})"
 
     def _logic(self, op: Op, args: list[str]) -> str | None:
         name, of = op.name, op.args[-1].type

@@ -199,6 +199,43 @@ HP_CHECKED(add, __builtin_add_overflow)
 HP_CHECKED(subtract, __builtin_sub_overflow)
 HP_CHECKED(multiply, __builtin_mul_overflow)
 
+/* Products that are reduced at once get 128 bits. Dividing those is slow, and seldom needed. */
+__extension__ typedef __int128 hp_wide;
+#define HP_CHECKED_WIDE(name, builtin) \
+    HP_INLINE hp_wide hp_checked_wide_##name(hp_wide a, hp_wide b, int64_t *failed) \
+    { hp_wide r; *failed |= builtin(a, b, &r); return r; }
+HP_CHECKED_WIDE(add, __builtin_add_overflow)
+HP_CHECKED_WIDE(multiply, __builtin_mul_overflow)
+
+HP_INLINE int64_t hp_checked_narrow(hp_wide a, int64_t *failed)
+{
+    *failed |= a != (int64_t)a;
+    return a;
+}
+
+HP_INLINE hp_wide hp_wide_remainder(hp_wide a, hp_wide b)
+{
+    if (a == (int64_t)a && b == (int64_t)b) return hp_remainder_int64(a, b);
+    hp_wide r = b == 0 || b == -1 ? 0 : a % b;
+    return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+
+HP_INLINE hp_wide hp_wide_floor_divide(hp_wide a, hp_wide b)
+{
+    if (a == (int64_t)a && b == (int64_t)b && b != -1) return hp_floor_divide_int64(a, b);
+    return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+HP_INLINE hp_wide hp_wide_right_shift(hp_wide a, hp_wide b) { return a >> (b < 0 ? 0 : b < 127 ? b : 127); }
+HP_INLINE hp_wide hp_wide_bitwise_and(hp_wide a, hp_wide b) { return a & b; }
+
+/* A number with the sign of i - x, exactly, or NaN. */
+HP_INLINE double hp_excess(int64_t i, double x)
+{
+    double near = i;
+    return near != x ? near - x : x >= 0x1p63 ? -1 : i - (int64_t)x;
+}
+
 HP_INLINE int64_t hp_checked_power(int64_t a, int64_t b, int64_t *failed)
 {
     int64_t r = 1;

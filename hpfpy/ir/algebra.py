@@ -229,9 +229,36 @@ def cast(value: Expr, to: Type, name: str = "cast") -> Expr:
         inner = value.args[0]
         if np.can_cast(inner.type.dtype, value.type.dtype) and value.type.kind == inner.type.kind:
             return cast(inner, to)
-    if to == INT and value.type.name == "int64" and isinstance(value, Op) and value.name in _RING:
+    if to == INT and value.type.name == "int64" and isinstance(value, Op) and _stays_in_range(value):
         return _RING[value.name](*(cast(arg, INT) for arg in value.args))
     return Op(name, (value,), to)
+
+
+def _stays_in_range(value: Op) -> bool:
+    """Whether int64 arithmetic is of the kind found in subscripts, rather than in hashes, which wrap."""
+    if value.name != "multiply":
+        return value.name in _RING
+    factors = [abs(factor) for factor in map(constant, value.args) if factor is not None]
+    return max(factors) < 2**16 if factors else all(map(_counts, value.args))
+
+
+def _counts(value: Expr) -> bool:
+    """Whether an int64 is made of Python ints alone."""
+    match value:
+        case Const():
+            return bool(abs(value.value) < 2**31)
+        case Op("cast" | "promote", (inner,)):
+            return inner.type == INT
+        case Op():
+            return _stays_in_range(value) and all(map(_counts, value.args))
+    return False
+
+
+def _cannot_wrap(value: Expr) -> bool:
+    """Whether an int64 may be compared as a Python int. An element may yet be replaced by a hash."""
+    widened = isinstance(value, Op) and value.name in ("cast", "promote") and value.args[0].type.kind in "biu"
+    plain = value.type == INT or isinstance(value, Var | Const) or widened or _counts(value)
+    return value.type.name == "int64" and plain
 
 
 def load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
@@ -260,6 +287,8 @@ def apply(name: str, args: tuple[Expr, ...], result: Type) -> Expr:
             return _INTEGER[name](*args)
         if name in COMPARISONS and result == BOOL:
             return compare(name, *args)
+    if name in COMPARISONS and all(map(_cannot_wrap, args)):
+        return cast(compare(name, *(cast(arg, INT) for arg in args)), result)
     match name:
         case "cast" | "promote":
             return cast(args[0], result, name)

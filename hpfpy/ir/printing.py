@@ -109,8 +109,10 @@ class Printer:
             total = ast.BinOp(total, ast.Sub() if negative else ast.Add(), part)
         return total
 
-    def _operand(self, expr: Expr, beside: Expr) -> ast.expr:
+    def _operand(self, expr: Expr, beside: Expr, compared: bool) -> ast.expr:
         """Leave out a conversion that Python or NumPy will make anyway, given the other operand."""
+        if isinstance(expr, Op) and expr.name == "promote" and expr.type.weak and compared:
+            return self.tree(expr.args[0])  # Python compares an int with a float exactly.
         if isinstance(beside, Const) or getattr(beside, "name", "") == "promote" or beside.type != expr.type:
             return self.tree(expr)
         if isinstance(expr, Const) and not expr.type.weak and expr.type.kind != "b":
@@ -124,7 +126,7 @@ class Printer:
     def _op(self, op: Op) -> ast.expr:
         name, args = op.name, op.args
         if name in _BINARY or name in _COMPARE:
-            left, right = self._operand(args[0], args[1]), self._operand(args[1], args[0])
+            left, right = (self._operand(args[k], args[1 - k], name in _COMPARE) for k in (0, 1))
             return (
                 ast.BinOp(left, _BINARY[name](), right)
                 if name in _BINARY
@@ -139,6 +141,8 @@ class Printer:
                 return ast.IfExp(*trees)
             case "and" | "or":
                 return ast.BoolOp(ast.And() if name == "and" else ast.Or(), trees)
+            case "logical_and" | "logical_or" if op.type.weak:
+                return ast.BoolOp(ast.And() if name == "logical_and" else ast.Or(), trees)
             case "real" | "imag":
                 return ast.Attribute(trees[0], name)
             case "complex":

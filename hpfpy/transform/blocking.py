@@ -6,7 +6,7 @@ from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import blocks, map_blocks, names, rewrite_block, statements
+from hpfpy.ir.walk import blocks, effects, map_blocks, names, rewrite_block, statements
 from hpfpy.transform.interchange import STRIDED, is_innermost, is_short, stride_penalty
 
 # Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
@@ -45,9 +45,13 @@ def confine(launch: Launch) -> Block:
         body = _shrink(body, launch.dims[k], bounds[k][0], widths[k])
     for dim, limits in zip(launch.dims, bounds, strict=True):
         body = _clip(body, dim, limits)
+    # Each block runs the serial loops around it afresh, and so from the scalars that they started with.
+    changed = [variable for variable in launch.inputs if outer and variable in effects(*body).writes]
+    initial = {variable: Var(f"{variable.name}.initial", variable.type) for variable in changed}
+    body = (*(Assign(variable, saved, launch.span) for variable, saved in initial.items()), *body)
     for loop in reversed(outer):
         body = (replace(loop, body=loop.body + body),)
-    return body
+    return (*(Assign(saved, variable, launch.span) for variable, saved in initial.items()), *body)
 
 
 def _clip(block: Block, dim: Dim, bounds: Bounds) -> Block:

@@ -68,9 +68,13 @@ class _Hoister:
 
     def _key(self, condition: Expr) -> Expr | None:
         """The data that the condition compares with the group's number."""
-        if isinstance(condition, Op) and condition.name == "equal" and self.groups.index in condition.args:
-            key = condition.args[condition.args[0] == self.groups.index]
-            return key if key.type == INT and loads(key) else None
+        if isinstance(condition, Op) and condition.name == "cast":
+            condition = condition.args[0]
+        if isinstance(condition, Op) and condition.name == "equal":
+            sides = [algebra.cast(side, INT) for side in condition.args if side.type.name == "int64"]
+            if len(sides) == 2 and self.groups.index in sides:
+                key = sides[sides[0] == self.groups.index]
+                return key if loads(key) else None
         return None
 
     def _selected(self, body: Block) -> tuple[Expr, Update] | None:

@@ -109,6 +109,7 @@ def _box_static(value: Static) -> Python:
 
 
 def _box_array(build: Builder, array: Array, read_only: bool) -> Expr:
+    build.require_decided(array)
     if array.buffer in build.constants:
         if not read_only:
             raise Retry(build.constants[array.buffer])

@@ -170,7 +170,7 @@ def _extreme(name: str, cx: Context, *args: Value) -> Value:
     values = sequences.unrolled(cx.build, args[0]) if len(args) == 1 else args
     if not values:
         raise Unsupported("the sequence is empty")
-    return reduce(partial(scalars.extreme, name), map(scalars.as_scalar, values))
+    return reduce(partial(scalars.extreme, name, in_loop=cx.build.depth > 0), map(scalars.as_scalar, values))
 
 
 INTRINSICS[max] = partial(_extreme, "greatest")

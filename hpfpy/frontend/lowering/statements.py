@@ -252,10 +252,8 @@ class Statements(Comprehensions):
         return [*items[: stars[0]], rest, *items[end:]]
 
     def _store_item(self, base: Value, key: Value, value: Value) -> None:
-        if isinstance(base, Array):
+        if isinstance(base, Array | Selection):
             indexing.put(self.build, base, key, arrays.as_operand(self.build, value))
-        elif isinstance(base, Selection):
-            raise Unsupported("a selection is stored into")
         elif containers.change(self.build, base, "__setitem__", key, value) is None:
             demand_types(*[base] * isinstance(base, Object))
             self.python.operator("setitem", base, key, value)

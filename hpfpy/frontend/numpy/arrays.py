@@ -10,10 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from hpfpy.frontend.numpy import scalars
+from hpfpy.frontend.numpy.standins import memory_order
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
+    Masked,
     Scalar,
     Selection,
     Suspend,
@@ -21,34 +23,22 @@ from hpfpy.frontend.symbolic.values import (
     Value,
     axis,
     demand_types,
+    is_static,
     leaves,
+    static,
 )
 from hpfpy.frontend.symbolic.values import Sequence as Counted
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
-from hpfpy.ir.nodes import Expr, For, Op, Product
+from hpfpy.ir.nodes import Const, Expr, For, Product
 from hpfpy.ir.operations import identity
-from hpfpy.ir.types import INT, Type
-from hpfpy.ir.walk import names, subexpressions
+from hpfpy.ir.types import BOOL, INT, Type
+from hpfpy.ir.walk import names
 
 Operand = Scalar | Array | Selection
 Subscripts = tuple[Expr, ...]
 MAX_LITERAL = 256
-_AXES = frozenset(map(axis, range(32)))
 _MISMATCH = "operands could not be broadcast together"
-
-
-def memory_order(*arrays: Array) -> list[int]:
-    """The axes from outermost to innermost in memory if the arrays agree, as NumPy's order "K"."""
-    ndim = max((array.ndim for array in arrays), default=0)
-    orders = set()
-    for array in arrays:
-        position = {
-            k: p for p, index in enumerate(array.index) for k in range(ndim) if axis(k) in names(index)
-        }
-        if len(position) == ndim:
-            orders.add(tuple(sorted(position, key=position.__getitem__)))
-    return list(orders.pop() if len(orders) == 1 else range(ndim))
 
 
 def tabulate(
@@ -87,7 +77,7 @@ def common_extent(build: Builder, a: Expr, b: Expr) -> Expr:
     return length
 
 
-def stretch(build: Builder, array: Array, shape: Subscripts) -> Array:
+def stretch(build: Builder, array: Array, shape: Subscripts, error: str = "ValueError") -> Array:
     """Broadcast to `shape`. An axis of length one stretches, even if only the run shows its length."""
     extra = len(shape) - array.ndim
     subscripts: list[Expr] = []
@@ -99,35 +89,59 @@ def stretch(build: Builder, array: Array, shape: Subscripts) -> Array:
         elif build.assumptions.unify(extent, wanted) or build.holds(equal):
             subscripts.append(own)
         else:
-            build.require(algebra.either(equal, algebra.eq(extent, 1)), "ValueError", _MISMATCH)
+            build.require(algebra.either(equal, algebra.eq(extent, 1)), error, _MISMATCH)
             moves = build.choose(algebra.compare("not_equal", extent, 1), ONE, ZERO)
             subscripts.append(algebra.mul(own, moves))
     return array.view(shape, tuple(subscripts))
 
 
-def broadcast(build: Builder, arrays: Sequence[Array]) -> list[Array]:
+def broadcast(build: Builder, arrays: Sequence[Array], error: str = "ValueError") -> list[Array]:
     ndim = max(array.ndim for array in arrays)
     shape: list[Expr] = [ONE] * ndim
     for array in arrays:
         for k, extent in enumerate(array.shape, ndim - array.ndim):
             shape[k] = common_extent(build, shape[k], extent)
-    return [stretch(build, array, tuple(shape)) for array in arrays]
+    return [stretch(build, array, tuple(shape), error) for array in arrays]
+
+
+def gather_selected(build: Builder, selected: Masked, order: Sequence[int] | None = None) -> Array:
+    """A new array of the selected elements, in row-major order."""
+    array, mask, first = selected.array, selected.mask, selected.first
+    shape = (*array.shape[:first], count(build, mask), *array.shape[first + mask.ndim :])
+    packed = build.allocate(shape, array.element, order)
+    _pack(build, selected, packed)
+    return packed
+
+
+def _pack(build: Builder, selected: Masked, packed: Array) -> None:
+    _walk_selected(build, selected, lambda full, at: build.store(packed, at, selected.array.at(full)))
+
+
+def select(build: Builder, selected: Masked, order: Sequence[int] | None = None) -> Selection:
+    """The selected elements of a new array, in both forms. Whichever goes unused is dead code."""
+    packed = gather_selected(build, selected, order)
+    build.memo["unpacked", packed.buffer] = True
+    return Selection(selected.array, selected.mask, selected.first, packed)
+
+
+def is_unpacked(build: Builder, selection: Selection) -> bool:
+    """Whether nothing can have stored into the packed form alone."""
+    return ("unpacked", selection.packed.buffer) in build.memo
+
+
+def _packed(selection: Selection) -> Array:
+    return replace(selection.packed, fresh=selection.array.fresh, part=selection.array.part)
 
 
 def compact(build: Builder, selection: Selection) -> Array:
-    """Pack the selected elements, in row-major order."""
-    array, mask, first = selection.array, selection.mask, selection.first
-    rest = first + mask.ndim
-    result = build.allocate((*array.shape[:first], count(build, mask), *array.shape[rest:]), array.element)
-    _walk_selected(build, selection, lambda full, packed: build.store(result, packed, array.at(full)))
-    return result
+    """The selection as an ordinary array, which from now on is the only form that counts."""
+    build.memo.pop(("unpacked", selection.packed.buffer), None)
+    return _packed(selection)
 
 
-def _walk_selected(
-    build: Builder, selection: Selection, visit: Callable[[Subscripts, Subscripts], None]
-) -> None:
+def _walk_selected(build: Builder, selected: Masked, visit: Callable[[Subscripts, Subscripts], None]) -> None:
     """Visit each selected element with its subscripts in the full array and in the packed one."""
-    array, mask, first = selection.array, selection.mask, selection.first
+    array, mask, first = selected.array, selected.mask, selected.first
     position = build.variable("position", INT)
     build.assign(position, ZERO)
 
@@ -143,14 +157,18 @@ def _walk_selected(
 
 
 def count(build: Builder, mask: Array) -> Expr:
-    total = reduce(build, "add", mask, tuple(range(mask.ndim)), INT.strong)
-    assert isinstance(total, Scalar)
-    counted = build.counter("count")
-    build.assign(counted, algebra.cast(total.expr, INT))
+    if (key := ("count", mask)) not in build.memo:
+        total = reduce(build, "add", mask, tuple(range(mask.ndim)), INT.strong)
+        assert isinstance(total, Scalar)
+        build.memo[key] = build.counter("count")
+        build.assign(build.memo[key], algebra.cast(total.expr, INT))
+    counted: Expr = build.memo[key]
     return counted
 
 
 def as_operand(build: Builder, value: Value) -> Operand:
+    if isinstance(value, Selection) and not is_unpacked(build, value):
+        return _packed(value)
     if isinstance(value, Scalar | Array | Selection):
         return value
     demand_types(value)
@@ -173,7 +191,7 @@ def as_array(build: Builder, value: Value) -> Array:
 def from_items(build: Builder, value: Items, element: Type | None) -> Array:
     """What `np.array` makes of nested lists and tuples of numbers or arrays."""
     demand_types(value)
-    parts = leaves(value)
+    parts = [_packed(part) if isinstance(part, Selection) else part for part in leaves(value)]
     if len(parts) > MAX_LITERAL or not all(isinstance(part, Scalar | Array) for part in parts):
         raise Unsupported("a list is too long to compile, or holds more than numbers and arrays")
     dtypes = [t.dtype for p in parts for t in (p.types if isinstance(p, Scalar) else ())]
@@ -184,10 +202,11 @@ def from_items(build: Builder, value: Items, element: Type | None) -> Array:
 
     def describe(item: Value) -> tuple[Subscripts, Callable[[Subscripts], Expr]]:
         if isinstance(item, Scalar):
-            number = build.let(scalars.promote(build, item.expr, stored))
+            number = build.let(convert(build, item, stored, as_item=True))
             return (), lambda _: number
-        if isinstance(item, Array):
-            return item.shape, lambda at: algebra.cast(item.at(at), stored)
+        if isinstance(item, Array | Selection):
+            array = _packed(item) if isinstance(item, Selection) else item
+            return array.shape, lambda at: algebra.cast(array.at(at), stored)
         assert isinstance(item, Items)
         rows = [describe(row) for row in item.items] or [((), lambda _: algebra.cast(ZERO, stored))]
         if item.kind not in (list, tuple) or len({len(shape) for shape, _ in rows}) > 1:
@@ -208,24 +227,25 @@ def from_items(build: Builder, value: Items, element: Type | None) -> Array:
     return tabulate(build, shape, stored, pick)
 
 
-def _unpack(build: Builder, operands: Sequence[Operand]) -> tuple[list[Scalar | Array], Selection | None]:
-    """Spread the operands over the full axes of a selection that they share, or else compact."""
-    selections = [o for o in operands if isinstance(o, Selection)]
-    if selections:
-        lead = selections[0]
-        behind = lead.ndim - lead.first
-        shared = all(s.mask == lead.mask and s.ndim - s.first == behind for s in selections)
-        if shared and all(
-            o.ndim < behind or o.shape[-behind] == ONE for o in operands if isinstance(o, Array)
-        ):
-            spread = [_spread(o, lead, behind) for o in operands]
-            ndim = max(o.ndim for o in spread if isinstance(o, Array))
-            return spread, replace(lead, first=ndim - behind - lead.mask.ndim + 1)
-    return [compact(build, o) if isinstance(o, Selection) else o for o in operands], None
+def _unpack(operands: Sequence[Operand | Masked]) -> tuple[list[Scalar | Array], Masked] | None:
+    """Spread the operands over the full axes of a mask, if all that are selected share it."""
+    selections = [o for o in operands if isinstance(o, Masked)]
+    if not selections or not all(_aligns(selections[0], operand) for operand in operands):
+        return None
+    lead = selections[0]
+    behind = lead.ndim - lead.first
+    spread = [_spread(o, lead, behind) for o in operands]
+    ndim = max(o.ndim for o in spread if isinstance(o, Array))
+    return spread, Masked(lead.array, lead.mask, ndim - behind - lead.mask.ndim + 1)
 
 
-def _spread(operand: Operand, lead: Selection, behind: int) -> Scalar | Array:
-    if isinstance(operand, Selection):
+def _plain(operand: Operand) -> Scalar | Array:
+    """For reading only: a selection keeps both its forms."""
+    return _packed(operand) if isinstance(operand, Selection) else operand
+
+
+def _spread(operand: Operand | Masked, lead: Masked, behind: int) -> Scalar | Array:
+    if isinstance(operand, Masked):
         return operand.array
     if isinstance(operand, Scalar) or operand.ndim < behind:
         return operand
@@ -242,7 +262,7 @@ def elementwise(
     value: Callable[[list[Expr]], Expr],
 ) -> Operand:
     """Map `value` over the broadcast operands, once they are converted to `inputs`."""
-    plain, selection = _unpack(build, operands)
+    plain, selection = _unpack(operands) or (list(map(_plain, operands)), None)
     shaped = [o for o in plain if isinstance(o, Array)]
     stretched = iter(broadcast(build, shaped) if shaped else ())
     sources = [
@@ -258,20 +278,42 @@ def elementwise(
     if not views or not views[0].shape:
         return Scalar(element(()))
     result = tabulate(build, views[0].shape, output, element, memory_order(*views))
-    return replace(selection, array=result) if selection else result
+    if selection is None:
+        return result
+    order = memory_order(*(o for o in map(_plain, operands) if isinstance(o, Array)))
+    return select(build, replace(selection, array=result), order)
 
 
 def types_of(operand: Operand) -> tuple[Type, ...]:
     return operand.types if isinstance(operand, Scalar) else (operand.element,)
 
 
+def _by_value(operand: Operand) -> Operand:
+    """NumPy compares with any Python int, even one beyond int64."""
+    known = algebra.constant(operand.expr) if isinstance(operand, Scalar) else None
+    if known is None or -(2**63) <= known < 2**63:
+        return operand
+    if not 0 < known < 2**64:
+        raise Unsupported("an integer is beyond 64 bits")
+    return Scalar(Const(np.uint64(known), Type("uint64")))
+
+
 def ufunc(build: Builder, name: str, values: Sequence[Value], operator: bool = False) -> Operand:
     operands = [as_operand(build, value) for value in values]
+    if name in algebra.COMPARISONS and any(not types_of(o)[0].weak for o in operands):
+        operands = list(map(_by_value, operands))
     numbers = [o for o in operands if isinstance(o, Scalar)]
     if len(numbers) == len(operands):
         return scalars.operate(build, name, numbers, operator)
-    if name == "power" and any(isinstance(o, Selection) and o.element.kind == "i" for o in operands[1:]):
-        operands[1] = as_array(build, operands[1])  # A negative exponent that is not selected is no error.
+    if name == "power" and types_of(operands[1])[0].kind == "i" and not isinstance(operands[1], Scalar):
+        # A negative exponent that is not selected is no error.
+        operands = list(map(_plain, operands))
+    flags = types_of(operands[0]) == (BOOL.strong,)
+    if name == "power" and operator and flags and INT in types_of(operands[1]):
+        if not is_static(operands[1]):
+            raise Unsupported("the dtype of a power of truth values depends on the exponent")
+        if static(operands[1]) == 2:  # NumPy's short cut, which has another dtype.
+            name, operands = "square", operands[:1]
     loops = {
         scalars.numpy_loop(name, tuple(types_of(o)[k % len(types_of(o))] for o in operands)) for k in range(4)
     }
@@ -285,62 +327,77 @@ def ufunc(build: Builder, name: str, values: Sequence[Value], operator: bool = F
 
 
 def assign(build: Builder, target: Array | Selection, value: Operand) -> None:
-    """`target[...] = value`. A selection as the target is stored through."""
+    """`target[...] = value`."""
     if isinstance(target, Selection):
-        _assign_selected(build, target, value)
-        return
+        if is_unpacked(build, target) and _aligns(target, value):
+            assign_selected(build, target, value)
+            _pack(build, target, _packed(target))
+            return
+        target = compact(build, target)
+    if any(e != ONE and axis(k) not in names(*target.index) for k, e in enumerate(target.shape)):
+        raise Unsupported("a broadcast view is stored into")
     element = _source(build, target, value)
-    build.forall(target.shape, lambda at: build.store(target, at, element(at)), _storage_order(target))
+    build.forall(target.shape, lambda at: build.store(target, at, element(at)), memory_order(target))
 
 
-def _storage_order(target: Array) -> list[int]:
-    moving = [k for k in range(target.ndim) if target.shape[k] != ONE]
-    squeezed = target.view(
-        tuple(target.shape[k] for k in moving),
-        tuple(axis(moving.index(k)) if k in moving else ZERO for k in range(target.ndim)),
-    )
-    return [moving[k] for k in memory_order(squeezed)]
-
-
-def convert(build: Builder, value: Scalar, to: Type) -> Expr:
-    """A number as an array element takes it."""
-    if value.expr.type.kind == "c" and to.kind not in "cb":
+def convert(build: Builder, value: Scalar, to: Type, as_item: bool = False) -> Expr:
+    """A number in another type. A Python number must fit, and so must any that becomes a signed item."""
+    own = value.expr.type
+    if own.kind == "c" and to.kind not in "cb":
         raise Unsupported("a complex number is stored in a real array")
-    if value.expr.type.kind == "f" and to.kind == "i":
+    if to.kind not in "iu" or not (own.weak or as_item and to.kind == "i"):
+        return algebra.cast(value.expr, to)
+    if own.kind == "f":
         return scalars.promote(build, scalars.to_integer(build, value.expr), to)
-    return algebra.cast(scalars.promote(build, value.expr, to) if value.expr.type == INT else value.expr, to)
+    if all(t != INT and np.can_cast(t.dtype, to.dtype) for t in value.types) or own == INT.strong == to:
+        return algebra.cast(value.expr, to)
+    if own == INT:
+        return algebra.cast(scalars.promote(build, value.expr, to), to)
+    if scalars.fits(value.expr, to):
+        return algebra.cast(value.expr, to)
+    whole = algebra.cast(build.let(value.expr), INT)
+    if to.name == "int64":
+        build.require(algebra.le(whole, 2**63 - 1), "OverflowError", "Python integer out of bounds for int64")
+    return scalars.promote(build, whole, to)
+
+
+def readable(build: Builder, value: Operand, to: Type) -> Array:
+    """The right side of an assignment, which the stores cannot change."""
+    array = _packed(value) if isinstance(value, Selection) else as_array(build, value)
+    if array.element.kind == "c" and to.kind not in "cb":
+        raise Unsupported("complex numbers are stored in a real array")
+    return array if array.fresh else copy(build, array)
 
 
 def _source(build: Builder, target: Array, value: Operand) -> Callable[[Subscripts], Expr]:
     if isinstance(value, Scalar):
-        number = convert(build, value, target.element)
+        number = convert(build, value, target.element, as_item=True)
         number = build.let(number) if target.shape else number
         return lambda _: number
-    array = as_array(build, value)
-    return stretch(build, array if array.fresh else copy(build, array), target.shape).at
+    return stretch(build, readable(build, value, target.element), target.shape).at
 
 
-def _assign_selected(build: Builder, target: Selection, value: Operand) -> None:
-    (_, spread), shared = _unpack(build, [target, value]) if _aligns(target, value) else ((None, None), None)
+def assign_selected(build: Builder, target: Masked, value: Operand) -> None:
+    """Store into those elements of `target.array` that the mask selects."""
     array = target.array
-    if shared and spread:
-        element = _source(build, array, spread)
+    if _aligns(target, value):
+        element = _source(build, array, _spread(value, target, target.ndim - target.first))
 
         def store(at: Subscripts) -> None:
             with build.when(scalars.truth(target.keeps(at))):
                 build.store(array, at, element(at))
 
-        build.forall(array.shape, store, _storage_order(array))
+        build.forall(array.shape, store, memory_order(array))
         return
     rest = target.first + target.mask.ndim
     packed = (*array.shape[: target.first], count(build, target.mask), *array.shape[rest:])
-    source = stretch(build, copy(build, as_array(build, value)), packed)
+    source = stretch(build, readable(build, value, array.element), packed)
     _walk_selected(build, target, lambda full, at: build.store(array, full, source.at(at)))
 
 
-def _aligns(target: Selection, value: Operand) -> bool:
+def _aligns(target: Masked, value: Operand | Masked) -> bool:
     behind = target.ndim - target.first
-    if isinstance(value, Selection):
+    if isinstance(value, Masked):
         return value.mask == target.mask and value.ndim - value.first == behind
     return isinstance(value, Scalar) or value.ndim < behind or value.shape[-behind] == ONE
 
@@ -362,13 +419,15 @@ def reduce(
                 build, op, array, tuple(k + (spanned - 1) * (k > first) for k in axes), result, may_be_empty
             )
             assert isinstance(kept, Array)
-            return Selection(kept, value.mask, first - sum(k < first for k in axes))
+            left = [k for k in range(value.ndim) if k not in axes]
+            order = [left.index(k) for k in memory_order(value.packed) if k in left]
+            return select(build, Masked(kept, value.mask, left.index(first)), order)
         axes = (
             *(k + (spanned - 1) * (k > first) for k in axes if k != first),
             *range(first, first + spanned),
         )
     if op in ("maximum", "minimum") and not may_be_empty:
-        extents = [count(build, value.mask)] if isinstance(value, Selection) else []
+        extents = [value.packed.shape[value.first]] if isinstance(value, Selection) else []
         filled = algebra.both(*(algebra.lt(0, extent) for extent in extents + [array.shape[k] for k in axes]))
         build.require(
             filled, "ValueError", f"zero-size array to reduction operation {op} which has no identity"
@@ -439,27 +498,5 @@ def is_strided(array: Array) -> bool:
 
 def shape_of(build: Builder, value: Array | Selection) -> Subscripts:
     """The lengths that Python sees."""
-    if isinstance(value, Selection):
-        shape = shape_of(build, value.array)
-        return (*shape[: value.first], count(build, value.mask), *shape[value.first + value.mask.ndim :])
-    return tuple(e if build.holds(algebra.le(0, e)) else algebra.size(e) for e in value.shape)
-
-
-def is_divided(index: Expr) -> bool:
-    return any(
-        isinstance(e, Op) and e.name in ("floor_divide", "remainder") and names(e) & _AXES
-        for e in subexpressions(index)
-    )
-
-
-def is_contiguous(build: Builder, array: Array) -> bool:
-    """Whether the view is a run of whole rows, or has been reshaped from one."""
-    if array.reshaped and not array.part:
-        return is_contiguous(build, array.reshaped)
-    walks = strides(array) or []
-    moving = [k for k, (walked, _, _) in enumerate(walks) if walked is not None]
-    if not moving or [walks[k][0] for k in moving] != list(range(array.ndim)):
-        return False
-    inner = range(moving[0] + 1, len(walks))
-    rows = all(walks[k][1:] == (ZERO, 1) and array.shape[walks[k][0] or 0] == array.extents[k] for k in inner)
-    return rows and walks[moving[0]][2] == 1 and build.assumptions.is_contiguous(array.buffer)
+    shape = (value.packed if isinstance(value, Selection) else value).shape
+    return tuple(e if build.holds(algebra.le(0, e)) else algebra.size(e) for e in shape)

@@ -1,15 +1,18 @@
 """Which code compiles a call of a function, a ufunc or an array's method: the prelude's or an intrinsic."""
 
+import ast
 import builtins
 import inspect
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hpfpy.frontend.lowering.definitions import Definition, prelude
-from hpfpy.frontend.numpy import arrays, indexing
+from hpfpy.frontend.numpy import arrays, einsum, intrinsics
+from hpfpy.frontend.numpy.conformity import Call, conform
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context
 from hpfpy.frontend.symbolic.values import (
     NONE,
@@ -17,19 +20,24 @@ from hpfpy.frontend.symbolic.values import (
     Scalar,
     Selection,
     Static,
+    Unreachable,
     Unsupported,
     Value,
-    demand_types,
     lift,
-    static,
 )
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
 
 Keywords = dict[str, Value]
 _METHODS = frozenset(
     {"sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax", "cumsum", "cumprod"}
-    | {"dot", "ravel", "clip", "repeat", "nonzero", "squeeze", "swapaxes", "trace", "round", "take"}
+    | {"dot", "ravel", "clip", "repeat", "squeeze", "swapaxes", "trace", "round", "take"}
     | {"diagonal", "searchsorted"}
+)
+# Functions whose arguments are valid or not by the actual sizes, which stand-ins do not have.
+_SIZED = frozenset({"reshape", "squeeze", "split", "item", "fromfunction", "shape", "size", "ndim"})
+# Functions that give a view or a copy by the actual strides.
+_CONTIGUOUS = frozenset(
+    {"ravel", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "astype", "meshgrid"}
 )
 
 
@@ -45,15 +53,21 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
     if isinstance(callee, np.ufunc) and callee.__name__ in UFUNCS:
         return _ufunc(cx, callee, args, keywords)
     if isinstance(owner := getattr(callee, "__self__", None), np.ufunc):
-        return _ufunc_method(cx, owner, callee.__name__, args, keywords)
+        name, op = callee.__name__, owner.__name__
+        compiled = {"outer": UFUNCS, "at": (*REDUCTIONS, "subtract")}.get(name, REDUCTIONS)
+        if (definition := prelude(f"ufunc_{name}")) is None or op not in compiled:
+            raise Unsupported(f"`np.{op}.{name}` is not compiled")
+        return _inline(cx, definition, Call(callee, args, keywords), Static(owner))
     if definition := _in_prelude(callee):
-        return cx.apply(Static(definition), args, keywords)
-    if isinstance(callee, Hashable) and (intrinsic := INTRINSICS.get(callee)):
+        return _inline(cx, definition, Call(callee, args, keywords))
+    if intrinsic := INTRINSICS.get(callee) if isinstance(callee, Hashable) else None:
         try:
             inspect.signature(intrinsic).bind(cx, *args, **keywords)
         except TypeError as error:
             raise Unsupported(f"`{title(callee)}` is not compiled with these arguments") from error
-        return intrinsic(cx, *args, **keywords)
+        result = intrinsic(cx, *args, **keywords)
+        checked = intrinsic in (einsum.einsum, intrinsics.nonzero)
+        return conform(cx.build, Call(callee, args, keywords), result) if checked else result
     raise Unsupported(f"`{title(callee)}` is not compiled")
 
 
@@ -62,11 +76,16 @@ def method(
 ) -> Value:
     """Compile a method of an array or a number, or raise `Unsupported`."""
     weak = isinstance(receiver, Scalar) and receiver.expr.type.weak
-    if (definition := prelude(f"array_{name}")) and (not weak or name == "conjugate"):
-        return cx.apply(Static(definition), [receiver, *args], keywords)
-    if name in _METHODS and not weak:
-        return call(cx, getattr(np, name), [receiver, *args], keywords)
-    raise Unsupported(f"`.{name}()` is not compiled")
+    definition = prelude(f"array_{name}") or (prelude(f"np_{name}") if name in _METHODS else None)
+    if name == "nonzero" and not weak:
+        return call(cx, np.nonzero, [receiver, *args], keywords)
+    if definition is None or weak and name != "conjugate":
+        raise Unsupported(f"`.{name}()` is not compiled")
+
+    def function(array: Any, /, *args: Any, **keywords: Any) -> Any:
+        return getattr(array, name)(*args, **keywords)
+
+    return _inline(cx, definition, Call(function, [receiver, *args], keywords))
 
 
 def _in_prelude(function: Any) -> Definition | None:
@@ -76,41 +95,37 @@ def _in_prelude(function: Any) -> Definition | None:
     return next(filter(None, map(prelude, found)), None)
 
 
+def _inline(cx: Context, definition: Definition, call: Call, *leading: Value) -> Value:
+    """Apply a function of the prelude, and hold its result to NumPy's."""
+    assert isinstance(definition.node, ast.FunctionDef)
+    home, _, name = definition.node.name.partition("_")
+    if home in ("math", "py"):
+        return cx.apply(Static(definition), list(call.args), call.keywords)
+    outer, cx.build.in_prelude = cx.build.in_prelude, name != "fromfunction"
+    try:
+        result = cx.apply(Static(definition), [*leading, *call.args], call.keywords)
+    except Unreachable:
+        raise Unsupported(f"`{name}` fails for these arguments") from None
+    finally:
+        cx.build.in_prelude = outer
+    if name in _SIZED:
+        return result
+    spec = definition.node.args
+    parameters = [parameter.arg for parameter in spec.posonlyargs + spec.args][len(leading) :]
+    return conform(cx.build, replace(call, parameters=parameters), result, name in _CONTIGUOUS)
+
+
 def _ufunc(cx: Context, ufunc: np.ufunc, args: list[Value], keywords: Keywords) -> Value:
+    if len(args) == ufunc.nin and not keywords:
+        return arrays.ufunc(cx.build, ufunc.__name__, args)
     options = dict(keywords) | dict(zip(["out"], args[ufunc.nin :], strict=False))
-    if not ufunc.nin <= len(args) <= ufunc.nin + 1 or options.keys() - {
-        "out",
-        "where",
-        "dtype",
-        "casting",
-    }:
+    if not ufunc.nin <= len(args) <= ufunc.nin + 1 or options.keys() - {"out", "where", "dtype", "casting"}:
         raise Unsupported(f"`np.{ufunc.__name__}` is not compiled with these arguments")
     operands = args[: ufunc.nin]
     if options.get("dtype", NONE) != NONE:
         operands = [cx.library("as_dtype", operand, options["dtype"]) for operand in operands]
     result = arrays.ufunc(cx.build, ufunc.__name__, operands)
-    defaults = {"out": NONE, "where": lift(True), "casting": lift("same_kind")}
-    return cx.library("deliver", result, *(options.get(name, value) for name, value in defaults.items()))
-
-
-def _ufunc_method(cx: Context, ufunc: np.ufunc, name: str, args: list[Value], keywords: Keywords) -> Value:
-    op = ufunc.__name__
-    if name == "at" and len(args) == 3 and not keywords and op in (*REDUCTIONS, "subtract"):
-        target, key, value = args[0], args[1], arrays.as_operand(cx.build, args[2])
-        demand_types(target)
-        if isinstance(target, Array) and static(cx.library("keeps_dtype", target, value)):
-            if op == "subtract":
-                op, value = (
-                    "add",
-                    arrays.ufunc(
-                        cx.build,
-                        "negative",
-                        [cx.library("as_dtype", value, Static(target.element.dtype))],
-                    ),
-                )
-            if target.element.kind != "b" or op not in ("add", "multiply"):
-                indexing.put(cx.build, target, key, value, op)
-                return NONE
-    elif (definition := prelude(f"ufunc_{name}")) and op in (UFUNCS if name == "outer" else REDUCTIONS):
-        return cx.apply(Static(definition), [Static(ufunc), *args], keywords)
-    raise Unsupported(f"`np.{op}.{name}` is not compiled with these arguments")
+    if ufunc is np.power and "where" in options and arrays.types_of(result)[0].kind == "i":
+        raise Unsupported("a negative exponent that `where` leaves out is no error")
+    delivered = cx.library("deliver", result, options.get("out", NONE), options.get("where", lift(True)))
+    return conform(cx.build, Call(ufunc, args, keywords), delivered)

@@ -1,17 +1,22 @@
 """Subscripts of arrays: slices make views, index arrays gather and scatter, masks select."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from hpfpy.frontend.numpy import arrays, scalars
+import numpy as np
+
+from hpfpy.frontend.numpy import arrays, scalars, standins
 from hpfpy.frontend.numpy.arrays import Operand, Subscripts
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Items,
+    Masked,
     Scalar,
     Selection,
+    Sequence,
     Static,
     Unsupported,
     Value,
@@ -111,12 +116,16 @@ def _keys(build: Builder, key: Value, ndim: int) -> list[Value]:
     """One subscript per axis or new axis, with lists turned into arrays."""
     demand_types(key)
     keys: list[Value] = []
+    copies = False
     for part in key.items if isinstance(key, Items) and key.kind is tuple else (key,):
+        if isinstance(part, Sequence):
+            part = arrays.as_array(build, part)
         if isinstance(part, Items) and part.kind is not slice:
             part = arrays.from_items(build, part, None if part.items else INT.strong)
         if isinstance(part, Selection):
             part = arrays.compact(build, part)
         if isinstance(part, Array) and part.ndim == 0:
+            copies = True
             part = Scalar(part.at(()))
         if isinstance(part, Scalar | Array) and arrays.types_of(part)[0].kind not in "iu" + "b" * isinstance(
             part, Array
@@ -129,6 +138,12 @@ def _keys(build: Builder, key: Value, ndim: int) -> list[Value]:
     if missing < 0 or keys.count(ELLIPSIS) > 1:
         raise Unsupported("there are too many subscripts")
     at = keys.index(ELLIPSIS) if ELLIPSIS in keys else len(keys)
+    if copies and (missing or not all(isinstance(part, Scalar) for part in keys)):
+        raise Unsupported("an array without axes is a subscript")
+    sides = (keys[:at], keys[at + 1 :])
+    parted = all(any(isinstance(part, Scalar | Array) for part in side) for side in sides)
+    if parted and not missing and any(isinstance(part, Array) for part in keys):
+        raise Unsupported("an ellipsis that stands for no axis parts the index arrays")
     return [*keys[:at], *[EVERYTHING] * missing, *keys[at + 1 :]]
 
 
@@ -172,7 +187,7 @@ def _apply_basic(build: Builder, array: Array, keys: list[Value], keep: bool) ->
     )
 
 
-def _selection(build: Builder, parts: _Subscripted) -> Selection | None:
+def _selection(build: Builder, parts: _Subscripted) -> Masked | None:
     """The selection, if one mask is the only array subscript. Its mask is a shared snapshot."""
     if (
         len(parts.advanced) != 1
@@ -186,7 +201,7 @@ def _selection(build: Builder, parts: _Subscripted) -> Selection | None:
     known = next(filter(None, map(build.memo.get, keys)), None)
     snapshot = known or (mask if mask.fresh else arrays.copy(build, mask))
     build.memo.update(dict.fromkeys(keys, snapshot))
-    return Selection(parts.view, snapshot, first)
+    return Masked(parts.view, snapshot, first)
 
 
 def _match_mask(build: Builder, view: Array, first: int, mask: Array) -> None:
@@ -200,7 +215,7 @@ def nonzero(build: Builder, mask: Array) -> list[Array]:
     found = []
     for k in range(mask.ndim):
         coordinate = arrays.tabulate(build, mask.shape, INT, lambda at, k=k: at[k])  # type: ignore[misc]
-        found.append(arrays.compact(build, Selection(coordinate, mask, 0)))
+        found.append(arrays.gather_selected(build, Masked(coordinate, mask, 0)))
     return found
 
 
@@ -216,7 +231,7 @@ def _gathered(
             indexed |= dict(enumerate(nonzero(build, key), first))
         else:
             indexed[first] = key if key.fresh else arrays.copy(build, key)
-    indexed = dict(zip(indexed, arrays.broadcast(build, list(indexed.values())), strict=True))
+    indexed = dict(zip(indexed, arrays.broadcast(build, list(indexed.values()), "IndexError"), strict=True))
     common = next(iter(indexed.values())).shape
     plain = [k for k in range(view.ndim) if k not in indexed]
     inserted = range(parts.anchor, parts.anchor + len(common))
@@ -229,7 +244,7 @@ def _gathered(
     def locate(at: Subscripts) -> Subscripts:
         own = dict(zip(plain, at[: inserted.start] + at[inserted.stop :], strict=True))
         for k, index in indexed.items():
-            value = algebra.cast(index.at(at[inserted.start : inserted.stop]), INT)
+            value = algebra.cast(algebra.cast(index.at(at[inserted.start : inserted.stop]), INT.strong), INT)
             own[k] = Op("index", (value, view.shape[k]), INT)
         return tuple(own[k] for k in range(view.ndim))
 
@@ -238,6 +253,8 @@ def _gathered(
 
 def _within(build: Builder, selection: Selection, key: Value) -> Value | None:
     """Subscript the other axes of a selection, if the selected one is left whole."""
+    if not arrays.is_unpacked(build, selection):
+        return None
     keys = _keys(build, key, selection.ndim)
     consuming = [k for k, part in enumerate(keys) if part != NONE]
     advanced = [part for part in keys if isinstance(part, Array)]
@@ -248,12 +265,29 @@ def _within(build: Builder, selection: Selection, key: Value) -> Value | None:
     ):
         return None
     at = consuming[selection.first]
-    result = get(
-        build, selection.array, pack(*keys[:at], *[EVERYTHING] * selection.mask.ndim, *keys[at + 1 :])
-    )
+    spread = pack(*keys[:at], *[EVERYTHING] * selection.mask.ndim, *keys[at + 1 :])
+    result = get(build, selection.array, spread, hidden=True)
     assert isinstance(result, Array)
     first = sum(part.ndim if isinstance(part, Array) else not isinstance(part, Scalar) for part in keys[:at])
-    return Selection(result, selection.mask, first)
+    if advanced:
+        return arrays.select(build, Masked(result, selection.mask, first), _order(selection.packed, keys))
+    packed = get(build, selection.packed, pack(*keys))
+    assert isinstance(packed, Array)
+    return Selection(result, selection.mask, first, packed)
+
+
+def _order(array: Array, keys: list[Value]) -> list[int]:
+    """The memory order that NumPy gives to an advanced subscript."""
+
+    def stand_in(key: Value) -> Any:
+        if isinstance(key, Array) and key.element.kind == "b":
+            return np.arange(2**key.ndim).reshape((2,) * key.ndim) < 2
+        if isinstance(key, Array):
+            return standins.stand_in(key, value=0)
+        return 0 if isinstance(key, Scalar) else slice(None) if isinstance(key, Items) else None
+
+    source = standins.stand_in(replace(array, shape=(algebra.integer(2),) * array.ndim))
+    return standins.order_of(source[tuple(map(stand_in, keys))])
 
 
 def _is_element(key: Value, keys: list[Value]) -> bool:
@@ -261,38 +295,42 @@ def _is_element(key: Value, keys: list[Value]) -> bool:
     return all(isinstance(part, Scalar) for part in keys) and ELLIPSIS not in parts
 
 
-def get(build: Builder, array: Array | Selection, key: Value) -> Value:
+def get(build: Builder, array: Array | Selection, key: Value, hidden: bool = False) -> Value:
+    """`array[key]`. A `hidden` result, which the program cannot see, need not have NumPy's memory order."""
     if isinstance(array, Selection):
         return _within(build, array, key) or get(build, arrays.compact(build, array), key)
     keys = _keys(build, key, array.ndim)
     parts = _apply_basic(build, array, keys, keep=not _is_element(key, keys))
     if not parts.advanced:
         return Scalar(parts.view.at(())) if _is_element(key, keys) else parts.view
+    order = None if hidden else _order(array, keys)
     if selection := _selection(build, parts):
-        return Selection(arrays.copy(build, parts.view), selection.mask, selection.first)
+        return arrays.select(build, replace(selection, array=arrays.copy(build, parts.view)), order)
     shape, _, locate = _gathered(build, parts)
-    return arrays.tabulate(build, shape, array.element, lambda at: parts.view.at(locate(at)))
+    return arrays.tabulate(build, shape, array.element, lambda at: parts.view.at(locate(at)), order)
 
 
-def put(build: Builder, array: Array, key: Value, value: Operand, op: str | None = None) -> None:
+def put(build: Builder, target: Array | Selection, key: Value, value: Operand, op: str | None = None) -> None:
     """`array[key] = value`; with `op`, the unbuffered update of `ufunc.at`."""
+    array = arrays.as_array(build, target)
     if op is None and _put_listed(build, array, key, value):
         return
     keys = _keys(build, key, array.ndim)
     parts = _apply_basic(build, array, keys, keep=not _is_element(key, keys))
-    if op is None and (target := _selection(build, parts) if parts.advanced else parts.view):
+    if not parts.advanced:
         if _is_element(key, keys) and not isinstance(value, Scalar) and value.ndim:
             raise Unsupported("an array is stored in one element")
-        arrays.assign(build, target, value)
+        arrays.assign(build, parts.view, arrays.ufunc(build, op, [parts.view, value]) if op else value)
         return
-    if not parts.advanced:
-        assert op is not None
-        arrays.assign(build, parts.view, arrays.ufunc(build, op, [parts.view, value]))
-        return
-    shape, inserted, locate = _gathered(build, parts)
     if isinstance(value, Scalar):
         value = Scalar(arrays.convert(build, value, array.element))
-    source = arrays.stretch(build, arrays.copy(build, arrays.as_array(build, value)), shape)
+    elif value.ndim > 1 and len(keys) == 1 and parts.advanced[0][1].element.kind == "b":
+        raise Unsupported("a mask of the whole array takes a number or a vector")
+    if op is None and (selected := _selection(build, parts)):
+        arrays.assign_selected(build, selected, value)
+        return
+    shape, inserted, locate = _gathered(build, parts)
+    source = arrays.stretch(build, arrays.readable(build, value, array.element), shape)
     build.forall(shape, lambda at: build.store(parts.view, locate(at), source.at(at), op), ordered=inserted)
 
 
@@ -306,10 +344,12 @@ def _put_listed(build: Builder, array: Array, key: Value, value: Operand) -> boo
     if not 0 < len(rows) <= 4 or any(type(row) is not int for row in rows):
         return False
     targets = [get(build, array, pack(*keys[:at], number(row), *keys[at + 1 :], ELLIPSIS)) for row in rows]
-    if not isinstance(value, Scalar):
+    if isinstance(value, Scalar):
+        value = Scalar(build.let(arrays.convert(build, value, array.element)))
+    else:
         assert isinstance(targets[0], Array)
         shape = (*targets[0].shape[:at], algebra.integer(len(rows)), *targets[0].shape[at:])
-        value = arrays.stretch(build, arrays.copy(build, arrays.as_array(build, value)), shape)
+        value = arrays.stretch(build, arrays.readable(build, value, array.element), shape)
     for k, target in enumerate(targets):
         part = (
             value
@@ -317,5 +357,5 @@ def _put_listed(build: Builder, array: Array, key: Value, value: Operand) -> boo
             else get(build, value, pack(*[EVERYTHING] * at, number(k), ELLIPSIS))
         )
         assert isinstance(target, Array) and isinstance(part, Scalar | Array)
-        arrays.assign(build, target, build.settle(part) if isinstance(part, Scalar) else part)  # type: ignore[arg-type]
+        arrays.assign(build, target, part)
     return True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from hpfpy.frontend.lowering import sequences
 from hpfpy.frontend.lowering.definitions import Frame
 from hpfpy.frontend.lowering.interpreter import Interpreter
-from hpfpy.frontend.numpy import arrays, indexing, scalars
+from hpfpy.frontend.numpy import arrays, conformity, indexing, reshaping, scalars, warnings
+from hpfpy.frontend.numpy.standins import memory_order
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     NONE,
@@ -26,13 +28,13 @@ from hpfpy.frontend.symbolic.values import (
     axis,
     demand_types,
     is_static,
+    leaves,
     lift,
     number,
     pack,
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.algebra import ONE, ZERO
 from hpfpy.ir.nodes import Expr
 from hpfpy.ir.operations import identity
 from hpfpy.ir.types import BOOL, DTYPES, Type
@@ -54,13 +56,14 @@ class Context(Protocol):
 Intrinsic = TypeVar("Intrinsic", bound=Callable[..., Value])
 INTRINSICS: dict[Any, Callable[..., Value]] = {}
 _BUILTINS = (range, len, enumerate, zip, reversed, isinstance, tuple, list, slice, int, float, complex, str)
+_ERRORS = (ZeroDivisionError, ValueError, IndexError, TypeError)
+_VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 PRELUDE_NAMES: dict[str, Value] = {
     "np": Static(np, ("import numpy",)),
+    "NUMPY_VERSION": lift(_VERSION),
+    "EMPTY_MEAN": lift("Mean of empty slice" if _VERSION >= (2, 4) else "Mean of empty slice."),
     "math": Static(math, ("import math",)),
-    **{
-        function.__name__: Static(function)
-        for function in (*_BUILTINS, all, bool, ZeroDivisionError, abs, min, max, ValueError, IndexError)
-    },
+    **{f.__name__: Static(f) for f in (*_BUILTINS, *_ERRORS, all, bool, abs, min, max)},
 }
 
 
@@ -89,6 +92,8 @@ def element_type(dtype: Value) -> Type:
 
 def _extents(cx: Context, shape: Value) -> tuple[Expr, ...]:
     parts = [shape] if isinstance(shape, Scalar) else sequences.unrolled(cx.build, shape)
+    if any(isinstance(part, Scalar) and part.types == (BOOL,) for part in parts):
+        raise Unsupported("a truth value is given as a length")
     return tuple(cx.build.let(scalars.as_integer(part), "n") for part in parts)
 
 
@@ -97,7 +102,10 @@ def _subscripts(at: tuple[Expr, ...]) -> Items:
 
 
 def _order(like: Value, ndim: int) -> list[int] | None:
-    return arrays.memory_order(like) if isinstance(like, Array) and like.ndim == ndim else None
+    """The memory order of an array, or of a tuple of them."""
+    models = [v.packed if isinstance(v, Selection) else v for v in leaves(like)]
+    fitting = [model for model in models if isinstance(model, Array) and model.ndim == ndim]
+    return memory_order(*fitting) if fitting else None
 
 
 @primitive
@@ -133,13 +141,43 @@ def likely(cx: Context, condition: Value) -> Value:
 
 @primitive
 def is_selection(cx: Context, value: Value) -> Value:
-    return lift(isinstance(value, Selection))
+    return lift(isinstance(value, Selection) and isinstance(arrays.as_operand(cx.build, value), Selection))
 
 
 @primitive
 def operand(cx: Context, value: Value) -> Value:
     """An array, or a selection that is not yet compacted."""
-    return value if isinstance(value, Selection) else arrays.as_array(cx.build, value)
+    found = arrays.as_operand(cx.build, value)
+    return found if isinstance(found, Selection) else arrays.as_array(cx.build, found)
+
+
+@primitive
+def integer(cx: Context, value: Value) -> Value:
+    return number(scalars.as_integer(value))
+
+
+@primitive
+def converted(cx: Context, value: Value, dtype: Value) -> Value:
+    """Like `cast`, but a Python number that the dtype cannot hold is an error."""
+    if isinstance(value, Scalar):
+        return Scalar(arrays.convert(cx.build, value, element_type(dtype)))
+    if isinstance(value, Items):
+        return array(cx, value, dtype)
+    return cast(cx, value, dtype)
+
+
+@primitive
+def warn_if(cx: Context, condition: Value, message: Value) -> Value:
+    warnings.warn_if(cx.build, cx.truth(condition), static(message))
+    return NONE
+
+
+@primitive
+def scatter(cx: Context, op: Value, target: Value, key: Value, value: Value) -> Value:
+    """What `ufunc.at` does, for an operation that may be reassociated and a value of the target's dtype."""
+    build = cx.build
+    indexing.put(build, arrays.as_array(build, target), key, arrays.as_operand(build, value), static(op))
+    return NONE
 
 
 @primitive
@@ -194,6 +232,7 @@ def cast(cx: Context, value: Value, dtype: Value) -> Value:
 def select(cx: Context, condition: Value, a: Value, b: Value) -> Value:
     operands = [arrays.as_operand(cx.build, value) for value in (condition, a, b)]
     to = element_type(result_type(cx, *operands[1:]))
+    operands[1:] = [Scalar(algebra.cast(o.expr, to)) if isinstance(o, Scalar) else o for o in operands[1:]]
     return arrays.elementwise(cx.build, operands, [BOOL, to, to], to, lambda args: algebra.select(*args))
 
 
@@ -212,7 +251,10 @@ def reduce(cx: Context, op: Value, value: Value, axes: Value, dtype: Value, may_
 @primitive
 def outcome(cx: Context, function: Value, value: Value) -> Value:
     """The dtype of what NumPy's `function` makes of such an array."""
-    return Static(static(function)(np.ones(1, static(result_type(cx, value)))).dtype)
+    try:
+        return Static(static(function)(np.ones(1, static(result_type(cx, value)))).dtype)
+    except TypeError as error:
+        raise Unsupported("NumPy has no such operation for this dtype") from error
 
 
 @primitive
@@ -248,7 +290,7 @@ def join(cx: Context, function: Value, parts: Value, *options: Value) -> Value:
     )
 
 
-@implements(np.result_type, np.promote_types)
+@implements(np.result_type)
 def result_type(cx: Context, *values: Value) -> Value:
     def sample(value: Value, pick: int) -> Any:
         if isinstance(value, Static):
@@ -257,15 +299,24 @@ def result_type(cx: Context, *values: Value) -> Value:
         chosen = types[pick % len(types)]
         return chosen.python(0) if chosen.weak else chosen.dtype
 
+    if not values:
+        raise Unsupported("there is nothing to take a dtype from")
     found = {np.result_type(*(sample(value, pick) for value in values)) for pick in range(4)}
     if len(found) > 1:
         raise Suspend
     return Static(found.pop())
 
 
+@implements(np.promote_types)
+def promote_types(cx: Context, a: Value, b: Value, /) -> Value:
+    return Static(np.promote_types(element_type(a).dtype, element_type(b).dtype))
+
+
 @implements(np.nonzero)
 def nonzero(cx: Context, a: Value) -> Value:
-    return pack(*indexing.nonzero(cx.build, arrays.as_array(cx.build, a)))
+    source = arrays.as_array(cx.build, a)
+    mask = source if source.element.kind == "b" else cast(cx, source, Static(bool))
+    return pack(*indexing.nonzero(cx.build, arrays.as_array(cx.build, mask)))
 
 
 @implements(np.broadcast_arrays)
@@ -275,140 +326,52 @@ def broadcast_arrays(cx: Context, *args: Value) -> Value:
 
 @implements(np.broadcast_to)
 def broadcast_to(cx: Context, array: Value, shape: Value) -> Value:
-    return read_only(cx, arrays.stretch(cx.build, arrays.as_array(cx.build, array), _extents(cx, shape)))
+    source, extents = arrays.as_array(cx.build, array), _extents(cx, shape)
+    if source.ndim > len(extents):
+        raise Unsupported("the array has more axes than the shape")
+    for extent in extents:
+        cx.build.require(algebra.le(0, extent), "ValueError", "negative dimensions are not allowed")
+    return read_only(cx, arrays.stretch(cx.build, source, extents))
 
 
 @primitive
 def reshape(cx: Context, value: Value, shape: Value, always_view: Value = NONE) -> Value:
     """A view where NumPy would give one, and a copy where it would not."""
     build = cx.build
-    source, extents = arrays.as_array(build, value), list(_extents(cx, shape))
-    old = arrays.shape_of(build, source)
-    _infer_extent(build, extents, old)
-    arrays.match_extents(
-        build, algebra.product(extents), algebra.product(old), "cannot reshape array into that shape"
-    )
-    canonical = build.assumptions.canonical
-    if [canonical(e) for e in old if e != ONE] == [canonical(e) for e in extents if e != ONE]:
-        moving = iter(k for k, extent in enumerate(extents) if extent != ONE)
-        return source.view(tuple(extents), tuple(ZERO if e == ONE else axis(next(moving)) for e in old))
-    if source.reshaped:  # Starting over spares dividing what was just multiplied.
-        source = replace(source.reshaped, fresh=source.fresh, read_only=source.read_only)
-        old = arrays.shape_of(build, source)
-    subscripts = _regroup(old, tuple(extents), canonical)
-    splits = not any(arrays.is_divided(subscript) for subscript in subscripts)
-    if not (splits or always_view != NONE or arrays.is_contiguous(build, source)):
-        source = arrays.copy(build, source, range(source.ndim))
-    result = replace(source.view(tuple(extents), subscripts), site=cx.origin, reshaped=source)
+    result = reshaping.reshape(build, arrays.as_array(build, value), _extents(cx, shape), always_view != NONE)
+    if result.reshaped is None:
+        return result
+    result = replace(result, site=cx.origin)
     if cx.origin not in build.hosted or arrays.strides(result):
         return result
-    if not source.fresh:
+    if not result.fresh:
         raise Unsupported("a reshaped view is handed to Python or rebound in a loop: add `.copy()`")
     return arrays.copy(build, result, range(result.ndim))
 
 
-def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) -> None:
-    for k, extent in enumerate(extents):
-        if extent == algebra.integer(-1):
-            others, factors = extents[:k] + extents[k + 1 :], list(old)
-            for other in list(others):
-                if other in factors:
-                    others.remove(other)
-                    factors.remove(other)
-            rest = algebra.product(extents[:k] + extents[k + 1 :])
-            build.require(algebra.lt(0, rest), "ValueError", "cannot reshape array into that shape")
-            extents[k] = build.let(algebra.floordiv(algebra.product(factors), algebra.product(others)), "n")
-        elif not build.holds(algebra.le(0, extent)):
-            rest = algebra.greatest(algebra.product(extents[:k] + extents[k + 1 :]), 1)
-            inferred = algebra.floordiv(algebra.product(old), rest)
-            extents[k] = length = build.counter("n")
-            build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
+@primitive
+def is_contiguous(cx: Context, value: Value) -> Value:
+    return lift(reshaping.is_contiguous(cx.build, arrays.as_array(cx.build, value)))
 
 
-def _regroup(
-    old: tuple[Expr, ...], new: tuple[Expr, ...], canonical: Callable[[Expr], Expr]
-) -> tuple[Expr, ...]:
-    """The old subscripts of each new element. Axes that match at either end keep their own."""
-    front = back = 0
-    spare = min(len(old), len(new)) - 1
-    while front < spare and canonical(old[front]) == canonical(new[front]):
-        front += 1
-    while front + back < spare and canonical(old[-1 - back]) == canonical(new[-1 - back]):
-        back += 1
-    flat: Expr = ZERO
-    for k in range(front, len(new) - back):
-        flat = algebra.add(algebra.mul(flat, new[k]), axis(k))
-    middle: list[Expr] = []
-    for k in reversed(range(front, len(old) - back)):
-        middle.insert(0, flat if k == front else algebra.mod(flat, old[k]))
-        flat = algebra.floordiv(flat, old[k])
-    return (*map(axis, range(front)), *middle, *map(axis, range(len(new) - back, len(new))))
+@primitive
+def ravel(cx: Context, value: Value, order: Value, always_view: Value = NONE) -> Value:
+    """The elements in `order`: a view if they are contiguous in it."""
+    source = arrays.as_array(cx.build, value)
+    axes = {"C": range(source.ndim), "F": range(source.ndim)[::-1], "K": memory_order(source)}
+    if static(order) not in axes:
+        raise Unsupported("this order of elements is not compiled")
+    if (chosen := tuple(axes[static(order)])) != tuple(range(source.ndim)):
+        source = source.transposed(chosen)
+    if always_view == NONE:
+        source = reshaping.kept_or_copied(cx.build, source, partial(reshaping.is_contiguous, cx.build))
+    return reshape(cx, source, number(algebra.product(arrays.shape_of(cx.build, source))), lift(True))
 
 
-@implements(np.einsum)
-def einsum(
-    cx: Context, subscripts: Value, *operands: Value, optimize: Value = NONE, out: Value = NONE
-) -> Value:
-    factors = [arrays.as_array(cx.build, value) for value in operands]
-    inputs, output = _einsum_labels(static(subscripts), [factor.ndim for factor in factors])
-    dtype = result_type(cx, *factors)
-    if len(factors) == 1 and sorted(inputs[0]) == sorted(output) and out == NONE:
-        return factors[0].transposed(tuple(map(inputs[0].index, output)))
-    while len(factors) > 2:  # Pair by pair, which spares a loop for each label that a pair uses up.
-        kept = "".join(dict.fromkeys(c for c in inputs[0] + inputs[1] if c in output + "".join(inputs[2:])))
-        paired = _contract(cx, factors[:2], inputs[:2], kept, dtype)
-        factors, inputs = [arrays.as_array(cx.build, paired), *factors[2:]], [kept, *inputs[2:]]
-    return cx.library("deliver", _contract(cx, factors, inputs, output, dtype), out)
-
-
-def _einsum_labels(text: object, ndims: list[int]) -> tuple[list[str], str]:
-    if not isinstance(text, str):
-        raise Unsupported("`einsum` is compiled only with a string of subscripts")
-    left, arrow, right = text.replace(" ", "").partition("->")
-    terms = left.split(",")
-    if len(terms) != len(ndims):
-        raise Unsupported("the subscripts of `einsum` do not fit its operands")
-    hidden = [ndim - len(term) + 3 if "..." in term else 0 for term, ndim in zip(terms, ndims, strict=True)]
-    dots = "0123456789"[: max(hidden)]
-    inputs = [
-        term.replace("...", dots[len(dots) - count :]) for term, count in zip(terms, hidden, strict=True)
-    ]
-    labels = "".join(inputs)
-    implicit = dots + "".join(sorted(c for c in labels if labels.count(c) == 1 and c not in dots))
-    output = right.replace("...", dots) if arrow else implicit
-    if (
-        list(map(len, inputs)) != ndims
-        or len(set(output)) < len(output)
-        or not set(dots) <= set(output) <= set(labels)
-    ):
-        raise Unsupported("the subscripts of `einsum` do not fit its operands")
-    return inputs, output
-
-
-def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str, dtype: Value) -> Value:
-    summed = [c for c in dict.fromkeys("".join(inputs)) if c not in output]
-    matrices = [len(set(term)) for term in inputs] == [f.ndim for f in factors] == [2, 2]
-    if matrices and len(output) == 2 and len(summed) == 1 and all(summed[0] in term for term in inputs):
-        pairs = zip(factors, inputs, strict=True)
-        (a, left), (b, right) = sorted(pairs, key=lambda pair: output[0] not in pair[1])
-        a = a.transposed((1, 0)) if left[0] in summed else a
-        return cx.library("np_matmul", a, b.transposed((1, 0)) if right[1] in summed else b)
-    widest = max(inputs, key=len)
-    labels = list(dict.fromkeys("".join(c for c in output if c not in widest) + widest + "".join(inputs)))
-    product: Value | None = None
-    for factor, term in zip(factors, inputs, strict=True):
-        for k, label in enumerate(term):
-            arrays.match_extents(cx.build, factor.shape[k], factor.shape[term.index(label)])
-        shape = tuple(factor.shape[term.index(c)] if c in term else ONE for c in labels)
-        converted = arrays.as_array(cx.build, cast(cx, factor, dtype))
-        spread = converted.view(shape, tuple(axis(labels.index(c)) for c in term))
-        product = arrays.ufunc(cx.build, "multiply", [product, spread]) if product else spread
-    assert product is not None
-    total = reduce(
-        cx, lift("add"), operand(cx, product), lift(tuple(map(labels.index, summed))), dtype, lift(True)
-    )
-    kept = [c for c in labels if c in output]
-    return total.transposed(tuple(map(kept.index, output))) if isinstance(total, Array) else total
+@primitive
+def conformed(cx: Context, result: Value, function: Value, *args: Value) -> Value:
+    """`result` in the form that NumPy's `function` gives it, for what is not reached by a call."""
+    return conformity.conform(cx.build, conformity.Call(static(function), args), result)
 
 
 @implements(np.save)

@@ -74,6 +74,18 @@ def promote(build: Builder, value: Expr, to: Type) -> Expr:
     return algebra.cast(value, to, "promote")
 
 
+def fits(value: Expr, to: Type) -> bool:
+    """Whether the form of an integer expression shows that `to` can hold it."""
+    match value:
+        case Const():
+            return bool(np.iinfo(to.dtype).min <= value.value <= np.iinfo(to.dtype).max)
+        case Op("cast" | "promote" | "greatest" | "least", args) if args[0].type.kind in "biu":
+            return all(fits(arg, to) for arg in args)
+        case Op("select", (_, a, b)):
+            return fits(a, to) and fits(b, to)
+    return np.can_cast(value.type.dtype, to.dtype)
+
+
 def apply_loop(build: Builder, name: str, args: Sequence[Expr], loop: Loop) -> Expr:
     inputs, result = loop
     converted = tuple(promote(build, arg, to) for arg, to in zip(args, inputs, strict=True))
@@ -89,9 +101,6 @@ def apply_loop(build: Builder, name: str, args: Sequence[Expr], loop: Loop) -> E
         build.require(algebra.le(0, algebra.cast(args[-1], INT)), "ValueError", negative)
     if result == INT and name == "power" and algebra.constant(last) in (2, 3):
         return algebra.product([converted[0]] * (algebra.constant(last) or 0))
-    if name in algebra.COMPARISONS and all(t.name == "int64" for t in inputs):
-        compared = algebra.compare(name, *(algebra.cast(arg, INT) for arg in converted))
-        return algebra.cast(compared, result)
     return algebra.apply(name, converted, result)
 
 
@@ -160,7 +169,7 @@ def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
     )
 
 
-def extreme(name: str, a: Scalar, b: Scalar) -> Scalar:
+def extreme(name: str, a: Scalar, b: Scalar, in_loop: bool = True) -> Scalar:
     """Python's `max` ("greatest") or `min` ("least"): the first operand unless the second beats it."""
     types = tuple(sorted({*a.types, *b.types}))
     stored = holding(types)
@@ -168,7 +177,7 @@ def extreme(name: str, a: Scalar, b: Scalar) -> Scalar:
         raise Unsupported("complex numbers have no order")
     first, second = algebra.cast(a.expr, stored), algebra.cast(b.expr, stored)
     value = algebra.apply(name, (first, second), stored)
-    if len({t.name for t in types}) == 1:
+    if in_loop and len({t.name for t in types}) == 1:
         return Scalar(value)  # Telling float from float64 here would hide every running maximum.
     beats = Op("greater" if name == "greatest" else "less", (second, first), BOOL)
     return union(value, types, algebra.select(beats, b.tagged, a.tagged))

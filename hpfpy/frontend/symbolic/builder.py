@@ -55,6 +55,7 @@ class Builder:
 
     `memo` has what was computed in this block or around it, and can be used again: snapshots of masks, and
     the bounds of slices. `formulas` tell how arrays were computed, for as long as nothing is stored.
+    `undecided` arrays are copies where NumPy might have made views, so only the prelude may name them.
     """
 
     def __init__(self, span: Span, hosted: frozenset[Hashable], cautious: bool) -> None:
@@ -80,6 +81,8 @@ class Builder:
         self.reducible: set[Var] = set()
         self.target = "t"
         self.at_entry = False
+        self.undecided: set[Buffer] = set()
+        self.in_prelude = False
 
     def count_statement(self) -> None:
         self.lowered += 1
@@ -182,6 +185,11 @@ class Builder:
         self.assign(variable, expr)
         return variable
 
+    def require_decided(self, array: Array) -> None:
+        """Call this before an array is named, stored into, or handed to Python."""
+        if array.buffer in self.undecided:
+            raise Unsupported("whether NumPy makes a view or a copy here depends on the run")
+
     def settle(self, value: Value, hint: str = "t") -> Value:
         """The value in a form that can be kept under a name."""
         match value:
@@ -192,6 +200,8 @@ class Builder:
             case Items():
                 return replace(value, items=tuple(self.settle(item, hint) for item in value.items))
             case Array():
+                if not self.in_prelude:
+                    self.require_decided(value)
                 return replace(value, fresh=False)
             case Selection():
                 return replace(value, array=replace(value.array, fresh=False))
@@ -263,6 +273,7 @@ class Builder:
     def store(self, array: Array, subscripts: tuple[Expr, ...], value: Expr, op: str | None = None) -> None:
         if array.buffer in self.constants:
             raise Retry(self.constants[array.buffer])
+        self.require_decided(array)
         if array.read_only:
             self.require(algebra.FALSE, "ValueError", "assignment destination is read-only")
         if not array.fresh:

@@ -177,8 +177,9 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Selection:
-    """`array[..., mask]`, not compacted: the axes from `first` on that the mask spans count as one."""
+class Masked:
+    """The elements of `array[..., mask]`, where they lie: the axes from `first` on that the mask spans count
+    as one."""
 
     array: Array
     mask: Array
@@ -194,6 +195,13 @@ class Selection:
 
     def keeps(self, subscripts: tuple[Expr, ...]) -> Expr:
         return self.mask.at(subscripts[self.first : self.first + self.mask.ndim])
+
+
+@dataclass(frozen=True)
+class Selection(Masked):
+    """The new array that a mask selects. It is `packed`, but operations that can, use the masked form."""
+
+    packed: Array
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,220 @@
+"""Contiguity, and new shapes for arrays: views where NumPy gives views, and copies where it copies."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from hpfpy.frontend.numpy import arrays
+from hpfpy.frontend.numpy.standins import memory_order
+from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.values import Array, Unsupported, axis
+from hpfpy.ir import algebra
+from hpfpy.ir.algebra import ONE, ZERO
+from hpfpy.ir.nodes import Expr, Op, Var
+from hpfpy.ir.walk import names
+
+Canonical = Callable[[Expr], Expr]
+_UNDECIDED = "whether NumPy makes a view or a copy here depends on the run"
+
+
+def _slope(index: Expr, variable: Var) -> Expr | None:
+    """What a step of `variable` adds to a subscript, if that is the same everywhere."""
+    total: Expr = ZERO
+    for atom, coefficient in algebra.linear(index)[0].items():
+        if variable not in names(atom):
+            continue
+        slope: Expr | None = ONE if atom == variable else None
+        if isinstance(atom, Op) and atom.name == "multiply":
+            moving, fixed = sorted(atom.args, key=lambda factor: variable not in names(factor))
+            inner = _slope(moving, variable)
+            slope = inner and algebra.mul(inner, fixed)
+        if slope is None:
+            return None
+        total = algebra.add(total, algebra.mul(slope, coefficient))
+    return total
+
+
+def _steps(array: Array, canonical: Canonical) -> list[Expr] | None:
+    """Each axis's stride in elements, if the buffer is contiguous."""
+    address: Expr = ZERO
+    for subscript, extent in zip(array.index, array.extents, strict=True):
+        subscript, extent = canonical(subscript), canonical(extent)
+        if isinstance(subscript, Op) and subscript.name == "remainder" and subscript.args[1] == extent:
+            subscript = subscript.args[0]  # q * n + f % n is (q - f // n) * n + f
+            address = algebra.sub(address, algebra.floordiv(subscript, extent))
+        address = algebra.add(algebra.mul(address, extent), subscript)
+    slopes = [_slope(algebra.mul(address, 2 if array.part else 1), axis(k)) for k in range(array.ndim)]
+    return None if None in slopes else [slope for slope in slopes if slope is not None]
+
+
+def _factors(*exprs: Expr) -> tuple[int, Counter[Expr]]:
+    """A product as a constant and the other factors."""
+    scale, found = 1, Counter[Expr]()
+    for expr in exprs:
+        terms, offset = algebra.linear(expr)
+        inner: Sequence[Expr] = ()
+        if not terms:
+            scale *= offset
+        elif isinstance(expr, Op) and expr.name == "multiply":
+            inner = expr.args
+        elif len(terms) == 1 and not offset and expr not in terms:
+            inner = [part for atom, c in terms.items() for part in (atom, algebra.integer(c))]
+        else:
+            found[expr] += 1
+        if inner:
+            constant, others = _factors(*inner)
+            scale, found = scale * constant, found + others
+    return scale, found
+
+
+def _same_product(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+    """The condition, without the factors that both sides have."""
+    (a, mine), (b, theirs) = _factors(*left), _factors(*right)
+    return algebra.eq(
+        algebra.product([a, *(mine - theirs).elements()]), algebra.product([b, *(theirs - mine).elements()])
+    )
+
+
+def _decide(build: Builder, condition: Expr) -> bool:
+    if build.holds(condition):
+        return True
+    if build.holds(algebra.negate(condition)):
+        return False
+    raise Unsupported(_UNDECIDED)
+
+
+def _adjacency(shape: Sequence[Expr], steps: Sequence[Expr], axes: Sequence[int]) -> list[Expr]:
+    """The conditions under which `axes` walk through memory without a gap."""
+    links = [_same_product([steps[j]], [shape[k], steps[k]]) for j, k in pairwise(axes)]
+    return links + [algebra.eq(steps[k], 1) for k in axes[-1:]]
+
+
+def is_dense(array: Array, order: Sequence[int] | None = None) -> bool:
+    """Whether its form alone shows that the view has no gaps, in `order` or else in its own."""
+    steps = _steps(array, lambda expr: expr)
+    axes = [k for k in (memory_order(array) if order is None else order) if array.shape[k] != ONE]
+    return steps is not None and set(_adjacency(array.shape, steps, axes)) <= {algebra.TRUE}
+
+
+def is_contiguous(build: Builder, array: Array) -> bool:
+    """Whether NumPy finds the view C-contiguous."""
+    if array.reshaped and not array.part:
+        return is_contiguous(build, array.reshaped)
+    canonical = build.assumptions.canonical
+    shape, steps = list(map(canonical, array.shape)), _steps(array, canonical)
+    if all(extent == ONE for extent in shape):
+        return True
+    if not build.assumptions.is_contiguous(array.buffer):
+        if array.is_whole:
+            return False
+        raise Unsupported(_UNDECIDED)
+    if steps is None:
+        raise Unsupported(_UNDECIDED)
+    axes = [k for k in range(array.ndim) if shape[k] != ONE]
+    if set(_adjacency(shape, steps, axes)) <= {algebra.TRUE}:
+        return True
+    if array.fresh:  # Nothing can tell a view of it from a copy.
+        return False
+    axes = [k for k in axes if _decide(build, algebra.lt(1, shape[k]))]
+    return _decide(build, algebra.both(*_adjacency(shape, steps, axes)))
+
+
+def _can_view(build: Builder, array: Array, new: Sequence[Expr]) -> bool:
+    """Whether every two neighbouring axes either adjoin in memory or stay apart in the new shape."""
+    canonical = build.assumptions.canonical
+    shape, steps = list(map(canonical, arrays.shape_of(build, array))), _steps(array, canonical)
+    new = list(map(canonical, new))
+
+    def conditions(axes: Sequence[int]) -> list[Expr]:
+        found: list[Expr] = []
+        for j, k in pairwise(axes):
+            cuts = range(1, len(new))
+            apart = algebra.either(
+                *(_same_product(shape[: j + 1], new[:cut]) for cut in cuts),
+                *(_same_product(shape[k:], new[cut:]) for cut in cuts),
+            )
+            if apart == algebra.TRUE:
+                continue
+            if steps is None or not build.assumptions.is_contiguous(array.buffer):
+                found.append(algebra.FALSE)
+                if not array.fresh:
+                    raise Unsupported(_UNDECIDED)
+            else:
+                found.append(algebra.either(apart, _same_product([steps[j]], [shape[k], steps[k]])))
+        return found
+
+    axes = [k for k in range(array.ndim) if shape[k] != ONE]
+    if set(conditions(axes)) <= {algebra.TRUE}:
+        return True
+    if array.fresh:
+        return False
+    axes = [k for k in axes if _decide(build, algebra.lt(1, shape[k]))]
+    return _decide(build, algebra.both(*conditions(axes)))
+
+
+def kept_or_copied(build: Builder, source: Array, suits: Callable[[Array], bool]) -> Array:
+    """The array if it `suits`, else a copy in C order. A copy also serves if only the run would tell."""
+    try:
+        return source if suits(source) else arrays.copy(build, source, range(source.ndim))
+    except Unsupported:
+        copy = arrays.copy(build, source, range(source.ndim))
+        build.undecided.add(copy.buffer)
+        return copy
+
+
+def reshape(build: Builder, source: Array, shape: Sequence[Expr], always_view: bool) -> Array:
+    """With `always_view`, even where no strides could describe it: for code that only looks at it."""
+    extents, old = list(shape), arrays.shape_of(build, source)
+    _infer_extent(build, extents, old)
+    arrays.match_extents(
+        build, algebra.product(extents), algebra.product(old), "cannot reshape array into that shape"
+    )
+    canonical = build.assumptions.canonical
+    if [canonical(e) for e in old if e != ONE] == [canonical(e) for e in extents if e != ONE]:
+        moving = iter(k for k, extent in enumerate(extents) if extent != ONE)
+        return source.view(tuple(extents), tuple(ZERO if e == ONE else axis(next(moving)) for e in old))
+    if source.reshaped:  # Starting over spares dividing what was just multiplied.
+        source = replace(source.reshaped, fresh=source.fresh, read_only=source.read_only)
+        old = arrays.shape_of(build, source)
+    if not always_view:
+        source = kept_or_copied(build, source, lambda array: _can_view(build, array, extents))
+    return replace(source.view(tuple(extents), _regroup(old, tuple(extents), canonical)), reshaped=source)
+
+
+def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) -> None:
+    for k, extent in enumerate(extents):
+        if extent == algebra.integer(-1):
+            others, factors = extents[:k] + extents[k + 1 :], list(old)
+            for other in list(others):
+                if other in factors:
+                    others.remove(other)
+                    factors.remove(other)
+            rest = algebra.product(extents[:k] + extents[k + 1 :])
+            build.require(algebra.lt(0, rest), "ValueError", "cannot reshape array into that shape")
+            extents[k] = build.let(algebra.floordiv(algebra.product(factors), algebra.product(others)), "n")
+        elif not build.holds(algebra.le(0, extent)):
+            rest = algebra.greatest(algebra.product(extents[:k] + extents[k + 1 :]), 1)
+            inferred = algebra.floordiv(algebra.product(old), rest)
+            extents[k] = length = build.counter("n")
+            build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
+
+
+def _regroup(
+    old: tuple[Expr, ...], new: tuple[Expr, ...], canonical: Callable[[Expr], Expr]
+) -> tuple[Expr, ...]:
+    """The old subscripts of each new element. Axes that match at either end keep their own."""
+    front = back = 0
+    spare = min(len(old), len(new)) - 1
+    while front < spare and canonical(old[front]) == canonical(new[front]):
+        front += 1
+    while front + back < spare and canonical(old[-1 - back]) == canonical(new[-1 - back]):
+        back += 1
+    flat: Expr = ZERO
+    for k in range(front, len(new) - back):
+        flat = algebra.add(algebra.mul(flat, new[k]), axis(k))
+    middle: list[Expr] = []
+    for k in reversed(range(front, len(old) - back)):
+        middle.insert(0, flat if k == front else algebra.mod(flat, old[k]))
+        flat = algebra.floordiv(flat, old[k])
+    return (*map(axis, range(front)), *middle, *map(axis, range(len(new) - back, len(new))))
