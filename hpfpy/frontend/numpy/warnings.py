@@ -1,7 +1,7 @@
 """The warnings that NumPy's functions give themselves, as for the mean of an empty slice.
 
-Lowering notes each as a `Check` whose error is a warning. Python must give it, and Python in a loop would keep
-that loop out of the kernels, so the loop only sets a flag and the warning follows it.
+Lowering notes each as a `Check` whose error is a warning. Python must give it, and Python in a loop
+would keep that loop out of the kernels, so the loop only sets a flag and the warning follows it.
 """
 
 from collections.abc import Iterator
