@@ -12,7 +12,7 @@ from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.suite import KERNELS
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.engine import TaskGraph
+from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import world
 
 NAMES = ("lu_loops", "cholesky", "gauss_seidel")
@@ -58,7 +58,7 @@ def timed(name: str, preset: str, directory: Path) -> Iterator[Row]:
     measure.verified(kernel, subject, kernel.make(*kernel.reference_size(kernel.size(preset))))
     arguments, times = kernel.inputs(preset), []
     for _ in range(RUNS):
-        ranks.caches.pop(TaskGraph, None)
+        queue.current().graphs.clear()
         times.append([1e3 * subject.run(subject.copy(arguments))[0] for _ in range(2)])
     yield dict(zip(("anew", "cached"), np.min(times, axis=0).tolist(), strict=True))
 

@@ -15,7 +15,10 @@ import pytest
 MPIEXEC = str(Path(sysconfig.get_path("scripts")) / "mpiexec")
 
 # Ranks that sleep while they wait leave the cores to those of other tests.
-SETTINGS = {"HPFPY_FORCE_PARALLEL": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+SETTINGS = {"HPFPY_FORCE_PARALLEL": "1", "HPFPY_CHECK_PLANS": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
+
+# The threads of each rank, by the number of ranks, so that no test depends on the number of cores.
+THREADS = {1: 3, 2: 2}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -105,6 +108,7 @@ def mpi(start, mpi_command):
     """
 
     def run(ranks, script, *args, env=None, timeout=120, check=True, cwd=None):
+        env = {"HPFPY_THREADS": THREADS.get(ranks, 1)} | (env or {})
         return start(mpi_command(ranks, script, *args), env, cwd).finish(timeout, check)
 
     return run

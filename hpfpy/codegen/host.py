@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import chain, count
-from pathlib import PurePath
 
-from hpfpy.analysis import footprints
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.footprints import position
-from hpfpy.analysis.inspection import Inspection, inspect, weigher
-from hpfpy.codegen.decisions import decision_options
-from hpfpy.codegen.inspectors import inspector_options
-from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
+from hpfpy.analysis.inspection import weigher
+from hpfpy.codegen.kernels import Interface, result_slots
 from hpfpy.codegen.library import Library, quote
-from hpfpy.codegen.tasks import emit_tasks
+from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
+from hpfpy.codegen.regions import Context, describe_region
+from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
@@ -23,7 +20,6 @@ from hpfpy.ir.nodes import (
     Block,
     Buffer,
     Check,
-    Expr,
     For,
     Function,
     Host,
@@ -33,7 +29,6 @@ from hpfpy.ir.nodes import (
     Load,
     Op,
     Place,
-    Product,
     Python,
     Stmt,
     Store,
@@ -44,29 +39,18 @@ from hpfpy.ir.nodes import (
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
+from hpfpy.ir.walk import effects, statements
 from hpfpy_runtime.calls.versions import Request
 
-INDENT = "    "
-WIDTH = 110
 CHUNKS_PER_RANK = 64
 """How finely rows of unequal length are weighed."""
 
 
-def _indented(lines: Iterator[str] | list[str]) -> list[str]:
-    return [INDENT + line if line else line for line in lines] or [INDENT + "pass"]
-
-
-def _tuple(items: list[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
-
-
 def _wrapped(opening: str, items: list[str], closing: str, indent: int) -> list[str]:
-    """One line if it fits, else an item per line."""
-    line = f"{opening}{', '.join(items)}{',' * (len(items) == 1 and opening.endswith('=('))}{closing}"
-    return (
-        [line] if len(line) + indent <= WIDTH else [opening, *(f"{INDENT}{item}," for item in items), closing]
-    )
+    return Listing(opening, items, closing).lines(indent)
+
+
+_indented = indented
 
 
 def emit_version(
@@ -116,16 +100,16 @@ def _stored(body: Block) -> set[Buffer]:
 class _Emitter:
     def __init__(self, function: Function, aliases: Aliases, library: Library, symbolic: bool) -> None:
         self.aliases = aliases
-        self.symbolic = symbolic
-        self.library = library
         self.python = Printer()
         self.regions: list[str] = []
         self.cited: object = None
+        self.margin = len(INDENT)
         done = effects(*function.body)
         self.taken = {name.name for name in (*done.reads, *done.writes, *function.parameters)}
         self.name = self.fresh(function.name)
         self.scratch = aliases.private - {s.buffer for s in statements(function.body) if isinstance(s, Place)}
         self.scratch -= {s.buffer for s in statements(function.body) if isinstance(s, Alloc) and s.zeroed}
+        self.context = Context(library, aliases, self.scratch, symbolic, self.fresh)
 
     def fresh(self, stem: str) -> str:
         suffixes = chain(("", *"bcdefghijklmnopqrstuvwxyz"), map("_{}".format, count()))
@@ -140,6 +124,7 @@ class _Emitter:
         dead: dict[int, list[str]] = {}
         for buffer, k in last_use.items():
             dead.setdefault(k, []).append(buffer.name)
+        self.margin += len(INDENT)
         for k, s in enumerate(block):
             if (s.span.file, s.span.line) != self.cited and not isinstance(s, Jump):
                 self.cited = (s.span.file, s.span.line)
@@ -147,6 +132,7 @@ class _Emitter:
             yield from self.statement(s)
             if k in dead:
                 yield f"rt.release({', '.join(sorted(dead[k]))})"
+        self.margin -= len(INDENT)
 
     def statement(self, s: Stmt) -> Iterator[str]:
         text = self.python.text
@@ -178,8 +164,9 @@ class _Emitter:
                 )
             case Alloc():
                 maker = "cleared" if s.zeroed else "scratch" if s.buffer in self.scratch else "empty"
-                shape = _tuple([text(algebra.size(extent)) for extent in s.shape])
-                yield f"{s.buffer.name} = rt.{maker}({shape}, {s.buffer.element.name!r})"
+                shape = tuple_of([text(algebra.size(extent)) for extent in s.shape])
+                opening = f"{s.buffer.name} = rt.{maker}("
+                yield from Listing(opening, [shape, repr(s.buffer.element.name)], ")").lines(self.margin)
             case Bind():
                 sources = (source.name if source else "None" for source in s.sources)
                 yield f"{', '.join(target.name for target in s.targets)} = {', '.join(sources)}"
@@ -194,41 +181,37 @@ class _Emitter:
             case Launch():
                 yield from self.launch(s)
             case Tasks():
-                yield from emit_tasks(self, s)
+                yield from self.tasks(s)
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        inspection = inspect(launch, footprints.references(launch, self.aliases), self.aliases, self.symbolic)
-        references = inspection.references
-        work = footprints.work(launch.body, launch.dims, effects(launch).writes)
-        described = [
-            work,
-            *(e for dim in launch.dims for e in (dim.start, dim.stop)),
-            *(e for r in references for e in r.subscripts),
-        ]
-        sized = names(*described) - set(map(position, range(len(launch.dims))))
-        sizes = tuple(sorted((v for v in sized if isinstance(v, Var)), key=lambda v: v.name))
-        buffers = tuple(dict.fromkeys(r.buffer for r in sorted(references, key=lambda r: r.mode == "Read")))
-        interface = Interface(buffers, sizes, tuple(v for v in launch.inputs if v not in sizes))
-        self.regions += [
-            f"# {quote(launch.span)}",
-            *self._region(name, launch, interface, inspection, work),
-            "",
-        ]
-        yield from self._weigh(name, launch) if inspection.notes else ()
-        yield from self.call(name, launch, interface)
+        region = describe_region(self.context, name, launch)
+        self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
+        if region.irregular:
+            yield from self._weigh(name, launch)
+        yield from self.call(name, launch, region.interface)
+
+    def tasks(self, tasks: Tasks) -> Iterator[str]:
+        name = self.fresh(f"{self.name}_{tasks.span.line}_tasks")
+        graph = describe_tasks(self.context, name, tasks)
+        self.regions += [f"# {quote(tasks.span)}", *graph.lines, ""]
+        call = self.call(name, graph.launch, graph.interface)
+        if not tasks.graph.optional:
+            yield from call
+            return
+        operands = [operand.name for operand in graph.interface.buffers + graph.interface.sizes]
+        yield from Listing(f"if {name}.pays(", operands, "):").lines(self.margin)
+        yield from (*indented(call), "else:", *indented(self.block(tasks.body)))
 
     def call(self, name: str, launch: Launch, interface: Interface) -> Iterator[str]:
         """Call what `name` is bound to, and fold its results into their variables."""
         arguments = [n.name for n in interface.buffers + interface.sizes] + [
             text for v in interface.scalars for text in _passed(v)
         ]
-        call = f"{name}({', '.join(arguments)})"
-        if not launch.results:
-            yield call
-            return
         parts = [[self.fresh(f"{v.name}_part") for _ in result_slots(v, op)] for v, op in launch.results]
-        yield f"{_tuple([part for group in parts for part in group])[1:-1]} = {call}"
+        targets = [part for group in parts for part in group]
+        assigned = f"{', '.join(targets)}{',' if len(targets) == 1 else ''} = " if targets else ""
+        yield from Listing(f"{assigned}{name}(", arguments, ")").lines(self.margin)
         for (variable, op), group in zip(launch.results, parts, strict=True):
             value = f"{class_name(variable.type)}({group[0]})" if variable.type.weak else group[0]
             if op in REDUCTIONS:
@@ -253,87 +236,8 @@ class _Emitter:
         values = [variable.name for variable in counting.inputs if variable != width]
         weighing = Alloc(weights, (counting.dims[0].stop,), launch.span, zeroed=True)
         steps = (chunk_width(loop, width, CHUNKS_PER_RANK), weighing, counting)
-        yield f"if {name}.needs_weights({_tuple(buffers)}, {_tuple(values)}):"
+        yield f"if {name}.needs_weights({tuple_of(buffers)}, {tuple_of(values)}):"
         yield from _indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
-
-    def _kernel(self, name: str, launch: Launch, interface: Interface) -> tuple[str, Kernel]:
-        kernel = emit_kernel(launch, interface, self.scratch, self.aliases, self.library.vector_math)
-        return f"library.{self.library.add(kernel, name, launch.span)}", kernel
-
-    def _region(
-        self, name: str, launch: Launch, interface: Interface, inspection: Inspection, work: Expr
-    ) -> list[str]:
-        references = inspection.references
-        axes = {position(k): self._axis_name(k, interface) for k in range(len(launch.dims))}
-        text = Printer(name=lambda variable: axes.get(variable, variable.name)).text  # type: ignore[arg-type]
-        options = [f"source={PurePath(launch.span.file).name!a}, line={launch.span.line}"]
-        if isinstance(product := launch.body[0], Product):
-            options.insert(0, self._product(product, interface))
-        else:
-            symbol, kernel = self._kernel(name, launch, interface)
-            options.insert(0, f"{symbol}, driver=library.hp_run")
-            errors = [f"({error}, {message!a})" for error, message in kernel.errors]
-            options += [f"errors={_tuple(errors)}"] * bool(errors)
-        buffers, sizes = tuple(b.name for b in interface.buffers), tuple(v.name for v in interface.sizes)
-        options.append(f"buffers={buffers!r}, sizes={sizes!r}")
-        options += [f"scalars={''.join(slot_codes(v.type) for v in interface.scalars)!r}"] * bool(
-            interface.scalars
-        )
-        options += decision_options(launch, interface.buffers, references)
-        options += inspector_options(
-            launch,
-            inspection,
-            interface,
-            self.aliases,
-            lambda *part: self._kernel(f"{name}_inspect", *part)[0],
-        )
-        results = tuple(slot for variable, op in launch.results for slot in result_slots(variable, op))
-        options += [f"results={results!r}"] * bool(results)
-        space = _tuple([f"range({text(dim.start)}, {text(dim.stop)})" for dim in launch.dims])
-        accesses = []
-        for r in references:
-            fields = [str(interface.buffers.index(r.buffer)), *map(text, r.subscripts)]
-            accesses.append(f"rt.{r.mode}({', '.join(fields + [f'op={r.op!r}'] * bool(r.op))})")
-        footprint = [
-            f"space={space},",
-            f"work={text(work)},",
-            *_wrapped("accesses=(", accesses, "),", 3 * len(INDENT)),
-        ]
-        parameters = ", ".join([*axes.values(), *(v.name for v in interface.sizes)])
-        lines = [
-            *(f"{option}," for option in options),
-            f"footprint=lambda {parameters}: rt.Footprint(",
-            *_indented(footprint),
-            "),",
-        ]
-        return [f"{name} = rt.Region(", *_indented(lines), ")"]
-
-    @staticmethod
-    def _axis_name(dim: int, interface: Interface) -> str:
-        name = "ijklmn"[dim] if dim < 6 else f"i{dim}"
-        while any(size.name == name for size in interface.sizes):
-            name += "_"
-        return name
-
-    def _product(self, product: Product, interface: Interface) -> str:
-        """BLAS gets each matrix as its buffer's number and its subscripts over a box of rows and columns."""
-        loops, (store,) = perfect_nest(product.nest)
-        assert isinstance(store, Store)
-        rows, columns, inner = (loop.index for loop in loops)
-        labels = {rows: "rows", columns: "columns", inner: "inner"}
-        matrices = []
-        for element in (store.target, *loads(store.value)):
-            walks = []
-            for index in element.indices:
-                terms, offset = algebra.linear(index)
-                walked = next((v for v in labels if v in terms), None)
-                step = terms.pop(walked) if walked else 0
-                start = self.python.text(algebra.from_linear(terms, offset))
-                walks.append(f"({walked and labels[walked]!r}, {start}, {step})")
-            matrices.append(f"({interface.buffers.index(element.buffer)}, {_tuple(walks)})")
-        parameters = ", ".join(v.name for v in interface.sizes + interface.scalars)
-        length = self.python.text(trips(loops[2]))
-        return f"rt.matrix_product(lambda {parameters}: ({length}, {', '.join(matrices)}))"
 
 
 def _passed(variable: Var) -> list[str]:

@@ -60,7 +60,7 @@ def emit_kernel(
     # A last value varies only if the outermost loop is the one that is split; see `parallel.Splitter`.
     position = getattr(launch.body[0], "index", algebra.ZERO)
     out = Writer(c, stamps, position, {variable for variable, op in results.items() if op == "add"})
-    arrays = _arguments(out, interface, scratch, aliases)
+    arrays = unpack_arguments(out, interface, scratch, aliases)
     for k in range(len(launch.dims)):
         low, high = map(c.value, box_bounds(k))
         out.line(f"const int64_t {low} = box[{2 * k}], {high} = box[{2 * k + 1}];")
@@ -83,7 +83,7 @@ def emit_kernel(
     return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector))
 
 
-def _arguments(
+def unpack_arguments(
     out: Writer, interface: Interface, scratch: frozenset[Buffer], aliases: Aliases
 ) -> tuple[tuple[str, int], ...]:
     """Unpack the arguments but for the arrays: C compilers heed `restrict` only on parameters."""

@@ -4,6 +4,7 @@ import re
 from functools import cache
 from importlib.resources import files
 
+from hpfpy.codegen import executor
 from hpfpy.codegen.kernels import Kernel
 from hpfpy.codegen.probing import BINARY_MATH
 from hpfpy.diagnostics import Span, source_line
@@ -65,5 +66,5 @@ class Library:
             declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
         banner = f"/* {MARK}; do not edit. The kernels follow the support code. */\n"
         return "\n".join(
-            [banner, _header("driver.h"), _header("kernel.h"), "".join(declarations), *self.functions]
+            [banner, executor.text("driver.h"), _header("kernel.h"), "".join(declarations), *self.functions]
         )

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 from hpfpy_runtime.job.library import missing_features
@@ -74,7 +75,7 @@ UNARY_MATH = (
 )
 BINARY_MATH = ("atan2", "hypot", "pow")
 
-TRIAL_SOURCES = ("driver.h", "kernel.h", "tiles.h", "trial.c")
+TRIAL_SOURCES = ("kernel.h", "tiles.h", "trial.c")
 
 INSTALL_ADVICE = (
     "install one (`apt install gcc`, `dnf install gcc`, `xcode-select --install`, or `module load gcc` "
@@ -153,7 +154,8 @@ def _try_kernel(command: Sequence[str]) -> None:
     here, advice = Path(__file__).parent, "set CC to another compiler, such as gcc or clang"
     with tempfile.TemporaryDirectory() as scratch:
         source, library = Path(scratch) / "trial.c", Path(scratch) / "trial.so"
-        source.write_bytes(b"\n".join((here / name).read_bytes() for name in TRIAL_SOURCES))
+        parts = [files("hpfpy_runtime.execute") / "driver.h", *(here / name for name in TRIAL_SOURCES)]
+        source.write_bytes(b"\n".join(part.read_bytes() for part in parts))
         if (built := run([*command, str(source), "-o", str(library), "-lm"])).returncode:
             raise ToolchainError(f"{command[0]} cannot compile a kernel; {advice}:\n{excerpt(built)}")
         ran = run([sys.executable, "-I", "-S", str(here / "trial.py"), str(library)])

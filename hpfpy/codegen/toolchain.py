@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from hpfpy.codegen import probing
+from hpfpy.codegen import executor, probing
 from hpfpy.codegen.probing import FEATURES, FLAGS, INSTALL_ADVICE, Target
 from hpfpy.codegen.probing import RejectedCode as RejectedCode
 from hpfpy.codegen.probing import ToolchainError as ToolchainError
@@ -67,8 +67,10 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
     flags = _target(compiler, cpu, cache.directory()).flags
     with tempfile.TemporaryDirectory(prefix="hpfpy-") as scratch:
         built = Path(scratch) / output.name
+        command = [*compiler, *flags, *_extra_flags()]
+        linked = str(executor.executor_object(command, identity(cpu), Path(scratch)))
         result = probing.run(
-            [*compiler, *flags, *_extra_flags(), str(c_source.absolute()), "-o", str(built), "-lm"]
+            [*command, str(c_source.absolute()), linked, "-o", str(built), "-pthread", "-lm"]
         )
         if result.returncode:
             raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{probing.excerpt(result)}")
@@ -79,7 +81,9 @@ def identity(cpu: str | None = None) -> str:
     """All that determines the machine code besides the C source, for cache keys."""
     found = target(cpu)
     flags = " ".join((*found.flags, *_extra_flags()))
-    return " | ".join((found.compiler, platform.machine(), flags, " ".join(found.features)))
+    return " | ".join(
+        (found.compiler, platform.machine(), flags, " ".join(found.features), executor.digest())
+    )
 
 
 def _extra_flags() -> list[str]:

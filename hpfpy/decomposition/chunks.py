@@ -48,7 +48,9 @@ def chunked(
 
 
 def chunk_width(loop: For, width: Var, per_rank: int) -> Assign:
-    return Assign(width, Python(f"max(-(-__0 // ({per_rank} * rt.size())), 1)", (loop.stop,), INT), loop.span)
+    return Assign(
+        width, Python(f"max(-(-__0 // ({per_rank} * rt.engine.workers())), 1)", (loop.stop,), INT), loop.span
+    )
 
 
 def _inputs(loop: For) -> tuple[Var, ...]:

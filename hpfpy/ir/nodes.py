@@ -222,7 +222,7 @@ class Dim:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """What the choice of layouts found for a launch (the runtime's `Outlook`), with `reasons` for users."""
+    """What the choice of layouts found for a launch (the runtime's `Hints`), with `reasons` for users."""
 
     later: tuple[frozenset[Buffer], ...] = ()
     repeated: tuple[float, ...] = ()

@@ -64,7 +64,7 @@ class Band:
         self.units = sorted(self._units((nest,), (), ()), key=lambda unit: -len(unit.loops))
         if not 0 < len(self.units) <= MAX_UNITS or len(self.units[0].loops) < 2:
             raise NotAffine
-        self.dependences = self._dependences()
+        self.dependences = self._meetings(commuting=False)
         self.units = self._placed()
         self.dims = len(self.units[0].position)
 
@@ -105,7 +105,11 @@ class Band:
         element = ", ".join(f"a{axis}" for axis in range(access.buffer.ndim))
         return isl.Map(self.isl.declared(f"{unit.instance} -> [{element}] : {' and '.join(known)}"))
 
-    def _dependences(self) -> isl.UnionMap:
+    def sums(self) -> isl.UnionMap:
+        """Instance -> later instance, where both accumulate into one element and either may go first."""
+        return self._meetings(commuting=True)
+
+    def _meetings(self, commuting: bool) -> isl.UnionMap:
         written = {a.buffer for unit in self.units for a in unit.accesses if a.writes}
         touched = {
             unit.name: [(a, self.elements(unit, a)) for a in unit.accesses if a.buffer in written]
@@ -117,7 +121,7 @@ class Band:
             meetings = [
                 here.apply_range(there.reverse())
                 for (a, here), (b, there) in product(touched[early], touched[late])
-                if a.buffer == b.buffer and (a.writes or b.writes) and not _commute(a, b)
+                if a.buffer == b.buffer and (a.writes or b.writes) and _commute(a, b) == commuting
             ]
             if meetings:
                 before = times[early].lex_lt_map(times[late])
@@ -147,10 +151,11 @@ class Band:
             if functions[unit.name]  # The others never run.
         ]
 
-    def distances(self, among: list[Unit]) -> isl.UnionSet:
-        """How far apart in the band the dependent instances of some units are."""
+    def distances(self, among: list[Unit], pairs: isl.UnionMap | None = None) -> isl.UnionSet:
+        """How far apart in the band the dependent instances of some units are, or those in `pairs`."""
         place = reduce(isl.UnionMap.union, (self.mapping(u, u.position) for u in among), isl.UnionMap("{ }"))
-        return self.dependences.apply_domain(place).apply_range(place).deltas()
+        pairs = self.dependences if pairs is None else pairs
+        return pairs.apply_domain(place).apply_range(place).deltas()
 
     def spans(self, distances: isl.UnionSet, condition: str) -> bool:
         """Whether one of the distances (d0, d1, ...) satisfies the condition."""

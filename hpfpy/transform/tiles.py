@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import combinations
 
 import islpy as isl
 import numpy as np
@@ -104,6 +105,8 @@ class Tiling:
     code         runs a box, which should be no larger than `leaf`
     axes         the dim, if any, along each axis of the arrays of the deepest statement
     parallel     the dims that no dependence crosses
+    unordered    those of them that no sum crosses either
+    indivisible  the dims that threads must not cut, or two might add to one element at once
     temporaries  zeroed arrays that live as long as the nest runs
     """
 
@@ -116,6 +119,8 @@ class Tiling:
     products: tuple[MatrixProduct, ...]
     axes: dict[Buffer, tuple[int | None, ...]]
     parallel: tuple[int, ...]
+    unordered: tuple[int, ...]
+    indivisible: tuple[int, ...]
     temporaries: tuple[Alloc, ...]
     results: tuple[tuple[Var, str], ...]
 
@@ -135,14 +140,26 @@ def tile(
         tiler = _Tiler(expanded)
         space, parts, code = tiler.space(), tuple(map(tiler.part, tiler.band.units)), tiler.code()
         axes, parallel = tiler.axes(), tiler.parallel()
+        unordered, indivisible = tiler.sharing(parallel)
     except (NotAffine, isl.Error):
         return None
     finally:
         context.set_max_operations(0)
     code = interleave(code) if tiler.recurs else mark_independent(code, aliases)
-    kept = tuple(results.items())
     return Tiling(
-        reason, optional, space, code, tiler.leaf(), parts, tiler.products, axes, parallel, temporaries, kept
+        reason=reason,
+        optional=optional,
+        space=space,
+        code=code,
+        leaf=tiler.leaf(),
+        parts=parts,
+        products=tiler.products,
+        axes=axes,
+        parallel=parallel,
+        unordered=unordered,
+        indivisible=indivisible,
+        temporaries=temporaries,
+        results=tuple(results.items()),
     )
 
 
@@ -216,6 +233,18 @@ class _Tiler:
     def parallel(self) -> tuple[int, ...]:
         distances = self.band.distances(self.band.units)
         return tuple(dim for dim in self.dims if not self.band.spans(distances, f"d{dim} > 0"))
+
+    def sharing(self, parallel: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The unordered and the indivisible dims. Boxes run at once if each is ahead along some dim."""
+        band = self.band
+        sums = band.distances(band.units, band.sums())
+        unordered = tuple(dim for dim in parallel if not band.spans(sums, f"d{dim} > 0 or d{dim} < 0"))
+        indivisible: list[int] = []
+        for a, b in combinations(self.dims, 2):
+            opposed = f"(d{a} > 0 and d{b} < 0) or (d{a} < 0 and d{b} > 0)"
+            if a not in indivisible and b not in indivisible and band.spans(sums, opposed):
+                indivisible.append(b)
+        return unordered, tuple(indivisible)
 
     def _walked(self, element: Load) -> tuple[int | None, ...]:
         """In a skewed band several dims move a subscript. The last is the one that was skewed."""

@@ -1,4 +1,4 @@
-"""Running compiled regions over distributed buffers."""
+"""What calls and generated code use of the layers below, to run kernels over distributed buffers."""
 
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
 from hpfpy_runtime.describe.footprint import (
@@ -7,40 +7,42 @@ from hpfpy_runtime.describe.footprint import (
     Footprint,
     Index,
     MayWrite,
+    Overwrite,
     Read,
     Scatter,
     Write,
     span,
 )
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
+from hpfpy_runtime.describe.kernel import Hints
+from hpfpy_runtime.describe.nest import Part
 from hpfpy_runtime.execute.graph import TaskGraph, is_brief
+from hpfpy_runtime.execute.launches import Region, is_small, is_spread, orient, workers
 from hpfpy_runtime.execute.queue import (
     cleared,
     empty,
     end_call,
     flush,
-    is_small,
-    is_spread,
+    is_queued,
     item,
     options,
     release,
     scratch,
 )
-from hpfpy_runtime.execute.region import Region
-from hpfpy_runtime.place.choice import Outlook
-from hpfpy_runtime.place.orientation import orient
 
 __all__ = [
     "ANY",
     "Accumulate",
     "Footprint",
     "Found",
+    "Hints",
     "Index",
     "Inspector",
     "Launch",
     "MayWrite",
     "Operand",
-    "Outlook",
+    "Overwrite",
+    "Part",
     "Read",
     "Region",
     "Scatter",
@@ -53,6 +55,7 @@ __all__ = [
     "end_call",
     "flush",
     "is_brief",
+    "is_queued",
     "is_small",
     "is_spread",
     "item",
@@ -62,4 +65,5 @@ __all__ = [
     "release",
     "scratch",
     "span",
+    "workers",
 ]

@@ -58,6 +58,7 @@ def compare(case, call, compiled, reference):
     engine = queue.current()
     with (
         mock.patch.object(engine, "cache", call.cache or engine.cache),
+        mock.patch.object(engine, "threads", {1: 3, 2: 2}.get(call.ranks, 1)),
         mock.patch.object(world.current(), "force_parallel", call.forced),
     ):
         actual, error = oracle.outcome(compiled, ours.values())

@@ -6,6 +6,7 @@ import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime import engine
 from hpfpy_runtime.execute import queue
+from hpfpy_runtime.program.operations import Run, Wait
 
 N, M, STEPS, WORD = 400, 20, 24, 8
 
@@ -92,8 +93,9 @@ assert stats.bytes < 8 * product.nbytes, stats
 queue.current().close()
 wide = [rt.zeros((16, 1 << 16)) for _ in range(2)]
 hpfpy.jit(diagonal, disable=("time-tile",))(*wide, 1)
-chains = [chain for root in queue.current().roots.values() for chain in root.next.values()]
-assert [chain.plan.early.length > 0 for chain in chains if chain.plan] == [True]
+(runner,) = queue.current().runners.values()
+kinds = [type(operation) for operation in runner.executables[0].program.operations]
+assert kinds.index(Run) < kinds.index(Wait)
 
 # With halos T deep, a T-th of the messages. A cache that holds a few rows brings on tiles as well.
 queue.current().cache = 2048

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,9 @@ from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.data.storage import Storage
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import cost, patterns
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.data.buffer import Buffer
 
 MESSAGE_BYTES = 64 << 20
 """More than this goes in several messages, which keeps MPI's counts small and staging bounded."""
@@ -35,7 +33,12 @@ Parcels: TypeAlias = dict[int, list[tuple[int, Box]]]
 """For each peer, the slots and non-empty boxes that travel, in order."""
 
 
-Pattern: TypeAlias = Callable[[World, patterns.Messages, patterns.Messages], None]
+class Stored(Protocol):
+    """An array as an exchange needs it."""
+
+    storage: Storage | None
+
+    def reserve(self, wanted: Sequence[Box], padded: bool = False, request: object = None) -> Storage: ...
 
 
 class Piece:
@@ -49,7 +52,7 @@ class Piece:
         self.origin: tuple[int, ...] | None = None
         self.index: tuple[Any, ...] = ()
 
-    def locate(self, buffers: Sequence[Buffer]) -> NDArray[Any]:
+    def locate(self, buffers: Sequence[Stored]) -> NDArray[Any]:
         """The storage that `index` subscripts."""
         storage = buffers[self.slot].storage
         assert storage is not None
@@ -66,7 +69,7 @@ class Message(NamedTuple):
     pieces: list[Piece]
     length: int
 
-    def in_place(self, buffers: Sequence[Buffer]) -> NDArray[Any] | None:
+    def in_place(self, buffers: Sequence[Stored]) -> NDArray[Any] | None:
         """The stretch of storage that is this message, if there is one."""
         piece = self.pieces[0]
         if len(self.pieces) == 1 and all(isinstance(axis, range) for axis in piece.box):
@@ -75,7 +78,7 @@ class Message(NamedTuple):
                 return view.reshape(-1).view(np.uint8)
         return None
 
-    def pack(self, buffers: Sequence[Buffer]) -> NDArray[np.uint8]:
+    def pack(self, buffers: Sequence[Stored]) -> NDArray[np.uint8]:
         packed = memory.staging(self.length)
         for piece in self.pieces:
             array = piece.locate(buffers)
@@ -85,7 +88,9 @@ class Message(NamedTuple):
                 piece.within(packed)[...] = array[piece.index]
         return packed
 
-    def unpack(self, buffers: Sequence[Buffer], packed: NDArray[np.uint8], combine: np.ufunc | None) -> None:
+    def unpack(
+        self, buffers: Sequence[Stored], packed: NDArray[np.uint8], combine: np.ufunc | None = None
+    ) -> None:
         for piece in self.pieces:
             array, values = piece.locate(buffers), piece.within(packed)
             if combine is None:
@@ -124,87 +129,50 @@ class Exchange:
         self.sends = [m for peer, parcel in sends.items() for m in _messages(peer, parcel, dtypes)]
         self.receives = [m for peer, parcel in receives.items() for m in _messages(peer, parcel, dtypes)]
         self.bytes = sum(message.length for message in self.sends)
-        self.batches = _batches(rank, size, self.sends, self.receives)
+        self.batches = batches(rank, size, self.sends, self.receives)
         self.read, self.written = _by_slot(sends), _by_slot(receives)
         self._requests = object(), object()
-        self._pattern: Pattern | None = None
 
     def __bool__(self) -> bool:
         return bool(self.batches)
 
-    def synchronize(self, pattern: Pattern, rank: int, size: int) -> None:
-        """Let the first message to and from each peer go by a synchronized pattern. All ranks must do so."""
-        first, rest = zip(*map(_first_and_rest, (self.sends, self.receives)), strict=True)
-        self._pattern, self.batches = pattern, [(first[0], first[1]), *_batches(rank, size, *rest)]
+    def run(self, world: World, buffers: Sequence[Stored], into: Sequence[Stored] = ()) -> None:
+        """Move the elements outside any rank program, as gathering does. Collective over those involved.
 
-    def run(
-        self,
-        world: World,
-        buffers: Sequence[Buffer],
-        meanwhile: Callable[[], None] | None = None,
-        into: Sequence[Buffer] | None = None,
-        combine: np.ufunc | None = None,
-    ) -> None:
-        """Move the elements and count them. Collective over the ranks that send or receive.
-
-        `meanwhile` is called while messages travel; it must leave alone what is received, and not
-        write what is sent. What arrives goes `into` other buffers if given, and is stored or else
-        folded in with `combine`, in an order that depends only on the rank and the sizes.
+        What arrives goes `into` other buffers, if they are given.
         """
         into = into or buffers
-        if self._prepare(world, buffers, into):
-            pattern = self._pattern
-            for sends, receives in self.batches:
-                incoming, outgoing, unpacked = [], [], []
-                for message in receives:
-                    target = None if combine else message.in_place(into)
-                    if target is None:
-                        target = memory.staging(message.length)
-                        unpacked.append((message, target))
-                    incoming.append((message.peer, target))
-                for message in sends:
-                    source = message.in_place(buffers)
-                    outgoing.append((message.peer, message.pack(buffers) if source is None else source))
-                if pattern is not None:
-                    pattern(world, dict(outgoing), dict(incoming))
-                    pattern = None
-                else:
-                    requests = [world.comm.Irecv(target, peer, TAG) for peer, target in incoming]
-                    requests += [world.comm.Isend(source, peer, TAG) for peer, source in outgoing]
-                    if meanwhile is not None:
-                        meanwhile()
-                        meanwhile = None
-                    type(requests[0]).Waitall(requests)
-                for message, packed in unpacked:
-                    message.unpack(into, packed, combine)
-        if meanwhile is not None:
-            meanwhile()
+        if not self._prepare(world, buffers, into):
+            return
+        for sends, receives in self.batches:
+            requests, unpacked = [], []
+            for message in receives:
+                target = message.in_place(into)
+                if target is None:
+                    target = memory.staging(message.length)
+                    unpacked.append((message, target))
+                requests.append(world.comm.Irecv(target, message.peer, TAG))
+            for message in sends:
+                source = message.in_place(buffers)
+                requests.append(
+                    world.comm.Isend(message.pack(buffers) if source is None else source, message.peer, TAG)
+                )
+            type(requests[0]).Waitall(requests)
+            for message, packed in unpacked:
+                message.unpack(into, packed)
 
-    def fill(self, buffers: Sequence[Buffer], value: Any) -> None:
-        """Set all the elements that this rank sends."""
-        for slot, wanted in self.read.items():
-            buffers[slot].reserve(wanted, request=self._requests[0])
-        for message in self.sends:
-            for piece in message.pieces:
-                array = piece.locate(buffers)
-                array[piece.index] = value
-
-    def _prepare(self, world: World, buffers: Sequence[Buffer], into: Sequence[Buffer]) -> bool:
+    def _prepare(self, world: World, buffers: Sequence[Stored], into: Sequence[Stored]) -> bool:
         """Count the traffic and make room for it. False in a dry run."""
         world.counts.messages += len(self.sends)
         world.counts.bytes += self.bytes
         if world.comm is None:
             return False
-        for slot, wanted in self.read.items():
-            buffers[slot].reserve(wanted, request=self._requests[0])
-        for slot, wanted in self.written.items():
-            into[slot].reserve(wanted, request=self._requests[1])
+        for side, arrays, request in zip(
+            (self.read, self.written), (buffers, into), self._requests, strict=True
+        ):
+            for slot, wanted in side.items():
+                arrays[slot].reserve(wanted, request=request)
         return True
-
-
-def _first_and_rest(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    first = {message.peer: message for message in reversed(messages)}
-    return list(first.values()), [message for message in messages if message is not first[message.peer]]
 
 
 def _by_slot(parcels: Parcels) -> dict[int, list[Box]]:
@@ -216,7 +184,7 @@ def _by_slot(parcels: Parcels) -> dict[int, list[Box]]:
     return {slot: [boxes.hull(many)] if len(many) > 16 else many for slot, many in found.items()}
 
 
-def _batches(
+def batches(
     rank: int, size: int, sends: list[Message], receives: list[Message]
 ) -> list[tuple[list[Message], list[Message]]]:
     """Group messages into batches that are each posted and waited for.
@@ -263,17 +231,9 @@ class Collective(Exchange):
     def __bool__(self) -> bool:
         return bool(self.roots)
 
-    def run(
-        self,
-        world: World,
-        buffers: Sequence[Buffer],
-        meanwhile: Callable[[], None] | None = None,
-        into: Sequence[Buffer] | None = None,
-        combine: np.ufunc | None = None,
-    ) -> None:
-        if meanwhile is not None:
-            meanwhile()
-        if not self._prepare(world, buffers, into or buffers) or not self.roots:
+    def run(self, world: World, buffers: Sequence[Stored], into: Sequence[Stored] = ()) -> None:
+        into = into or buffers
+        if not self._prepare(world, buffers, into) or not self.roots:
             return
         own = np.empty(0, np.uint8) if self.own is None else self.own.pack(buffers)
         if len(self.roots) == 1:
@@ -286,7 +246,7 @@ class Collective(Exchange):
             packed = memory.staging(self.starts[-1])
             world.comm.Allgatherv(own, [packed, (self.lengths, self.starts[:-1])])
         for message in self.receives:
-            message.unpack(into or buffers, packed[self.starts[message.peer] :], combine)
+            message.unpack(into, packed[self.starts[message.peer] :])
 
 
 class Demand(NamedTuple):

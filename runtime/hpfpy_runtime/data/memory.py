@@ -55,12 +55,10 @@ def lease(length: int) -> tuple[NDArray[np.uint8], Pages]:
     """`length` bytes aligned to a cache line, which go to the pool when the last view of them dies."""
     # Untouched pages are free, so lengths are rounded up until arrays of about one size can take turns.
     room = length + -length % (1 << max(length.bit_length() - 3, 0))
-    pages = next((block for block in reversed(_pool) if block.length == room), None)
+    pages = next((block for block in _pool[::-1] if block.length == room and _take(block)), None)
     if pages is None:
         trim()  # Idle blocks that fit no request must not add to the peak.
         pages = Pages(room)
-    else:
-        _pool.remove(pages)
     raw = np.frombuffer(pages.map, np.uint8, length, pages.offset)
     weakref.finalize(raw, _give_back, pages).atexit = False
     return raw, pages
@@ -79,7 +77,16 @@ def staging(length: int) -> NDArray[np.uint8]:
 def trim(limit: int = POOL_IDLE_BYTES) -> None:
     """Return the oldest pooled blocks to the system until at most `limit` bytes are kept."""
     while _pool and (len(_pool) > POOL_BLOCKS or sum(block.resident for block in _pool) > limit):
-        del _pool[0]
+        del _pool[:1]
+
+
+def _take(pages: Pages) -> bool:
+    """False if another Python thread was quicker."""
+    try:
+        _pool.remove(pages)
+    except ValueError:
+        return False
+    return True
 
 
 def _give_back(pages: Pages) -> None:

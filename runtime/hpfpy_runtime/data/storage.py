@@ -38,9 +38,9 @@ class Storage:
         self.complete = self.dirty = False
         self.used: list[Box] = []
         self.served: set[object] = set()
-        self.words = self.describe(mask=-1)
+        self.words = self._describe()
 
-    def describe(self, mask: int) -> bytes:
+    def _describe(self) -> bytes:
         array = self.array
         address = array.ctypes.data
         if any(self.origin):
@@ -48,7 +48,7 @@ class Storage:
         if array.ndim < 2:
             return struct.pack("Q", address % (1 << 64))
         strides = [stride // array.itemsize for stride in array.strides[:-1]]
-        return struct.pack(f"Q{array.ndim}q", address % (1 << 64), mask, *strides)
+        return struct.pack(f"Q{array.ndim}q", address % (1 << 64), -1, *strides)
 
     def view(self, box: Box) -> NDArray[Any]:
         """The elements of a box inside `block`: a copy if an axis is unevenly spaced."""
@@ -101,10 +101,7 @@ def allocate(
         return around(np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype))
     first, *inner = boxes.hull(wanted)
     inner = [_widened(axis, min(len(axis) // 16, 32), n) for axis, n in zip(inner, shape[1:], strict=True)]
-    strides = [dtype.itemsize]
-    for axis in reversed(inner):
-        stride = strides[0] * len(axis)
-        strides.insert(0, _padded(stride) if padded and 64 % dtype.itemsize == 0 else stride)
+    strides = strides_of(boxes.shape_of((first, *inner)), dtype, padded)
     # Untouched rows cost only addresses, so storage spans the first axis and never grows along it.
     rows = _widened(first, ADDRESS_SPACE // 2 // strides[0], shape[0])
     try:
@@ -117,6 +114,14 @@ def allocate(
     storage.dirty = zeroed and bool(pages.resident)
     pages.resident = max(pages.resident, 1)
     return storage
+
+
+def strides_of(shape: tuple[int, ...], dtype: np.dtype[Any], padded: bool) -> list[int]:
+    strides = [dtype.itemsize]
+    for extent in reversed(shape[1:]):
+        stride = strides[0] * extent
+        strides.insert(0, _padded(stride) if padded and 64 % dtype.itemsize == 0 else stride)
+    return strides
 
 
 def _widened(axis: range, slack: int, extent: int) -> range:

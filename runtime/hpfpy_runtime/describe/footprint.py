@@ -121,12 +121,12 @@ def span(first: Index | Anywhere | int, last: Index | Anywhere | int, modulus: i
 
 
 class Access:
-    """What each position does to the elements that `subscripts` name in the region's `buffer`-th buffer."""
+    """What each position does to the elements that `subscripts` name in a buffer, given by name or number."""
 
-    __slots__ = ("buffer", "op", "subscripts")
+    __slots__ = ("buffer", "name", "op", "subscripts")
 
-    def __init__(self, buffer: int, *subscripts: Index | Span | Anywhere | range | int) -> None:
-        self.buffer = operator.index(buffer)
+    def __init__(self, buffer: str | int, *subscripts: Index | Span | Anywhere | range | int) -> None:
+        self.name, self.buffer = (buffer, -1) if isinstance(buffer, str) else ("", operator.index(buffer))
         self.subscripts = subscripts
         self.op: str | None = None
 
@@ -139,6 +139,12 @@ class Read(Access):
 
 class Write(Access):
     """The elements are certainly written."""
+
+    __slots__ = ()
+
+
+class Overwrite(Write):
+    """The elements are certainly written, before any read of them."""
 
     __slots__ = ()
 
@@ -161,7 +167,7 @@ class Accumulate(Access):
     __slots__ = ()
 
     def __init__(
-        self, buffer: int, *subscripts: Index | Span | Anywhere | range | int, op: str = "sum"
+        self, buffer: str | int, *subscripts: Index | Span | Anywhere | range | int, op: str = "sum"
     ) -> None:
         super().__init__(buffer, *subscripts)
         self.op = op

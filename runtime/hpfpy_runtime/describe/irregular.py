@@ -6,7 +6,6 @@ To whatever does not know better, both are subscripts that may name any element.
 from __future__ import annotations
 
 import bisect
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,16 +34,13 @@ class Inspector(NamedTuple):
 
     Each takes an array of bytes for each probe, then the region's own arguments. Kernel k sets the bytes
     of the probes whose `levels` entry is k + 1, and reads through subscripts of lower levels only.
-    The outcome depends on the buffers numbered in `sources` and the sizes and scalars numbered in `values`.
+    The outcome depends on the buffers named in `sources` and the sizes and scalars numbered in `values`.
     """
 
     kernels: Sequence[Any]
     levels: Sequence[int]
-    sources: Sequence[int]
+    sources: Sequence[str]
     values: Sequence[int]
-
-    def address(self, level: int) -> int:
-        return ctypes.cast(self.kernels[level - 1], ctypes.c_void_p).value or 0
 
 
 class Solved(Anywhere):

@@ -11,11 +11,20 @@ from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Block
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.describe.footprint import Access, Read
+from hpfpy_runtime.describe.kernel import Kernel
 
 MAX_TILES = 4096
 
-Parts = Iterable[tuple[Sequence[range], float, Sequence[Access]]]
-"""For each statement that runs in a tile: a box around its instances, the work of one, and its accesses."""
+
+class Part(NamedTuple):
+    """A statement that runs in a tile: a box around its instances, the work of one, and its accesses."""
+
+    hull: Sequence[range]
+    work: float
+    accesses: Sequence[Access]
+
+
+Parts = Iterable[Part]
 
 
 class Touch(NamedTuple):
@@ -37,14 +46,29 @@ class Nest(NamedTuple):
     """`describe` takes the bounds of a box. The last `temporaries` of the buffers die with the nest.
 
     `axes` has the dim along each axis of each buffer, if any. Kernels work on boxes of the size `leaf`.
+    Boxes that differ along an `unordered` dim share nothing that is written. Threads must not cut the
+    `indivisible` dims, across which sums meet in no fixed order.
     """
 
+    kernel: Kernel
     space: Block
     describe: Callable[..., Parts]
     facts: tuple[Facts, ...]
     temporaries: int
     axes: tuple[tuple[int | None, ...], ...]
     leaf: tuple[int, ...]
+    unordered: tuple[int, ...]
+    indivisible: tuple[int, ...]
+
+    def reach(self, dim: int) -> int:
+        """The extent of a dim, without most of what a long time loop adds to it by skewing."""
+        walked = [
+            extent + extent // 4 + 1
+            for axes, facts in zip(self.axes, self.facts, strict=True)
+            for along, extent in zip(axes, facts.shape, strict=True)
+            if along == dim
+        ]
+        return min(len(self.space[dim]), max(walked, default=len(self.space[dim])))
 
     def tile(self, box: Block) -> Tile | None:
         """None if nothing runs in the box."""
@@ -53,7 +77,9 @@ class Nest(NamedTuple):
             if all(hull):
                 hulls.append(tuple(hull[: len(box)]))
                 operations += work * math.prod(map(len, hull))
-                touches += [touch for touch in map(self._touch, accesses) if all(touch.block)]
+                touches += [
+                    touch for touch in map(self._touch, self.kernel.numbered(accesses)) if all(touch.block)
+                ]
         return Tile(box, boxes.hull(hulls), operations, touches) if hulls else None
 
     def _touch(self, access: Access) -> Touch:

@@ -8,9 +8,8 @@ from the identity, and go to their owners after it, as do those that it stores.
 from __future__ import annotations
 
 import itertools
-import struct
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +20,12 @@ from hpfpy_runtime.data.buffer import Buffer, stamp
 from hpfpy_runtime.data.exchange import Exchange, Parcels
 from hpfpy_runtime.describe.irregular import Found, Solved
 from hpfpy_runtime.describe.references import Reference
-from hpfpy_runtime.execute.results import UFUNCS, neutral
+from hpfpy_runtime.execute.executor import Executable, Executor
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.plan import table
-from hpfpy_runtime.plan.demand import Demands
+from hpfpy_runtime.plan.builder import Builder
+from hpfpy_runtime.plan.chains import ChainPlan
+from hpfpy_runtime.program.operations import Array, Callee, Reset
 
 MAX_SCHEDULES = 64
 
@@ -43,6 +44,7 @@ class Schedule:
         self.sets: dict[Route, Sets] = {}
         self.fetched: dict[int, object] = {}
         self.exchanges: dict[tuple[Route, ...], Exchange] = {}
+        self.programs: dict[object, Executable] = {}
 
 
 def forget(world: World) -> None:
@@ -56,9 +58,10 @@ class Ghosts:
     Schedules are kept by the world, not here: ranks drop plans at will, but must inspect together.
     """
 
-    def __init__(self, demands: Demands, world: World) -> None:
-        self.demands, self.world = demands, world
-        self.step = step = demands.steps[0]
+    def __init__(self, plan: ChainPlan, executor: Executor) -> None:
+        self.plan, self.demands, self.executor = plan, plan.demands, executor
+        self.world = world = executor.world
+        self.step = step = plan.last
         self.dtypes = [step.facts[slot].dtype for slot in range(len(step.facts))]
         self.routes: dict[Route, list[Reference]] = {}
         for slot in step.scheduled:
@@ -112,13 +115,13 @@ class Ghosts:
             {peer: self._touched(found, peer, rank, {}) for peer in peers},
         )
 
-    def fetch(self, buffers: Sequence[Buffer], values: bytes, arguments: Callable[[], bytes]) -> Schedule:
-        """Get ready for the executor, inspecting if need be. `arguments()` are the kernel's. Collective."""
+    def fetch(self, buffers: Sequence[Buffer], values: Sequence[bytes]) -> Schedule:
+        """Get ready for the kernel, inspecting if need be. Collective."""
         step, inspector = self.step, self.step.region.inspector
         now = None
         if inspector is not None and self.inspected:
-            sources = [buffers[step.slots[number]] for number in inspector.sources]
-            now = stamp(sources), [values[8 * k : 8 * k + 8] for k in inspector.values]
+            sources = [buffers[slot] for slot in sorted(step.region.slots_of(inspector.sources, step.slots))]
+            now = stamp(sources), [values[0][8 * k : 8 * k + 8] for k in inspector.values]
         known: dict[object, Schedule] = self.world.caches.setdefault(Schedule, {})
         self._reserve(buffers)
         schedule = known.get(self.key)
@@ -130,19 +133,18 @@ class Ghosts:
             if self.world.comm is None:
                 schedule.sets |= {route: self._sets(route, self.world.rank) for route in self.inspected}
             elif self.inspected:
-                self._inspect(schedule, buffers, arguments)
-        self._refresh(schedule, buffers, [slot for slot, writes in self.routes if not writes])
+                self._inspect(schedule, buffers, values)
+        self._refresh(schedule, buffers, values, [slot for slot, writes in self.routes if not writes])
         for (slot, writes), (reference, *_) in self.routes.items():
-            if writes and reference.op and self.world.comm is not None:
-                start = neutral(reference.op, buffers[slot].dtype)
-                self._exchange(schedule, ((slot, True),)).fill(buffers, start)
+            if writes and reference.op:
+                self.executor.run(self._resetting(schedule, slot, reference.op), buffers, values)
         return schedule
 
-    def deliver(self, schedule: Schedule, buffers: Sequence[Buffer]) -> None:
-        """Take what the executor wrote to its owners. Collective."""
+    def deliver(self, schedule: Schedule, buffers: Sequence[Buffer], values: Sequence[bytes]) -> None:
+        """Take what the kernel wrote to its owners. Collective."""
         for (slot, writes), (reference, *_) in self.routes.items():
             if writes:
-                self._run(schedule, ((slot, True),), buffers, UFUNCS.get(reference.op or ""))
+                self._run(schedule, ((slot, True),), buffers, values, reference.op)
 
     def _reserve(self, buffers: Sequence[Buffer]) -> None:
         """Make room for element 0 of each irregular axis, on which a subscript that fails lands."""
@@ -159,24 +161,26 @@ class Ghosts:
                     wanted += itertools.product(*axes)
                 buffers[slot].reserve(wanted or [boxes.whole(buffers[slot].shape)], request=self.request)
 
-    def _refresh(self, schedule: Schedule, buffers: Sequence[Buffer], slots: Iterable[int]) -> None:
+    def _refresh(
+        self, schedule: Schedule, buffers: Sequence[Buffer], values: Sequence[bytes], slots: Iterable[int]
+    ) -> None:
         """Fetch the ghosts of those buffers that have been written since they last were."""
         stale = [slot for slot in slots if schedule.fetched.get(slot) != buffers[slot].version]
         if stale:
-            self._run(schedule, tuple([(slot, False) for slot in stale]), buffers)
+            self._run(schedule, tuple([(slot, False) for slot in stale]), buffers, values)
             schedule.fetched |= {slot: buffers[slot].version for slot in stale}
 
-    def _inspect(self, schedule: Schedule, buffers: Sequence[Buffer], arguments: Callable[[], bytes]) -> None:
+    def _inspect(self, schedule: Schedule, buffers: Sequence[Buffer], values: Sequence[bytes]) -> None:
         """Find the sets level by level, since an index array may itself be read through another."""
         step, inspector, started = self.step, self.step.region.inspector, time.perf_counter()
         assert inspector is not None
-        sources = {step.slots[number] for number in inspector.sources}
+        sources = step.region.slots_of(inspector.sources, step.slots)
         levels = {route: max(map(self._level, self.routes[route])) for route in self.routes}
         last, marks = max(levels.values()), Marks()
         for level in range(last + 1):
             wanted = [r for route in self.inspected for r in self.routes[route]]
             if any(inspector.levels[probe] == level for r in wanted for probe in self._probes(r)):
-                marks |= self._mark(level, arguments())
+                marks |= self._mark(level, buffers, values)
             indices = [route for route in self.routes if route[0] in sources and level < last]
             asked = {
                 route: [reference for reference in self.routes[route] if self._level(reference) <= level]
@@ -186,9 +190,12 @@ class Ghosts:
             if any(asked.values()):
                 schedule.sets |= self._negotiate(asked, marks)
                 schedule.exchanges.clear()
+                schedule.programs.clear()
                 for slot, _ in asked:
                     schedule.fetched.pop(slot, None)
-            self._refresh(schedule, buffers, [route[0] for route in indices if route in schedule.sets])
+            self._refresh(
+                schedule, buffers, values, [route[0] for route in indices if route in schedule.sets]
+            )
         if trace.recordings:
             self._report(
                 "inspect",
@@ -197,7 +204,7 @@ class Ghosts:
                 started,
             )
 
-    def _mark(self, level: int, arguments: bytes) -> Marks:
+    def _mark(self, level: int, buffers: Sequence[Buffer], values: Sequence[bytes]) -> Marks:
         """Run one kernel of the inspector. If it fails, so will the executor, which reports it."""
         step, inspector = self.step, self.step.region.inspector
         assert inspector is not None
@@ -210,9 +217,14 @@ class Ghosts:
             if isinstance(given, Found) and inspector.levels[given.probe] == level
         }
         if (cover := self.demands.of(self.world.rank).covers[0]) is not None:
-            addresses = [marks[k].ctypes.data if k in marks else 0 for k in range(len(inspector.levels))]
-            calls = table.build([table.Call(inspector.address(level), 0, cover)])
-            step.region.run_table(*calls, struct.pack(f"{len(addresses)}Q", *addresses) + arguments, 0)
+            tables = [Buffer.wrap(marks.get(k, np.zeros(1, bool))) for k in range(len(inspector.levels))]
+            operands = [*buffers, *tables]
+            arrays = [Array(operand.shape, operand.dtype) for operand in operands]
+            builder = Builder(self.world.rank, self.world.size, arrays, [step.region])
+            slots = (*range(len(buffers), len(operands)), *step.slots)
+            callee = Callee(step.region, slots, len(cover), level=level)
+            builder.add(table.in_order([callee], [table.Call(0, cover)]))
+            self.executor.run(Executable(builder.program()), operands, values)
         return marks
 
     def _negotiate(self, asked: dict[Route, list[Reference]], marks: Marks) -> dict[Route, Sets]:
@@ -241,6 +253,15 @@ class Ghosts:
             schedule.exchanges[routes] = self._part(self.world.rank, {r: schedule.sets[r] for r in routes})
         return schedule.exchanges[routes]
 
+    def _resetting(self, schedule: Schedule, slot: int, op: str) -> Executable:
+        """The program that sets the ghosts of an accumulation to the identity."""
+        if slot not in schedule.programs:
+            builder, exchange = self.plan.builder(self.world.rank), self._exchange(schedule, ((slot, True),))
+            builder.reserve(slot, exchange.read.get(slot, []))
+            builder.add(*(Reset(message, op) for message in exchange.sends))
+            schedule.programs[slot] = Executable(builder.program())
+        return schedule.programs[slot]
+
     def _part(self, rank: int, sets: dict[Route, Sets]) -> Exchange:
         sends: Parcels = {}
         receives: Parcels = {}
@@ -256,10 +277,15 @@ class Ghosts:
         schedule: Schedule,
         routes: tuple[Route, ...],
         buffers: Sequence[Buffer],
-        combine: np.ufunc | None = None,
+        values: Sequence[bytes],
+        op: str | None = None,
     ) -> None:
         started, exchange = time.perf_counter(), self._exchange(schedule, routes)
-        exchange.run(self.world, buffers, combine=combine)
+        if routes not in schedule.programs:
+            builder = self.plan.builder(self.world.rank)
+            builder.exchange(exchange, op=op)
+            schedule.programs[routes] = Executable(builder.program())
+        self.executor.run(schedule.programs[routes], buffers, values)
         if trace.recordings:
 
             def part(rank: int) -> Exchange:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.job.world import World
-from hpfpy_runtime.plan.tasks.program import Forward, Post, Send
+from hpfpy_runtime.plan.tasks.actions import Forward, Post, Send
 from hpfpy_runtime.plan.tasks.runs import Everywhere, Scheduled
 
 
@@ -36,8 +36,8 @@ def describe(
             memory=dict.fromkeys(ranks, sum(facts.nbytes for facts in nest.facts)),
         )
     plan, schedule = run.plan, run.plan.schedule
-    held = {rank: run.programs.peak(rank, freeing=True) for rank in ranks}
-    unfreed = max(run.programs.peak(rank, freeing=False) for rank in ranks)
+    held = {rank: run.timetable.peak(rank, freeing=True) for rank in ranks}
+    unfreed = max(run.timetable.peak(rank, freeing=False) for rank in ranks)
     sides = (max(len(tile.box[dim]) for tile in plan.tiles) for dim in range(len(nest.space)))
     critical = set(schedule.critical_path)
 
@@ -78,7 +78,7 @@ def _traffic(run: Scheduled, world: World) -> trace.Traffic:
         exchanges = run.exchanges(rank)
         sent = [(message.peer, message.length) for exchange in exchanges for message in exchange.sends]
         received = [message.length for exchange in exchanges for message in exchange.receives]
-        for _, action in run.programs.messages[rank]:
+        for _, action in run.timetable.messages[rank]:
             if isinstance(action, Send | Forward):
                 sent += [(peer, action.message.nbytes) for peer in action.peers]
             elif isinstance(action, Post):

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import struct
+import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all, stamp
+from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.execute import ghosts
+from hpfpy_runtime.execute.chains import ChainRunner
+from hpfpy_runtime.execute.executor import Executor
+from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.machine import cost
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.place.step import Cuts
 from hpfpy_runtime.plan.chain import Chain
-from hpfpy_runtime.plan.chains import Plan
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.execute.region import Region
 
 MAX_WEIGHT = 8192
 """Cached chains weigh 1 each, and their plans 1 for every 4 KiB. Past this, the cache starts afresh."""
-
-SPREAD_BYTES = 1 << 20
-"""A running sum over more distributed data than this takes two parallel passes."""
-
-SWEEP_EXCHANGES = 4
 
 MAX_SPARE = 16
 KEPT_SCRATCH_BYTES = 4 << 20
@@ -47,37 +43,45 @@ class Queue:
         self.world = world
         self.machine = cost.current(world.size)
         self.cache = int(self.machine.caches[:2][-1])
+        self.executor = Executor(world)
+        self.threads = 1 if self.executor.dry else threads.count()
         self.disabled: frozenset[str] = frozenset()
-        self.roots: dict[tuple[bool, frozenset[str], int], Chain] = {}
+        self.roots: dict[tuple[bool, frozenset[str], int, int], Chain] = {}
+        self.runners: dict[Chain, ChainRunner] = {}
+        self.graphs: dict[object, Any] = {}
         self.weight = 0
         self.chain: Chain | None = None
         self.slots: dict[Buffer, int] = {}
         self.values: list[bytes] = []
         self.spare: list[Buffer] = []
-        self.answers: dict[Region, tuple[object, tuple[Any, ...] | None]] = {}
-        self.cuts: dict[Region, tuple[object, Cuts]] = {}
+        self.answers: dict[RegionKernel, tuple[object, tuple[Any, ...] | None]] = {}
+        self.cuts: dict[RegionKernel, tuple[object, Cuts]] = {}
         self.fetches: dict[int, int] = {}
 
     def root(self) -> Chain:
         """The empty chain, which carries the policy now in force."""
-        key = self.world.force_parallel, self.disabled, self.cache
+        key = self.world.force_parallel, self.disabled, self.threads, self.cache
         if key not in self.roots:
-            self.roots[key] = Chain(Policy(self.world.size, self.machine, self.cache, *key[:2]))
+            self.roots[key] = Chain(Policy(self.world.size, self.machine, self.cache, *key[:3]))
         return self.roots[key]
 
-    def launch(self, region: Region, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        try:
-            values = region.values.pack(*arguments[region.first_size :])
-        except struct.error as error:
-            if any(isinstance(value, int) and value.bit_length() > 63 for value in arguments):
-                raise OverflowError("Python int too large for the 64 bits of compiled code") from error
-            raise
-        buffers = arguments[: region.first_size]
+    def facts(self, buffer: Buffer) -> Facts:
+        """What will be known of a buffer once the queue has run."""
+        return (
+            self.chain.facts[self.slots[buffer]]
+            if self.chain and buffer in self.slots
+            else buffer.state.facts
+        )
+
+    def launch(
+        self, region: RegionKernel, buffers: Sequence[Buffer], values: bytes
+    ) -> tuple[Any, ...] | None:
+        """`values` are the packed sizes and scalars."""
         if region in self.answers and self.answers[region][0] == (self.stamp(buffers), values):
             return self.answers[region][1]
         chain, slots = self.chain or self.root(), self.slots
         cuts = self.cuts[region][1] if region in self.cuts else None
-        key: list[Any] = [region, arguments[region.first_size : region.first_scalar], cuts]
+        key: list[Any] = [region, values[: 8 * len(region.sizes)], cuts]
         for buffer in buffers:
             slot = slots.get(buffer)
             if slot is None:
@@ -92,13 +96,13 @@ class Queue:
             longer = self._extend(chain, edge, buffers)
         if longer is None:
             self.flush()
-            return self.launch(region, arguments)
+            return self.launch(region, buffers, values)
         self.chain = longer
         self.values.append(values)
         if not longer.closed:
             return None
         results = self.flush()
-        if results and longer.plan and not longer.plan.last.written:
+        if results and not longer.last_writes:
             self.answers[region] = (stamp(buffers), values), results
         return results
 
@@ -111,7 +115,8 @@ class Queue:
         new = [entry for entry in edge[3:] if not isinstance(entry, int)]
         try:
             slots = tuple([self.slots[buffer] for buffer in buffers])
-            longer = chain.launch(edge[0], edge[1], slots, new, edge[2])
+            sizes = tuple(memoryview(edge[1]).cast("q"))
+            longer = chain.launch(edge[0], sizes, slots, new, edge[2])
         except BaseException:
             self.slots = dict(list(self.slots.items())[: len(chain.facts)])
             raise
@@ -126,13 +131,14 @@ class Queue:
             return None
         buffers = list(self.slots)[: len(chain.facts)]
         self.drop()
-        if chain.plan is None:
-            chain.plan = Plan(chain, self.world)
-            self.weight += chain.plan.nbytes >> 12
+        runner = self.runners.get(chain)
+        if runner is None:
+            runner = self.runners[chain] = ChainRunner(chain, self.executor)
+            self.weight += runner.nbytes >> 12
             if self.weight > MAX_WEIGHT:
                 self.close()
-        results = chain.plan.run(buffers, values)
-        for slot in chain.plan.released:
+        results = runner.run(buffers, values)
+        for slot in runner.plan.released:
             self._shed(buffers[slot])
         return results
 
@@ -164,20 +170,29 @@ class Queue:
             chain = chains.pop()
             chains += filter(None, chain.next.values())
             chain.next = {}
+        self.runners.clear()
         self.weight = 0
 
 
 def current() -> Queue:
+    """The queue of the world in use. A single rank has one for each Python thread, so calls may overlap."""
     world = worlds.current()
-    queue: Queue | None = world.caches.get(Queue)
+    key = Queue if world.size > 1 else threading.get_ident()
+    queue: Queue | None = world.caches.get(key)
     if queue is None:
-        queue = world.caches[Queue] = Queue(world)
+        queue = world.caches[key] = Queue(world)
     return queue
 
 
 def flush() -> None:
     """Run the queued launches. Collective."""
     current().flush()
+
+
+def is_queued(buffer: Buffer | None = None) -> bool:
+    """Whether any launch, or one that touches `buffer`, has yet to run."""
+    queue = current()
+    return queue.chain is not None and (buffer is None or buffer in queue.slots)
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
@@ -215,40 +230,18 @@ def item(buffer: Buffer, *indices: int) -> Any:
     if queue.chain is not None and queue.slots.get(buffer) in queue.chain.lags:
         queue.flush()
     facts, held = buffer.state.facts, buffer.storage
-    if facts.replicated and held is not None and held.complete and queue.world.comm is not None:
+    if facts.replicated and held is not None and held.complete and not queue.executor.dry:
         return held.array[indices]
     box = tuple(range(i % n, i % n + 1) for i, n in zip(indices, facts.shape, strict=True))
     if len(queue.fetches) >= MAX_WEIGHT:
         queue.fetches.clear()
     count = queue.fetches[buffer.version] = queue.fetches.get(buffer.version, 0) + 1
     policy = queue.root().policy
-    if facts.home is not None and queue.world.comm is not None and policy.gathers(facts.nbytes, count):
+    if facts.home is not None and not queue.executor.dry and policy.gathers(facts.nbytes, count):
         queue.flush()
         return buffer.replicate()[indices]
     buffer.fetch(boxes.whole(facts.shape) if policy.is_tiny(facts.nbytes) else box)
-    return buffer.dtype.type(1) if queue.world.comm is None else buffer.view(box).flat[0]
-
-
-def is_small(work_per_step: float | None, *buffers: Buffer, sweeps: int = 0) -> bool:
-    """Whether a whole loop should run as one serial call, rather than step by step through the queue.
-
-    Each of a step's `sweeps` must be pipelined or reorganized, which takes several exchanges.
-    """
-    policy = current().root().policy
-    nbytes = sum([buffer.state.facts.nbytes for buffer in set(buffers)])
-    return policy.is_small(work_per_step, 0, 1 + SWEEP_EXCHANGES * sweeps) and not policy.exceeds_cache(
-        nbytes
-    )
-
-
-def is_spread(*buffers: Buffer) -> bool:
-    """Whether running serially would gather so much of the buffers that a second pass costs less."""
-    queue = current()
-    if queue.world.size == 1 or queue.world.force_parallel:
-        return queue.world.size > 1
-    queued = queue.chain.facts if queue.chain else ()
-    known = [queued[queue.slots[b]] if b in queue.slots else b.state.facts for b in buffers]
-    return sum([facts.nbytes for facts in known if facts.home is not None]) > SPREAD_BYTES
+    return buffer.dtype.type(1) if queue.executor.dry else buffer.view(box).flat[0]
 
 
 def end_call(failed: bool = False) -> None:

@@ -5,51 +5,51 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.describe.references import Cover
+from hpfpy_runtime.job.world import World
 from hpfpy_runtime.place.step import Step
+from hpfpy_runtime.plan.chains import ChainPlan
+from hpfpy_runtime.plan.tiling import Tiling
 from hpfpy_runtime.plan.transfers import Stage
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.plan.chains import Plan
 
 
 class Report:
     """The events of one plan, but for their times, which differ from run to run."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.ranks = trace.ranks(plan.world)
+    def __init__(self, plan: ChainPlan, tiling: Tiling | None, world: World) -> None:
+        self.plan, self.tiling, self.world = plan, tiling, world
+        self.rings = tiling.rings if tiling else {}
+        self.ranks = trace.ranks(world)
         self.names: dict[int, str] = {}
         for step in plan.steps:
             for slot, name in zip(step.slots, step.region.buffers, strict=True):
                 self.names.setdefault(slot, name)
         self.memory = {rank: self._memory(rank) for rank in self.ranks}
-        later = [*(accumulation.stage for accumulation in plan.accumulations), *plan.transfers.after]
+        later = [plan.transfers.accumulation(plan.last, p, p.slot) for p in plan.last.private]
+        later += plan.transfers.after
         self.before, self.after = self._transfers(plan.transfers.before), self._transfers(later)
         self.launches = [self._launch(number, step) for number, step in enumerate(plan.steps)]
         self.events: list[trace.Event] = [*self.before, *self.launches, *self.after]
 
-    def emit(self, times: list[float]) -> None:
-        """`times` are the start, the starts and ends of computing, and the end.
+    def emit(self, started: float, computing: float, computed_until: float, ended: float) -> None:
+        """The run spent `computing` seconds in kernels.
 
         Waiting goes to the transfers before and after; failing any after, to the last launch's results.
         """
-        if self.plan.world.comm is None:
+        if self.world.comm is None:
             for event in self.events:
                 trace.emit(event)
             return
-        computing = sum(times[2:-1:2]) - sum(times[1:-1:2])
-        start = times[-2] - computing
+        start = computed_until - computing
         for number, transfer in enumerate(self.before):
-            share = (start - times[0]) / len(self.before)
-            trace.emit(replace(transfer, start=times[0] + share * number, wait=share))
-        rank = self.plan.world.rank
+            share = (start - started) / len(self.before)
+            trace.emit(replace(transfer, start=started + share * number, wait=share))
+        rank = self.world.rank
         weights = [launch.positions[rank] * (launch.work or 1) for launch in self.launches]
-        waiting = times[-1] - times[-2]
+        waiting = ended - computed_until
         for launch, weight in zip(self.launches, weights, strict=True):
             seconds = computing * weight / (sum(weights) or 1)
             wait = waiting if launch.collectives and not self.after else 0.0
@@ -57,13 +57,13 @@ class Report:
             start += seconds
         for number, transfer in enumerate(self.after):
             share = waiting / len(self.after)
-            trace.emit(replace(transfer, start=times[-2] + share * number, wait=share))
+            trace.emit(replace(transfer, start=computed_until + share * number, wait=share))
 
     def _transfers(self, stages: list[Stage]) -> list[trace.Transfer]:
         return [
             trace.Transfer(
                 stage.kind,
-                trace.traffic(self.plan.world, stage.part),
+                trace.traffic(self.world, stage.part),
                 stage.reorganizations,
                 stage.step.region.source,
                 stage.step.region.line,
@@ -102,9 +102,9 @@ class Report:
             member=number,
             chain=len(plan.steps),
             depth=int(plan.depth),
-            tiles=plan.tiling.sizes if plan.tiling else (),
+            tiles=self.tiling.sizes if self.tiling else (),
             contracted=tuple(
-                name for slot, name in zip(step.slots, region.buffers, strict=True) if slot in plan.rings
+                name for slot, name in zip(step.slots, region.buffers, strict=True) if slot in self.rings
             ),
         )
 
@@ -113,8 +113,8 @@ class Report:
         room = plan.demands.room(rank, plan.initial)
         for slot, facts in enumerate(plan.initial):
             held = room.get(slot, [])
-            if slot in plan.rings and held:
-                held = [(range(plan.rings[slot]), *boxes.hull(held)[1:])]
+            if slot in self.rings and held:
+                held = [(range(self.rings[slot]), *boxes.hull(held)[1:])]
             elif facts.home is not None and boxes.volume(owned := facts.home.owned(rank)):
                 held = [*held, owned]
             total += _volume(held) * facts.dtype.itemsize

@@ -44,6 +44,12 @@ def directly_under_slurm() -> bool:
     return "SLURM_STEP_NUM_TASKS" in os.environ and "MPI_LOCALNRANKS" not in os.environ
 
 
+def is_alone() -> bool:
+    """Whether there is no trace of any launcher, even of one that `detect` does not know."""
+    traces = re.compile("PMI|OMPI_COMM|SLURM_PROCID|PALS_|ALPS_|JSM_|FLUX_|MV2_COMM|MPIRUN_|MPI_LOCAL")
+    return not any(map(traces.match, os.environ))
+
+
 def waiting_job() -> Launch | None:
     """The job whose other ranks would wait for this very process in MPI_Init, unknown to their launcher.
 

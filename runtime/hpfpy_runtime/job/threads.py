@@ -1,22 +1,66 @@
-"""Keeping libraries' threads from fighting the ranks for cores."""
+"""How many threads a rank runs, and keeping libraries' threads from fighting the ranks for cores."""
 
+import math
 import os
+from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
-from hpfpy_runtime.job import node
+from hpfpy_runtime.job import launch, node
 
 _SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "OMP_NUM_THREADS")
+MAX_THREADS = 1024
+
+
+def count() -> int:
+    """HPFPY_THREADS, or else this rank's share of the cores that it may use. Not collective."""
+    if text := os.environ.get("HPFPY_THREADS", "").strip():
+        if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+            raise ValueError(f"HPFPY_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
+        return int(text)
+    here = node.current()
+    return max(math.floor(min(here.cores, quota() / here.ranks + 0.5, MAX_THREADS)), 1)
+
+
+@cache
+def quota(root: Path = Path("/")) -> float:
+    """How many cores' worth of time the process's control groups allow it, as in a container."""
+    limits = [math.inf]
+    for folder in _control_groups(root):
+        for names in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            try:
+                allowed, period = (
+                    int(word) for name in names for word in (folder / name).read_text().split()
+                )
+            except (OSError, ValueError):  # Absent, or "max".
+                continue
+            if allowed > 0 and period > 0:
+                limits.append(allowed / period)
+    return min(limits)
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """The folders of the groups that the process is in, in either version of Linux's interface."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
 
 
 @cache
 def limit_blas() -> None:
-    """Give BLAS this rank's share of the node's cores, unless the user chose a number. Not collective."""
-    if node.current().ranks == 1 or any(os.environ.get(name) for name in _SETTINGS):
+    """Give BLAS as many threads as kernels have, unless the user chose a number. Not collective."""
+    threads = count()
+    if threads >= launch.cores() or any(os.environ.get(name) for name in _SETTINGS):
         return
     import numpy  # noqa: F401  (threadpoolctl sees only libraries that are loaded)
     from threadpoolctl import threadpool_limits
 
-    threads = node.current().cores
     threadpool_limits(threads, user_api="blas")
     # For a BLAS that is loaded later, such as SciPy's own.
     os.environ["OMP_NUM_THREADS"] = str(threads)

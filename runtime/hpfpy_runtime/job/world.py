@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
-from hpfpy_runtime.job import agreement, node, startup
+from hpfpy_runtime.job import agreement, launch, node, startup
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -60,6 +60,17 @@ class World:
         return f"<World: rank {self.rank} of {self.size}>"
 
 
+class _Unstarted:
+    """The communicator of a process that is alone. MPI, which is slow to start, waits for its first use."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._comm, name)
+
+    @cached_property
+    def _comm(self) -> MPI.Intracomm:
+        return adopt(startup.start().Dup()).comm  # type: ignore[no-any-return]
+
+
 live: list[World] = []
 """Every World that holds a communicator, oldest first."""
 
@@ -76,6 +87,8 @@ def current() -> World:
 @cache
 def whole_job() -> World:
     """The World of all ranks. Starts MPI if need be; collective the first time."""
+    if "mpi4py.MPI" not in sys.modules and launch.is_alone():
+        return World(_Unstarted(), 0, 1, _counts)  # type: ignore[arg-type]
     # Nonblocking, to match the attempt of a rank that is already leaving (see `faults`).
     comm, request = startup.start().Idup()
     request.Wait()

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from functools import lru_cache
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Block
 from hpfpy_runtime.data.mapping import Mapping
-from hpfpy_runtime.describe import references
+from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.place import alignment
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.place.step import Step
-
-Candidate = tuple[Mapping, int | None]
+from hpfpy_runtime.place.policy import Policy
+from hpfpy_runtime.place.step import Candidate, Cuts, Step
 
 NEGLIGIBLE = 0.05
 """Overhead below this share of a step's time is not worth the look at other partitions."""
@@ -30,19 +28,19 @@ SHORT = 8
 """Starting a row costs about as much as this many elements of it."""
 
 
-class Outlook(NamedTuple):
-    """What the compiler knows of a region's place in the program. Buffers are given by their numbers.
-
-    later       for each dim, the buffers that must move afterwards if that dim is split
-    repeated    for each dim, the share of the work that every rank would do again
-    invariant   the buffers that keep their values throughout the loop around the region
-    overwrites  the places among the footprint's accesses of the writes that no read precedes
-    """
-
-    later: tuple[tuple[int, ...], ...] = ()
-    repeated: tuple[float, ...] = ()
-    invariant: tuple[int, ...] = ()
-    overwrites: tuple[int, ...] = ()
+@lru_cache(maxsize=512)
+def plan_step(
+    policy: Policy,
+    region: RegionKernel,
+    sizes: tuple[int, ...],
+    slots: tuple[int, ...],
+    facts: tuple[Facts, ...],
+    cuts: Cuts,
+) -> Step:
+    """The step for buffers in `slots`, whose `facts` list no copies."""
+    return Step(
+        policy, region, tuple(map(int, sizes)), slots, dict(zip(slots, facts, strict=True)), cuts, cheapest
+    )
 
 
 def cheapest(step: Step, candidates: Iterator[Candidate]) -> Candidate | None:
@@ -66,22 +64,22 @@ def cheapest(step: Step, candidates: Iterator[Candidate]) -> Candidate | None:
 
 def overhead(step: Step, partition: Mapping, anchor: int | None, serial: float) -> float:
     """The seconds by which a partition falls short of dividing the `serial` time by the number of ranks."""
-    outlook, size = step.region.outlook, step.policy.size
+    hints, size = step.region.hints, step.policy.size
     split = [d for d, _ in partition.split]
     share = math.prod(
         math.ceil(len(step.space[d]) / axis.deal.grid.length) / len(step.space[d])
         for d, axis in partition.split
     )
-    repeated = max((outlook.repeated[d] for d in split if outlook.repeated), default=0)
+    repeated = max((hints.repeated[d] for d in split if hints.repeated), default=0)
     seconds = serial * (repeated + (1 - repeated) * share - 1 / size)
     inner = {r.subscripts[-1].dim for r in step.references if r.writes and len(r.shape) > 1}
     rows = [len(step.space[d]) / axis.deal.grid.length for d, axis in partition.split if d in inner]
     seconds += sum(serial / size * SHORT / row for row in rows if row < SHORT * SHORT)
     # The compiler takes all extents to be long, so where its choice proves short, its foresight is void.
     planned = len(step.space[step.region.order[0]])
-    trusted = outlook.later and (planned >= SHORT * size or planned * SHORT >= max(map(len, step.space)))
-    later = {step.slots[k] for d in split if trusted for k in outlook.later[d]}
-    invariant = {step.slots[k] for k in outlook.invariant}
+    trusted = hints.later and (planned >= SHORT * size or planned * SHORT >= max(map(len, step.space)))
+    later = step.region.slots_of([name for d in split if trusted for name in hints.later[d]], step.slots)
+    invariant = step.region.slots_of(hints.invariant, step.slots)
     for slot in step.by_slot:
         received = _received(step, partition, anchor, slot)
         if slot in later:
@@ -102,7 +100,7 @@ def _received(step: Step, partition: Mapping, anchor: int | None, slot: int) -> 
             return 2 * _bytes(step, slot, step.extent(slot))
         if home is None or step.layout_under(partition, anchor, slot).mapping == home.mapping:
             return 0
-        moved = sum(_bytes(step, slot, block) for block in surviving(step, slot, step.extent(slot)))
+        moved = sum(_bytes(step, slot, block) for block in step.surviving(slot, step.extent(slot)))
         return (moved + step.facts[slot].pinned * _bytes(step, slot, step.extent(slot))) / size
     most = 0.0
     for reference in step.by_slot[slot] if home is not None else ():
@@ -116,17 +114,3 @@ def _received(step: Step, partition: Mapping, anchor: int | None, slot: int) -> 
 
 def _bytes(step: Step, slot: int, block: Block) -> int:
     return boxes.volume(block) * step.facts[slot].dtype.itemsize
-
-
-def surviving(step: Step, slot: int, within: Block) -> list[Block]:
-    """The parts of `within` whose earlier values matter: the step reads them, or does not overwrite them."""
-    writes = step.by_slot[slot]
-    if not all(reference.writes and not reference.op for reference in writes):
-        accesses = step.region.footprint(*step.region.indices, *step.sizes).accesses
-        first = [accesses[k] for k in step.region.outlook.overwrites]
-        writes = references.normalize(first, step.space, step.slots, step.facts)
-    left: list[boxes.Box] = [within]
-    for write in writes:
-        for box in write.image([(axis,) for axis in step.space]) if write.certain else ():
-            left = boxes.subtract(left, box) if write.slot == slot else left
-    return [boxes.hull([box]) for box in left]

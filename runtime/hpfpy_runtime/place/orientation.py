@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 from hpfpy_runtime.data import layout
-from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.mapping import AxisMap, Mapping
 from hpfpy_runtime.data.state import Facts
-from hpfpy_runtime.execute import queue
 
 Tie = tuple[int, int, int]
 """(axis, scale, offset): index x along that axis of an array lies at `scale * x + offset` on a template."""
@@ -23,22 +20,8 @@ MIN_GRID = 8
 """From `MIN_GRID` ranks on, slabs thinner than `MIN_LAYERS` give way to a grid with one more axis."""
 
 
-def orient(buffers: Sequence[Buffer | None], *directions: Direction) -> None:
-    """Make the buffers' layouts follow `directions`, best first, moving as little as may be. Collective."""
-    waiting = queue.current()
-    if waiting.world.size == 1 or None in buffers:
-        return
-    bound = [buffer for buffer in buffers if buffer is not None]
-    chain, slots = waiting.chain, waiting.slots
-    facts = tuple([chain.facts[slots[b]] if chain and b in slots else b.state.facts for b in bound])
-    if changes := _changes(facts, directions, waiting.world.size):
-        waiting.flush()
-        for number, wanted in changes:
-            bound[number].place(wanted)
-
-
 @lru_cache(maxsize=256)
-def _changes(
+def changes(
     facts: tuple[Facts, ...], directions: tuple[Direction, ...], size: int
 ) -> list[tuple[int, Layout]]:
     """The new layouts: those that go with the array which leaves the fewest bytes to move."""

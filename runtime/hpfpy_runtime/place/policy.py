@@ -23,6 +23,9 @@ MIN_FETCHES, FETCH_SECONDS = 64, 60e-6
 MAX_GATHERED = 1 << 30
 """No array larger than this is made whole on every rank for the sake of speed."""
 
+THREAD_WORK = 20_000
+"""The fewest operations that are worth a thread."""
+
 MAX_DEPTH = 32
 MAX_DEPTH_3D = 16
 TILE_WIDTH = 1024
@@ -33,19 +36,34 @@ NARROWEST_TILE = 128
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    """`cache` is the bytes of cache that a rank has to itself."""
+    """`cache` is the bytes of cache that a core has to itself.
+
+    `threads` may differ between ranks, so it bears only on how a rank runs its own part.
+    """
 
     size: int
     machine: Machine
     cache: int
     force_parallel: bool = False
     disabled: frozenset[str] = frozenset()
+    threads: int = 1
+
+    def threads_for(self, operations: float) -> int:
+        """How many threads this much work keeps busy for longer than it takes to start them."""
+        return (
+            self.threads if self.force_parallel else int(max(min(self.threads, operations / THREAD_WORK), 1))
+        )
+
+    @property
+    def workers(self) -> int:
+        """Among how many work is shared, as far as all ranks know."""
+        return self.size if self.size > 1 else self.threads
 
     def is_small(self, operations: float | None, nbytes: float, exchanges: int = 1) -> bool:
         """Whether sharing this much work would save less time than its exchanges take."""
         if operations is None or self.force_parallel:
             return False
-        saved = self.machine.compute_time(operations, nbytes, working_set=nbytes) * (1 - 1 / self.size)
+        saved = self.machine.compute_time(operations, nbytes, working_set=nbytes) * (1 - 1 / self.workers)
         return saved <= exchanges * self.machine.exchange_time(2, 0)
 
     def is_tiny(self, nbytes: int) -> bool:

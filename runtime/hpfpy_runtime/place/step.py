@@ -8,10 +8,9 @@ whose results must be counted once.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hpfpy_runtime.data import boxes, layout
 from hpfpy_runtime.data.boxes import Block, Box
@@ -19,19 +18,19 @@ from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.mapping import AxisMap, Deal, GridAxis, Mapping
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.describe import references
-from hpfpy_runtime.describe.footprint import Scatter
+from hpfpy_runtime.describe.footprint import Overwrite, Scatter
 from hpfpy_runtime.describe.irregular import Found, Solved
+from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.describe.references import Reference
 from hpfpy_runtime.place import alignment
-from hpfpy_runtime.place import choice as outlook
 from hpfpy_runtime.place.policy import ALLGATHER_BYTES, CHEAP_WORK, Policy
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.execute.region import Region
-
 
 Cuts = tuple[int, ...] | None
 """The positions along a region's preferred dim at which the shares of all ranks but the first begin."""
+
+
+Candidate = tuple[Mapping, int | None]
+"""A partition, with the slot of the buffer whose layout it follows."""
 
 
 class Move(NamedTuple):
@@ -69,14 +68,15 @@ class Step:
     def __init__(
         self,
         policy: Policy,
-        region: Region,
+        region: RegionKernel,
         sizes: tuple[int, ...],
         slots: tuple[int, ...],
         facts: dict[int, Facts],
-        cuts: Cuts = None,
+        cuts: Cuts,
+        choose: Callable[[Step, Iterator[Candidate]], Candidate | None],
     ) -> None:
         self.policy, self.region, self.sizes, self.slots, self.facts = policy, region, sizes, slots, facts
-        footprint = region.footprint(*region.indices, *sizes)
+        footprint = region.footprint_at(sizes)
         self.space: Block = tuple(footprint.space)
         self.positions = boxes.volume(self.space)
         self.work, self.accesses, self.cuts = footprint.work, footprint.accesses, cuts
@@ -103,7 +103,7 @@ class Step:
         self.after: dict[int, Facts] = {}
         if policy.size == 1:
             self.after = {slot: _replicated(facts[slot]) for slot in self.written}
-        elif self.positions and not self._share():
+        elif self.positions and not self._share(choose):
             self._run_everywhere()
 
     @property
@@ -160,6 +160,23 @@ class Step:
         facts = self.facts[slot]
         return None if facts.home is None or self._fills(slot, boxes.whole(facts.shape)) else facts.home
 
+    def overwrites(self) -> list[Reference]:
+        """The writes that come before any read of their elements."""
+        first = [access for access in self.accesses if isinstance(access, Overwrite)]
+        return references.normalize(first, self.space, self.slots, self.facts)
+
+    def surviving(self, slot: int, within: Block) -> list[Block]:
+        """The parts of `within` whose earlier values matter: the step reads them, or leaves them."""
+        writes = self.by_slot[slot]
+        if not all(reference.writes and not reference.op for reference in writes):
+            writes = self.overwrites()
+        left: list[Box] = [within]
+        for write in writes:
+            if write.certain and write.slot == slot:
+                for box in write.image([(axis,) for axis in self.space]):
+                    left = boxes.subtract(left, box)
+        return [boxes.hull([box]) for box in left]
+
     def _is_major(self, slot: int, block: Block) -> bool:
         return 2 * boxes.volume(block) >= self.facts[slot].volume
 
@@ -186,7 +203,7 @@ class Step:
         if block == boxes.whole(self.facts[slot].shape) and slot not in self.written:
             self.after[slot] = _replicated(self.facts[slot])
 
-    def _share(self) -> bool:
+    def _share(self, choose: Callable[[Step, Iterator[Candidate]], Candidate | None]) -> bool:
         """Find a partition and arrange the buffers for it. False if the step should run on every rank."""
         region = self.region
         if region.results and (not region.dims or any(op == "same" for op, _ in region.results)):
@@ -197,13 +214,13 @@ class Step:
             boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize for slot in self.by_slot
         )
         small = self.policy.is_small(self.operations, nbytes)
-        best = outlook.cheapest(self, (pair for pair in self._candidates(small) if self._suits(*pair)))
+        best = choose(self, (pair for pair in self._candidates(small) if self._suits(*pair)))
         if best is not None:
             self._arrange(self._settled(*best), best[1])
         return best is not None
 
-    def _candidates(self, small: bool) -> Iterator[tuple[Mapping, int | None]]:
-        """Partitions, best first, each with the slot of the buffer whose layout it follows."""
+    def _candidates(self, small: bool) -> Iterator[Candidate]:
+        """Best first."""
         order = self.region.order
         cheap = small or not order or (self.work is not None and self.work <= CHEAP_WORK)
         if not small and (balanced := self._balanced()) is not None:
@@ -482,7 +499,7 @@ class Step:
             if home is not None and self._fills(slot, within):
                 self.live.remove(slot)
             elif home is not None:
-                self.moves += [Move(slot, chosen, part) for part in outlook.surviving(self, slot, within)]
+                self.moves += [Move(slot, chosen, part) for part in self.surviving(slot, within)]
         self.after[slot] = facts._replace(layout=final, defined=True, replicated=False)
 
     def _privatize(self, slot: int) -> None:
@@ -502,16 +519,3 @@ class Step:
 
 def _replicated(facts: Facts) -> Facts:
     return facts if facts.replicated else facts._replace(defined=True, replicated=True)
-
-
-@lru_cache(maxsize=512)
-def plan_step(
-    policy: Policy,
-    region: Region,
-    sizes: tuple[int, ...],
-    slots: tuple[int, ...],
-    facts: tuple[Facts, ...],
-    cuts: Cuts,
-) -> Step:
-    """The step for buffers in `slots`, whose `facts` list no copies."""
-    return Step(policy, region, tuple(map(int, sizes)), slots, dict(zip(slots, facts, strict=True)), cuts)

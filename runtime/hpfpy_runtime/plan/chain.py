@@ -6,16 +6,14 @@ Chains form a trie: a launch that has been seen before in the same circumstances
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpfpy_runtime.data import memory
 from hpfpy_runtime.data.state import Facts, State
+from hpfpy_runtime.describe.kernel import RegionKernel
+from hpfpy_runtime.place.choice import plan_step
 from hpfpy_runtime.place.policy import MAX_DEPTH, Policy
-from hpfpy_runtime.place.step import Cuts, Step, plan_step
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.execute.region import Region
-    from hpfpy_runtime.plan.chains import Plan
+from hpfpy_runtime.place.step import Cuts, Step
 
 MAX_LINKS = 512
 MAX_NEW_ARRAYS = 6
@@ -39,20 +37,24 @@ class Chain:
         self.facts: tuple[Facts, ...] = ()
         self.lags: dict[int, float] = {}
         self.depths: dict[int, float] = {}
-        self.sizes: dict[Region, tuple[int, ...]] = {}
+        self.sizes: dict[RegionKernel, tuple[int, ...]] = {}
         self.largest: Step | None = None
-        self.head: Region | None = None
+        self.head: RegionKernel | None = None
         self.rounds = 1
-        self.closed = False
+        self.closed = self.last_writes = False
         self.next: dict[Any, Chain | None] = {}
-        self.plan: Plan | None = None
 
     @property
     def depth(self) -> float:
         return max(self.depths.values(), default=0)
 
     def launch(
-        self, region: Region, sizes: tuple[int, ...], slots: tuple[int, ...], new: list[State], cuts: Cuts
+        self,
+        region: RegionKernel,
+        sizes: tuple[int, ...],
+        slots: tuple[int, ...],
+        new: list[State],
+        cuts: Cuts,
     ) -> Chain | None:
         """This chain and one more launch, which brings `new` buffers; None if this one must run first."""
         added = tuple([state.facts for state in new])
@@ -88,6 +90,7 @@ class Chain:
         chain.sizes = self.sizes | {region: sizes}
         if self.largest is None or step.positions > self.largest.positions:
             chain.largest = step
+        chain.last_writes = bool(step.written)
         chain.closed = bool(
             region.reports
             or step.returns
@@ -109,7 +112,7 @@ class Chain:
         vars(chain).update(vars(self))
         chain.links, chain.facts = (*self.links, link), tuple(facts)
         chain.lags, chain.depths = dict(self.lags), dict(self.depths)
-        chain.next, chain.plan = {}, None
+        chain.next = {}
         return chain
 
     def _stands_alone(self, step: Step) -> bool:

@@ -1,95 +1,126 @@
-"""What one rank does to run a chain: exchanges, a table of kernel calls, and the combining of results."""
+"""The rank program of a chain: exchanges, kernel calls, and the combining of results."""
 
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from hpfpy_runtime.data import boxes, trace
+import numpy as np
+
+from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
-from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.data.exchange import Exchange
+from hpfpy_runtime.data.exchange import Collective, Exchange
 from hpfpy_runtime.data.state import intern
-from hpfpy_runtime.execute.ghosts import Ghosts
-from hpfpy_runtime.execute.recording import Report
-from hpfpy_runtime.job.world import World
-from hpfpy_runtime.machine import patterns
+from hpfpy_runtime.describe.references import Cover
 from hpfpy_runtime.place.step import Step
-from hpfpy_runtime.plan import table, tiling
-from hpfpy_runtime.plan.accumulation import Accumulation
+from hpfpy_runtime.plan import accumulation, table, threads, tiling
+from hpfpy_runtime.plan.axes import Numbering
+from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.chain import Chain
 from hpfpy_runtime.plan.demand import Demands
+from hpfpy_runtime.plan.table import Call
+from hpfpy_runtime.plan.tiling import Tiling
 from hpfpy_runtime.plan.transfers import Stage, Transfers
+from hpfpy_runtime.program.operations import CALLEE, Callee, Fold, Program, Reduce, Run, Tasks
 
-NO_TABLE = table.Table(b"", 0, table.HEADER)
 MAX_NEIGHBOURS = 26
 """An exchange with more peers than a block in three dimensions has leaves little interior."""
 
 
-class Plan:
-    """Everything about a chain that does not depend on addresses or scalars. It holds no arrays."""
+class Work(NamedTuple):
+    """A rank's part in one step."""
 
-    def __init__(self, chain: Chain, world: World) -> None:
-        self.world, self.policy = world, chain.policy
+    step: Step
+    callee: Callee
+    call: Call
+
+
+class RankPlan(NamedTuple):
+    """One program; or if ghosts must be fetched and delivered around the kernels, three."""
+
+    programs: tuple[Program, ...]
+    tiling: Tiling | None
+
+
+class ChainPlan:
+    """What all ranks know of how a chain runs. It leaves the buffers in `states`."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.policy, self.size = chain.policy, chain.policy.size
         self.initial, self.depth = chain.initial, chain.depth
-        rank = world.rank
-        self.demands = Demands(chain.links, world.size)
+        self.demands = Demands(chain.links, self.size)
         self.steps = self.demands.steps
         self.last = self.steps[-1]
         self.transfers = Transfers(chain, self.demands)
-        self.before = list(map(self._exchange, self.transfers.before))
-        self.after = list(map(self._exchange, self.transfers.after))
-        self.reorganizations = sum(
-            [stage.reorganizations for stage in self.transfers.before + self.transfers.after]
-        )
-        self.accumulations = [Accumulation(self.transfers, self.last, p, rank) for p in self.last.private]
-        self.ghosts = Ghosts(self.demands, world) if self.last.scheduled else None
+        stages = self.transfers.before + self.transfers.after
+        self.reorganizations = sum([stage.reorganizations for stage in stages])
         self.written = {slot for step in self.steps for slot in step.written}
         self.states = [intern(facts) for facts in self.transfers.facts]
         self.released = [
             slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined
         ]
-        self.results = self.last.region.results_among(world.size) if self.last.region.reports else None
-        self.room = self.demands.room(rank, self.initial)
-        self.tiling = self._tile()
-        self.rings = self.tiling.rings if self.tiling else {}
-        self.reservations = [
-            (slot, wanted, self.tiling is not None or self.initial[slot].scratch)
-            for slot, wanted in self.room.items()
-            if slot not in self.rings
-        ]
-        #: Which of the buffers' words and the launches' values make up the arguments, in order.
-        self.recipe = [k for n, step in enumerate(self.steps) for k in (*step.slots, len(self.initial) + n)]
-        self.absent = [bytes(8 * _words(len(facts.shape))) for facts in self.initial]
-        self.early, self.table = self._tables() if world.comm is not None else (NO_TABLE, NO_TABLE)
-        self.nbytes = 2 * len(self.table.rows) + 256 * sum(
-            [len(e.sends) + len(e.receives) for e in self.before]
+
+    def builder(self, rank: int) -> Builder:
+        return Builder(rank, self.size, self.initial, [step.region for step in self.steps])
+
+    def of(self, rank: int, calls: bool = True) -> RankPlan:
+        """A dry run can do without the kernel `calls`, which are many if a rank's part is huge."""
+        room = self.demands.room(rank, self.initial)
+        tiles = self._tile(rank, room)
+        opening = self.builder(rank)
+        main, closing = (
+            (self.builder(rank), self.builder(rank)) if self.last.scheduled else (opening, opening)
         )
-        self.request = object()
-        self.report: Report | None = None
+        for slot, wanted in room.items():
+            if tiles is None or slot not in tiles.rings:
+                opening.reserve(slot, wanted, padded=tiles is not None or self.initial[slot].scratch)
+        before = [(stage, stage.part(rank)) for stage in self.transfers.before]
+        work, early = self._work(rank) if calls else [], list[Run]()
+        if (
+            before
+            and before[-1][1]
+            and work
+            and work[0].callee.launch == 0
+            and not tiles
+            and self._overlaps()
+        ):
+            interior, boundary = _separate(work[0], before[-1][1])
+            early, work = self._runs(opening, interior), boundary + work[1:]
+        for stage, exchange in before:
+            meanwhile = early if exchange is before[-1][1] else ()
+            opening.exchange(exchange, meanwhile, pattern=self._pattern(stage, exchange))
+        copies = {private.slot: accumulation.begin(main, self.last, private) for private in self.last.private}
+        work = [part._replace(callee=_on(part.callee, copies)) for part in work]
+        main.add(*(_tiled(main, work, tiles, room) if tiles and work else self._runs(main, work)))
+        for private in self.last.private:
+            accumulation.end(main, self.transfers, self.last, private, copies[private.slot])
+        if self.last.region.reports and self.last.partition is not None:
+            main.add(Reduce())
+        for stage in self.transfers.after:
+            closing.exchange(exchange := stage.part(rank), pattern=self._pattern(stage, exchange))
+        return RankPlan(tuple([b.program() for b in dict.fromkeys((opening, main, closing))]), tiles)
 
-    def _exchange(self, stage: Stage) -> Exchange:
-        """This rank's part in a stage, synchronized where calibration found that faster."""
-        world, machine = self.world, self.policy.machine
-        exchange = stage.part(world.rank)
-        if machine.profile.synchronized and stage.kind != "gather":
-            # All ranks must choose alike, so they judge by the messages of the same one.
-            longest = max((message.length for message in stage.part(world.size // 2).receives), default=0)
-            shifts = stage.kind == "halo" and not stage.reorganizations
-            if longest and machine.synchronized("shift" if shifts else "exchange", longest):
-                exchange.synchronize(patterns.shift if shifts else patterns.exchange, world.rank, world.size)
-        return exchange
+    def _pattern(self, stage: Stage, exchange: Exchange) -> str:
+        """The synchronized pattern that calibration found faster for a stage, if there is one."""
+        machine = self.policy.machine
+        if isinstance(exchange, Collective):
+            return "broadcast" if machine.synchronized("broadcast", sum(exchange.lengths)) else ""
+        if not machine.profile.synchronized or stage.kind == "gather":
+            return ""
+        # All ranks must choose alike, so they judge by the messages of the same one.
+        longest = max((message.length for message in stage.part(self.size // 2).receives), default=0)
+        pattern = "shift" if stage.kind == "halo" and not stage.reorganizations else "exchange"
+        return pattern if longest and machine.synchronized(pattern, longest) else ""
 
-    def _tile(self) -> tiling.Tiling | None:
+    def _tile(self, rank: int, room: dict[int, list[Box]]) -> Tiling | None:
         if len(self.steps) < 2:
             return None
-        covers = self.demands.of(self.world.rank).covers
+        covers = self.demands.of(rank).covers
         work = [(step, cover) for step, cover in zip(self.steps, covers, strict=True) if cover is not None]
         nbytes = sum(
             max(map(boxes.volume, wanted)) * self.initial[slot].dtype.itemsize
-            for slot, wanted in self.room.items()
+            for slot, wanted in room.items()
         )
         temporaries = {
             slot
@@ -98,24 +129,23 @@ class Plan:
         }
         return tiling.tile(self.policy, work, nbytes, temporaries)
 
-    def _tables(self) -> tuple[table.Table, table.Table]:
-        """The calls that can be made while the halos travel, and the rest."""
-        rank = self.world.rank
-        calls: list[table.Call] = []
-        offset = 0
-        covers = self.demands.of(rank).covers
-        for step, cover in zip(self.steps, covers, strict=True):
+    def _work(self, rank: int) -> list[Work]:
+        work = []
+        for launch, (step, cover) in enumerate(zip(self.steps, self.demands.of(rank).covers, strict=True)):
             if cover is not None:
-                call = table.Call(step.region.address, offset, cover)
+                call = Call(0, cover)
                 if step.region.results and step.partition is not None:
                     share = None if step.partition.replica(rank) else step.partition.share(rank, step.space)
-                    call = call._replace(counted=share, discard=len(step.region.results) + 1)
-                calls.append(call._replace(tiles=self.tiling.numberings[len(calls)]) if self.tiling else call)
-            offset += sum([len(self.absent[slot]) for slot in step.slots]) // 8 + step.region.values.size // 8
-        if self.before and self.before[-1] and covers[0] is not None and self._overlaps():
-            interior, boundary = self._separate(self.steps[0], calls[0], self.before[-1])
-            return table.build(interior), table.build(boundary + calls[1:])
-        return NO_TABLE, table.build(calls)
+                    call = Call(0, cover, share, discards=True)
+                work.append(Work(step, Callee(step.region, step.slots, len(cover), launch), call))
+        return work
+
+    def _runs(self, builder: Builder, work: Sequence[Work]) -> list[Run]:
+        """One step after another, each on as many threads as it can use."""
+        if self.policy.threads > 1:
+            return [run for part in work for run in threads.share(builder, self.policy, *part)]
+        calls = [part.call._replace(callee=number) for number, part in enumerate(work)]
+        return [table.in_order([part.callee for part in work], calls)] if work else []
 
     def _overlaps(self) -> bool:
         """Whether to compute during the last exchange. All ranks judge by the messages of the same one.
@@ -123,126 +153,83 @@ class Plan:
         A long message moves only while both ends are in MPI, so a rank that waited for a neighbour that
         computes would start when that one ends.
         """
-        step, middle = self.steps[0], self.world.size // 2
-        if self.tiling or step.region.interpreted or step.scheduled or step.scatters:
+        step = self.steps[0]
+        if step.region.interpreted or step.private or step.scheduled or step.scatters:
             return False
-        typical = self.before[-1] if self.world.rank == middle else self.transfers.before[-1].part(middle)
+        typical = self.transfers.before[-1].part(self.size // 2)
         nbytes = max(typical.bytes, sum(message.length for message in typical.receives))
-        operations = (step.work or 1) * step.positions / self.world.size
+        operations = (step.work or 1) * step.positions / self.size
         return len(typical.receives) <= MAX_NEIGHBOURS and self.policy.overlaps(operations, nbytes)
 
-    def _separate(
-        self, step: Step, call: table.Call, exchange: Exchange
-    ) -> tuple[list[table.Call], list[table.Call]]:
-        """Split the first step into positions that an exchange cannot affect and the rest."""
-        inside: list[Box] = list(itertools.product(*call.cover))
-        outside = list(inside)
-        for reference in step.references:
-            busy = exchange.written.get(reference.slot, [])
-            for box in busy + exchange.read.get(reference.slot, []) if reference.writes else busy:
-                cover = reference.preimage(box, step.space)
-                for blocked in itertools.product(*cover) if cover is not None else ():
-                    inside = boxes.subtract(inside, blocked)
-        for box in inside:
-            outside = boxes.subtract(outside, box)
-        interior, boundary = (
-            [call._replace(cover=[(axis,) for axis in box]) for box in part] for part in (inside, outside)
-        )
-        return interior, boundary
 
-    def run(self, buffers: list[Buffer], values: list[bytes]) -> tuple[Any, ...] | None:
-        """Run the chain on the buffers of its slots, with each launch's packed values. Collective."""
-        world, results = self.world, self.results
-        times = [time.perf_counter()] if trace.recordings else None
-        real = world.comm is not None
-        operands = self._operands(buffers) if real else buffers
-        if results is not None:
-            results.reset()
-        statuses = [0]
-
-        def compute(calls: table.Table) -> None:
-            if calls.length and not statuses[0]:
-                statuses[0] = self._call(calls, operands, values)
-
-        for exchange in self.before:
-            early = self.early.length and exchange is self.before[-1]
-            exchange.run(world, buffers, (lambda: _timed(compute, self.early, times)) if early else None)
-        ghosts = self.ghosts
-        schedule = ghosts and ghosts.fetch(buffers, values[0], lambda: self._arguments(operands, values))
-        _timed(compute, self.table, times)
-        if ghosts and schedule:
-            ghosts.deliver(schedule, buffers)
-        for accumulation in self.accumulations:
-            accumulation.end(world, operands, buffers)
-        for exchange in self.after:
-            exchange.run(world, buffers)
-        world.counts.reorganizations += self.reorganizations
-        for buffer, state in zip(buffers, self.states, strict=True):
-            if buffer.state is not state:
-                buffer.assume(state)
-        for slot in self.written:
-            buffers[slot].renew()
-        status, outcome = statuses[0], None
-        if results is not None:
-            if not real:
-                outcome = results.stand_ins()
-            elif self.last.partition is None:
-                outcome = results.local()
-            else:
-                status, outcome = results.combine(world.comm, status)
-        if times is not None:
-            self.report = self.report or Report(self)
-            self.report.emit([*times, time.perf_counter()])
-        if status:
-            kind, message = self.last.region.errors[status - 1]
-            raise kind(message)
-        return outcome or None
-
-    def _operands(self, buffers: list[Buffer]) -> list[Buffer]:
-        """Make room in the buffers, and put rings and private copies in the place of some."""
-        for slot, wanted, padded in self.reservations:
-            held = buffers[slot].storage
-            if held is None or not held.complete:
-                buffers[slot].reserve(wanted, padded, self.request)
-        if not self.rings and not self.accumulations:
-            return buffers
-        operands = list(buffers)
-        for slot, rows in self.rings.items():
-            ring = operands[slot] = Buffer((rows, *buffers[slot].shape[1:]), buffers[slot].dtype)
-            held = ring.reserve([(range(rows), *boxes.hull(self.room[slot])[1:])], padded=True)
-            held.words = held.describe(mask=rows - 1)
-        for accumulation in self.accumulations:
-            operands[accumulation.slot] = accumulation.begin(buffers[accumulation.slot])
-        return operands
-
-    def _call(self, calls: table.Table, operands: Sequence[Buffer], values: list[bytes]) -> int:
-        region = self.last.region
-        if region.interpreted:
-            for box in calls.boxes():
-                region.kernel(
-                    box, tuple(operands[slot] for slot in self.last.slots), region.values.unpack(values[0])
-                )
-            return 0
-        arguments = self._arguments(operands, values)
-        return region.run_table(*calls, arguments, self.results.address if self.results else 0)
-
-    def _arguments(self, operands: Sequence[Buffer], values: list[bytes]) -> bytes:
-        parts = [
-            absent if buffer.storage is None else buffer.storage.words
-            for buffer, absent in zip(operands, self.absent, strict=True)
-        ]
-        parts += values
-        return b"".join([parts[k] for k in self.recipe])
+def _on(callee: Callee, replacements: dict[int, int]) -> Callee:
+    return callee._replace(slots=tuple([replacements.get(slot, slot) for slot in callee.slots]))
 
 
-def _words(ndim: int) -> int:
-    return 1 if ndim < 2 else ndim + 1
+def _separate(work: Work, exchange: Exchange) -> tuple[list[Work], list[Work]]:
+    """Split a step into positions that an exchange cannot affect and the rest."""
+    step, call = work.step, work.call
+    inside: list[Box] = list(itertools.product(*call.cover))
+    outside = list(inside)
+    for reference in step.references:
+        busy = exchange.written.get(reference.slot, [])
+        for box in busy + exchange.read.get(reference.slot, []) if reference.writes else busy:
+            cover = reference.preimage(box, step.space)
+            for blocked in itertools.product(*cover) if cover is not None else ():
+                inside = boxes.subtract(inside, blocked)
+    for box in inside:
+        outside = boxes.subtract(outside, box)
+
+    def parts(some: list[Box]) -> list[Work]:
+        return [work._replace(call=call._replace(cover=[(axis,) for axis in box])) for box in some]
+
+    return parts(inside), parts(outside)
 
 
-def _timed(compute: Any, calls: table.Table, times: list[float] | None) -> None:
-    if times is None:
-        compute(calls)
-    else:
-        times.append(time.perf_counter())
-        compute(calls)
-        times.append(time.perf_counter())
+def _tiled(builder: Builder, work: Sequence[Work], tiles: Tiling, room: dict[int, list[Box]]) -> list[Run]:
+    """Tile after tile: in one run, or on threads, in a run for each phase with a task for each strand."""
+    strands, columns = tiles.strands, {slot: boxes.hull(room[slot])[1:] for slot in tiles.rings}
+
+    def rings() -> dict[int, int]:
+        return {
+            slot: builder.local(slot, (range(rows), *columns[slot]), ring=True)
+            for slot, rows in tiles.rings.items()
+        }
+
+    callees = [part.callee for part in work]
+    calls = [
+        part.call._replace(callee=k, tiles=[strands.numberings[k], *along] if strands else along)
+        for k, (part, along) in enumerate(zip(work, tiles.numberings, strict=True))
+    ]
+    if strands is None:
+        own = rings()
+        return [Run(tuple(_on(callee, own) for callee in callees), table.by_tiles(callees, calls)[0])]
+    # Slabs have rings in the first phase. Rows that later phases need are copied out after their last tile.
+    at_the_end = (-1, Numbering(np.zeros(1, np.int64), np.array([tiling.UNSET])))
+    for slot in tiles.rings:
+        if len(later := np.flatnonzero(strands.later[slot])):
+            stretches = map(range, *(ends.tolist() for ends in boxes.runs(later)))
+            builder.reserve(slot, [(rows, *columns[slot]) for rows in stretches], padded=True)
+        if len(rows := later[strands.writers[slot][later] >= 0]):
+            keys = [(0, Numbering(rows, numbers[slot][rows])) for numbers in (strands.writers, tiles.last)]
+            cover: Cover = [(rows,), *((axis,) for axis in columns[slot])]
+            calls.append(Call(len(callees), cover, tiles=[*keys, at_the_end][: len(calls[0].tiles)]))
+            callees.append(Callee(Fold(None), (slot, slot), len(cover)))
+    made, strand = table.by_tiles(callees, calls)
+    runs = []
+    for phase in np.unique(strand // strands.threads).tolist():
+        chosen = strand // strands.threads == phase
+        part, slab, used = made[chosen], strand[chosen] % strands.threads, callees
+        if phase == 0 and tiles.rings:
+            owns = [rings() for _ in range(strands.threads)]
+            used = [_with_rings(callee, own) for own in owns for callee in callees]
+            part[:, CALLEE] += slab * len(callees)
+        homes, starts = np.unique(slab, return_index=True)
+        runs.append(Run(tuple(used), part, Tasks(np.append(starts, len(part)), homes)))
+    return runs
+
+
+def _with_rings(callee: Callee, rings: dict[int, int]) -> Callee:
+    if isinstance(callee.kernel, Fold):
+        return callee._replace(slots=(callee.slots[0], rings[callee.slots[1]]))
+    return _on(callee, rings)

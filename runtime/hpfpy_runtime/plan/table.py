@@ -1,9 +1,8 @@
-"""The tables of kernel calls that `hp_run` works through (see `driver.h`)."""
+"""From sets of positions to the tables of kernel calls that a `Run` makes."""
 
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,60 +11,69 @@ import numpy as np
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Axis, Box, Coordinates
 from hpfpy_runtime.describe.references import Cover
-from hpfpy_runtime.plan.tiling import Numbering
-
-HEADER = 3
+from hpfpy_runtime.plan.axes import Numbering
+from hpfpy_runtime.program.operations import BOX, CALLEE, DISCARDED, Callee, Fill, Fold, Run, Tasks
 
 
 class Call(NamedTuple):
-    """The positions `cover` of a kernel, whose arguments start at slot `arguments`.
+    """The positions `cover` of the callee with this number.
 
-    Positions outside `counted` are also run by another rank, so their results go to `discard`.
+    If it `discards`, positions outside `counted` are also run by another rank, and their results are dropped.
     `tiles` has, for each tiled axis, the dim along it (-1 if none) and the tile of each position.
     """
 
-    kernel: int
-    arguments: int
+    callee: int
     cover: Cover
     counted: Box | None = None
-    discard: int = 0
+    discards: bool = False
     tiles: Sequence[tuple[int, Numbering]] = ()
 
 
-class Table(NamedTuple):
-    rows: bytes
-    length: int
-    width: int
-
-    def boxes(self) -> list[tuple[range, ...]]:
-        """The box of each row, if all its kernels have the same number of dims."""
-        rows = struct.iter_unpack(f"{self.width}q", self.rows)
-        return [tuple(map(range, row[HEADER::2], row[HEADER + 1 :: 2])) for row in rows]
+def in_order(callees: Sequence[Callee], calls: Sequence[Call]) -> Run:
+    return Run(tuple(callees), _table(calls, _width(callees)))
 
 
-def build(calls: Sequence[Call]) -> Table:
-    """A row for each block of each call: in order of tile, and of `calls` within a tile."""
-    width = HEADER + 2 * max([len(call.cover) for call in calls], default=0)
-    if all(_is_plain(call) for call in calls):
-        words: list[int] = []
-        for call in calls:
-            for box in itertools.product(*call.cover):
-                words += (call.kernel, call.arguments, 0)
-                for axis in box:
-                    words += (axis[0], axis[-1] + 1)
-                words += [0] * (width - HEADER - 2 * len(box))
-        return Table(struct.pack(f"{len(words)}q", *words), len(words) // width, width)
-    parts = [_rows(call, width) for call in calls]
+def sweep(kernel: Fill | Fold, slots: tuple[int, ...], box: Box) -> Run:
+    return in_order([Callee(kernel, slots, len(box))], [Call(0, [(axis,) for axis in box])])
+
+
+def side_by_side(callees: Sequence[Callee], tasks: Sequence[Sequence[Call]], threads: int) -> Run:
+    """Independent tasks. Neighbours go to one thread."""
+    tables = [_table(calls, _width(callees)) for calls in tasks]
+    homes = [task * min(threads, len(tasks)) // len(tasks) for task in range(len(tasks))]
+    starts = [0, *itertools.accumulate(map(len, tables))]
+    return Run(tuple(callees), np.concatenate(tables), Tasks(starts, homes))
+
+
+def by_tiles(callees: Sequence[Callee], calls: Sequence[Call]) -> tuple[Coordinates, Coordinates]:
+    """A table in order of tile, and of `calls` within a tile; and each row's tile on the first axis."""
+    parts = [_rows(call, _width(callees)) for call in calls]
     rows, tiles = (np.concatenate(part) for part in zip(*parts, strict=True))
-    if tiles.shape[1]:
-        rows = rows[np.lexsort(tiles.T[::-1])]
-    return Table(rows.tobytes(), len(rows), width)
+    order = np.lexsort(tiles.T[::-1])
+    return rows[order], tiles[order, 0]
+
+
+def _width(callees: Sequence[Callee]) -> int:
+    return BOX + 2 * max([callee.dims for callee in callees])
+
+
+def _table(calls: Sequence[Call], width: int) -> Coordinates:
+    if not all(_is_plain(call) for call in calls):
+        return np.concatenate([_rows(call, width)[0] for call in calls])
+    words: list[int] = []
+    for call in calls:
+        for box in itertools.product(*call.cover):
+            words += (call.callee, False)
+            for axis in box:
+                words += (axis[0], axis[-1] + 1)
+            words += [0] * (width - BOX - 2 * len(box))
+    return np.array(words, np.int64).reshape(-1, width)
 
 
 def _is_plain(call: Call) -> bool:
-    if call.tiles or not all([isinstance(axis, range) for pieces in call.cover for axis in pieces]):
+    if not all([isinstance(axis, range) for pieces in call.cover for axis in pieces]):
         return False
-    return not call.discard or (
+    return not call.discards or (
         call.counted is not None
         and all(boxes.contains(call.counted, box) for box in itertools.product(*call.cover))
     )
@@ -75,7 +83,7 @@ def _rows(call: Call, width: int) -> tuple[Coordinates, Coordinates]:
     segments = [
         _segments(
             pieces,
-            call.counted[d] if call.discard and call.counted else None,
+            call.counted[d] if call.discards and call.counted else None,
             [numbering for dim, numbering in call.tiles if dim == d],
         )
         for d, pieces in enumerate(call.cover)
@@ -83,16 +91,16 @@ def _rows(call: Call, width: int) -> tuple[Coordinates, Coordinates]:
     shape = [len(starts) for starts, _, _ in segments]
     count = int(np.prod(shape))
     rows = np.zeros((count, width), np.int64)
-    rows[:, :2] = call.kernel, call.arguments
+    rows[:, CALLEE] = call.callee
     counted = np.full(count, call.counted is not None)
     for d, ((starts, stops, inside), pick) in enumerate(zip(segments, np.indices(shape), strict=True)):
-        rows[:, HEADER + 2 * d] = starts[pick.ravel()]
-        rows[:, HEADER + 2 * d + 1] = stops[pick.ravel()]
+        rows[:, BOX + 2 * d] = starts[pick.ravel()]
+        rows[:, BOX + 2 * d + 1] = stops[pick.ravel()]
         counted &= inside[pick.ravel()]
-    rows[:, 2] = np.where(counted, 0, call.discard)
+    rows[:, DISCARDED] = ~counted & call.discards
     tiles = np.empty((count, len(call.tiles)), np.int64)
     for axis, (d, numbering) in enumerate(call.tiles):
-        tiles[:, axis] = numbering.tiles[0] if d < 0 else numbering.at(rows[:, HEADER + 2 * d])
+        tiles[:, axis] = numbering.numbers[0] if d < 0 else numbering.at(rows[:, BOX + 2 * d])
     return rows, tiles
 
 

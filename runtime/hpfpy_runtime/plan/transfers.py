@@ -116,8 +116,8 @@ class Transfers:
             part = partial(exchange.satisfy, wanted, size=self.size, dtypes=self.dtypes)
             self.before.append(Stage("halo", (causes or demands.steps)[0], slots, part, reorganizations))
 
-    def accumulation(self, step: Step, private: Private) -> Stage:
-        """The stage that takes private copies to the ranks that combine them."""
+    def accumulation(self, step: Step, private: Private, copy: int) -> Stage:
+        """The stage that takes private copies, in the slot `copy`, to the ranks that combine them."""
 
         def part(rank: int) -> Exchange:
             sends: Parcels = {}
@@ -126,10 +126,11 @@ class Transfers:
             for peer in range(self.size):
                 if peer != rank:
                     if (box := _combined_by(private, own, peer)) is not None:
-                        sends[peer] = [(private.slot, box)]
+                        sends[peer] = [(copy, box)]
                     if (box := _combined_by(private, private_block(step, private, peer), rank)) is not None:
                         receives[peer] = [(private.slot, box)]
-            return Exchange(rank, self.size, self.dtypes, sends, receives)
+            dtypes = self.dtypes + [self.dtypes[private.slot]] * (copy + 1 - len(self.dtypes))
+            return Exchange(rank, self.size, dtypes, sends, receives)
 
         return Stage("accumulate", step, (private.slot,), part)
 

@@ -1,59 +1,63 @@
-"""The two ways to run a tiled nest, and what each does to the buffers."""
+"""The two ways to run a tiled nest, and the rank program of each."""
 
 from __future__ import annotations
 
-import struct
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
 from functools import cached_property
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
-from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.data.exchange import Exchange, Parcels
-from hpfpy_runtime.data.state import intern
+from hpfpy_runtime.data.exchange import Exchange, Message, Parcels, Piece
 from hpfpy_runtime.describe.nest import Nest, Tile
-from hpfpy_runtime.execute.tiles import execute
-from hpfpy_runtime.job.world import World
-from hpfpy_runtime.machine import cost
-from hpfpy_runtime.plan.tasks import planning
+from hpfpy_runtime.place.policy import Policy
+from hpfpy_runtime.plan.builder import Builder
+from hpfpy_runtime.plan.tasks import actions, planning, wavefront
+from hpfpy_runtime.plan.tasks.actions import Timetable
 from hpfpy_runtime.plan.tasks.planning import Plan, Planner
-from hpfpy_runtime.plan.tasks.program import Action, Forward, Programs, Send
+from hpfpy_runtime.program import operations as ops
+from hpfpy_runtime.program.operations import Callee, Program
 
 PLANNING_SECONDS = 1e-3
 """A nest that takes less than this is not worth scheduling."""
 
-Binder = Callable[[], Callable[[bytes], int]]
+FIRST_TAG = 1024
+"""A rank gets at most one message from a tile, so the tile's number makes a unique tag."""
+
+MAX_SENDING_BYTES = 16 << 20
+"""With more than this under way, a rank waits for its oldest messages to leave."""
 
 
-def choose(nest: Nest, world: World) -> Everywhere | Scheduled:
-    machine = cost.current(world.size)
+def choose(nest: Nest, policy: Policy) -> Everywhere | Scheduled:
+    machine, forced = policy.machine, policy.force_parallel
     whole = nest.tile(nest.space) if all(nest.space) else None
-    serial = Everywhere(nest, whole, machine)
-    if whole is None or world.size == 1 or not whole.touches:
+    serial = Everywhere(nest, whole, policy)
+    if whole is None or policy.size == 1 or not whole.touches:
         return serial
     if any(nest.facts[slot].serial for slot in serial.written):
         return serial  # Python holds these arrays, on every rank.
-    if serial.estimates["serial"] < PLANNING_SECONDS and not world.force_parallel:
+    if serial.estimates["serial"] < PLANNING_SECONDS and not forced:
         return serial
-    planner = Planner(nest, whole, machine, world.force_parallel)
+    planner = Planner(nest, whole, machine, forced)
     plans = list(planner.plans())
     serial.estimates |= {plan.method: plan.seconds for plan in plans}
     # The work of a triangle is known better tile by tile than from the box around it.
     work = sum(planning.seconds(nest, tile, machine) - planning.TASK_SECONDS for tile in plans[-1].tiles)
     serial.estimates["serial"] += min(work - planner.seconds, 0)
     best = min(plans, key=lambda plan: plan.seconds)
-    if serial.estimates["serial"] <= best.seconds and not world.force_parallel:
+    if serial.estimates["serial"] <= best.seconds and not forced:
         return serial
-    return Scheduled(planner, best, serial.estimates, world)
+    return Scheduled(planner, best, serial.estimates, policy)
+
+
+def _callee(nest: Nest) -> Callee:
+    return Callee(nest.kernel, tuple(range(len(nest.facts))), len(nest.space))
 
 
 class Everywhere:
-    """Every rank runs the `whole` nest, on whole arrays."""
+    """Every rank runs the `whole` nest, once the arrays in `slots` are whole."""
 
-    def __init__(self, nest: Nest, whole: Tile | None, machine: cost.Machine) -> None:
-        self.nest, self.whole = nest, whole
+    def __init__(self, nest: Nest, whole: Tile | None, policy: Policy) -> None:
+        self.nest, self.whole, self.policy, machine = nest, whole, policy, policy.machine
         self.slots = sorted({touch.slot for touch in whole.touches}) if whole else []
         self.written = {touch.slot for touch in whole.touches if touch.writes} if whole else set()
         self.seconds = planning.seconds(nest, whole, machine) if whole else 0.0
@@ -63,48 +67,51 @@ class Everywhere:
         gathering = sum(machine.collective_time("allgather", 2 * nbytes) for nbytes in gathered)
         self.estimates = {"serial": self.seconds + gathering}
 
-    def run(self, world: World, buffers: Sequence[Buffer], bind: Binder) -> tuple[int, float]:
-        """Return the kernel's status, and the seconds that it took. Collective."""
+    def program(self, rank: int) -> Program:
+        nest = self.nest
+        builder = Builder(rank, self.policy.size, nest.facts, [nest.kernel])
         for slot in self.slots:
-            buffer = buffers[slot]
-            buffer.fetch(boxes.whole(buffer.shape))
-            if world.comm is not None:
-                buffer.reserve([boxes.whole(buffer.shape)], padded=True)
-            if slot in self.written:
-                buffer.replicated = True
-        if self.whole is None or world.comm is None:
-            return 0, 0.0
-        bounds = [bound for axis in self.whole.box for bound in (axis.start, axis.stop)]
-        started = time.perf_counter()
-        return bind()(struct.pack(f"{len(bounds)}q", *bounds)), time.perf_counter() - started
+            builder.reserve(slot, [boxes.whole(nest.facts[slot].shape)], padded=True)
+        if self.whole is not None:
+            builder.add(wavefront.run(self.policy, nest, _callee(nest), self.whole))
+        return builder.program()
 
 
 class Scheduled:
     """Ranks fetch what their tiles start from, follow the schedule, and return results to the owners."""
 
-    def __init__(self, planner: Planner, plan: Plan, estimates: dict[str, float], world: World) -> None:
-        self.planner, self.plan, self.estimates, self.world = planner, plan, estimates, world
+    def __init__(self, planner: Planner, plan: Plan, estimates: dict[str, float], policy: Policy) -> None:
+        self.planner, self.plan, self.estimates, self.policy = planner, plan, estimates, policy
         self.nest, self.written = planner.nest, plan.flow.written
 
     @cached_property
-    def programs(self) -> Programs:
-        return Programs(self.plan, self.nest.facts, self.planner.layouts, self.world.size)
+    def timetable(self) -> Timetable:
+        return Timetable(self.plan, self.nest.facts, self.planner.layouts, self.policy.size)
 
     def exchanges(self, rank: int) -> tuple[Exchange, Exchange]:
         """A rank's part in fetching and in returning."""
-        return self._exchange(self.programs.fetches, rank), self._exchange(self.programs.returns, rank)
+        return self._exchange(self.timetable.fetches, rank), self._exchange(self.timetable.returns, rank)
 
     def _exchange(self, by_sender: list[Parcels], rank: int) -> Exchange:
         receives = {sender: parcels[rank] for sender, parcels in enumerate(by_sender) if rank in parcels}
         dtypes = [facts.dtype for facts in self.nest.facts]
-        return Exchange(rank, self.world.size, dtypes, by_sender[rank], receives)
+        return Exchange(rank, self.policy.size, dtypes, by_sender[rank], receives)
 
-    @cached_property
-    def _own(self) -> tuple[Exchange, list[Action], Exchange, dict[int, list[Box]]]:
-        rank, programs = self.world.rank, self.programs
+    def program(self, rank: int) -> Program:
+        builder = Builder(rank, self.policy.size, self.nest.facts, [self.nest.kernel])
+        for slot, wanted in self._room(rank).items():
+            builder.reserve(slot, wanted, padded=True)
         fetching, returning = self.exchanges(rank)
+        builder.exchange(fetching)
+        self._follow(builder)
+        builder.exchange(returning)
+        if self.nest.kernel.reports:
+            builder.add(ops.Reduce())
+        return builder.program()
+
+    def _room(self, rank: int) -> dict[int, list[Box]]:
         room: dict[int, list[Box]] = defaultdict(list)
-        for slot, block in programs.touched(rank):
+        for slot, block in self.timetable.touched(rank):
             room[slot].append(block)
         for slot, facts in enumerate(self.nest.facts):
             if slot not in self.plan.flow.arrays and facts.volume:
@@ -113,25 +120,43 @@ class Scheduled:
                 owned := self.planner.layouts[slot].owned(rank)
             ):
                 room[slot].append(owned)
-        return fetching, programs.actions(rank), returning, room
+        return room
 
-    def run(self, world: World, buffers: Sequence[Buffer], bind: Binder) -> tuple[int, float]:
-        """Return this rank's status, and the seconds that it spent in the kernel. Collective."""
-        fetching, actions, returning, room = self._own
-        real = world.comm is not None
-        for slot, wanted in room.items() if real else ():
-            buffers[slot].reserve(wanted, padded=True)
-        fetching.run(world, buffers)
-        outcome = execute(actions, world, buffers, bind()) if real else (0, 0.0)
-        returning.run(world, buffers)
-        for action in actions:
-            if isinstance(action, Send | Forward):
-                world.counts.messages += len(action.peers)
-                world.counts.bytes += len(action.peers) * action.message.nbytes
-        for slot, layout in self.planner.layouts.items():
-            buffer = buffers[slot]
-            # Copies of what was only read may have been freed, so they lapse as well.
-            buffer.assume(intern(buffer.state.facts._replace(layout=layout, replicated=False, copies=())))
-            if slot in self.written:
-                buffer.touch()
-        return outcome
+    def _follow(self, builder: Builder) -> None:
+        """A receive is posted before its send, by the timetable, so waiting for a send cannot deadlock."""
+        stagings: dict[int, int] = {}
+        sending: deque[int] = deque()
+        for action in self.timetable.actions(builder.rank):
+            match action:
+                case actions.Run(tile):
+                    builder.add(
+                        wavefront.run(self.policy, self.nest, _callee(self.nest), self.plan.tiles[tile])
+                    )
+                case actions.Post(version, peer):
+                    stagings[version.tile] = staging = builder.staging(version.nbytes)
+                    builder.add(ops.Receive(self._message(version, peer), staging, FIRST_TAG + version.tile))
+                case actions.Unpack(version):
+                    staging = stagings[version.tile]
+                    if staging not in sending:  # Else it has arrived, and has been passed on.
+                        builder.add(ops.Wait((staging,)))
+                    builder.add(ops.Unpack(self._message(version, builder.rank), staging))
+                case actions.Send(version, peers) | actions.Forward(version, peers):
+                    while sending and sum(builder.stagings[k] for k in sending) > MAX_SENDING_BYTES:
+                        builder.add(ops.Wait((sending.popleft(),)))
+                    if isinstance(action, actions.Send):
+                        staging = builder.pack(self._message(version, builder.rank))
+                    else:
+                        builder.add(ops.Wait((staging := stagings[version.tile],)))
+                    builder.add(*(ops.Send(staging, peer, FIRST_TAG + version.tile) for peer in peers))
+                    sending.append(staging)
+                case actions.Free(slot, rows):
+                    builder.add(ops.Free(slot, rows))
+        if sending:
+            builder.add(ops.Wait(tuple(sending)))
+
+    def _message(self, version: actions.Version, peer: int) -> Message:
+        pieces, offset = [], 0
+        for slot, block in version.parcel:
+            pieces.append(Piece(slot, block, dtype := self.nest.facts[slot].dtype, offset))
+            offset += boxes.volume(block) * dtype.itemsize
+        return Message(peer, pieces, offset)

@@ -16,16 +16,4 @@ typedef struct { _Alignas(16) char value[16]; int64_t stamp; } hp_result;
 #define HP_PARAMETERS const int64_t *box, const hp_slot *args, hp_result *results
 typedef int64_t (*hp_kernel)(HP_PARAMETERS);
 
-/* Run the rows of a table, each `width` long: kernel, offset into args, offset into results, box.
-   Stops at the first error, and returns its number. */
-int64_t hp_run(const int64_t *table, int64_t rows, int64_t width, const hp_slot *args, hp_result *results)
-{
-    for (const int64_t *row = table; row < table + rows * width; row += width) {
-        int64_t status = ((hp_kernel)(intptr_t)row[0])(row + 3, args + row[1], results + row[2]);
-        if (status)
-            return status;
-    }
-    return 0;
-}
-
 #endif

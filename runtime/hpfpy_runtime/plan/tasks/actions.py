@@ -1,13 +1,11 @@
 """From a schedule to what each rank does: run, send, receive, pass on, and free.
 
 Every rank's actions are a projection of one order by scheduled time, in which whatever an action waits for
-comes earlier. Sends never block, so the earliest action not yet done can always go ahead, whatever
-MPI buffers.
+comes earlier. So the earliest action not yet done can always go ahead, whatever MPI buffers.
 """
 
 from __future__ import annotations
 
-import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -26,7 +24,7 @@ FREE_ABOVE = 64 << 20
 """A rank that borrows fewer bytes keeps them to the end, since fresh pages are slow to come by."""
 
 
-class Message(NamedTuple):
+class Version(NamedTuple):
     """The version of some elements that `tile` wrote."""
 
     tile: int
@@ -36,28 +34,27 @@ class Message(NamedTuple):
 
 class Run(NamedTuple):
     tile: int
-    box: bytes
 
 
 class Send(NamedTuple):
-    message: Message
+    message: Version
     peers: list[int]
 
 
 class Post(NamedTuple):
     """Start to receive."""
 
-    message: Message
+    message: Version
     peer: int
 
 
 class Forward(NamedTuple):
-    message: Message
+    message: Version
     peers: list[int]
 
 
 class Unpack(NamedTuple):
-    message: Message
+    message: Version
 
 
 class Free(NamedTuple):
@@ -75,7 +72,7 @@ POSTING, FORWARDING, RUNNING = range(3)
 BEFORE, AT, AFTER, LAST = range(4)
 
 
-class Programs:
+class Timetable:
     """The work of all ranks. `fetches` and `returns` go from and to the owners, by sender."""
 
     def __init__(self, plan: Plan, facts: Sequence[Facts], layouts: dict[int, Layout], size: int) -> None:
@@ -141,7 +138,7 @@ class Programs:
             for cells, group in groups.items():
                 # Wide elements go first, so that every block is aligned without padding.
                 parcel = sorted(flow.parcel(cells), key=lambda piece: -self.facts[piece[0]].dtype.itemsize)
-                message, tree = Message(writer, parcel, flow.size(cells)), [self.ranks[writer], *group]
+                message, tree = Version(writer, parcel, flow.size(cells)), [self.ranks[writer], *group]
                 for node, rank in enumerate(tree):
                     steps = (1 << level for level in range(node.bit_length(), len(group).bit_length()))
                     children = [tree[node + step] for step in steps if node + step < len(tree)]
@@ -157,18 +154,17 @@ class Programs:
     def actions(self, rank: int, freeing: bool = True) -> list[Action]:
         timed = list(self.messages[rank])
         for tile in self.tiles[rank]:
-            bounds = [bound for axis in self.plan.tiles[tile].box for bound in (axis.start, axis.stop)]
-            timed.append((self._at(tile, AT), Run(tile, struct.pack(f"{len(bounds)}q", *bounds))))
-        loans = list(self._loans(rank)) if freeing else []
-        if sum(free.nbytes for _, free in loans) > FREE_ABOVE:
-            timed += [(self._at(tile, LAST), free) for tile, free in loans]
+            timed.append((self._at(tile, AT), Run(tile)))
+        borrowed = list(self._borrowed(rank)) if freeing else []
+        if sum(free.nbytes for _, free in borrowed) > FREE_ABOVE:
+            timed += [(self._at(tile, LAST), free) for tile, free in borrowed]
         return [action for _, action in sorted(timed, key=lambda pair: pair[0])]
 
     def _last_uses(self, rank: int) -> dict[int, int]:
         needs = self.plan.flow.needs
         return {cell: tile for tile in self.tiles[rank] for cells in needs[tile].values() for cell in cells}
 
-    def _loans(self, rank: int) -> Iterator[tuple[int, Free]]:
+    def _borrowed(self, rank: int) -> Iterator[tuple[int, Free]]:
         """Rows of which the rank owns and returns nothing, each after the last tile that touches them."""
         flow, last_uses = self.plan.flow, self._last_uses(rank)
         for slot, array in flow.arrays.items():

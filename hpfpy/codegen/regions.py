@@ -1,0 +1,184 @@
+"""A region's kernels, and the `rt.Region` that describes it to the runtime."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import NamedTuple
+
+from hpfpy.analysis import footprints
+from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.footprints import Reference, position
+from hpfpy.analysis.inspection import Inspection, inspect
+from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
+from hpfpy.codegen.library import Library
+from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Buffer, Expr, Launch, Product, Store, Var
+from hpfpy.ir.printing import Printer
+from hpfpy.ir.walk import effects, loads, names, perfect_nest, trips
+
+Fields = Iterator[str | Listing]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the kernels of one function share. `fresh` makes a name for host code from a stem."""
+
+    library: Library
+    aliases: Aliases
+    scratch: frozenset[Buffer]
+    symbolic: bool
+    fresh: Callable[[str], str]
+
+    def add_kernel(self, name: str, launch: Launch, interface: Interface) -> tuple[str, Kernel]:
+        kernel = emit_kernel(launch, interface, self.scratch, self.aliases, self.library.vector_math)
+        return f"library.{self.library.add(kernel, name, launch.span)}", kernel
+
+
+class RegionText(NamedTuple):
+    """The `lines` that define a region, which is called on `interface`."""
+
+    lines: list[str]
+    interface: Interface
+    irregular: bool
+
+
+def describe_region(context: Context, name: str, launch: Launch) -> RegionText:
+    aliases = context.aliases
+    inspection = inspect(launch, footprints.references(launch, aliases), aliases, context.symbolic)
+    work = footprints.work(launch.body, launch.dims, effects(launch).writes)
+    interface = _interface(launch, inspection.references, work)
+    function: str | Listing
+    if isinstance(product := launch.body[0], Product):
+        function, kernel = _product(product, interface), None
+    else:
+        function, kernel = context.add_kernel(name, launch, interface)
+    fields = [
+        function,
+        *kernel_fields(launch, interface, kernel),
+        *_decisions(launch, interface),
+        *_inspector(context, name, launch, inspection, interface),
+        _footprint(launch, interface, inspection.references, work),
+    ]
+    lines = Listing(f"{name} = rt.Region(", fields, ")").lines(len(INDENT))
+    return RegionText(lines, interface, bool(inspection.notes))
+
+
+def _interface(launch: Launch, references: Sequence[Reference], work: Expr) -> Interface:
+    described = [
+        work,
+        *(e for dim in launch.dims for e in (dim.start, dim.stop)),
+        *(e for r in references for e in r.subscripts),
+    ]
+    sized = names(*described) - set(map(position, range(len(launch.dims))))
+    sizes = tuple(sorted((v for v in sized if isinstance(v, Var)), key=lambda v: v.name))
+    buffers = tuple(dict.fromkeys(r.buffer for r in sorted(references, key=lambda r: r.mode == "Read")))
+    return Interface(buffers, sizes, tuple(v for v in launch.inputs if v not in sizes))
+
+
+def _named(variables: Iterable[Var | Buffer], prefix: str = "") -> Listing:
+    return tuple_of([ascii(variable.name) for variable in variables], prefix)
+
+
+def kernel_fields(launch: Launch, interface: Interface, kernel: Kernel | None) -> Fields:
+    """What regions and graphs of tiles have in common. There is no `kernel` for a call of BLAS."""
+    place = f"source={PurePath(launch.span.file).name!a}, line={launch.span.line}"
+    yield f"library=library, {place}" if kernel else place
+    yield _named(interface.buffers, "buffers=")
+    if interface.sizes:
+        yield _named(interface.sizes, "sizes=")
+    if interface.scalars:
+        yield Listing("scalars={", [f"{v.name!a}: {v.type.name!r}" for v in interface.scalars], "}")
+    if launch.results:
+        yield tuple_of([repr(slot) for v, op in launch.results for slot in result_slots(v, op)], "results=")
+    if kernel and kernel.errors:
+        yield tuple_of([tuple_of([error, prose(message)]) for error, message in kernel.errors], "errors=")
+
+
+def _decisions(launch: Launch, interface: Interface) -> Fields:
+    def among(some: frozenset[Buffer], prefix: str = "") -> Listing:
+        return _named((buffer for buffer in interface.buffers if buffer in some), prefix)
+
+    decision, hints = launch.decision, list[str | Listing]()
+    yield f"dims={len(launch.dims)}, order={launch.order}{', cyclic=True' if decision.cyclic else ''}"
+    if any(dim.accumulated for dim in launch.dims):
+        yield tuple_of([among(dim.accumulated) for dim in launch.dims], "shared=")
+    if len(launch.order) > 1 and any(decision.later):
+        hints.append(tuple_of([among(moving) for moving in decision.later], "later="))
+    if any(decision.repeated):
+        hints.append(f"repeated={decision.repeated}")
+    if len(launch.order) > 1 and not decision.invariant.isdisjoint(interface.buffers):
+        hints.append(among(decision.invariant, "invariant="))
+    if hints:
+        yield Listing("hints=rt.engine.Hints(", hints, ")")
+    if decision.reasons:
+        yield tuple_of([prose(reason) for reason in decision.reasons], "reasons=")
+
+
+def _inspector(
+    context: Context, name: str, launch: Launch, inspection: Inspection, interface: Interface
+) -> Fields:
+    if inspection.notes:
+        yield tuple_of([prose(note) for note in inspection.notes], "notes=")
+    if not inspection.bodies:
+        return
+    marking = replace(interface, buffers=inspection.marks + interface.buffers)
+    kernels = [
+        context.add_kernel(f"{name}_inspect", replace(launch, body=body, results=()), marking)[0]
+        for body in inspection.bodies
+    ]
+    read = context.aliases.close(effects(*(s for body in inspection.bodies for s in body)).reads)
+    slots = [v for v in interface.sizes + interface.scalars for _ in slot_codes(v.type)]
+    fields: list[str | Listing] = [
+        Listing("[", kernels, "]"),
+        f"levels={inspection.levels}",
+        _named((buffer for buffer in interface.buffers if buffer in read), "sources="),
+        f"values={tuple(k for k, variable in enumerate(slots) if variable in read)}",
+    ]
+    yield Listing("inspector=rt.engine.Inspector(", fields, ")")
+
+
+def _footprint(launch: Launch, interface: Interface, references: Sequence[Reference], work: Expr) -> Listing:
+    axes: dict[Var | Buffer, str] = {position(k): _axis_name(k, interface) for k in range(len(launch.dims))}
+    text = Printer(name=lambda variable: axes.get(variable, variable.name)).text
+    read = {r.buffer for r in references if r.mode == "Read"}
+    accesses = []
+    for r in references:
+        mode = "engine.Overwrite" if r.overwrites and r.buffer in read else r.mode
+        arguments = [ascii(r.buffer.name), *map(text, r.subscripts), *([f"op={r.op!r}"] if r.op else [])]
+        accesses.append(Listing(f"rt.{mode}(", arguments, ")"))
+    space = [Listing("range(", [text(dim.start), text(dim.stop)], ")") for dim in launch.dims]
+    parameters = ", ".join([*axes.values(), *(v.name for v in interface.sizes)])
+    fields: list[str | Listing] = [
+        tuple_of(space, "space="),
+        f"work={text(work)}",
+        tuple_of(accesses, "accesses="),
+    ]
+    return Listing(f"footprint=lambda {parameters}: rt.Footprint(", fields, ")")
+
+
+def _axis_name(dim: int, interface: Interface) -> str:
+    name = "ijklmn"[dim] if dim < 6 else f"i{dim}"
+    while any(size.name == name for size in interface.sizes):
+        name += "_"
+    return name
+
+
+def _product(product: Product, interface: Interface) -> Listing:
+    """BLAS gets each matrix as its buffer's number and its subscripts over a box of rows and columns."""
+    loops, (store,) = perfect_nest(product.nest)
+    assert isinstance(store, Store)
+    labels = dict(zip((loop.index for loop in loops), ("rows", "columns", "inner"), strict=True))
+    text, matrices = Printer().text, []
+    for element in (store.target, *loads(store.value)):
+        walks = []
+        for index in element.indices:
+            terms, offset = algebra.linear(index)
+            walked = next((v for v in labels if v in terms), None)
+            step = terms.pop(walked) if walked else 0
+            walks.append(
+                f"({walked and labels[walked]!r}, {text(algebra.from_linear(terms, offset))}, {step})"
+            )
+        matrices.append(tuple_of([str(interface.buffers.index(element.buffer)), tuple_of(walks)]))
+    parameters = ", ".join(v.name for v in interface.sizes + interface.scalars)
+    return Listing(f"rt.matrix_product(lambda {parameters}: (", [text(trips(loops[2])), *matrices], "))")

@@ -1,0 +1,125 @@
+"""What generated code says of a kernel: its arguments, its results, and the positions that it runs."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpfpy_runtime.describe.footprint import Access, Footprint, Index
+from hpfpy_runtime.describe.irregular import Inspector
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _codes(dtype: str) -> str:
+    """How a scalar is passed, in the codes of `struct`. A complex one takes two arguments."""
+    return {"f": "d", "c": "dd"}.get(np.dtype(dtype).kind, "Q" if dtype == "uint64" else "q")
+
+
+@dataclass(eq=False, repr=False)
+class Kernel:
+    """`function` follows `driver.h`, and its `library` has the executor too.
+
+    Or it is a Python function of a box (a range per dim), the Buffers, and the sizes followed by the
+    scalars, which works on views. It is launched on `buffers`, then `sizes`, then `scalars`, which are given
+    with their dtypes. `results` are (op, dtype) pairs. A status of k raises `errors[k - 1]` on every rank.
+    """
+
+    function: Any
+    _: KW_ONLY
+    library: Any = None
+    source: str = ""
+    line: int = 0
+    buffers: Sequence[str] = ()
+    sizes: Sequence[str] = ()
+    scalars: Mapping[str, str] = field(default_factory=dict)
+    results: Sequence[tuple[str, Any]] = ()
+    errors: Sequence[tuple[type[BaseException], str]] = ()
+
+    def __post_init__(self) -> None:
+        self.reports = bool(self.results or self.errors)
+        self.interpreted = not isinstance(self.function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+        self.values = struct.Struct("q" * len(self.sizes) + "".join(map(_codes, self.scalars.values())))
+        self.first_size = len(self.buffers)
+        self.first_scalar = len(self.buffers) + len(self.sizes)
+
+    @cached_property
+    def address(self) -> int:
+        return address_of(self.function)
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        """The sizes and scalars of a launch, as the kernel takes them."""
+        try:
+            return self.values.pack(*values)
+        except struct.error as error:
+            if any(isinstance(value, int) and value.bit_length() > 63 for value in values):
+                raise OverflowError("Python int too large for the 64 bits of compiled code") from error
+            raise
+
+    def numbered(self, accesses: Sequence[Access]) -> Sequence[Access]:
+        """The accesses, with the buffers that they name replaced by their numbers."""
+        for access in accesses:
+            if access.name:
+                access.buffer = self.buffers.index(access.name)
+        return accesses
+
+    def failure(self, status: int) -> BaseException:
+        kind, message = self.errors[status - 1]
+        return kind(message)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at {self.source}:{self.line}>"
+
+
+class Hints(NamedTuple):
+    """What the compiler knows of a region's place in the program.
+
+    later       for each dim, the buffers that must move afterwards if that dim is split
+    repeated    for each dim, the share of the work that every part would do again
+    invariant   the buffers that keep their values throughout the loop around the region
+    """
+
+    later: tuple[tuple[str, ...], ...] = ()
+    repeated: tuple[float, ...] = ()
+    invariant: tuple[str, ...] = ()
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RegionKernel(Kernel):
+    """A kernel whose positions along `dims` loops are independent, and the footprint that they have.
+
+    `footprint` takes an Index per dim, then the sizes. `shared` has, for each dim, the buffers in which
+    positions along it meet after all: they accumulate or scatter there. Ranks may split the dims in `order`,
+    best first, and `cyclic` asks for a cyclic split. `inspector` serves the footprint's `Found` subscripts.
+    `reasons` and `notes` tell users why it is split so, and how irregular subscripts are handled.
+    """
+
+    footprint: Callable[..., Footprint]
+    dims: int = 0
+    order: tuple[int, ...] = None  # type: ignore[assignment]
+    cyclic: bool = False
+    shared: Sequence[Sequence[str]] = ()
+    hints: Hints = Hints()  # noqa: RUF009
+    inspector: Inspector | None = None
+    reasons: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.order = tuple(range(self.dims) if self.order is None else self.order)
+
+    def footprint_at(self, sizes: Sequence[int]) -> Footprint:
+        footprint = self.footprint(*map(Index, range(self.dims)), *sizes)
+        return footprint._replace(accesses=self.numbered(footprint.accesses))
+
+    def slots_of(self, names: Sequence[str], slots: Sequence[int]) -> set[int]:
+        """Where some of the buffers are, in a launch that has all of them in `slots`."""
+        return {slots[self.buffers.index(name)] for name in names}

@@ -1,0 +1,69 @@
+"""Running the plan of a chain on buffers, and what that does to them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.execute.executor import Executable, Executor
+from hpfpy_runtime.execute.ghosts import Ghosts
+from hpfpy_runtime.execute.recording import Report
+from hpfpy_runtime.plan.chain import Chain
+from hpfpy_runtime.plan.chains import ChainPlan
+from hpfpy_runtime.program import verify
+from hpfpy_runtime.program.operations import Run
+
+
+class ChainRunner:
+    """One rank's plan for a chain. It holds no arrays."""
+
+    def __init__(self, chain: Chain, executor: Executor) -> None:
+        self.executor, self.plan = executor, ChainPlan(chain)
+        world, plan = executor.world, self.plan
+        programs, self.tiling = plan.of(world.rank, calls=not executor.dry)
+        if verify.is_due(world):
+            everyone = [
+                programs if rank == world.rank else plan.of(rank).programs for rank in range(world.size)
+            ]
+            verify.check(everyone, plan.initial, plan.steps)
+        self.executables = list(map(Executable, programs))
+        self.ghosts = Ghosts(plan, executor) if plan.last.scheduled else None
+        operations = [operation for program in programs for operation in program.operations]
+        self.nbytes = sum([2 * op.calls.nbytes if isinstance(op, Run) else 256 for op in operations])
+
+    @cached_property
+    def report(self) -> Report:
+        return Report(self.plan, self.tiling, self.executor.world)
+
+    def run(self, buffers: Sequence[Buffer], values: Sequence[bytes]) -> tuple[Any, ...] | None:
+        """Run on the buffers of the chain's slots, with each launch's packed values. Collective."""
+        executor, plan = self.executor, self.plan
+        started = executor.start_timing() if trace.recordings else 0.0
+        if self.ghosts is None:
+            (main,) = self.executables
+            status = executor.run(main, buffers, values)
+        else:
+            opening, main, closing = self.executables
+            executor.run(opening, buffers, values)
+            schedule = self.ghosts.fetch(buffers, values)
+            status = executor.run(main, buffers, values)
+            self.ghosts.deliver(schedule, buffers, values)
+            if closing.program.operations:
+                executor.run(closing, buffers, values)
+        executor.world.counts.reorganizations += plan.reorganizations
+        for buffer, state in zip(buffers, plan.states, strict=True):
+            if buffer.state is not state:
+                buffer.assume(state)
+        for slot in plan.written:
+            buffers[slot].renew()
+        if trace.recordings:
+            self.report.emit(
+                started, executor.job.computing, executor.job.computed_until, time.perf_counter()
+            )
+        if status:
+            raise plan.last.region.failure(status)
+        return executor.outcome(main)
