@@ -9,6 +9,7 @@ from hpfpy.analysis import footprints
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
 from hpfpy.analysis.inspection import Inspection, inspect
+from hpfpy.analysis.permutations import permutable_dims
 from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
@@ -101,6 +102,8 @@ def _decisions(launch: Launch, interface: Interface) -> Fields:
 
     decision, hints = launch.decision, list[str | Listing]()
     yield f"dims={len(launch.dims)}, order={launch.order}{', cyclic=True' if decision.cyclic else ''}"
+    if permutable := permutable_dims(launch):
+        yield f"permutable={permutable}"
     if any(dim.accumulated for dim in launch.dims):
         yield tuple_of([among(dim.accumulated) for dim in launch.dims], "shared=")
     if len(launch.order) > 1 and any(decision.later):

@@ -143,7 +143,6 @@ def _elementwise(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]
         raise ValueError(f"an output of shape {wrong[0]} does not match the broadcast shape {shape}")
     full = (item for item in (*targets, *operands) if isinstance(item, DistArray) and item.shape == shape)
     where = next((item.layout for item in full), None) or parts.layout_for(None, shape, ranks.size)
-    owned = where.owned(ranks.rank)
     *shares, mask = [_share(item, where) for item in operands]
     homes = [out if out is None else _aligned(out, where) for out in given]
 
@@ -156,12 +155,13 @@ def _elementwise(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]
             home or parts.owned_buffer(where, like.dtype, ranks.rank)
             for home, like in zip(homes, found, strict=True)
         ]
-        if boxes.volume(owned):
-            views = tuple(buffer.view(owned) for buffer in buffers)
+        places = [parts.own_part(buffer, where) for buffer in buffers]
+        if boxes.volume(places[0][1]):
+            views = tuple(holder.view(box) for holder, box in places)
             ufunc(*shares, out=views, where=mask, **options)
-            for buffer, view in zip(buffers, views, strict=True):
-                if not boxes.is_even(owned):
-                    parts.store(buffer, owned, view)
+            for (holder, box), view in zip(places, views, strict=True):
+                if not boxes.is_even(box):
+                    parts.store(holder, box, view)
 
     results = [_deliver(buffer, out) for buffer, out in zip(buffers, given, strict=True)]
     return results[0] if ufunc.nout == 1 else tuple(results)
@@ -190,7 +190,7 @@ def _share(operand: Any, where: Layout) -> Any:
     if isinstance(operand, DistArray):
         buffer = _aligned(operand, where)
         assert buffer.layout is not None
-        return buffer.view(buffer.layout.owned(rank))
+        return parts.own_view(buffer, buffer.layout)
     if not isinstance(operand, np.ndarray) or not operand.ndim:
         return operand
     owned = where.owned(rank)[-operand.ndim :]

@@ -35,6 +35,12 @@ def compact(values: Coordinates) -> Axis:
     return extent if len(extent) == len(values) else values
 
 
+def distinct(values: Coordinates) -> Coordinates:
+    """`np.unique`, which hashes, and so takes far longer on a few ascending sequences."""
+    ordered = np.sort(values, axis=None, kind="stable")
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def bounds(axis: Axis) -> range:
     """The least range that holds `axis`."""
     if isinstance(axis, range):
@@ -77,7 +83,7 @@ def unite(axes: Iterable[Axis]) -> list[Axis]:
         return pieces
     ranges = sorted((axis.start, axis.stop) for axis in pieces if isinstance(axis, range))
     if len(ranges) < len(pieces):
-        return [compact(np.unique(np.concatenate([coordinates(axis) for axis in pieces])))]
+        return [compact(distinct(np.concatenate([coordinates(axis) for axis in pieces])))]
     united: list[Axis] = []
     start, stop = ranges[0]
     for low, high in ranges:

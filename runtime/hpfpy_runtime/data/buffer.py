@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hpfpy_runtime.data import boxes, exchange, storage, trace
 from hpfpy_runtime.data.boxes import Block, Box
+from hpfpy_runtime.data.folding import Folding
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.state import Everywhere, Facts, State, intern
 from hpfpy_runtime.job import world as worlds
@@ -31,15 +32,31 @@ class Buffer:
     Methods do not run the engine's queue: code outside the engine flushes it first. Attributes are
     facts that all ranks share, so all ranks must set them alike. `version` is renewed whenever the
     values may have changed during a call: by the engine, by `touch`, and by the setters.
+
+    A cyclic array may be `folded`: it then has no storage, and a twin holds this rank's part without gaps.
+    Reserving any room unfolds it. `switches` counts how often launches wanted it the other way.
     """
 
-    __slots__ = ("__weakref__", "dtype", "shape", "state", "storage", "version", "wrapped", "zeroed")
+    __slots__ = (
+        "__weakref__",
+        "dtype",
+        "folded",
+        "shape",
+        "state",
+        "storage",
+        "switches",
+        "version",
+        "wrapped",
+        "zeroed",
+    )
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
         self.state = initial_state(tuple(shape), np.dtype(dtype))
         self.shape = self.state.facts.shape
         self.dtype = self.state.facts.dtype
         self.storage: storage.Storage | None = None
+        self.folded: tuple[Folding, Buffer] | None = None
+        self.switches = 0
         self.wrapped = False
         self.zeroed = False
         self.version = next(_versions)
@@ -105,7 +122,48 @@ class Buffer:
             return np.empty(boxes.shape_of(box), self.dtype)
         if not self.wrapped and worlds.current().comm is None:
             return _stand_in(boxes.shape_of(box), self.dtype)
-        return self.reserve([box], padded=self.layout is not None).view(box)
+        holder, box = self.locate(box)
+        return holder.reserve([box], padded=self.layout is not None).view(box)
+
+    def locate(self, box: Box) -> tuple[Buffer, Box]:
+        """Where a non-empty box is kept: in the twin if that has it all, or else here."""
+        if self.folded is not None:
+            how, twin = self.folded
+            if (folded := how.fold(worlds.current().rank, box)) is not None:
+                return twin, folded
+        return self, box
+
+    def twin(self, how: Folding) -> Buffer:
+        """The folded array, of which this rank has its part: the one that is kept, or else a copy."""
+        if self.folded is not None and self.folded[0].cyclic.mapping == how.cyclic.mapping:
+            return self.folded[1]
+        self._unfold()
+        twin, world = Buffer(self.shape, self.dtype), worlds.current()
+        twin.zeroed, own = self.zeroed, how.owned(world.rank)
+        if boxes.volume(own) and world.comm is not None:
+            target = twin.reserve([own], padded=True)
+            if self.defined and self.storage is not None:
+                source = self.reserve([how.hull(world.rank)])
+                for block, subscript in how.subscripts(world.rank, source.origin):
+                    target.view(block)[...] = source.array[subscript]
+        return twin
+
+    def keep_folded(self, how: Folding, twin: Buffer) -> None:
+        """Have the values of the twin, and no copies of other ranks' elements."""
+        self.folded = how, twin
+        if self.wrapped:
+            self._unfold()
+        else:
+            self.storage = None
+
+    def _unfold(self) -> None:
+        if self.folded is None:
+            return
+        (how, twin), self.folded, world = self.folded, None, worlds.current()
+        if boxes.volume(how.owned(world.rank)) and world.comm is not None:
+            target = self.reserve([how.hull(world.rank)], padded=True)
+            for block, subscript in how.subscripts(world.rank, target.origin):
+                target.array[subscript] = twin.view(block)
 
     def place(self, layout: Layout, pin: bool = False) -> None:
         """Change the layout; the engine keeps a pinned one until the call ends. Collective."""
@@ -127,6 +185,7 @@ class Buffer:
 
     def replicate(self) -> NDArray[Any]:
         """The whole array on every rank, as its storage: C-contiguous unless wrapped. Collective."""
+        self._unfold()
         held = self.storage
         if held is None or not held.complete or not (self.wrapped or held.array.flags.c_contiguous):
             held = None if worlds.current().comm is None else self._dense()
@@ -158,6 +217,9 @@ class Buffer:
         held = self.storage
         if held is not None and (held.complete or request in held.served):
             return held
+        if self.folded is not None:
+            self._unfold()
+            held = self.storage
         if held is None:
             held = self.storage = storage.allocate(self.shape, self.dtype, wanted, self.zeroed, padded)
         elif not all(boxes.contains(held.block, box) for box in wanted):

@@ -126,7 +126,7 @@ def _filled(where: Layout, dtype: DTypeLike, values: Callable[[Box], ArrayLike])
     ranks = world.current()
     with agreement.shared_errors(ranks):
         buffer: Buffer = parts.owned_buffer(where, dtype, ranks.rank)
-        for piece in parts.pieces(where.owned(ranks.rank)):
+        for piece in parts.own_pieces(where, ranks.rank):
             parts.store(buffer, piece, values(piece))
     return DistArray(buffer)
 

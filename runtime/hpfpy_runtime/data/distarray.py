@@ -161,10 +161,10 @@ class DistArray(ArrayProtocols):
     def local(self) -> NDArray[Any]:
         """This rank's elements, without halo. While any rank holds them, calls leave the layout alone."""
         if self._former is not None:  # Compiled code has the buffer, and would not notice a write.
-            return np.lib.stride_tricks.as_strided(self.buffer.view(self._owned), writeable=False)
+            return np.lib.stride_tricks.as_strided(self._own_view(), writeable=False)
         if self._exposed is not None and (view := self._exposed.view()) is not None:
             return view
-        values = self.buffer.view(self._owned) if self._exposed is None else self._exposed.values
+        values = self._own_view() if self._exposed is None else self._exposed.values
         # Views of this array have it as their base, rather than the storage, and so keep it alive.
         view = np.lib.stride_tricks.as_strided(values)
         self._exposed = _Exposed(values, weakref.ref(view))
@@ -178,12 +178,16 @@ class DistArray(ArrayProtocols):
     def _owned(self) -> Box:
         return self.layout.owned(self.world.rank)
 
+    def _own_view(self) -> NDArray[Any]:
+        return parts.own_view(self.buffer, self.layout)
+
     def sync(self) -> None:
         """Take in what was written through `local`, before compiled code uses the buffer. Collective."""
         self.commit()
         if self._exposed is not None and self._exposed.view() is None:
             self._exposed = None
         self._former = self._former or self.layout
+        self.buffer.switches = 0
         if self.buffer.state.facts.serial:
             self.buffer.replicate()
 
@@ -201,14 +205,15 @@ class DistArray(ArrayProtocols):
 
     def _detached_local(self) -> NDArray[Any] | None:
         """`local` if it is a copy: the storage has moved since, or has gaps that no view can skip."""
-        if self._exposed is None or self.buffer.storage is None:
+        storage = (self.buffer.folded[1] if self.buffer.folded else self.buffer).storage
+        if self._exposed is None or storage is None:
             return None
         values = self._exposed.values
-        return None if np.may_share_memory(values, self.buffer.storage.array) else values
+        return None if np.may_share_memory(values, storage.array) else values
 
     def _refresh_local(self) -> None:
         if (copy := self._detached_local()) is not None:
-            copy[...] = self.buffer.view(self._owned)
+            copy[...] = self._own_view()
 
     def commit(self) -> Buffer:
         """The buffer, with the owners' writes in it and no other copy trusted. `local` stays valid."""
@@ -219,7 +224,7 @@ class DistArray(ArrayProtocols):
             )
         buffer = self.buffer
         if self._former is None and (copy := self._detached_local()) is not None:
-            parts.store(buffer, self._owned, copy)
+            parts.store(*parts.own_part(buffer, self.layout), copy)
         facts = buffer.state.facts
         if facts.replicated:
             buffer.replicated = False
@@ -230,7 +235,7 @@ class DistArray(ArrayProtocols):
     def _begin(self, operation: str) -> Buffer:
         buffer = self.commit()
         agreement.require_same(self.world, f"{operation} on {self.dtype}{list(self.shape)} ({self.dist})")
-        parts.reserve(buffer, self._owned)
+        parts.reserve(*parts.own_part(buffer, self.layout))
         return buffer
 
     def gather(self, root: int | None = None) -> Any:
@@ -251,11 +256,13 @@ class DistArray(ArrayProtocols):
             peer: [(0, box)] for peer, box in shares.items() if box is not None and peer != root
         }
         if result is None:
-            sends = {root: parcels[rank]} if parcels else {}
-            Exchange(rank, size, [self.dtype], sends, {}).run(self.world, [buffer])
+            holder, own = parts.own_part(buffer, self.layout)
+            Exchange(rank, size, [self.dtype], {root: [(0, own)]} if parcels else {}, {}).run(
+                self.world, [holder]
+            )
             return None
         Exchange(rank, size, [self.dtype], {}, parcels).run(self.world, [Buffer.wrap(result)])
-        for piece in parts.pieces(self._owned):
+        for piece in parts.own_pieces(self.layout, self.world.rank):
             result[parts.index(piece)] = buffer.view(piece)
         return result
 
@@ -303,7 +310,7 @@ class DistArray(ArrayProtocols):
         """Have the values that owners stored in `source`: this buffer, or one to be discarded. Collective."""
         if source is not self.buffer:
             source.place(self.layout)
-            for piece in parts.pieces(self._owned):
+            for piece in parts.own_pieces(self.layout, self.world.rank):
                 parts.store(self.buffer, piece, source.view(piece))
         self.buffer.touch()
         self._refresh_local()
@@ -312,7 +319,7 @@ class DistArray(ArrayProtocols):
         """A new DistArray with the same values and layout. Collective."""
         buffer = self._begin("copy()")
         twin = parts.owned_buffer(self.layout, self.dtype, self.world.rank)
-        for piece in parts.pieces(self._owned):
+        for piece in parts.own_pieces(self.layout, self.world.rank):
             parts.store(twin, piece, buffer.view(piece))
         return DistArray(twin)
 

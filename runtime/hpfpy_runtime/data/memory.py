@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import mmap
+import resource
 import sys
 import weakref
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,13 +54,28 @@ class Pages:
             self.map.madvise(getattr(mmap, advice), start, length)
 
 
+def is_rationed() -> bool:
+    """Whether addresses count against a limit even if they are never touched, as under `ulimit -v`."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(limit != resource.RLIM_INFINITY for limit in limits) or _never_overcommits()
+
+
+@cache
+def _never_overcommits() -> bool:
+    try:
+        return Path("/proc/sys/vm/overcommit_memory").read_bytes().strip() == b"2"
+    except OSError:
+        return False
+
+
 def lease(length: int) -> tuple[NDArray[np.uint8], Pages]:
     """`length` bytes aligned to a cache line, which go to the pool when the last view of them dies."""
     # Untouched pages are free, so lengths are rounded up until arrays of about one size can take turns.
     room = length + -length % (1 << max(length.bit_length() - 3, 0))
     pages = next((block for block in _pool[::-1] if block.length == room and _take(block)), None)
     if pages is None:
-        trim()  # Idle blocks that fit no request must not add to the peak.
+        # Idle blocks that fit no request must not add to the peak.
+        trim(-1 if is_rationed() else POOL_IDLE_BYTES)
         pages = Pages(room)
     raw = np.frombuffer(pages.map, np.uint8, length, pages.offset)
     weakref.finalize(raw, _give_back, pages).atexit = False

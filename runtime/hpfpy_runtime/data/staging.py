@@ -42,7 +42,7 @@ def turns(pieces: Sequence[Box], ranks: int) -> Iterator[Turn]:
 def owners_of(buffer: Buffer, ranks: World) -> Layout:
     """A layout whose owners hold the buffer's values, with room made for this rank's part."""
     where = buffer.state.facts.home or parts.layout_for(None, buffer.shape, ranks.size)
-    parts.reserve(buffer, where.owned(ranks.rank))
+    parts.reserve(*parts.own_part(buffer, where))
     return where
 
 
@@ -90,12 +90,14 @@ def _shuffle(ranks: World, where: Layout, turn: Turn, source: Buffer, target: Bu
         as_owner = {clerk: [(0, box)] for clerk, box in shares.items() if box is not None}
     if me in turn:
         shares = {
-            owner: mapping.share(owner, turn[me])
-            for owner in mapping.holders(turn[me], 0 if to_file else None)
+            peer: mapping.share(peer, turn[me]) for peer in mapping.holders(turn[me], 0 if to_file else None)
         }
-        as_clerk = {owner: [(0, box)] for owner, box in shares.items() if box is not None}
+        as_clerk = {peer: [(0, box)] for peer, box in shares.items() if box is not None}
     as_clerk.pop(me, None)
     for _, box in as_owner.pop(me, []):
         parts.store(target, box, source.view(box))
+    if (kept := parts.own_part(owner := source if to_file else target, where)[0]) is not owner:
+        as_owner = {clerk: [(0, owner.locate(parcel[0][1])[1])] for clerk, parcel in as_owner.items()}
+        source, target = (kept, target) if to_file else (source, kept)
     sends, receives = (as_owner, as_clerk) if to_file else (as_clerk, as_owner)
     Exchange(me, ranks.size, [source.dtype], sends, receives).run(ranks, [source], into=[target])

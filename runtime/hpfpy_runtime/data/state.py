@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hpfpy_runtime.data import boxes
+from hpfpy_runtime.data import boxes, folding
 from hpfpy_runtime.data.boxes import Block, Box
 from hpfpy_runtime.data.layout import Layout
 
@@ -95,12 +95,14 @@ class State:
     Equal facts usually share a State. Caches may rely on that for their hits, never for their results.
     """
 
-    __slots__ = ("facts", "transient")
+    __slots__ = ("facts", "is_fine", "transient")
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         #: Whether anything here lapses at the end of a call.
         self.transient = facts.layout is not None and bool(facts.pinned or facts.copies or facts.replicated)
+        #: Whether the layout is so finely cyclic that the array is better folded.
+        self.is_fine = facts.layout is not None and folding.pays(facts.layout, facts.dtype.itemsize)
 
 
 @lru_cache(maxsize=4096)

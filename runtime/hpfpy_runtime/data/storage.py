@@ -103,11 +103,13 @@ def allocate(
     inner = [_widened(axis, min(len(axis) // 16, 32), n) for axis, n in zip(inner, shape[1:], strict=True)]
     strides = strides_of(boxes.shape_of((first, *inner)), dtype, padded)
     # Untouched rows cost only addresses, so storage spans the first axis and never grows along it.
-    rows = _widened(first, ADDRESS_SPACE // 2 // strides[0], shape[0])
+    # Where they are rationed, that would starve later arrays.
+    snug = _widened(first, len(first) // 16, shape[0])
+    rows = snug if memory.is_rationed() else _widened(first, ADDRESS_SPACE // 2 // strides[0], shape[0])
     try:
         raw, pages = memory.lease(len(rows) * strides[0])
-    except MemoryError:  # Addresses are rationed, by `ulimit -v` for one.
-        rows = _widened(first, len(first) // 16, shape[0])
+    except MemoryError:
+        rows = snug
         raw, pages = memory.lease(len(rows) * strides[0])
     block = (rows, *inner)
     storage = Storage(np.ndarray(boxes.shape_of(block), dtype, raw, 0, strides), block, pages)

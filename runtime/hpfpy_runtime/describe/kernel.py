@@ -99,6 +99,7 @@ class RegionKernel(Kernel):
     `footprint` takes an Index per dim, then the sizes. `shared` has, for each dim, the buffers in which
     positions along it meet after all: they accumulate or scatter there. Ranks may split the dims in `order`,
     best first, and `cyclic` asks for a cyclic split. `inspector` serves the footprint's `Found` subscripts.
+    Positions along the `permutable` dims serve only as subscripts.
     `reasons` and `notes` tell users why it is split so, and how irregular subscripts are handled.
     """
 
@@ -106,6 +107,7 @@ class RegionKernel(Kernel):
     dims: int = 0
     order: tuple[int, ...] = None  # type: ignore[assignment]
     cyclic: bool = False
+    permutable: tuple[int, ...] = ()
     shared: Sequence[Sequence[str]] = ()
     hints: Hints = Hints()  # noqa: RUF009
     inspector: Inspector | None = None

@@ -67,7 +67,7 @@ class Subscript(NamedTuple):
     def image(self, positions: Axis, extent: int) -> list[Axis]:
         """The elements of an axis of `extent` that `positions` name, with any stride's gaps filled."""
         if not isinstance(positions, range) and self.sliding and self.width <= NARROW:
-            named = np.unique(self._enumerate(positions))
+            named = boxes.distinct(self._enumerate(positions))
             return boxes.unite([boxes.common(named, range(extent))])
         values = self.values(boxes.bounds(positions))
         if not self.modulus:

@@ -8,7 +8,7 @@ from typing import Any
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.irregular import even_cuts
 from hpfpy_runtime.describe.kernel import RegionKernel
-from hpfpy_runtime.execute import queue
+from hpfpy_runtime.execute import folded, queue
 from hpfpy_runtime.place import orientation
 
 SPREAD_BYTES = 1 << 20
@@ -22,9 +22,11 @@ class Region(RegionKernel):
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...] | None:
         """Launch on buffers, then sizes, then scalars. Collective. Returns the results, if there are any."""
-        return queue.current().launch(
-            self, arguments[: self.first_size], self.pack(arguments[self.first_size :])
-        )
+        buffers, values = arguments[: self.first_size], self.pack(arguments[self.first_size :])
+        for buffer in buffers:
+            if buffer.state.is_fine:
+                return folded.launch(queue.current(), self, buffers, values)
+        return queue.current().launch(self, buffers, values)
 
     def needs_weights(self, buffers: Sequence[Buffer], values: tuple[Any, ...]) -> bool:
         """Whether ranks share the region, and what its inner trip counts come from may have changed."""

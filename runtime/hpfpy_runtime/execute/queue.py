@@ -134,7 +134,7 @@ class Queue:
         runner = self.runners.get(chain)
         if runner is None:
             runner = self.runners[chain] = ChainRunner(chain, self.executor)
-            self.weight += runner.nbytes >> 12
+            self.weight += min(runner.nbytes >> 12, MAX_WEIGHT // 3)  # A huge plan is the dearest to remake.
             if self.weight > MAX_WEIGHT:
                 self.close()
         results = runner.run(buffers, values)
@@ -160,6 +160,7 @@ class Queue:
             del self.spare[:-MAX_SPARE]
 
     def _shed(self, buffer: Buffer) -> None:
+        buffer.folded = None
         if buffer.storage is not None and buffer.state.facts.nbytes > KEPT_SCRATCH_BYTES * self.world.size:
             buffer.storage = None
 

@@ -113,7 +113,7 @@ def _segments(
     if counted is not None:
         cuts += boxes.runs(counted)
     cuts += [numbering.starts for numbering in numberings]
-    edges = np.unique(np.concatenate(cuts))
+    edges = boxes.distinct(np.concatenate(cuts))
     wanted = _within(edges[:-1], starts, stops)
     low, high = edges[:-1][wanted], edges[1:][wanted]
     return low, high, np.ones(len(low), bool) if counted is None else _within(low, *boxes.runs(counted))
