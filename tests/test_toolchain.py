@@ -3,13 +3,19 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hpfpy.codegen import probing, toolchain
-from hpfpy_runtime.job import library
+from hpfpy.codegen import objects, probing, toolchain
+from hpfpy.codegen.kernels import Kernel
+from hpfpy.codegen.library import Library
+from hpfpy.diagnostics import Span
+from hpfpy_runtime.job import cache, library
 
 x86_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Linux on x86-64"
@@ -42,6 +48,34 @@ def test_failed_compilation_leaves_the_old_library(tmp_path):
         compiled(tmp_path, "int f(void) { return nothing; }")
     assert (tmp_path / "k.so").read_bytes() == before
     assert sorted(os.listdir(tmp_path)) == ["k.c", "k.so"]
+
+
+def test_only_kernels_that_the_cache_lacks_are_compiled(tmp_path, monkeypatch):
+    def build(*kernels):
+        """Returns the constants of the kernels that the C compiler saw."""
+        source, seen, run = Library(frozenset()), [], probing.run
+        for symbol, variable, value in kernels:
+            text = f"    int64_t {variable} = {value};\n    return {variable};"
+            source.add(Kernel(text, (), (), frozenset()), symbol, Span("f.hpy", len(symbol), 0, 0, 0))
+
+        def spy(command):
+            files = [Path(word).read_text() for word in command if word.endswith(".c")]
+            seen.extend(re.findall(r"= (70\d\d);", "".join(files)))
+            return run(command)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(probing, "run", spy)
+            loaded = compiled(Path(tempfile.mkdtemp(dir=tmp_path)), source.source())
+        assert [loaded[symbol](None, None, None) for symbol, _, _ in kernels] == [k[2] for k in kernels]
+        return sorted(map(int, seen))
+
+    monkeypatch.setattr(objects, "BATCH_CHARACTERS", 1)
+    assert build(("a", "x", 7001), ("b", "x", 7002), ("c", "x", 7003)) == [7001, 7002, 7003]
+    assert build(("renamed", "y", 7002), ("a", "x", 7004)) == [7004]
+    assert build(("a", "x", 7003), ("b", "z", 7004)) == []
+    for path in (cache.directory() / "kernels").glob("*.o"):
+        os.truncate(path, 100)
+    assert build(("a", "x", 7003)) == [7003]
 
 
 def test_missing_compiler_says_what_to_install(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import tempfile
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -25,24 +27,35 @@ def digest() -> str:
     return hashlib.sha256("".join(map(text, _HEADERS + _SOURCES)).encode()).hexdigest()[:16]
 
 
-def executor_object(command: Sequence[str], identity: str, scratch: Path) -> Path:
-    """The object that `command` makes, which `identity` stands for in the cache. It may lie in `scratch`."""
+@cache
+def object_code(command: tuple[str, ...], identity: str) -> Future[bytes]:
+    """The object that `command` makes, in the background. The cache knows `command` by `identity`."""
     key = hashlib.sha256(repr((identity, digest())).encode()).hexdigest()[:16]
-    kept, built = store.directory() / "toolchain" / f"executor-{key}.o", scratch / "executor.o"
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(_find_or_compile, command, store.directory() / "toolchain" / f"executor-{key}.o")
+    pool.shutdown(wait=False)
+    return future
+
+
+def _find_or_compile(command: Sequence[str], kept: Path) -> bytes:
     with contextlib.suppress(OSError):
         content = kept.read_bytes()
         if store.checksum(content) == kept.with_suffix(".sum").read_text(encoding="ascii"):
-            return kept
-    for name in _HEADERS + _SOURCES:
-        (scratch / name).write_text(text(name), encoding="utf-8")
-    whole = scratch / "whole.c"
-    whole.write_text("".join(f'#include "{name}"\n' for name in _SOURCES), encoding="utf-8")
-    result = probing.run([*command, "-pthread", "-c", str(whole), "-o", str(built)])
-    if result.returncode:
-        raise probing.ToolchainError(f"{command[0]} cannot compile the executor:\n{probing.excerpt(result)}")
-    # A read-only cache only costs the next library another compilation.
+            return content
+    with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
+        whole, built = Path(folder) / "whole.c", Path(folder) / "whole.o"
+        for name in _HEADERS + _SOURCES:
+            whole.with_name(name).write_text(text(name), encoding="utf-8")
+        whole.write_text("".join(f'#include "{name}"\n' for name in _SOURCES), encoding="utf-8")
+        result = probing.run([*command, "-pthread", "-c", str(whole), "-o", str(built)])
+        if result.returncode:
+            raise probing.ToolchainError(
+                f"{command[0]} cannot compile the executor:\n{probing.excerpt(result)}"
+            )
+        content = built.read_bytes()
+    # A read-only cache only costs the next process another compilation.
     with contextlib.suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)
-        store.write(kept, content := built.read_bytes())
+        store.write(kept, content)
         store.write(kept.with_suffix(".sum"), store.checksum(content).encode())
-    return built
+    return content

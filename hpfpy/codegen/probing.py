@@ -74,6 +74,7 @@ UNARY_MATH = (
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "erf", "erfc"),
 )
 BINARY_MATH = ("atan2", "hypot", "pow")
+EARLY_MATH = ("cos", "sin", "exp", "log", "pow")
 
 TRIAL_SOURCES = ("kernel.h", "tiles.h", "trial.c")
 
@@ -164,31 +165,39 @@ def _try_kernel(command: Sequence[str]) -> None:
 
 
 def _vector_math(command: Sequence[str]) -> tuple[str, ...]:
-    """The functions that this libmvec exports and that the compiler does call in a vectorized loop."""
+    """The functions that this libmvec exports, if the compiler links them and calls such in vector loops."""
     try:
         libmvec = ctypes.CDLL("libmvec.so.1")
     except OSError:
         return ()
-    lines = []
-    for function in (*UNARY_MATH, *BINARY_MATH):
-        arity = 2 if function in BINARY_MATH else 1
-        for name, real, lanes in ((function, "double", 2), (function + "f", "float", 4)):
-            # The vector ABI's names for the 128-bit variants on x86-64 and on AArch64.
-            if not any(hasattr(libmvec, f"_ZGV{isa}N{lanes}{'v' * arity}_{name}") for isa in "bn"):
-                continue
-            lines.append(
-                f'{real} v_{name}({", ".join([real] * arity)}) __asm__("{name}") '
-                '__attribute__((simd("notinbranch"), const, nothrow));\n'
-                f"void use_{name}({real} *x) "
-                f"{{ for (int i = 0; i < 256; ++i) x[i] = v_{name}({', '.join(['x[i]'] * arity)}); }}"
-            )
+    # The vector ABI's names for the 128-bit variants on x86-64 and on AArch64.
+    variants = {
+        function + suffix: symbol
+        for function in (*UNARY_MATH, *BINARY_MATH)
+        for suffix, lanes in (("", 2), ("f", 4))
+        for isa in "bn"
+        if hasattr(
+            libmvec,
+            symbol := f"_ZGV{isa}N{lanes}{'vv' if function in BINARY_MATH else 'v'}_{function}{suffix}",
+        )
+    }
+    # The compiler may link with an older libmvec than this process has loaded. glibc 2.22 had only a few.
+    early = {name: variants[name] for name in variants if name.removesuffix("f") in EARLY_MATH}
+    return next((tuple(sorted(tried)) for tried in (variants, early) if _calls_variants(command, tried)), ())
+
+
+def _calls_variants(command: Sequence[str], variants: dict[str, str]) -> bool:
+    symbols = [symbol for name, symbol in variants.items() if name != "sin"]
     with tempfile.TemporaryDirectory() as scratch:
         source, library = Path(scratch) / "probe.c", Path(scratch) / "probe.so"
-        source.write_text("\n".join(lines))
-        if run([*command, str(source), "-o", str(library), "-Wl,-z,defs", "-lm"]).returncode:
-            return ()
-        called = re.findall(rb"_ZGV[a-z]N\d+v+_([a-z0-9]+)", library.read_bytes())
-    return tuple(sorted({name.decode() for name in called}))
+        source.write_text(
+            "".join(f"void {symbol}(void);\n" for symbol in symbols)
+            + f"void (*variants[])(void) = {{0, {', '.join(symbols)}}};\n"
+            'double sine(double) __asm__("sin") __attribute__((simd("notinbranch"), const, nothrow));\n'
+            "void loop(double *x) { for (int i = 0; i < 256; ++i) x[i] = sine(x[i]); }\n"
+        )
+        linked = run([*command, str(source), "-o", str(library), "-Wl,-z,defs", "-lm"])
+        return not linked.returncode and re.search(rb"_ZGV[a-z]N\d+v_sin\0", library.read_bytes()) is not None
 
 
 def run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.resources import files
 from typing import NamedTuple
 
 from hpfpy.analysis import scalars
@@ -122,9 +121,8 @@ def _add_kernels(
     context: Context, name: str, loops: Kernel, tiling: Tiling, launch: Launch, interface: Interface
 ) -> str:
     """Add the kernel that bisects a box, after the two that it calls, and return its symbol."""
-    library, support = context.library, (files("hpfpy.codegen") / "tiles.h").read_text(encoding="utf-8")
-    if support not in library.functions:
-        library.functions.append(support)
+    library = context.library
+    library.headers.add("tiles.h")
     shortcut = library.add(_shortcut(tiling, interface, context.aliases), f"{name}_shortcut", launch.span)
     leaves = library.add(loops, f"{name}_leaf", launch.span)
     sides = ", ".join(map(str, tiling.leaf))

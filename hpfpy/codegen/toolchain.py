@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from hpfpy.codegen import executor, probing
+from hpfpy.codegen import executor, objects, probing
 from hpfpy.codegen.probing import FEATURES, FLAGS, INSTALL_ADVICE, Target
 from hpfpy.codegen.probing import RejectedCode as RejectedCode
 from hpfpy.codegen.probing import ToolchainError as ToolchainError
@@ -64,26 +64,42 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
     OSError means that `output` could not be written.
     """
     compiler = find_compiler()
-    flags = _target(compiler, cpu, cache.directory()).flags
-    with tempfile.TemporaryDirectory(prefix="hpfpy-") as scratch:
-        built = Path(scratch) / output.name
-        command = [*compiler, *flags, *_extra_flags()]
-        linked = str(executor.executor_object(command, identity(cpu), Path(scratch)))
+    found = _target(compiler, cpu, cache.directory())
+    command, key = _command(compiler, found), _identity(found)
+    executor_code = executor.object_code(command, key)
+    with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
+        built, linked = Path(folder) / output.name, Path(folder) / "executor.o"
+        try:
+            kernels = objects.compile_objects(
+                c_source.read_text(encoding="utf-8"), command, key, Path(folder)
+            )
+        except RejectedCode as error:
+            raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{error}") from None
+        linked.write_bytes(executor_code.result())
+        # A cached object may hold the kernels of other libraries too.
+        prune = "-Wl,-dead_strip" if platform.system() == "Darwin" else "-Wl,--gc-sections"
         result = probing.run(
-            [*command, str(c_source.absolute()), linked, "-o", str(built), "-pthread", "-lm"]
+            [*command, *map(str, (*kernels, linked)), "-o", str(built), prune, "-pthread", "-lm"]
         )
         if result.returncode:
-            raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{probing.excerpt(result)}")
+            raise RejectedCode(f"{compiler[0]} could not link {c_source}:\n{probing.excerpt(result)}")
         cache.write(output, built.read_bytes(), 0o777)
 
 
 def identity(cpu: str | None = None) -> str:
     """All that determines the machine code besides the C source, for cache keys."""
-    found = target(cpu)
+    return _identity(target(cpu))
+
+
+def _identity(found: Target) -> str:
     flags = " ".join((*found.flags, *_extra_flags()))
     return " | ".join(
         (found.compiler, platform.machine(), flags, " ".join(found.features), executor.digest())
     )
+
+
+def _command(compiler: Command, found: Target) -> Command:
+    return (*compiler, *found.flags, *_extra_flags())
 
 
 def _extra_flags() -> list[str]:
@@ -119,6 +135,8 @@ def _target(compiler: Command, cpu: str | None, directory: Path) -> Target:
     if found := _read_record(record):
         return found
     found = probing.probe(compiler, cpu)
+    # A first compilation is under way, whose Python leaves a core free for this.
+    executor.object_code(_command(compiler, found), _identity(found))
     # A read-only cache only costs the next process another probe.
     with contextlib.suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
