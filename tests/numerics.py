@@ -141,7 +141,10 @@ def casts(name):
     x, y = operands(name, "bool")
     if x.dtype.kind == "f":  # Beyond 32 bits, NumPy's own result depends on the platform.
         x, y = x[abs(x) < 2**31], y[abs(x) < 2**31]
-    return check(f"casts_{name}", {f"x.astype(np.{to})": 0 for to in DTYPES}, x, y)
+    # So it does from negative numbers to the wider unsigned types: x86 wraps them, and Arm mostly gives 0.
+    wraps = x.dtype.kind not in "fc" or np.array([-1.0]).astype(np.uint64)[0]
+    sources = {to: "x" if wraps or to not in ("uint32", "uint64") else "abs(x.real)" for to in DTYPES}
+    return check(f"casts_{name}", {f"{source}.astype(np.{to})": 0 for to, source in sources.items()}, x, y)
 
 
 def extreme_complex(name):
