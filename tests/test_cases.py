@@ -15,7 +15,7 @@ from pathlib import Path
 from oracle import check_case, run_all
 
 built, folder = map(Path, sys.argv[1:])
-allowed = {"aliased_arguments": None, "american_option": True}  # Irregular overlap, and `linalg.solve`.
+allowed = {"aliased_arguments": None}  # Irregular overlap.
 run_all(
     (name, partial(check_case, folder / f"{name}.hpy", built / f"{name}.py", 1e-11, allowed.get(name, False)))
     for name in sorted(path.stem for path in folder.glob("*.hpy"))

@@ -50,7 +50,7 @@ def wavefront(u, steps):
             u[i, j] = 0.5 * (u[i - 1, j] + u[i, j - 1])
 
 def solved(u, steps):
-    x = np.linalg.solve(u, u[0])
+    x = np.linalg.eigvals(u).real
     return u @ x
 """
 
@@ -135,7 +135,7 @@ def test_table_names_assumptions_dependences_and_fallbacks(programs):
         .replace("|", "")
         .split()
     )
-    assert "interpreted" in table and "`np.linalg.solve` is not compiled" in table
+    assert "interpreted" in table and "`np.linalg.eigvals` is not compiled" in table
     assert re.search(r"serial: .*writes u\[", table)
 
 

@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass
 
-from hpfpy.ir.nodes import Alloc, Bind, Block, Buffer, For, If, Jump, Place, Product, Store, While
+from hpfpy.ir.nodes import (
+    Alloc,
+    Bind,
+    Block,
+    Buffer,
+    For,
+    If,
+    Jump,
+    LibraryCall,
+    Place,
+    Product,
+    Store,
+    While,
+)
 from hpfpy.ir.walk import Name, blocks, evaluated, loads, statements, subexpressions
 
 Pairs = frozenset[frozenset[Buffer]]
@@ -29,7 +42,7 @@ def find_aliases(body: Block) -> Aliases:
     handled = {
         e
         for s in everything
-        if not isinstance(s, Place)
+        if not isinstance(s, Place | LibraryCall)
         for e in subexpressions(*evaluated(s))
         if isinstance(e, Buffer)
     }

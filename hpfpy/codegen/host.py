@@ -26,6 +26,7 @@ from hpfpy.ir.nodes import (
     If,
     Jump,
     Launch,
+    LibraryCall,
     Load,
     Op,
     Place,
@@ -173,6 +174,8 @@ class _Emitter:
             case Place():
                 yield f"call.place({s.buffer.name}, {text(s.layout)})"
             case Host():
+                if isinstance(s, LibraryCall):
+                    self.context.library.link_executor()
                 unpacks = len(s.targets) > 1 or s.code.text.startswith(("call.resume", "call.execute"))
                 targets = ", ".join(target.name for target in s.targets) + "," * (
                     unpacks and len(s.targets) == 1

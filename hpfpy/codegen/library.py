@@ -49,6 +49,10 @@ class Library:
             self.vector |= kernel.vector_math
         return self.symbols[key]
 
+    def link_executor(self) -> None:
+        """Have a library made even without a kernel, for calls of NumPy to use the executor's threads."""
+        self.functions = self.functions or ["/* The executor is linked in. */\n"]
+
     def source(self) -> str:
         declarations = [_header("vector_math.h")] * bool(self.vector)
         for name in sorted(self.vector):

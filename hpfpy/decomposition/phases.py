@@ -23,6 +23,7 @@ from hpfpy.ir.nodes import (
     For,
     If,
     Launch,
+    LibraryCall,
     Op,
     Place,
     Product,
@@ -69,9 +70,9 @@ class Use:
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """A launch, whose options are its dims; a directive; or with no `statement`, the arrival of an array."""
+    """A launch or a library's call, whose options are its dims; a directive; or else an array's arrival."""
 
-    statement: Launch | Place | None
+    statement: Launch | LibraryCall | Place | None
     loops: Loops
     uses: tuple[Use, ...]
 
@@ -117,10 +118,10 @@ def work(block: Block, skipped: Iterable[Hashable] = ()) -> int:
     return total
 
 
-def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch, Loops]]:
-    """Each launch, with the host's loops around it."""
+def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch | LibraryCall, Loops]]:
+    """Each launch and each call of a library, with the host's loops around it."""
     for s in block:
-        if isinstance(s, Launch):
+        if isinstance(s, Launch | LibraryCall):
             yield s, loops
         else:
             for inner in blocks(s):
@@ -130,7 +131,9 @@ def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch, Loops]]:
 def find_flows(body: Block, aliases: Aliases) -> tuple[list[Phase], list[Flow]]:
     """The launches that can be split, and what reaches each. References to boundaries are left out."""
     found = [
-        (launch, loops, _uses(launch, loops, aliases)) for launch, loops in launches(body) if launch.dims
+        (s, loops, _uses(s, loops, aliases) if isinstance(s, Launch) else _batch_uses(s))
+        for s, loops in launches(body)
+        if s.dims
     ]
     ranks: dict[Buffer, int] = {}
     for use in (use for _, _, uses in found for use in uses):
@@ -163,6 +166,24 @@ def _uses(launch: Launch, around: Loops, aliases: Aliases) -> list[Use]:
         if a.writes and loop.home
     ]
     return [_use(a, launch, around, test, a.buffer not in fresh) for a in found if a.buffer not in local]
+
+
+def _batch_uses(call: LibraryCall) -> list[Use]:
+    """The options are the dims of the batch, so that the axes that a library needs whole are never split."""
+    buffers = [operand for operand in call.code.args if isinstance(operand, Buffer)]
+    options = range(sum(dim is not None for dim in call.dims[0]))
+    return [
+        Use(
+            buffer,
+            tuple(dims.index(d) if d in dims else None for d in options),
+            EXTENT**buffer.ndim,
+            buffer.ndim,
+            needs=buffer not in call.targets,
+            writes=buffer in call.targets,
+        )
+        for buffer, dims in zip(buffers, call.dims, strict=False)
+        if options
+    ]
 
 
 def _is_deep(access: Access, found: list[Access]) -> bool:
@@ -264,6 +285,8 @@ class _Reaching:
         match s:
             case Launch():
                 return self.launch(self.phases[id(s)], reach) if id(s) in self.phases else reach
+            case LibraryCall() if id(s) in self.phases:
+                return self.launch(self.phases[id(s)], reach)
             case Place():
                 self.pins[s.buffer] = s
                 return self.pin(s, s, reach, loops)

@@ -207,6 +207,18 @@ class Host:
 
 
 @dataclass(frozen=True, slots=True)
+class LibraryCall(Host):
+    """NumPy or SciPy fills the allocated `targets` from the other arrays in `code`, and keeps none.
+
+    The work is a batch that ranks may split. For each array, in the order of `code`, `dims` has the dim of
+    the batch that each of its axes follows, or None if that axis must be whole.
+    """
+
+    pure: bool = True
+    dims: tuple[tuple[int | None, ...], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Dim:
     """One way to split a region: iteration `i` of each loop named in `shifts` is at position `i + shift`.
 

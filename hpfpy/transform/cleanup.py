@@ -18,6 +18,7 @@ from hpfpy.ir.nodes import (
     Host,
     If,
     Jump,
+    LibraryCall,
     Op,
     Place,
     Stmt,
@@ -182,7 +183,7 @@ def _needed(body: Block) -> set[int]:
         for name in (s.buffer,) if isinstance(s, Place) else defined(s):
             definers[name].append(s)
         stored = s.target.buffer if isinstance(s, Store) else s.buffer if isinstance(s, Place) else None
-        effect = isinstance(s, Check | Jump | While) or (isinstance(s, Host) and not s.pure)
+        effect = isinstance(s, Check | Jump | While | LibraryCall) or (isinstance(s, Host) and not s.pure)
         if effect or (stored and stored not in local) or may_fail(*evaluated(s)):
             work.append(s)
     needed: set[int] = set()

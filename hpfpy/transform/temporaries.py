@@ -14,6 +14,7 @@ from hpfpy.ir.nodes import (
     Expr,
     For,
     If,
+    LibraryCall,
     Load,
     Place,
     Product,
@@ -140,7 +141,7 @@ def _disturbs(done: Effects, inputs: frozenset[Name], aliases: Aliases) -> bool:
 
 def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     if any(
-        isinstance(s, Product | Place) and definition.buffer in effects(s).reads
+        isinstance(s, Product | Place | LibraryCall) and definition.buffer in effects(s).reads
         for s in statements(consumers)
     ):
         return False
@@ -209,7 +210,9 @@ def contract_temporaries(block: Block, aliases: Aliases) -> Block:
         if not isinstance(alloc, Alloc) or alloc.buffer not in aliases.private:
             continue
         others = [n for n in users[alloc.buffer] if n != k]
-        if not alloc.shape and not any(isinstance(body[n], Place) for n in others):
+        if not alloc.shape and not any(
+            isinstance(inner, Place | LibraryCall) for n in others for inner in statements([body[n]])
+        ):
             scalar = Var(alloc.buffer.name, alloc.buffer.element)
             for n in others:
                 body[n] = rewrite_statement(body[n], {Load(alloc.buffer, ()): scalar}.get)  # type: ignore[arg-type]
@@ -229,7 +232,7 @@ def contract_temporaries(block: Block, aliases: Aliases) -> Block:
 
 
 def _contract(alloc: Alloc, loop: For) -> For | None:
-    if any(isinstance(s, Product | Place) for s in statements(loop.body)):
+    if any(isinstance(s, Product | Place | LibraryCall) for s in statements(loop.body)):
         return None
     uses: list[Access] = [a for a in accesses((loop,)) if a.buffer == alloc.buffer]
     variant = effects(loop).writes

@@ -44,6 +44,9 @@ from hpfpy_runtime.job.world import rank as rank
 from hpfpy_runtime.job.world import size as size
 from hpfpy_runtime.job.world import stats as stats
 from hpfpy_runtime.job.world import use as use
+from hpfpy_runtime.library.draws import draw as draw
+from hpfpy_runtime.library.shares import Usage as Usage
+from hpfpy_runtime.library.shares import call_library as call_library
 from hpfpy_runtime.library.warnings import warn as warn
 from hpfpy_runtime.machine.clock import clock as clock
 from hpfpy_runtime.machine.clock import synchronize as synchronize

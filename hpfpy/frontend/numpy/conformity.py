@@ -24,9 +24,9 @@ from hpfpy.ir.types import type_of
 # Parameters whose integers grow or shrink with the arrays, and those whose integers point into them.
 _SIZES = frozenset(
     {"shape", "dimensions", "N", "M", "n", "m", "k", "num", "start", "stop", "step"}
-    | {"reps", "repeats", "pad_width", "minlength"}
+    | {"reps", "repeats", "pad_width", "minlength", "s", "size"}
 )
-_POSITIONS = frozenset({"indices", "key"})
+_POSITIONS = frozenset({"indices", "key", "kth", "rank", "places"})
 _LENGTH = 3
 _MAX_ELEMENTS = 1 << 16
 
@@ -37,11 +37,15 @@ class _Opaque(Exception):
 
 @dataclass
 class _Trial:
-    """One choice of stand-ins: arrays have axes of `length`, and are full of `value`."""
+    """One choice of stand-ins: arrays have axes of `length`, and are full of `value`.
+
+    If they are `regular`, matrices have a strong diagonal as well.
+    """
 
     build: Builder
     length: int
     value: int
+    regular: bool = False
     made: list[tuple[Buffer, NDArray[Any]]] = field(default_factory=list)
     warned: str = ""
 
@@ -78,6 +82,8 @@ class _Trial:
             raise _Opaque
         given = replace(given, shape=tuple(map(self.build.assumptions.canonical, given.shape)))
         array = standins.stand_in(given, self.length, self.value, gaps=not reshaping.is_dense(given))
+        if self.regular and array.ndim > 1 and array.flags.writeable:
+            array += (self.length * np.eye(*array.shape[-2:])).astype(array.dtype)
         self.made.append((given.buffer, array))
         return array
 
@@ -87,6 +93,7 @@ def _trials(build: Builder, given: Sequence[Value]) -> Iterator[_Trial]:
     for length in dict.fromkeys([_LENGTH, *(count for count in _lengths(given) if count > 1)]):
         yield _Trial(build, length, 1)
         yield _Trial(build, length, 0)
+        yield _Trial(build, length, 1, regular=True)
 
 
 def _lengths(given: Sequence[Value]) -> Iterator[int]:
@@ -126,6 +133,17 @@ def _ask(build: Builder, call: Call) -> tuple[Any, _Trial]:
         except Exception as error:
             refusal = refusal or type(error).__name__
     raise Unsupported(f"NumPy answers such arguments with {refusal}")
+
+
+def ask(build: Builder, call: Call) -> Any:
+    """What NumPy makes of stand-ins. Raises Unsupported if it objects, or there are none."""
+    try:
+        answer, trial = _ask(build, call)
+    except _Opaque:
+        raise Unsupported("an argument is neither a number nor an array") from None
+    if trial.warned:
+        raise Unsupported("complex numbers lose their imaginary parts")
+    return answer
 
 
 def conform(build: Builder, call: Call, result: Value, decides_views: bool = False) -> Value:

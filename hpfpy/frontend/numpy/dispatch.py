@@ -1,9 +1,8 @@
 """Which code compiles a call of a function, a ufunc or an array's method: the prelude's or an intrinsic."""
 
 import ast
-import builtins
 import inspect
-import math
+import sys
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy.frontend.lowering.definitions import Definition, prelude
-from hpfpy.frontend.numpy import arrays, einsum, intrinsics
+from hpfpy.frontend.numpy import arrays, einsum, intrinsics, libraries
 from hpfpy.frontend.numpy.conformity import Call, conform
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context
 from hpfpy.frontend.symbolic.values import (
@@ -23,11 +22,15 @@ from hpfpy.frontend.symbolic.values import (
     Unreachable,
     Unsupported,
     Value,
+    has_arrays,
     lift,
 )
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
 
 Keywords = dict[str, Value]
+# The prefix that the prelude gives to the functions of each module.
+_HOMES = {"np": "numpy", "linalg": "numpy.linalg", "fft": "numpy.fft", "math": "math", "py": "builtins"}
+_HOMES |= {"scipyfft": "scipy.fft", "special": "scipy.special", "ndimage": "scipy.ndimage"}
 _METHODS = frozenset(
     {"sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax", "cumsum", "cumprod"}
     | {"dot", "ravel", "clip", "repeat", "squeeze", "swapaxes", "trace", "round", "take"}
@@ -50,12 +53,18 @@ def title(function: Any) -> str:
 
 def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
     """Compile a call of a function that is not the user's, or raise `Unsupported`."""
-    if isinstance(callee, np.ufunc) and callee.__name__ in UFUNCS:
-        return _ufunc(cx, callee, args, keywords)
+    if _is_inlined(callee):
+        try:
+            with cx.build.attempt():
+                return _ufunc(cx, callee, args, keywords)
+        except Unsupported:
+            if not has_arrays(*args):
+                raise
+            return libraries.by_library(cx, Static(callee), *args, **keywords)
     if isinstance(owner := getattr(callee, "__self__", None), np.ufunc):
         name, op = callee.__name__, owner.__name__
         compiled = {"outer": UFUNCS, "at": (*REDUCTIONS, "subtract")}.get(name, REDUCTIONS)
-        if (definition := prelude(f"ufunc_{name}")) is None or op not in compiled:
+        if (definition := prelude(f"ufunc_{name}")) is None or op not in compiled or not _is_inlined(owner):
             raise Unsupported(f"`np.{op}.{name}` is not compiled")
         return _inline(cx, definition, Call(callee, args, keywords), Static(owner))
     if definition := _in_prelude(callee):
@@ -68,6 +77,8 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
         result = intrinsic(cx, *args, **keywords)
         checked = intrinsic in (einsum.einsum, intrinsics.nonzero)
         return conform(cx.build, Call(callee, args, keywords), result) if checked else result
+    if libraries.look_up(callee):
+        return libraries.by_library(cx, Static(callee), *args, **keywords)
     raise Unsupported(f"`{title(callee)}` is not compiled")
 
 
@@ -88,10 +99,18 @@ def method(
     return _inline(cx, definition, Call(function, [receiver, *args], keywords))
 
 
+def _is_inlined(function: Any) -> bool:
+    """Whether it is one of the ufuncs that kernels compute. SciPy has others of the same names."""
+    name = function.__name__ if isinstance(function, np.ufunc) else ""
+    return name in UFUNCS and getattr(np, name, None) is function
+
+
 def _in_prelude(function: Any) -> Definition | None:
     name = getattr(function, "__name__", "")
-    homes = (("np", np), ("linalg", np.linalg), ("math", math), ("py", builtins))
-    found = (f"{prefix}_{name}" for prefix, home in homes if getattr(home, name, None) is function)
+    homes = (
+        prefix for prefix, home in _HOMES.items() if getattr(sys.modules.get(home), name, None) is function
+    )
+    found = (f"{prefix}_{name}" for prefix in homes)
     return next(filter(None, map(prelude, found)), None)
 
 

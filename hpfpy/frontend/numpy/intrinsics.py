@@ -167,8 +167,8 @@ def converted(cx: Context, value: Value, dtype: Value) -> Value:
 
 
 @primitive
-def warn_if(cx: Context, condition: Value, message: Value) -> Value:
-    warnings.warn_if(cx.build, cx.truth(condition), static(message))
+def warn_if(cx: Context, condition: Value, message: Value, category: Value = NONE) -> Value:
+    warnings.warn_if(cx.build, cx.truth(condition), static(message), static(category) or "RuntimeWarning")
     return NONE
 
 

@@ -53,12 +53,12 @@ int64_t hp_fill(HP_PARAMETERS);
 int64_t hp_fold(HP_PARAMETERS);
 int64_t hp_run_tasks(const hp_run *run, const hp_job *job, const hp_slot *frames,
                      const hp_reduction *reduction, hp_result *results, char *workspace);
-void hp_share(hp_pool *pool, const hp_offer *offer);
 void hp_relax(int spins);
 double hp_seconds(void);
 #pragma GCC visibility pop
 
 hp_pool *hp_new_pool(void);
+void hp_share(hp_pool *pool, const hp_offer *offer);
 int64_t hp_execute(const int64_t *code, const hp_slot *inputs, char *arena, hp_job *job, int64_t resume);
 
 #endif

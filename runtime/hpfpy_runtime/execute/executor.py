@@ -145,7 +145,7 @@ class Executor:
             repeatable = arena is self.arena and not code.yields
             self.log.append(Bound(executable, words, values, arena) if repeatable else None)
         if not self.has_pool:
-            job.pool, self.has_pool = _pool(executable.program.launches[-1].library), True
+            job.pool, self.has_pool = pool(executable.program.launches[-1].library), True
         job.timed = bool(trace.recordings)
         inputs, place = words + b"".join(values), 0
         while place := executable.function(code.address, inputs, arena.address, self.address, place):
@@ -191,7 +191,7 @@ _pools: list[int | None] = []
 _making_pool = threading.Lock()
 
 
-def _pool(library: ctypes.CDLL) -> int | None:
+def pool(library: ctypes.CDLL) -> int | None:
     """The process's one pool of helper threads, which the first library to run makes."""
     if not _pools:
         with _making_pool:

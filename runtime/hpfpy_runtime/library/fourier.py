@@ -1,0 +1,35 @@
+"""Which library makes the transforms of `np.fft`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LONG = 1 << 15
+"""NumPy plans every call anew, which takes long for lines of this length. SciPy keeps its plans."""
+
+
+@cache
+def _scipy() -> Any:
+    try:
+        return import_module("scipy.fft")
+    except ImportError:
+        return None
+
+
+def transform(
+    function: Callable[..., Any], a: NDArray[Any], out: tuple[NDArray[Any]], **options: Any
+) -> None:
+    """NumPy writes in place, and is as fast as SciPy except on long lines and in single precision."""
+    slower = a.dtype in (np.float32, np.complex64) or a.shape[options["axis"]] >= LONG
+    if slower and _scipy():
+        out[0][...] = getattr(_scipy(), function.__name__)(a, **options)
+    elif function in (np.fft.hfft, np.fft.ihfft):  # Some releases ignore their `out`.
+        out[0][...] = function(a, **options)
+    else:
+        function(a, out=out[0], **options)

@@ -1,0 +1,199 @@
+"""Sorting and order statistics: of many lines, and of one line that threads or ranks share.
+
+Ranks sort their blocks, and search all of them at once for the values at given places of the whole order.
+With those at the blocks' ends, one exchange takes every element to its final owner.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.library import blocks
+from hpfpy_runtime.library.team import Team
+
+Array = NDArray[Any]
+
+SAMPLES = 64
+"""A round of the search narrows each window by about this factor."""
+
+THREAD_ELEMENTS = 1 << 14
+FEW_PLACES, LONG_LINE = 8, 2000
+"""For so few places in lines so long, partitions are quicker than a sort."""
+
+
+def sort_lines(function: Callable[..., Any], a: Array, out: tuple[Array], axis: int, **options: Any) -> None:
+    """Lines that lie across memory are first copied together, which uses every element of a cache line."""
+    lines = np.moveaxis(out[0], axis, -1)
+    scratch = lines if lines.strides[-1] == a.itemsize else np.empty(lines.shape, a.dtype)
+    scratch[...] = np.moveaxis(a, axis, -1)
+    scratch.sort(**options)
+    if scratch is not lines:
+        lines[...] = scratch
+
+
+def ranked(a: Array, places: Array) -> Array:
+    """The elements at `places` of the sorted lines of `a`. For empty lines, anything."""
+    shape = np.broadcast_shapes(a.shape[:-1], places.shape[:-1]) + places.shape[-1:]
+    if not a.size:
+        return np.zeros(shape, a.dtype)
+    lines, places = np.array(a, order="C"), np.clip(places, 0, a.shape[-1] - 1)
+    if a.shape[-1] >= LONG_LINE and len(wanted := np.unique(places)) <= FEW_PLACES:
+        _settle(lines, wanted.tolist())
+    else:
+        lines.sort()
+    return np.take_along_axis(lines, np.broadcast_to(places, shape), -1)
+
+
+def _settle(lines: Array, places: list[int]) -> None:
+    """Put the right values at the ascending `places`, and perhaps spoil others. NaN counts as greatest.
+
+    NumPy has vector code to partition at one place, but not at several.
+    """
+    if places == [0]:
+        lines[..., 0] = np.fmin.reduce(lines, -1)
+    elif places == [lines.shape[-1] - 1]:
+        lines[..., -1] = lines.max(-1)
+    elif places:
+        middle = places[(len(places) - 1) // 2]
+        lines.partition(middle)
+        _settle(lines[..., :middle], [place for place in places if place < middle])
+        _settle(lines[..., middle + 1 :], [place - middle - 1 for place in places if place > middle])
+
+
+def _is_shared(buffer: Buffer) -> bool:
+    world = worlds.current()
+    return world.size > 1 and (world.force_parallel or buffer.shape[0] >= THREAD_ELEMENTS)
+
+
+def _cuts(count: int, pieces: int) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(count * k // pieces for k in range(pieces + 1)))
+
+
+def _sort_in_place(team: Team, line: Array, stable: bool) -> None:
+    """Partitions leave each thread a piece to sort. Equal elements differ only as zeros or NaNs may."""
+    threads = 1 if stable and line.dtype.kind in "fc" else team.size_for(len(line), THREAD_ELEMENTS)
+    pieces = [line]
+    while len(pieces) < threads and len(pieces[0]) > 1:
+        team.map(lambda piece: piece.partition(len(piece) // 2), pieces, threads)
+        pieces = [half for piece in pieces for half in np.split(piece, [len(piece) // 2])]
+    kind = "stable" if stable and (threads == 1 or line.itemsize <= 2) else None
+    team.map(lambda piece: piece.sort(kind=kind), pieces, threads)
+
+
+def _order_of(team: Team, line: Array, stable: bool) -> Array:
+    """Threads order pieces, which the stable sort then only has to merge."""
+    threads = team.size_for(len(line), THREAD_ELEMENTS)
+    if threads == 1 or line.itemsize <= 2:
+        return line.argsort(stable=stable)
+    order, keys = np.empty(len(line), np.intp), np.empty_like(line)
+
+    def sort_piece(ends: tuple[int, int]) -> None:
+        piece = slice(*ends)
+        own = line[piece].argsort(stable=stable)
+        order[piece], keys[piece] = own + piece.start, line[piece][own]
+
+    team.map(sort_piece, _cuts(len(line), threads), threads)
+    return order[keys.argsort(kind="stable")]
+
+
+def _is_stable(options: dict[str, Any]) -> bool:
+    return bool(options.get("stable")) or (options.get("kind") or "q")[0].lower() in "sm"
+
+
+def _values_at(own: Array, places: Array) -> Array:
+    """The values at `places` of the order of all the ranks' sorted blocks. Collective."""
+    comm = worlds.current().comm
+    values, open_ = np.zeros(len(places), own.dtype), np.arange(len(places))
+    low, high = np.zeros(len(places), int), np.full(len(places), len(own))
+    while len(open_):
+        windows = {(int(low[k]), int(high[k])) for k in open_}
+        picks = [own[start : stop : (stop - start) // SAMPLES + 1] for start, stop in windows]
+        samples = np.sort(np.concatenate(comm.allgather(np.concatenate(picks))))
+        ends = np.array([own.searchsorted(samples, "left"), own.searchsorted(samples, "right")])
+        comm.Allreduce(ends, totals := np.empty_like(ends))
+        after = totals[1].searchsorted(places[open_], "right")
+        found = np.append(totals[0], np.iinfo(int).max)[after] <= places[open_]
+        values[open_[found]] = samples[after[found]]
+        low[open_] = np.maximum(low[open_], np.append(0, ends[1])[after])
+        high[open_] = np.minimum(high[open_], np.append(ends[0], len(own))[after])
+        open_ = open_[~found]
+    return values
+
+
+def _to_owners(result: Buffer, keys: Array, *others: Array) -> list[Array]:
+    """Send sorted `keys`, and `others` with them, to their owners in `result`. Ties keep the ranks' order."""
+    world = worlds.current()
+    sizes = [len(blocks.rows_of(result, rank)[0]) for rank in range(world.size)]
+    ends = np.cumsum(sizes)
+    splitters = _values_at(keys, np.minimum(ends, result.shape[0] - 1))
+    below = keys.searchsorted(splitters, "left")
+    equal = keys.searchsorted(splitters, "right") - below
+    world.comm.Allreduce(below, all_below := np.empty_like(below))
+    world.comm.Scan(equal, so_far := np.empty_like(equal))
+    sent = np.diff(below + np.clip(ends - all_below - (so_far - equal), 0, equal), prepend=0)
+    world.comm.Alltoall(sent, received := np.empty_like(sent))
+    arrivals = [np.empty(sizes[world.rank], array.dtype) for array in (keys, *others)]
+    away = np.delete(sent, world.rank)
+    for array, arrival in zip((keys, *others), arrivals, strict=True):
+        world.comm.Alltoallv([array, sent], [arrival, received])
+        world.counts.messages += int(np.count_nonzero(away))
+        world.counts.bytes += int(away.sum()) * array.itemsize
+    return arrivals
+
+
+def sort(team: Team, result: Buffer, a: Buffer, **options: Any) -> None:
+    stable, shared = _is_stable(options), _is_shared(a)
+    line = np.array(blocks.own_rows(a) if shared else blocks.whole(a))
+    _sort_in_place(team, line, stable)
+    if shared:
+        (line,) = _to_owners(result, line)
+        line.sort(kind="stable")
+        blocks.new_rows(result)[...] = line
+    else:
+        blocks.fill(result, line)
+
+
+def argsort(team: Team, result: Buffer, a: Buffer, **options: Any) -> None:
+    if not _is_shared(a):
+        blocks.fill(result, _order_of(team, blocks.whole(a), _is_stable(options)))
+        return
+    line = blocks.own_rows(a)
+    order = _order_of(team, line, _is_stable(options))
+    keys, order = _to_owners(result, line[order], order + blocks.rows_of(a, worlds.current().rank)[0].start)
+    blocks.new_rows(result)[...] = order[keys.argsort(kind="stable")]
+
+
+def _is_in_range(kth: Any, a: Buffer) -> bool:
+    return bool(np.all((-a.shape[0] <= np.asarray(kth)) & (np.asarray(kth) < a.shape[0])))
+
+
+def partition(team: Team, result: Buffer, a: Buffer, kth: Any, **options: Any) -> None:
+    if _is_shared(a) and _is_in_range(kth, a):
+        sort(team, result, a)
+    else:
+        blocks.fill(result, np.partition(blocks.whole(a), kth, **options))
+
+
+def argpartition(team: Team, result: Buffer, a: Buffer, kth: Any, **options: Any) -> None:
+    if _is_shared(a) and _is_in_range(kth, a):
+        argsort(team, result, a)
+    else:
+        blocks.fill(result, np.argpartition(blocks.whole(a), kth, **options))
+
+
+def select(team: Team, result: Buffer, a: Buffer, places: Buffer) -> None:
+    """`ranked` of a single line."""
+    wanted = np.clip(blocks.whole(places), 0, a.shape[0] - 1)
+    if _is_shared(a):
+        line = np.array(blocks.own_rows(a))
+        _sort_in_place(team, line, False)
+        blocks.fill(result, _values_at(line, wanted))
+    else:
+        blocks.fill(result, ranked(blocks.whole(a), wanted))

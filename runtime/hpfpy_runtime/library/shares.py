@@ -1,0 +1,264 @@
+"""Making a call from the table of libraries: each rank, and each of its threads, does a share of the batch.
+
+The batch is a region like any other, so the engine picks the axis to split, and moves what must move.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime.data import boxes
+from hpfpy_runtime.data.boxes import Block
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.describe.footprint import Footprint, Read, Write, span
+from hpfpy_runtime.engine import Region, flush
+from hpfpy_runtime.job import agreement, threads
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.library import blocks, table
+from hpfpy_runtime.library.team import Team, serial_blas
+
+PIECE_BYTES = 1 << 20
+"""Threads take about this much of the arrays at a time, so that a library's temporaries stay in cache."""
+
+THREAD_ELEMENTS = 1 << 13
+WORK = 40
+"""Roughly the operations that a library spends on an element."""
+
+LARGE_MATRIX = 256
+"""From this order on, BLAS makes good use of several threads for one matrix."""
+
+Axes = tuple[tuple[int, int | None], ...]
+"""For each axis that the library sees: the buffer's axis, and the batch's dim or None for a core axis."""
+
+_running = threading.local()
+
+
+class Usage(NamedTuple):
+    """One call in a program. `arrays` describes its results, and then the arrays among its arguments."""
+
+    function: str
+    source: str
+    line: int
+    arrays: tuple[Axes, ...]
+
+
+@cache
+def _look_up(name: str) -> tuple[Callable[..., Any], table.Entry]:
+    home, _, last = name.rpartition(".")
+    function = getattr(import_module(home), last)
+    return function, table.ENTRIES.get(name) or table.ufunc_entry(function)
+
+
+def call_library(
+    library: ctypes.CDLL, usage: Usage, results: tuple[Buffer, ...], /, *operands: Any, **options: Any
+) -> Buffer | tuple[Buffer, ...]:
+    """Fill the undefined `results`, and return them. Collective."""
+    flush()
+    _Invocation(Team(library), usage, results, operands, options).run()
+    return results if len(results) > 1 else results[0]
+
+
+class _Invocation:
+    def __init__(
+        self,
+        team: Team,
+        usage: Usage,
+        results: tuple[Buffer, ...],
+        operands: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> None:
+        self.team, self.usage, self.results, self.operands = team, usage, results, operands
+        self.function, self.entry = _look_up(usage.function)
+        self.options = {
+            name: blocks.whole(value) if isinstance(value, Buffer) else value
+            for name, value in options.items()
+        }
+        self.buffers = [*results, *[operand for operand in operands if isinstance(operand, Buffer)]]
+        extents = {dim: results[0].shape[axis] for axis, dim in usage.arrays[0] if dim is not None}
+        self.space = tuple([extents[dim] for dim in range(len(extents))])
+        self.halo = self._halo() if self.entry.halo else ()
+        self.failure: Exception | None = None
+
+    def _halo(self) -> tuple[int, ...]:
+        assert self.entry.halo
+        reach = np.broadcast_to(np.maximum(self.entry.halo(self.options), 0), len(self.space)).astype(int)
+        own = {dim: k for k, (_, dim) in enumerate(self.usage.arrays[0])}
+        skipped = [self.entry.along and own[dim] != self.options["axis"] for dim in range(len(self.space))]
+        return tuple(0 if skip else int(reach[own[dim]]) for dim, skip in enumerate(skipped))
+
+    @property
+    def wraps(self) -> bool:
+        return "wrap" in str(self.options.get("mode"))
+
+    def run(self) -> None:
+        world, shapes = worlds.current(), tuple([buffer.shape for buffer in self.buffers])
+        if self.entry.blas:
+            threads.limit_blas()
+        if not self.space or not all(map(all, shapes)):
+            self._unshared(can_cooperate=all(map(all, shapes)))
+            return
+        _running.invocation = self
+        try:
+            _region(self.usage, len(self.results), shapes, self.space, self.halo, self.wraps)(*self.buffers)
+            flush()
+        finally:
+            _running.invocation = None
+        with agreement.shared_errors(world):
+            if self.failure:
+                raise self.failure
+
+    def _unshared(self, can_cooperate: bool) -> None:
+        """There is no batch. Unless the entry knows better, every rank makes the whole call."""
+        if self.entry.line and can_cooperate and worlds.current().comm is None:
+            blocks.new_rows(self.results[0])
+        elif self.entry.line and can_cooperate:
+            self.entry.line(self.team, *self.results, *self.operands, **self.options)
+        else:
+            described = zip(self.buffers, self.usage.arrays, strict=True)
+            arrays = [_seen(blocks.whole(b), axes) for b, axes in list(described)[len(self.results) :]]
+            if worlds.current().comm is None:
+                for result in self.results:
+                    result.replicate()
+                return
+            with np.errstate(all="ignore"):
+                values = self._call(arrays)
+            for result, axes, value in zip(self.results, self.usage.arrays, values, strict=False):
+                order = np.argsort([axis for axis, _ in axes]).tolist()
+                blocks.fill(result, value if order == sorted(order) else value.transpose(order))
+
+    def _call(self, arrays: Sequence[NDArray[Any]], out: tuple[NDArray[Any], ...] = ()) -> tuple[Any, ...]:
+        given = iter(arrays)
+        operands = [next(given) if isinstance(operand, Buffer) else operand for operand in self.operands]
+        if out and self.entry.local:
+            self.entry.local(self.function, *operands, out=out, **self.options)
+            return ()
+        values = self.function(*operands, **self.options)
+        return values if isinstance(values, tuple) else (values,)
+
+    def run_box(self, box: Block, buffers: Sequence[Buffer]) -> None:
+        """This rank's share. An exception waits until the ranks can agree on it."""
+        elements = boxes.volume(box) * max(map(self._core_volume, buffers, self.usage.arrays))
+        order = max(self.buffers[len(self.results)].shape[axis] for axis, _ in self._core_axes())
+        count = self.team.size_for(elements * (order if self.entry.blas else 1), THREAD_ELEMENTS)
+        if self.entry.blas and order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
+            count = 1
+        # Halos are computed twice, so filters get as few pieces as may be.
+        rounds = 1 if self.halo else math.ceil(2 * elements * buffers[0].dtype.itemsize / PIECE_BYTES / count)
+        work = [self._prepared(piece, buffers) for piece in _pieces(box, count * rounds)]
+        try:
+            with serial_blas() if self.entry.blas and count > 1 else contextlib.nullcontext():
+                self.team.map(lambda task: task(), work, count)
+        except Exception as error:
+            self.failure = self.failure or error
+
+    def _core_axes(self) -> Axes:
+        axes = self.usage.arrays[len(self.results)]
+        return tuple(pair for pair in axes if pair[1] is None) or axes
+
+    @staticmethod
+    def _core_volume(buffer: Buffer, axes: Axes) -> int:
+        return math.prod([buffer.shape[axis] for axis, dim in axes if dim is None])
+
+    def _prepared(self, box: Block, buffers: Sequence[Buffer]) -> Callable[[], None]:
+        """The task for a piece. Its views are taken now, since buffers are not for threads to touch."""
+        count = len(self.results)
+        described = list(zip(buffers, self.usage.arrays, strict=True))
+        out = tuple([_seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in described[:count]])
+        if self.halo:
+            source, axes = described[count]
+            wide, inside = _with_halo(source, axes, box, self.halo, self.wraps)
+            return lambda: np.copyto(out[0], self._call([wide()])[0][inside])
+        arrays = [_seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in described[count:]]
+
+        def task() -> None:
+            for target, value in zip(out, self._call(arrays, out), strict=False):
+                target[...] = value
+
+        return task
+
+
+def _seen(stored: NDArray[Any], axes: Axes) -> NDArray[Any]:
+    return stored.transpose([axis for axis, _ in axes])
+
+
+def _part(shape: tuple[int, ...], axes: Axes, box: Sequence[Any]) -> tuple[Any, ...]:
+    """The subscripts, in the buffer's order, of some positions of the batch."""
+    return tuple([range(shape[k]) if dim is None or shape[k] == 1 else box[dim] for k, dim in sorted(axes)])
+
+
+def _pieces(box: Block, count: int) -> list[Block]:
+    """At least `count` pieces of about one size, if there are enough positions. Outer dims are cut first."""
+    cuts = []
+    for positions in box:
+        parts = min(count, len(positions))
+        count = -(-count // parts)
+        unit = 8 if len(positions) >= 32 * parts else 1  # Whole vectors and cache lines.
+        ends = [len(positions) * k // parts // unit * unit for k in range(parts)] + [len(positions)]
+        cuts.append([positions[start:stop] for start, stop in itertools.pairwise(ends)])
+    return list(itertools.product(*cuts))
+
+
+def _with_halo(
+    buffer: Buffer, axes: Axes, box: Block, halo: tuple[int, ...], wraps: bool
+) -> tuple[Callable[[], NDArray[Any]], tuple[slice, ...]]:
+    """What makes the elements around a box into one array, and where the box is in that."""
+    runs, inside = [], {}
+    for axis, dim in sorted(axes):
+        assert dim is not None
+        own, n, reach = box[dim], buffer.shape[axis], halo[dim]
+        start, stop = own[0] - reach, own[-1] + 1 + reach
+        if not wraps:
+            start, stop = max(start, 0), min(stop, n)
+        elif stop - start >= n:
+            start, stop = 0, n
+        pieces = (range(n + start, n), range(max(start, 0), min(stop, n)), range(stop - n))
+        runs.append([piece for piece in pieces if piece])
+        inside[axis] = slice(own[0] - start, own[-1] + 1 - start, own.step)
+
+    def nested(chosen: Block) -> Any:
+        rest = runs[len(chosen) :]
+        return [nested((*chosen, run)) for run in rest[0]] if rest else buffer.view(chosen)
+
+    views = nested(()) if any(len(pieces) > 1 for pieces in runs) else buffer.view(tuple(r[0] for r in runs))
+    return lambda: _seen(np.block(views) if isinstance(views, list) else views, axes), tuple(
+        inside[axis] for axis, _ in axes
+    )
+
+
+@lru_cache(maxsize=256)
+def _region(
+    usage: Usage,
+    results: int,
+    shapes: tuple[tuple[int, ...], ...],
+    space: tuple[int, ...],
+    halo: tuple[int, ...],
+    wraps: bool,
+) -> Region:
+    def footprint(*at: Any) -> Footprint:
+        around = [span(i - h, i + h, n * wraps) if h else i for i, h, n in zip(at, halo, space, strict=False)]
+        accesses = [
+            Write(k, *_part(shape, axes, at)) if k < results else Read(k, *_part(shape, axes, around or at))
+            for k, (shape, axes) in enumerate(zip(shapes, usage.arrays, strict=True))
+        ]
+        work = WORK * max(map(math.prod, shapes)) / math.prod(space)
+        return Footprint(tuple(map(range, space)), work, accesses)
+
+    return Region(
+        lambda box, buffers, sizes: _running.invocation.run_box(box, buffers),
+        footprint=footprint,
+        source=usage.source,
+        line=usage.line,
+        buffers=tuple(f"{'result' if k < results else 'operand'} {k}" for k in range(len(shapes))),
+        dims=len(space),
+    )

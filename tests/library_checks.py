@@ -1,0 +1,71 @@
+"""Libraries' calls at awkward sizes against NumPy and SciPy, and what they send. Runs on every rank."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import oracle
+
+import hpfpy
+import hpfpy_runtime as rt
+
+SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
+COMPILED = {name: hpfpy.jit(value) for name, value in SOURCE.items() if type(value) is type(oracle.load)}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+def matches(name, make, dist=None):
+    return oracle.check(COMPILED[name], SOURCE[name], make, 1e-11, dist=dist)
+
+
+def lines(n):
+    """With ties, infinities and NaNs."""
+    v = np.round(normal(n), 1)
+    v[3::17], v[5::29] = np.nan, -np.inf
+    return v, (normal(n) * 9).astype(np.int16)
+
+
+def singular():
+    m = normal(9, 3, 3)
+    m[7] = 0
+    return (m,)
+
+
+def transform_takes_one_transposition():
+    shape, steps = (24, 24, 24), 3
+    stats = matches("round_trip", lambda: (normal(*shape), steps), lambda ndim: "BLOCK, *, *")
+    share = 24 * 24 * 13 * 16 / rt.size()
+    assert stats.bytes <= 2 * steps * share * (1 - 1 / rt.size()) + 1000, stats
+
+
+def filter_sends_only_its_halo():
+    stats = matches("smooth", lambda: (normal(200, 50),), lambda ndim: "BLOCK, *")
+    assert stats.bytes <= 2 * 5 * 50 * 8 + 1000, stats
+
+
+def checks():
+    for m, n in ((2, 3), (13, 7), (67, 130)):
+        yield "transforms", partial(matches, "transforms", lambda m=m, n=n: (normal(m, n), normal(3, m, n)))
+        yield "along axes", partial(matches, "along_axes", lambda m=m, n=n: (normal(m, n), normal(m, 3, n)))
+        yield "stacks", partial(matches, "stacks", lambda m=m: (normal(m, 4, 4),))
+        yield "statistics", partial(matches, "statistics", lambda m=m, n=n: (normal(m, n),))
+        yield "special", partial(matches, "special", lambda m=m, n=n: (normal(m, n),))
+        yield "filters", partial(matches, "filters", lambda m=m, n=n: (normal(m, n), 3))
+    for n in (2, 41, 5003):
+        yield "orders", partial(matches, "orders", partial(lines, n))
+    yield "cyclic", partial(matches, "orders", partial(lines, 41), lambda ndim: "CYCLIC")
+    yield (
+        "cyclic filters",
+        partial(matches, "filters", lambda: (normal(13, 7), 4), lambda ndim: "CYCLIC(2), *"),
+    )
+    yield "one rank's error", partial(matches, "stacks", singular)
+    yield "transposition", transform_takes_one_transposition
+    yield "halo", filter_sends_only_its_halo
+
+
+if __name__ == "__main__":
+    oracle.run_all(checks())
