@@ -13,7 +13,7 @@ from hpfpy.codegen import probing
 from hpfpy_runtime.job import cache as store
 
 _HEADERS = ("driver.h", "executor.h")
-_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "draws.c")
+_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "draws.c")
 
 
 @cache

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from itertools import chain, count
 
+from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen.kernels import Interface, result_slots
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
 from hpfpy.codegen.regions import Context, describe_region
+from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
 from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.ir import algebra
@@ -105,6 +107,10 @@ class _Emitter:
         self.regions: list[str] = []
         self.cited: object = None
         self.margin = len(INDENT)
+        self.variant: frozenset[Var] = frozenset()
+        self.body = function.body
+        self.sites: dict[int, Site] = {}
+        self.weighed: set[int] = set()
         done = effects(*function.body)
         self.taken = {name.name for name in (*done.reads, *done.writes, *function.parameters)}
         self.name = self.fresh(function.name)
@@ -141,14 +147,8 @@ class _Emitter:
             case Assign():
                 value = Op(s.op, (s.target, s.value), s.target.type) if s.op else s.value
                 yield f"{s.target.name} = {text(value)}"
-            case For():
-                bounds = [text(s.start)] * (s.start != algebra.ZERO) + [text(s.stop)]
-                yield from (
-                    f"for {s.index.name} in range({', '.join(bounds)}):",
-                    *_indented(self.block(s.body)),
-                )
-            case While():
-                yield from ("while True:", *_indented(self.block(s.body)))
+            case For() | While():
+                yield from self.loop(s)
             case If() if s.orelse and not s.body:
                 yield from self.statement(If(algebra.negate(s.condition), s.orelse, (), s.span))
             case If():
@@ -186,9 +186,36 @@ class _Emitter:
             case Tasks():
                 yield from self.tasks(s)
 
+    def loop(self, loop: For | While) -> Iterator[str]:
+        outer, steady = self.variant, may_be_steady(loop)
+        self.variant = outer | scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
+        self.margin += len(INDENT) if steady else 0
+        body = list(self.block(loop.body))
+        self.margin -= len(INDENT) if steady else 0
+        self.variant = outer
+        head, rounds = "while True:", ""
+        if isinstance(loop, For):
+            bounds = (loop.stop,) if loop.start == algebra.ZERO else (loop.start, loop.stop)
+            rounds = f"range({', '.join(map(self.python.text, bounds))})"
+            head = f"for {loop.index.name} in {rounds}:"
+        # A region whose rows are weighed asks the runtime each time whether they must be weighed again.
+        if not steady or any(id(s) in self.weighed for s in statements(loop.body)):
+            yield from (head, *indented(body))
+            return
+        name, watch = self.fresh(f"{self.name}_{loop.span.line}_loop"), self.fresh("rounds")
+        described = describe_loop(self.context.library, name, loop, self.sites, self.body)
+        self.regions += [f"# {quote(loop.span)}", *described.lines, ""]
+        if isinstance(loop, For):
+            head = f"for {loop.index.name} in {watch}.over({rounds}):"
+        resume = Listing("(", described.carried, f") = {watch}.resumed", lone=",")
+        top = [f"if {watch}.watching and {watch}.repeat(locals()):"]
+        top += indented(resume.lines(self.margin + 3 * len(INDENT)) if described.carried else [])
+        yield from (f"with {name}.watch() as {watch}:", *indented([head, *indented(top + body)]))
+
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        region = describe_region(self.context, name, launch)
+        region = describe_region(self.context, name, launch, self.variant)
+        self.sites[id(launch)] = Site(name, region.interface)
         self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
         if region.irregular:
             yield from self._weigh(name, launch)
@@ -234,6 +261,7 @@ class _Emitter:
         loop = weigher(launch, Load(weights, (chunk,)), self.aliases)
         if loop is None or not self.taken.isdisjoint((weights.name, chunk.name, width.name)):
             return
+        self.weighed.add(id(launch))
         counting = chunked(loop, chunk, width, (), ())
         buffers = sorted(n.name for n in effects(loop).reads if isinstance(n, Buffer) and n != weights)
         values = [variable.name for variable in counting.inputs if variable != width]

@@ -260,6 +260,19 @@ HP_INLINE int64_t hp_checked_truncate(double x, int64_t *failed)
     return fits ? x : 0;
 }
 
+HP_INLINE double hp_checked_finite(double x, int64_t *failed)
+{
+    *failed |= !__builtin_isfinite(x);
+    return x;
+}
+
+/* Hides a value from the C compiler, which would put its own arithmetic in place of the C library's. */
+HP_INLINE double hp_opaque(double x)
+{
+    volatile double hidden = x;
+    return hidden;
+}
+
 HP_INLINE int64_t hp_checked_signed(uint64_t a, int64_t *failed)
 {
     *failed |= a >> 63;

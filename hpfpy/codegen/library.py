@@ -39,10 +39,7 @@ class Library:
         arguments = "".join(f", args[{slot}].p" for _, slot in kernel.arrays)
         key = objects.essence("_", objects.definition("_", parameters, kernel.text, arguments))
         if key not in self.symbols:
-            symbol = re.sub(r"[^A-Za-z0-9_]|^_|^hp_", "x", name)
-            while symbol in self.symbols.values():
-                symbol += "_"
-            self.symbols[key] = symbol
+            symbol = self._symbol(key, name)
             comment = quote(span).replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?")
             definition = objects.definition(symbol, parameters, kernel.text, arguments)
             self.functions.append(f"/* {comment} */\n{definition}")
@@ -52,6 +49,20 @@ class Library:
     def link_executor(self) -> None:
         """Have a library made even without a kernel, for calls of NumPy to use the executor's threads."""
         self.functions = self.functions or ["/* The executor is linked in. */\n"]
+
+    def add_measure(self, body: str, name: str) -> str:
+        """Return the symbol of an `hp_measure`."""
+        if body not in self.symbols:
+            head = f"int64_t {self._symbol(body, name)}(int64_t *box, const hp_slot *args)"
+            self.functions.append(f"{head}\n{{\n{body}\n}}\n")
+        return self.symbols[body]
+
+    def _symbol(self, key: str, name: str) -> str:
+        symbol = re.sub(r"[^A-Za-z0-9_]|^_|^hp_", "x", name)
+        while symbol in self.symbols.values():
+            symbol += "_"
+        self.symbols[key] = symbol
+        return symbol
 
     def source(self) -> str:
         declarations = [_header("vector_math.h")] * bool(self.vector)

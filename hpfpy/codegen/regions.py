@@ -1,6 +1,6 @@
 """A region's kernels, and the `rt.Region` that describes it to the runtime."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
 from hpfpy.analysis.inspection import Inspection, inspect
 from hpfpy.analysis.permutations import permutable_dims
-from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
+from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, emit_measure, result_slots, slot_codes
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
 from hpfpy.ir import algebra
@@ -44,7 +44,8 @@ class RegionText(NamedTuple):
     irregular: bool
 
 
-def describe_region(context: Context, name: str, launch: Launch) -> RegionText:
+def describe_region(context: Context, name: str, launch: Launch, variant: Set[Var]) -> RegionText:
+    """`variant` are the variables that change in the loops around the launch."""
     aliases = context.aliases
     inspection = inspect(launch, footprints.references(launch, aliases), aliases, context.symbolic)
     work = footprints.work(launch.body, launch.dims, effects(launch).writes)
@@ -61,6 +62,12 @@ def describe_region(context: Context, name: str, launch: Launch) -> RegionText:
         *_inspector(context, name, launch, inspection, interface),
         _footprint(launch, interface, inspection.references, work),
     ]
+    if (
+        kernel
+        and not variant.isdisjoint(interface.sizes)
+        and (body := emit_measure(launch, interface.sizes, work))
+    ):
+        fields.append(f"measure=library.{context.library.add_measure(body, f'{name}_measure')}")
     lines = Listing(f"{name} = rt.Region(", fields, ")").lines(len(INDENT))
     return RegionText(lines, interface, bool(inspection.notes))
 

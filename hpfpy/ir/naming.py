@@ -29,6 +29,7 @@ Named = TypeVar("Named", bound=Var | Buffer)
 RESERVED = frozenset(
     {"call", "rt", "np", "math", "library", "bind", "guard", "enumerate", "zip", "reversed", "iter", "slice"}
     | {"range", "min", "max", "abs", "int", "float", "complex", "bool", "len", "round", "print", "list"}
+    | {"locals"}
 )
 
 

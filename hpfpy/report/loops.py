@@ -32,7 +32,7 @@ _ONLY_SHOW = ("call.print", "call.format", "call.interpolate")
 
 def instrument(python: str) -> tuple[ast.Module, bool]:
     """A binder whose loops go through `call.loop`, and whether computed values steer it."""
-    tree = ast.parse(python)
+    tree = _Unwatched().visit(ast.parse(python))
     regions = {
         ast.unparse(node.targets[0]): sum(
             len(word.value.elts)
@@ -78,6 +78,20 @@ def _steering(tree: ast.Module, regions: dict[str, int]) -> tuple[set[str], bool
     while more := {name for targets, used in flows if targets & steering for name in used} - steering:
         steering |= more
     return steering, bool(steering & computed)
+
+
+class _Unwatched(ast.NodeTransformer):
+    """Makes steady loops plain ones."""
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        match node.items[0].context_expr, node.body:
+            case ast.Call(ast.Attribute(attr="watch")), [ast.For() | ast.While() as loop]:
+                del loop.body[0]
+                if isinstance(loop, ast.For) and isinstance(loop.iter, ast.Call):
+                    loop.iter = loop.iter.args[0]
+                return loop
+        return node
 
 
 class _Loops(ast.NodeTransformer):

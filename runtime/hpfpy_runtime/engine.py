@@ -29,6 +29,7 @@ from hpfpy_runtime.execute.queue import (
     release,
     scratch,
 )
+from hpfpy_runtime.execute.steady import Loop
 
 __all__ = [
     "ANY",
@@ -39,6 +40,7 @@ __all__ = [
     "Index",
     "Inspector",
     "Launch",
+    "Loop",
     "MayWrite",
     "Operand",
     "Overwrite",

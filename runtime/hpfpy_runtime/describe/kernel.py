@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hpfpy_runtime.describe.footprint import Access, Footprint, Index
 from hpfpy_runtime.describe.irregular import Inspector
@@ -19,9 +20,9 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _codes(dtype: str) -> str:
+def codes_of(dtype: DTypeLike) -> str:
     """How a scalar is passed, in the codes of `struct`. A complex one takes two arguments."""
-    return {"f": "d", "c": "dd"}.get(np.dtype(dtype).kind, "Q" if dtype == "uint64" else "q")
+    return {"f": "d", "c": "dd"}.get(np.dtype(dtype).kind, "Q" if np.dtype(dtype) == np.uint64 else "q")
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +48,7 @@ class Kernel:
     def __post_init__(self) -> None:
         self.reports = bool(self.results or self.errors)
         self.interpreted = not isinstance(self.function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
-        self.values = struct.Struct("q" * len(self.sizes) + "".join(map(_codes, self.scalars.values())))
+        self.values = struct.Struct("q" * len(self.sizes) + "".join(map(codes_of, self.scalars.values())))
         self.first_size = len(self.buffers)
         self.first_scalar = len(self.buffers) + len(self.sizes)
 
@@ -100,6 +101,7 @@ class RegionKernel(Kernel):
     positions along it meet after all: they accumulate or scatter there. Ranks may split the dims in `order`,
     best first, and `cyclic` asks for a cyclic split. `inspector` serves the footprint's `Found` subscripts.
     Positions along the `permutable` dims serve only as subscripts.
+    If the sizes may change from round to round of a loop, `measure` is an `hp_measure` of the space.
     `reasons` and `notes` tell users why it is split so, and how irregular subscripts are handled.
     """
 
@@ -111,6 +113,7 @@ class RegionKernel(Kernel):
     shared: Sequence[Sequence[str]] = ()
     hints: Hints = Hints()  # noqa: RUF009
     inspector: Inspector | None = None
+    measure: Any = None
     reasons: Sequence[str] = ()
     notes: Sequence[str] = ()
 

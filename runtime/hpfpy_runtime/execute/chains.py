@@ -26,10 +26,9 @@ class ChainRunner:
         world, plan = executor.world, self.plan
         programs, self.tiling = plan.of(world.rank, calls=not executor.dry)
         if verify.is_due(world):
-            everyone = [
-                programs if rank == world.rank else plan.of(rank).programs for rank in range(world.size)
-            ]
-            verify.check(everyone, plan.initial, plan.steps)
+            with verify.fatal(world):
+                others = [plan.of(rank).programs for rank in range(1, world.size)]
+                verify.check([programs, *others], plan.initial, plan.steps)
         self.executables = list(map(Executable, programs))
         self.ghosts = Ghosts(plan, executor) if plan.last.scheduled else None
         operations = [operation for program in programs for operation in program.operations]

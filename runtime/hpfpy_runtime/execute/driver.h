@@ -16,4 +16,14 @@ typedef struct { _Alignas(16) char value[16]; int64_t stamp; } hp_result;
 #define HP_PARAMETERS const int64_t *box, const hp_slot *args, hp_result *results
 typedef int64_t (*hp_kernel)(HP_PARAMETERS);
 
+/* The box of a region whose sizes keep changing, from those sizes. Returns the operations of a position. */
+typedef int64_t (*hp_measure)(int64_t *box, const hp_slot *sizes);
+
+/* A steady loop calls `hp_round` at the top of each round, and `hp_event` for each launch, with the number of
+   its region, or each allocation, with -1. That gives the results, or null if Python must take over. */
+typedef struct hp_tape hp_tape;
+enum { HP_DIVERGED, HP_WITHIN_PERIOD, HP_NEW_PERIOD };
+int hp_round(hp_tape *tape);
+const hp_result *hp_event(hp_tape *tape, int64_t site, const hp_slot *values);
+
 #endif

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import enum
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -20,9 +21,11 @@ from hpfpy_runtime.program.operations import Callee, Local, Operation, Program, 
 from hpfpy_runtime.program.reductions import neutral
 
 Code = enum.IntEnum(
-    "Code", "END RUN PACK UNPACK RESET RECEIVE SEND WAIT PROGRESS BROADCAST GATHER REDUCE YIELD", start=0
+    "Code",
+    "END RUN SPREAD PACK UNPACK RESET RECEIVE SEND WAIT PROGRESS BROADCAST GATHER REDUCE YIELD",
+    start=0,
 )
-FROM_INPUT, FROM_ARENA, CONSTANT = range(3)
+FROM_OPERANDS, FROM_VALUES, FROM_ARENA, CONSTANT = range(4)
 FILL, FOLD = range(2)
 OPS = (None, "sum", "prod", "min", "max", "and", "or", "xor", "last")
 _ON_TRUTH_VALUES: dict[str | None, str] = {"sum": "or", "max": "or", "prod": "and", "min": "and"}
@@ -49,6 +52,11 @@ def _value(value: Any, dtype: np.dtype[Any]) -> tuple[int, ...]:
     return struct.unpack("2q", np.array(value, dtype).tobytes().ljust(16, b"\0"))
 
 
+def _numbered(source: int, counts: Sequence[int]) -> list[list[Word]]:
+    ends = itertools.pairwise([0, *itertools.accumulate(counts)])
+    return [[(source, k) for k in range(*pair)] for pair in ends]
+
+
 class _Arena:
     """Offsets into a block of memory of `size` bytes, each the lowest that is free."""
 
@@ -71,7 +79,7 @@ class _Arena:
 
 
 class Encoded:
-    """`code` takes, as its inputs, the words of each operand and then the values of each launch.
+    """The code at `address` takes the words of all operands, and the values of all launches.
 
     It works in an arena of `arena_bytes`, where `offsets` locate the stagings. `yields` has the operations
     that Python must carry out, each under the place at which the executor then resumes.
@@ -111,12 +119,10 @@ class Encoded:
         return array.ctypes.data
 
     def _inputs(self) -> tuple[list[list[Word]], list[list[Word]]]:
-        program, first, groups = self._program, 0, []
-        counts = [words_of(len(array.shape)) for array in program.operands]
-        for count in counts + [kernel.values.size // 8 for kernel in program.launches]:
-            groups.append([(FROM_INPUT, k) for k in range(first, first + count)])
-            first += count
-        return groups[: len(counts)] + list(map(self._local, program.locals)), groups[len(counts) :]
+        program = self._program
+        operands = _numbered(FROM_OPERANDS, [words_of(len(array.shape)) for array in program.operands])
+        values = _numbered(FROM_VALUES, [kernel.values.size // 8 for kernel in program.launches])
+        return operands + list(map(self._local, program.locals)), values
 
     def _local(self, local: Local) -> list[Word]:
         dtype, shape = self._program.operands[local.like].dtype, boxes.shape_of(local.block)
@@ -161,6 +167,12 @@ class Encoded:
                 self._run(operation)
                 if self._requests:
                     self._emit(Code.PROGRESS, min(len(self._requests), MAX_PROBES))
+            case ops.Spread(callee, dim, threads, least, each, grain):
+                assert isinstance(callee.kernel, RegionKernel)
+                (kernel, frame), sizes = self._callee(callee), self._frame(self._values[callee.launch])
+                self._tasks = max(self._tasks, threads * each)
+                called = kernel, address_of(callee.kernel.measure), frame, sizes, callee.dims
+                self._emit(Code.SPREAD, *called, dim, threads, least, each, grain)
             case ops.Pack(message, staging, direct):
                 direct = direct and len(message.pieces) == 1
                 self._emit(Code.PACK, offsets[staging], direct, *self._pieces(message), place=staging)

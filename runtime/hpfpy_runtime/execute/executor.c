@@ -4,8 +4,8 @@
 
 #include "executor.h"
 
-enum { END, RUN, PACK, UNPACK, RESET, RECEIVE, SEND, WAIT, PROGRESS, BROADCAST, GATHER, REDUCE, YIELD };
-enum { FROM_INPUT, FROM_ARENA, CONSTANT };
+enum { END, RUN, SPREAD, PACK, UNPACK, RESET, RECEIVE, SEND, WAIT, PROGRESS, BROADCAST, GATHER, REDUCE, YIELD };
+enum { FROM_OPERANDS, FROM_VALUES, FROM_ARENA, CONSTANT };
 enum { REDUCTION_TAG = 8, UNUSED_TAG = 9 };
 
 /* The arena starts with the frames, which are the arguments of all kernels, each word made as its `source`
@@ -130,7 +130,8 @@ static void move(const hp_operation *op, const int64_t *pieces, const hp_slot *f
 
 /* Run a program from its start, or from where it yielded to Python. Returns 0 at the end, or else where to
    resume. After a kernel has failed no more are run, but messages still flow, so that no rank is left waiting. */
-int64_t hp_execute(const int64_t *code, const hp_slot *inputs, char *arena, hp_job *job, int64_t resume)
+int64_t hp_execute(const int64_t *code, const hp_slot *operands, const hp_slot *values, char *arena, hp_job *job,
+                   int64_t resume)
 {
     const hp_header *header = (const hp_header *)code;
     const hp_reduction *reduction = &header->reduction;
@@ -143,7 +144,9 @@ int64_t hp_execute(const int64_t *code, const hp_slot *inputs, char *arena, hp_j
     if (!resume) {
         for (int64_t k = 0; k < header->words; ++k) {
             const int64_t source = header->frames[k].source, value = header->frames[k].value;
-            frames[k].u = source == FROM_INPUT ? inputs[value].u : value + (source == FROM_ARENA ? (uintptr_t)arena : 0);
+            frames[k].u = source == FROM_OPERANDS ? operands[value].u
+                          : source == FROM_VALUES ? values[value].u
+                                                  : value + (source == FROM_ARENA ? (uintptr_t)arena : 0);
         }
         memcpy(header->results, reduction->initial, reduction->count * sizeof(hp_result));
         job->status = 0;
@@ -157,9 +160,12 @@ int64_t hp_execute(const int64_t *code, const hp_slot *inputs, char *arena, hp_j
             return 0;
         case YIELD:
             return next - code;
-        case RUN: {
+        case RUN:
+        case SPREAD: {
             const double started = job->timed ? hp_seconds() : 0;
-            if (!job->status)
+            if (op->code == SPREAD)
+                job->status = hp_run_spread((const hp_spread *)field, job, frames, reduction, header->results, workspace);
+            else if (!job->status)
                 job->status = hp_run_tasks((const hp_run *)field, job, frames, reduction, header->results, workspace);
             if (job->timed)
                 job->computing += (job->computed_until = hp_seconds()) - started;

@@ -40,6 +40,14 @@ typedef struct {
     const int64_t *calls, *starts, *after, *after_starts, *order, *order_starts;
 } hp_run;
 
+/* A kernel on whatever box `measure` gives for the arguments from `sizes` on, cut along `dim`, if that is not -1.
+   A thread must get `least` operations, and gets up to `each` tasks, of `grain` operations or more. */
+typedef struct {
+    hp_kernel kernel;
+    hp_measure measure;
+    int64_t frame, sizes, dims, dim, threads, least, each, grain;
+} hp_spread;
+
 /* Work for up to so many `threads`, which get their numbers. Any that join must between them do it all. */
 typedef struct { void (*work)(void *subject, int thread); void *subject; int threads; } hp_offer;
 
@@ -53,12 +61,15 @@ int64_t hp_fill(HP_PARAMETERS);
 int64_t hp_fold(HP_PARAMETERS);
 int64_t hp_run_tasks(const hp_run *run, const hp_job *job, const hp_slot *frames,
                      const hp_reduction *reduction, hp_result *results, char *workspace);
+int64_t hp_run_spread(const hp_spread *spread, const hp_job *job, const hp_slot *frames,
+                      const hp_reduction *reduction, hp_result *results, char *workspace);
 void hp_relax(int spins);
 double hp_seconds(void);
 #pragma GCC visibility pop
 
 hp_pool *hp_new_pool(void);
 void hp_share(hp_pool *pool, const hp_offer *offer);
-int64_t hp_execute(const int64_t *code, const hp_slot *inputs, char *arena, hp_job *job, int64_t resume);
+int64_t hp_execute(const int64_t *code, const hp_slot *operands, const hp_slot *values, char *arena, hp_job *job,
+                   int64_t resume);
 
 #endif

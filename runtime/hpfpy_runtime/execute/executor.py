@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.kernel import address_of
 from hpfpy_runtime.execute import stepping
 from hpfpy_runtime.execute.encoding import LINE, Encoded, words_of
+from hpfpy_runtime.execute.log import Bound, Entry, Unrepeatable
 from hpfpy_runtime.execute.results import Results
 from hpfpy_runtime.job.world import World, flag
 from hpfpy_runtime.program import cost
@@ -28,7 +30,13 @@ KEPT_ARENA_BYTES = 8 << 20
 _MPI_FUNCTIONS = ("isend", "irecv", "wait", "iprobe", "bcast", "allgatherv")
 _INTEGERS = ("handle_bytes", "comm", "byte", "rank", "size", "timed", "status", "mpi_error")
 _EXECUTE = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
+    ctypes.c_int64,
+    ctypes.c_void_p,
+    ctypes.c_char_p,
+    ctypes.c_char_p,
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    ctypes.c_int64,
 )
 
 
@@ -75,19 +83,11 @@ class Executable:
         return _EXECUTE(address_of(self.program.launches[-1].library.hp_execute))
 
 
-class Bound(NamedTuple):
-    """A run as the executor was given it: the `words` of the operands, then the launches' `values`."""
-
-    executable: Executable
-    words: bytes
-    values: Sequence[bytes]
-    arena: Arena
-
-
 class Executor:
     """Runs programs for one queue. In a dry run it only counts what they would send.
 
-    While there is a `log`, each run is added to it, or None for a run that C alone cannot repeat.
+    While there is a `log`, each run is added to it. `performed` has the statuses and results of the runs that
+    are due next, if a steady loop has made them already.
     """
 
     def __init__(self, world: World) -> None:
@@ -96,7 +96,8 @@ class Executor:
         self.address = ctypes.addressof(self.job)
         self.arena = Arena.of(0)
         self.has_pool = False
-        self.log: list[Bound | None] | None = None
+        self.log: list[Entry] | None = None
+        self.performed: deque[tuple[int, bytes]] = deque()
         if world.size > 1 and not self.dry:
             self._join_mpi()
 
@@ -143,17 +144,25 @@ class Executor:
         )
         if self.log is not None:
             repeatable = arena is self.arena and not code.yields
-            self.log.append(Bound(executable, words, values, arena) if repeatable else None)
+            self.log.append(Bound(executable, words, arena.address) if repeatable else Unrepeatable())
+        if self.performed:
+            status, results = self.performed.popleft()
+            executable.results.memory.data.cast("B")[:] = results
+            return status
         if not self.has_pool:
             job.pool, self.has_pool = pool(executable.program.launches[-1].library), True
         job.timed = bool(trace.recordings)
-        inputs, place = words + b"".join(values), 0
-        while place := executable.function(code.address, inputs, arena.address, self.address, place):
+        given, place = b"".join(values), 0
+        while place := executable.function(code.address, words, given, arena.address, self.address, place):
             self._assist(executable, code.yields[place], buffers, arena)
         if job.mpi_error:
             self.raise_mpi_error()
-        status: int = job.status
-        return status
+        return int(job.status)
+
+    def unrepeatable(self) -> None:
+        """Note that Python is doing something that a tape could not."""
+        if self.log is not None:
+            self.log.append(Unrepeatable())
 
     def outcome(self, executable: Executable) -> tuple[Any, ...] | None:
         """The results of the run that has just ended, if there are any."""
@@ -167,8 +176,7 @@ class Executor:
         raise MPI.Exception(code)
 
     def _step(self, program: Program, buffers: Sequence[Buffer], values: Sequence[bytes]) -> None:
-        if self.log is not None:
-            self.log.append(None)
+        self.unrepeatable()
         stepper = stepping.Stepper(program, self.world, buffers, values)
         stepper.run()
         self.job.computing += stepper.computing

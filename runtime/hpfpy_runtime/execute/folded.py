@@ -39,8 +39,9 @@ def launch(
             buffer.switches |= buffer.state.is_fine
         return queue.launch(region, buffers, values)
     queue.flush()
-    if queue.executor.log is not None:
-        queue.executor.log.append(None)
+    queue.executor.unrepeatable()
+    if queue.recycler is not None:
+        queue.recycler.finish()
     twins = {slot: _twin(buffers[slot], how, written) for slot, (how, written) in plan.items()}
     try:
         return queue.launch(region, [twins.get(slot, buffers[slot]) for slot in slots], values)

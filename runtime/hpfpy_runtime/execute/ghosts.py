@@ -129,6 +129,7 @@ class Ghosts:
             if len(known) >= MAX_SCHEDULES:
                 known.clear()
             schedule = known[self.key] = Schedule(now)
+            self.executor.unrepeatable()
             schedule.sets |= self.solved
             if self.world.comm is None:
                 schedule.sets |= {route: self._sets(route, self.world.rank) for route in self.inspected}

@@ -24,6 +24,9 @@ MAX_CACHED = 16
 STEP_SECONDS = 500e-6
 """What the engine takes to plan a launch with sizes that it has not seen."""
 
+MOVING_SECONDS = 8e-6
+"""What such a launch takes on a single rank, which does not plan it."""
+
 _describe = lru_cache(maxsize=MAX_CACHED)(graph_events.describe)
 
 
@@ -37,7 +40,8 @@ class _Planned:
     @cached_property
     def executable(self) -> Executable:
         if verify.is_due(self.world):
-            verify.check([[self.way.program(rank)] for rank in range(self.world.size)])
+            with verify.fatal(self.world):
+                verify.check([[self.way.program(rank)] for rank in range(self.world.size)])
         return Executable(self.way.program(self.world.rank))
 
 
@@ -162,4 +166,4 @@ def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
     saved = pending.machine.compute_time(work_per_step, min(4 * work_per_step, 2 * nbytes)) * (
         1 - 1 / pending.root().policy.workers
     )
-    return saved <= launches * STEP_SECONDS
+    return saved <= launches * (STEP_SECONDS if size > 1 else MOVING_SECONDS)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all, stamp
-from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.data.state import Facts, intern
 from hpfpy_runtime.describe.kernel import RegionKernel
-from hpfpy_runtime.execute import ghosts
+from hpfpy_runtime.execute import ghosts, moving
 from hpfpy_runtime.execute.chains import ChainRunner
 from hpfpy_runtime.execute.executor import Executor
+from hpfpy_runtime.execute.log import Answered, Event, Queued
+from hpfpy_runtime.execute.recycling import Recycler
+from hpfpy_runtime.execute.results import Results
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.machine import cost
@@ -27,8 +31,14 @@ MAX_WEIGHT = 8192
 """Cached chains weigh 1 each, and their plans 1 for every 4 KiB. Past this, the cache starts afresh."""
 
 MAX_SPARE = 16
-KEPT_SCRATCH_BYTES = 4 << 20
-"""Released scratch keeps up to this much storage per rank. More goes to the pool, for any array to use."""
+KEPT_SCRATCH_BYTES, WATCHED_SCRATCH_BYTES = 4 << 20, 16 << 20
+"""Released scratch keeps up to this much storage per rank, or in a watched loop. More goes to the pool."""
+
+
+class Answer(NamedTuple):
+    stamp: object
+    values: bytes
+    results: tuple[Any, ...]
 
 
 class Queue:
@@ -36,7 +46,8 @@ class Queue:
 
     For the length of a call, `answers` has the last results of each region that writes nothing, and `cuts`
     the balanced split of each region whose work is uneven, both after what they were found from.
-    `fetches` counts the single elements asked of each version of a buffer.
+    `fetches` counts the single elements asked of each version of a buffer, and `changes` how often a region's
+    sizes have changed, until it gets one of the `movers`. There is a `recycler` while a loop is watched.
     """
 
     def __init__(self, world: worlds.World) -> None:
@@ -54,9 +65,13 @@ class Queue:
         self.slots: dict[Buffer, int] = {}
         self.values: list[bytes] = []
         self.spare: list[Buffer] = []
-        self.answers: dict[RegionKernel, tuple[object, tuple[Any, ...] | None]] = {}
+        self.answers: dict[RegionKernel, Answer] = {}
         self.cuts: dict[RegionKernel, tuple[object, Cuts]] = {}
         self.fetches: dict[int, int] = {}
+        self.changes: dict[RegionKernel, tuple[bytes, int]] = {}
+        self.movers: dict[RegionKernel, moving.Mover] = {}
+        self.known_movers: dict[object, moving.Mover] = {}
+        self.recycler: Recycler | None = None
 
     def root(self) -> Chain:
         """The empty chain, which carries the policy now in force."""
@@ -77,11 +92,54 @@ class Queue:
         self, region: RegionKernel, buffers: Sequence[Buffer], values: bytes
     ) -> tuple[Any, ...] | None:
         """`values` are the packed sizes and scalars."""
-        if region in self.answers and self.answers[region][0] == (self.stamp(buffers), values):
-            return self.answers[region][1]
+        log, sizes = self.executor.log, values[: 8 * len(region.sizes)]
+        if region.measure and (mover := self.movers.get(region) or self._mover(region, buffers, sizes)):
+            if log is not None:
+                log.append(Event(region, b""))
+            self.flush()
+            if self.recycler is not None:
+                self.recycler.prepare(region, buffers, None)
+            if log is not None:
+                log.append(Queued(0, len(values)))
+            return mover.run(buffers, values)
+        if region in self.answers and self.answers[region].stamp == self.stamp(buffers):
+            answer = self.answers[region]
+            if answer.values == values:
+                if log is not None:
+                    log += Event(region, values), Answered(Results(region.results).packed(answer.results))
+                return answer.results
+            self.executor.unrepeatable()  # Another time the values might be the same.
+        if log is not None:
+            log.append(Event(region, sizes))
+        if self.recycler is not None:
+            self.recycler.prepare(region, buffers, sizes)
+        return self._enqueue(region, buffers, values, sizes)
+
+    def _mover(self, region: RegionKernel, buffers: Sequence[Buffer], sizes: bytes) -> moving.Mover | None:
+        """Note the sizes of a region that may move, and once it is seen to, stop planning it."""
+        before, count = self.changes.get(region, (sizes, 0))
+        if self.world.size > 1 or self.executor.dry:
+            return None
+        self.changes[region] = sizes, count + (sizes != before)
+        if sizes == before or count < moving.CHANGES:
+            return None
+        distinct, root = list(dict.fromkeys(buffers)), self.root()
+        slots, states = tuple(map(distinct.index, buffers)), [intern(self.facts(each)) for each in distinct]
+        if (key := (root, region, sizes, slots, *states)) not in self.known_movers:
+            chain = root.launch(region, tuple(memoryview(sizes).cast("q")), slots, states, None)
+            assert chain is not None and chain.largest is not None
+            if (chain.largest.operations or 0) > moving.MAX_OPERATIONS:
+                return None
+            self.known_movers[key] = moving.Mover(chain, self.executor)
+            self.weight += 2
+        self.movers[region] = self.known_movers[key]
+        return self.movers[region]
+
+    def _enqueue(
+        self, region: RegionKernel, buffers: Sequence[Buffer], values: bytes, sizes: bytes
+    ) -> tuple[Any, ...] | None:
         chain, slots = self.chain or self.root(), self.slots
-        cuts = self.cuts[region][1] if region in self.cuts else None
-        key: list[Any] = [region, values[: 8 * len(region.sizes)], cuts]
+        key: list[Any] = [region, sizes, self.cuts[region][1] if region in self.cuts else None]
         for buffer in buffers:
             slot = slots.get(buffer)
             if slot is None:
@@ -96,14 +154,16 @@ class Queue:
             longer = self._extend(chain, edge, buffers)
         if longer is None:
             self.flush()
-            return self.launch(region, buffers, values)
+            return self._enqueue(region, buffers, values, sizes)
+        if self.executor.log is not None:
+            self.executor.log.append(Queued(sum(map(len, self.values)), len(values)))
         self.chain = longer
         self.values.append(values)
         if not longer.closed:
             return None
         results = self.flush()
         if results and not longer.last_writes:
-            self.answers[region] = (stamp(buffers), values), results
+            self.answers[region] = Answer(stamp(buffers), values, results)
         return results
 
     def stamp(self, buffers: Sequence[Buffer]) -> object:
@@ -142,6 +202,12 @@ class Queue:
             self._shed(buffers[slot])
         return results
 
+    def allocating(self, shape: Sequence[int]) -> Recycler | None:
+        """Note an allocation, and return what should make it if a loop is being watched."""
+        if self.executor.log is not None:
+            self.executor.log.append(Event(None, struct.pack(f"{len(shape)}q", *shape)))
+        return self.recycler
+
     def drop(self) -> None:
         self.chain, self.slots, self.values = None, {}, []
 
@@ -161,8 +227,10 @@ class Queue:
 
     def _shed(self, buffer: Buffer) -> None:
         buffer.folded = None
-        if buffer.storage is not None and buffer.state.facts.nbytes > KEPT_SCRATCH_BYTES * self.world.size:
+        limit = KEPT_SCRATCH_BYTES if self.recycler is None else WATCHED_SCRATCH_BYTES
+        if buffer.storage is not None and buffer.state.facts.nbytes > limit * self.world.size:
             buffer.storage = None
+            self.executor.unrepeatable()
 
     def close(self) -> None:
         """Forget all plans. They are functions of what ranks share, so each rank may do this at any time."""
@@ -172,6 +240,7 @@ class Queue:
             chains += filter(None, chain.next.values())
             chain.next = {}
         self.runners.clear()
+        self.known_movers.clear()
         self.weight = 0
 
 
@@ -197,21 +266,26 @@ def is_queued(buffer: Buffer | None = None) -> bool:
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
-    return Buffer(shape, dtype)
+    recycler = current().allocating(shape)
+    return recycler.take(shape, dtype, zeroed=False) if recycler else Buffer(shape, dtype)
 
 
 def cleared(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
-    return Buffer.zeros(shape, dtype)
+    recycler = current().allocating(shape)
+    return recycler.take(shape, dtype, zeroed=True) if recycler else Buffer.zeros(shape, dtype)
 
 
 def scratch(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
     """An undefined temporary that never escapes: a released one if possible, so that loops repeat exactly."""
     state = initial_state(tuple(shape), np.dtype(dtype), False, True)
-    facts, spare = state.facts, current().spare
+    queue = current()
+    queue.allocating(shape)
+    facts, spare = state.facts, queue.spare
     for buffer in reversed(spare):
         if buffer.shape == facts.shape and buffer.dtype == facts.dtype:
             spare.remove(buffer)
             return buffer
+    queue.executor.unrepeatable()
     buffer = Buffer(facts.shape, facts.dtype)
     buffer.state = state
     return buffer
@@ -257,6 +331,8 @@ def end_call(failed: bool = False) -> None:
         queue.answers.clear()
         queue.cuts.clear()
         queue.fetches.clear()
+        queue.changes.clear()
+        queue.movers.clear()
         ghosts.forget(queue.world)
         settle_all()
         memory.trim()

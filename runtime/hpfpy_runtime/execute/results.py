@@ -33,5 +33,14 @@ class Results:
             [None if stamp is not None and stamp[0] == NEVER else value[0] for value, stamp in self._fields]
         )
 
+    def packed(self, values: Sequence[Any]) -> bytes:
+        """The memory from which `read` gives these values."""
+        for (field, stamp), value in zip(self._fields, values, strict=True):
+            if value is not None:
+                field[0] = value
+            if stamp is not None:
+                stamp[0] = NEVER if value is None else 0
+        return self.memory.tobytes()
+
     def stand_ins(self) -> tuple[Any, ...]:
         return tuple(dtype.type(1) for _, dtype in self.kinds)

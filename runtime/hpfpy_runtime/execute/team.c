@@ -90,6 +90,40 @@ static void work(void *subject, int thread)
     }
 }
 
+static int64_t clamp(double value, int64_t most) { return value >= most ? most : value > 1 ? value : 1; }
+
+int64_t hp_run_spread(const hp_spread *spread, const hp_job *job, const hp_slot *frames,
+                      const hp_reduction *reduction, hp_result *results, char *workspace)
+{
+    const int64_t dim = spread->dim, width = 3 + 2 * spread->dims;
+    int64_t call[width + 1], *box = call + 3;
+    call[0] = (intptr_t)spread->kernel, call[1] = spread->frame, call[2] = 0;
+    double operations = spread->measure(box, frames + spread->sizes);
+    for (int64_t d = 0; d < spread->dims; ++d) {
+        if (box[2 * d] >= box[2 * d + 1])
+            return 0;
+        operations *= box[2 * d + 1] - box[2 * d];
+    }
+    const int64_t extent = dim < 0 ? 1 : box[2 * dim + 1] - box[2 * dim];
+    const int64_t threads = clamp(clamp(operations / spread->least, spread->threads), extent);
+    if (threads == 1)
+        return spread->kernel(box, frames + spread->frame, results);
+    const int64_t each = clamp(clamp(operations / threads / spread->grain, spread->each), extent / threads);
+    const int64_t tasks = threads * each;
+    int64_t calls[tasks][width], numbers[tasks + 1], lists[threads + 1];
+    for (int64_t task = 0; task < tasks; ++task) {
+        memcpy(calls[task], call, sizeof calls[task]);
+        calls[task][3 + 2 * dim] = box[2 * dim] + extent * task / tasks;
+        calls[task][4 + 2 * dim] = box[2 * dim] + extent * (task + 1) / tasks;
+    }
+    for (int64_t task = 0; task <= tasks; ++task)
+        numbers[task] = task;
+    for (int64_t thread = 0; thread <= threads; ++thread)
+        lists[thread] = thread * each;
+    const hp_run run = {width, tasks, threads, calls[0], numbers, 0, 0, numbers, lists};
+    return hp_run_tasks(&run, job, frames, reduction, results, workspace);
+}
+
 int64_t hp_run_tasks(const hp_run *run, const hp_job *job, const hp_slot *frames,
                      const hp_reduction *reduction, hp_result *results, char *workspace)
 {

@@ -15,12 +15,12 @@ from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Axis, Block
 from hpfpy_runtime.describe.footprint import Scatter
 from hpfpy_runtime.describe.references import Cover, Reference
-from hpfpy_runtime.place.policy import Policy
+from hpfpy_runtime.place.policy import THREAD_WORK, Policy
 from hpfpy_runtime.place.step import Step
 from hpfpy_runtime.plan import table
 from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.table import Call
-from hpfpy_runtime.program.operations import Callee, Fill, Fold, Run
+from hpfpy_runtime.program.operations import Callee, Fill, Fold, Program, Run, Spread
 from hpfpy_runtime.program.reductions import neutral
 
 MAX_TASKS_PER_THREAD = 8
@@ -85,6 +85,26 @@ def share(builder: Builder, policy: Policy, step: Step, callee: Callee, call: Ca
     return [*runs, _folding(policy, copies)] if copies else runs
 
 
+def spread(policy: Policy, step: Step) -> Program:
+    """A single rank's program for the step's region at any sizes, with an operand for each of its buffers."""
+    extents, threads = list(map(len, step.space)), policy.threads
+    operations = (step.work or 1) * step.positions
+    # These sizes may be far from later ones, so every dim is taken to be long enough.
+    cuts = [
+        _cut(policy, step, dim, max(extent, 2 * threads), max(operations, 1), threads)
+        for dim, extent in enumerate(extents)
+        if not (step.region.shared and step.region.shared[dim])
+    ]
+    dim = best.dim if (best := min(filter(None, cuts), default=None)) else -1
+    each = MAX_TASKS_PER_THREAD if best and _may_be_fine(step, dim) else 1
+    builder = Builder(0, 1, [step.facts[slot] for slot in step.slots], [step.region])
+    callee = Callee(step.region, tuple(range(len(step.slots))), len(extents))
+    builder.add(
+        Spread(callee, dim, threads, 1 if policy.force_parallel else THREAD_WORK, each, TASK_OPERATIONS)
+    )
+    return builder.program()
+
+
 def _folding(policy: Policy, copies: list[tuple[int, int, str, Block]]) -> Run:
     """Each thread folds its own rows of all the copies."""
     callees = [Callee(Fold(op), (target, copy), len(block)) for target, copy, op, block in copies]
@@ -122,14 +142,23 @@ def _cut(policy: Policy, step: Step, dim: int, extent: int, operations: float, t
         return None
     repeated = step.region.hints.repeated[dim] if step.region.hints.repeated else 0
     busiest = operations * (repeated + (1 - repeated) * math.ceil(extent / threads) / extent)
-    along_rows = any(len(r.shape) > 1 and r.subscripts[-1].dim == dim for r in _largest(step))
-    if along_rows:
+    if _is_along_rows(step, dim):
         busiest *= 1 + ROW_START * threads / extent
     busiest += PRIVATE_OPERATIONS * sum(boxes.volume(step.extent(slot)) for slot in private)
-    each = 1 if private or repeated or along_rows else int(operations / threads / TASK_OPERATIONS)
+    each = int(operations / threads / TASK_OPERATIONS) if _may_be_fine(step, dim) else 1
     tasks = min(threads * max(min(each, MAX_TASKS_PER_THREAD), 1), extent)
     # Outer loops win a near tie.
     return Cut(busiest * (1 + dim / 50), dim, threads, tasks)
+
+
+def _may_be_fine(step: Step, dim: int) -> bool:
+    """Whether more cuts along a dim cost next to nothing."""
+    repeated = step.region.hints.repeated
+    return not (meets(step, dim) or (repeated and repeated[dim]) or _is_along_rows(step, dim))
+
+
+def _is_along_rows(step: Step, dim: int) -> bool:
+    return any(len(r.shape) > 1 and r.subscripts[-1].dim == dim for r in _largest(step))
 
 
 def _largest(step: Step) -> list[Reference]:

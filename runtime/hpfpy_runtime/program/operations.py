@@ -72,6 +72,21 @@ class Run(NamedTuple):
             yield callee, tuple(map(range, row[BOX::2], row[BOX + 1 :: 2]))[: callee.dims]
 
 
+class Spread(NamedTuple):
+    """Call a region's kernel on its whole space, which is measured from the sizes as the program runs.
+
+    It is cut along `dim`, unless that is -1, for up to so many `threads` of `least` operations or more.
+    Each gets up to `each` tasks of at least `grain` operations.
+    """
+
+    callee: Callee
+    dim: int
+    threads: int
+    least: int
+    each: int
+    grain: int
+
+
 class Pack(NamedTuple):
     """If `direct`, the elements are not written before the next `Wait`, so they may be sent as they lie."""
 
@@ -150,7 +165,19 @@ class Free(NamedTuple):
 
 
 Operation = (
-    Run | Pack | Send | Receive | Wait | Unpack | Reset | Broadcast | Gather | Synchronized | Reduce | Free
+    Run
+    | Spread
+    | Pack
+    | Send
+    | Receive
+    | Wait
+    | Unpack
+    | Reset
+    | Broadcast
+    | Gather
+    | Synchronized
+    | Reduce
+    | Free
 )
 
 

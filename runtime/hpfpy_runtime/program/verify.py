@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from hpfpy_runtime.data import boxes
@@ -21,14 +23,26 @@ MAX_RANKS, MAX_CALLS = 16, 2000
 """Every plan is checked only up to this many ranks, and reads and races only up to this many calls."""
 
 
-class InvalidPlan(BaseException):
-    """Only one rank checks, so nothing may catch this and go on: the others would wait for ever."""
+class InvalidPlan(AssertionError):
+    pass
 
 
 def is_due(world: World) -> bool:
     return (
         world.comm is not None and world.rank == 0 and world.size <= MAX_RANKS and flag("HPFPY_CHECK_PLANS")
     )
+
+
+@contextmanager
+def fatal(world: World) -> Iterator[None]:
+    """Only one rank checks, so a failure must end the job: the others would wait for it for ever."""
+    try:
+        yield
+    except Exception:
+        if world.size > 1:
+            traceback.print_exc()
+            world.comm.Abort(1)
+        raise
 
 
 def check(
@@ -169,8 +183,9 @@ def check_reads(programs: Sequence[Program], facts: Sequence[Facts], steps: Sequ
                         for write in steps[callee.launch].overwrites():
                             gained[write.slot] += write.image([(axis,) for axis in box])
                         for read in steps[callee.launch].reads:
-                            for image in read.image([(axis,) for axis in box]):
-                                if read.slot in callee.slots:
+                            # The image of a stride has its gaps filled, which need not be valid.
+                            if read.slot in callee.slots and all(abs(s.scale) <= 1 for s in read.subscripts):
+                                for image in read.image([(axis,) for axis in box]):
                                     require(read.slot, image)
                     for slot, writes, image in _touched(callee, box, steps):
                         if writes and slot < len(facts) and facts[slot].home is not None:

@@ -1,0 +1,103 @@
+"""Threads within a rank. Other tests run on 1 rank of 3 threads and 2 ranks of 2 (see conftest.py)."""
+
+import sys
+import textwrap
+
+import pytest
+
+from hpfpy_runtime.job import node, threads
+
+KERNELS = """
+import numpy as np
+import hpfpy
+
+@hpfpy.jit
+def smooth(u, steps):
+    for _ in range(steps):
+        u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u.sum()
+
+def agrees(seed):
+    u = np.random.default_rng(seed).random((300, 200))
+    v = u.copy()
+    return bool(np.isclose(smooth(u, 20), smooth.__wrapped__(v, 20)) and (u == v).all())
+"""
+
+
+@pytest.fixture
+def python(start, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "smoothing.py").write_text(KERNELS)
+
+    def run(program):
+        command = [
+            sys.executable,
+            "-W",
+            "error",
+            "-c",
+            "from smoothing import *\n" + textwrap.dedent(program),
+        ]
+        return start(command, {"HPFPY_THREADS": 3}, folder).finish().stdout.split()
+
+    return run
+
+
+def test_a_lone_process_has_threads_and_starts_no_mpi(python):
+    program = """
+        import os, sys
+        before = len(os.listdir("/proc/self/task"))
+        print(agrees(0), len(os.listdir("/proc/self/task")) >= before + 2, "mpi4py.MPI" in sys.modules)
+        print(len({smooth(np.random.default_rng(1).random((301, 77)), 3) for _ in range(50)}))
+    """
+    assert python(program) == ["True", "True", "False", "1"]
+
+
+def test_threads_survive_fork_and_calls_from_python_threads(python):
+    program = """
+        import multiprocessing
+        from concurrent.futures import ThreadPoolExecutor
+        agrees(0)
+        with multiprocessing.get_context("fork").Pool(2) as processes:
+            print(all(processes.map(agrees, range(4))))
+        with ThreadPoolExecutor(4) as callers:
+            print(all(callers.map(agrees, range(24))))
+    """
+    assert python(program) == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ("0::/", {"cpu.max": "50000 100000"}, 0.5),
+        (
+            "3:cpu,cpuacct:/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            3,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, float("inf")),
+    ],
+)
+def test_quotas_are_read_from_control_groups(tmp_path, groups, files, cores):
+    contents = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert threads.quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("setting", "quota", "count"), [("", float("inf"), 8), ("", 6.0, 3), ("", 0.5, 1), ("20", 1.0, 20)]
+)
+def test_a_rank_gets_its_share_of_the_cores(monkeypatch, setting, quota, count):
+    monkeypatch.setenv("HPFPY_THREADS", setting)
+    monkeypatch.setattr(node, "current", lambda: node.Node(ranks=2, cores=8))
+    monkeypatch.setattr(threads, "quota", lambda: quota)
+    assert threads.count() == count
+
+
+@pytest.mark.parametrize("setting", ["0", "many", "-2", "1.5"])
+def test_a_wrong_number_of_threads_is_named(monkeypatch, setting):
+    monkeypatch.setenv("HPFPY_THREADS", setting)
+    with pytest.raises(ValueError, match=f"HPFPY_THREADS must be a whole number .* not '{setting}'"):
+        threads.count()
