@@ -1,32 +1,36 @@
 """`hpfpy build`: from a .hpy file to a module, its C source and its library."""
 
 import ast
-import contextlib
 import hashlib
-import io
+import inspect
 import os
 import re
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from hpfpy import loading
 from hpfpy.codegen import module, toolchain
-from hpfpy.codegen.library import MARK, Library
-from hpfpy.diagnostics import CompileError, Diagnostic, Span, did_you_mean
-from hpfpy.driver import Compiled
+from hpfpy.codegen.library import Library
+from hpfpy.diagnostics import CompileError, Diagnostic, Span, did_you_mean, source_line
 from hpfpy.frontend import source as sources
 from hpfpy.frontend.annotations import Declared, declared, parameters, parse_signature
 from hpfpy.frontend.names import check_names
-from hpfpy.frontend.signatures import request_for
-from hpfpy.recovery import compile_or_interpret
-from hpfpy.specialize import compiler_identity
-from hpfpy_runtime.calls.fallback import ADVICE
-from hpfpy_runtime.calls.function import Function, Program
-from hpfpy_runtime.calls.versions import FORMAT, Options
-from hpfpy_runtime.job.library import missing_features
+from hpfpy.report.rehearsal import Array, Rehearsal
+from hpfpy_runtime.calls import records
+from hpfpy_runtime.calls.function import Function
+from hpfpy_runtime.calls.modules import hpy_beside
+from hpfpy_runtime.calls.reports import ADVICE, Obstacle
+from hpfpy_runtime.calls.versions import Options
+from hpfpy_runtime.job import library as libraries
+from hpfpy_runtime.machine import cost, profile
+
+# The dry run that finds a function's stretches makes up what the signature leaves open, and is brief.
+EXTENT, INTEGER, REAL = 24, 3, 0.5
+BUDGET, TURNS = 1000, 20
 
 Warn = Callable[[Diagnostic], None]
 
@@ -50,24 +54,6 @@ def build(
     )
 
 
-def build_if_stale(path: str | os.PathLike[str]) -> Path:
-    """The module beside the source, built again, with the options it had, if that is out of date."""
-    path = Path(path)
-    record = module.read_record(path.with_suffix(".py"))
-    if record is None:
-        return build(path)
-    inputs = [path.parent / name for name in record.inputs]
-    whole = not record.library or (path.parent / record.library).is_file()
-    if (
-        whole
-        and all(p.is_file() for p in inputs)
-        and record.digest == _digest(inputs)
-        and not missing_features(record.features)
-    ):
-        return path.with_suffix(".py")
-    return build(path, None, record.strict, record.cpu, record.disable, record.signatures)
-
-
 @dataclass
 class _Job:
     folder: Path
@@ -76,18 +62,13 @@ class _Job:
     started: set[Path]
 
 
-def _digest(inputs: Iterable[Path]) -> str:
-    return hashlib.sha256(
-        b"\0".join([compiler_identity().encode(), *(p.read_bytes() for p in inputs)])
-    ).hexdigest()[:32]
-
-
 def _neighbours(source: sources.Source) -> list[Path]:
     """The .hpy files beside the source that it imports."""
     modules = [alias.name for n in ast.walk(source.tree) if isinstance(n, ast.Import) for alias in n.names]
     modules += [n.module for n in ast.walk(source.tree) if isinstance(n, ast.ImportFrom) and n.module]
-    paths = (Path(source.file).with_name(f"{name}.hpy") for name in dict.fromkeys(modules))
-    return [path for path in paths if path.is_file()]
+    return list(
+        filter(None, (hpy_beside(Path(source.file).with_name(name)) for name in dict.fromkeys(modules)))
+    )
 
 
 def _build(job: _Job, path: Path, signatures: tuple[str, ...]) -> Path:
@@ -105,48 +86,65 @@ def _build(job: _Job, path: Path, signatures: tuple[str, ...]) -> Path:
         if neighbour.resolve() not in job.started:
             _build(job, neighbour, ())
     library = Library(toolchain.vector_math() if wanted else frozenset())
-    versions: dict[str, list[tuple[str, Compiled]]] = {}
+    rehearsals: list[Rehearsal] = []
     if wanted:
-        with load(source, job.options, job.folder) as namespace:
+        with loading.load(source, job.options, [name for name, _ in wanted]) as namespace:
             for name, arguments in wanted:
                 if isinstance(function := namespace.get(name), Function):
-                    binder = f"_bind_{name}" + "_" * len(versions.get(name, ()))
-                    request = request_for(function, arguments)
-                    versions.setdefault(name, []).append(
-                        (binder, compile_or_interpret(request, library, binder))
-                    )
-    _report_fallbacks(job, [compiled for group in versions.values() for _, compiled in group])
-    old = module.read_record(target)
-    inputs = [path, *_neighbours(source)]
-    record = module.Record(
-        inputs=tuple(p.name for p in inputs),
-        digest=_digest(inputs),
-        library=_compile(library, c_file, job.options.cpu),
-        features=toolchain.cpu_features(job.options.cpu) if library.functions else (),
-        strict=job.options.strict,
-        cpu=job.options.cpu,
-        disable=tuple(sorted(job.options.disable)),
-        signatures=signatures,
-    )
-    texts = {
-        name: [(binder, compiled.python) for binder, compiled in group] for name, group in versions.items()
-    }
-    _write(target, module.assemble(source, record, texts))
+                    rehearsals.append(_rehearsed(function, arguments, library))
+    _report_interpreted(job, [obstacle for rehearsal in rehearsals for obstacle in rehearsal.interpreted])
+    old, options, kernels = records.read(target), job.options, _compile(library, c_file, job.options.cpu)
+    record = records.Record(kernels.name, options.strict, options.cpu, tuple(sorted(options.disable)))
+    versions = [
+        (r, c.python) for each in rehearsals for r, c in zip(each.requests, each.compiled, strict=True)
+    ]
+    _write(target, module.assemble(source, record, kernels, loading.types_in(source), versions))
     if (
         old
-        and old.library not in ("", record.library)
+        and old.library != kernels.name
         and re.fullmatch(rf"{re.escape(c_file.stem)}-\w+\.so", old.library)
     ):
         (job.folder / old.library).unlink(missing_ok=True)
     return target
 
 
+def _rehearsed(function: Function, arguments: Mapping[str, Any], library: Library) -> Rehearsal:
+    """`arguments` has a `Declared` or a value for each parameter without a default."""
+    signature = inspect.signature(function.python)
+    for name, parameter in signature.parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name not in arguments and parameter.default is parameter.empty and not is_variadic:
+            raise ValueError(f"the signature of `{function.__name__}` lacks its argument `{name}`")
+    bound = inspect.BoundArguments(signature, {name: _made_up(given) for name, given in arguments.items()})
+    bound.apply_defaults()
+    invented = frozenset(name for name, given in arguments.items() if _is_open(given))
+    rehearsal = Rehearsal(function, bound.arguments, invented=invented, library=library)
+    function.types = None
+    rehearsal.run(cost.Machine(profile.default(1), 1), BUDGET, TURNS)
+    return rehearsal
+
+
+def _is_open(given: Any) -> bool:
+    return isinstance(given, Declared) and not all(isinstance(e, int) for e in given.extents or [None])
+
+
+def _made_up(given: Any) -> Any:
+    if not isinstance(given, Declared):
+        return given
+    dtype = np.dtype(given.dtype)
+    if given.extents is not None:
+        return Array(
+            dtype, tuple(e if isinstance(e, int) else EXTENT for e in given.extents), distributed=False
+        )
+    scalar = given.dtype if isinstance(given.dtype, type) else dtype.type
+    return scalar(INTEGER if dtype.kind in "biu" else REAL)
+
+
 def _refuse_foreign(path: Path) -> None:
-    if path.exists() or path.is_symlink():
-        with path.open("rb") as stream:
-            if not re.match(rb"(#|/\*) " + MARK.encode(), stream.readline(200)):
-                advice = "hpfpy will not overwrite a file that it did not write: move it, or use -o DIR"
-                raise FileExistsError(17, advice, str(path))
+    is_taken = path.is_symlink() or (path.exists() and path.stat().st_size > 0)
+    if is_taken and not records.is_generated(path):
+        advice = "hpfpy will not overwrite a file that it did not write: move it, or use -o DIR"
+        raise FileExistsError(17, advice, str(path))
 
 
 def _write(path: Path, text: str) -> None:
@@ -157,15 +155,15 @@ def _write(path: Path, text: str) -> None:
         stale.unlink(missing_ok=True)
 
 
-def _compile(library: Library, c_file: Path, cpu: str | None) -> str:
-    """The name of the library, which changes with its contents since a process loads each path only once."""
+def _compile(library: Library, c_file: Path, cpu: str | None) -> module.Kernels:
+    """The library's name changes with its contents, since a process loads each path only once."""
     if not library.functions:
-        return ""
+        return module.Kernels()
     text = library.source()
     name = f"{c_file.stem}-{hashlib.sha256((text + toolchain.identity(cpu)).encode()).hexdigest()[:12]}.so"
     _write(c_file, text)
     toolchain.compile_library(c_file, c_file.with_name(name), cpu)
-    return name
+    return module.Kernels(name, libraries.checksum(c_file.with_name(name)), toolchain.cpu_features(cpu))
 
 
 def _wanted(source: sources.Source, signatures: tuple[str, ...]) -> list[tuple[str, dict[str, Any]]]:
@@ -190,48 +188,13 @@ def _wanted(source: sources.Source, signatures: tuple[str, ...]) -> list[tuple[s
     return wanted
 
 
-def _report_fallbacks(job: _Job, versions: list[Compiled]) -> None:
-    unintended = {f.span: f.reason for v in versions for f in v.function.fallbacks if not f.intended}
-    found = [
-        Diagnostic(f"this statement is interpreted: {reason}", span, ADVICE)
-        for span, reason in unintended.items()
-    ]
+def _report_interpreted(job: _Job, obstacles: list[Obstacle]) -> None:
+    found = []
+    for file, line, reason, _ in dict.fromkeys(obstacle for obstacle in obstacles if not obstacle.intended):
+        text = source_line(file, line)
+        span = Span(os.path.relpath(file), line, len(text) - len(text.lstrip()), line, len(text.rstrip()))
+        found.append(Diagnostic(f"this statement is interpreted: {reason}", span, ADVICE))
     if found and job.options.strict:
         raise CompileError(*found)
     for diagnostic in found:
         job.warn(diagnostic)
-
-
-@contextlib.contextmanager
-def load(source: sources.Source, options: Options, folder: Path) -> Iterator[dict[str, Any]]:
-    """Run the module's top level, but not its main block, for the values of its constants and imports."""
-    namespace: dict[str, Any] = {"__name__": Path(source.file).stem, "__file__": source.file}
-    program = Program(namespace, FORMAT, source.file, source.text, options=options)
-    modules, search = set(sys.modules), sys.path[:]
-    sys.path[:0] = homes = [str(folder.resolve()), str(Path(source.file).parent.resolve())]
-    try:
-        for node in source.tree.body:
-            if not isinstance(node, ast.Expr) or ast.unparse(node).startswith("sys.path."):
-                _execute(node, source, namespace)
-            if isinstance(node, ast.FunctionDef) and not node.decorator_list:
-                namespace[node.name] = program.function(node.lineno)(namespace[node.name])
-        yield namespace
-    finally:
-        sys.path[:] = search
-        for name in set(sys.modules) - modules:
-            if os.path.dirname(getattr(sys.modules[name], "__file__", None) or "") in homes:
-                del sys.modules[name]
-
-
-def _execute(node: ast.stmt, source: sources.Source, namespace: dict[str, Any]) -> None:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            exec(compile(ast.Module([node], []), source.file, "exec"), namespace)
-    except (CompileError, toolchain.ToolchainError):
-        raise
-    except (Exception, SystemExit) as error:
-        span: Span = source.span(node)
-        hint = 'building runs imports and constants; put other work under `if __name__ == "__main__":`'
-        raise CompileError(
-            Diagnostic(traceback.format_exception_only(error)[-1].strip(), span, hint)
-        ) from None

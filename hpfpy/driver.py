@@ -1,4 +1,4 @@
-"""The pipeline: from a function and the kinds of its arguments to Python and C."""
+"""The pipeline: from the IR of a stretch to Python and C."""
 
 from dataclasses import dataclass, replace
 
@@ -9,14 +9,13 @@ from hpfpy.codegen.library import Library
 from hpfpy.decomposition.chunks import split_scans
 from hpfpy.decomposition.layouts import choose_layouts
 from hpfpy.decomposition.regions import form_regions
-from hpfpy.frontend.lowering.lower import lower
+from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.frontend.numpy.warnings import issue_warnings
 from hpfpy.frontend.syntax.places import deep_recursion
 from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
 from hpfpy.transform.cleanup import clean
 from hpfpy.transform.passes import optimize_loops
-from hpfpy_runtime.calls.versions import Request
 
 
 @dataclass(frozen=True)
@@ -27,20 +26,21 @@ class Compiled:
     python: str
 
 
-def plan(request: Request) -> tuple[Function, Aliases]:
+def plan(function: Function, disable: frozenset[str]) -> tuple[Function, Aliases]:
     """The function as host code and regions."""
     with deep_recursion():
-        function = lower(request)
         body = close_forms(clean(issue_warnings(function.body)))
         aliases = find_aliases(body)
-        disable = request.options.disable
         body = renumber(function, optimize_loops(function, body, aliases, disable))
         aliases = find_aliases(body)
         body = split_scans(form_regions(body, aliases, disable), aliases)
         return replace(function, body=choose_layouts(body, function.parameters, aliases, disable)), aliases
 
 
-def compile_version(request: Request, library: Library, binder: str) -> Compiled:
-    function, aliases = plan(request)
+def compile_version(stretch: Stretch, library: Library, disable: frozenset[str]) -> Compiled:
+    function, aliases = plan(stretch.function, disable)
     with deep_recursion():
-        return Compiled(function, emit_version(function, aliases, library, binder, request))
+        python = emit_version(
+            replace(stretch, function=function), aliases, library, "symbolic" not in disable
+        )
+    return Compiled(function, python)

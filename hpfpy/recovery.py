@@ -1,33 +1,39 @@
-"""When the compiler cannot go on, the function is interpreted, and the warning says why."""
+"""When the compiler cannot go on, Python runs the step, and the reason is kept for the user."""
 
 import os
 from dataclasses import replace
 
-from hpfpy.codegen.library import Library
-from hpfpy.diagnostics import CompileError
-from hpfpy.driver import Compiled, compile_version
-from hpfpy.frontend.lowering.definitions import definition_of
-from hpfpy.frontend.symbolic.values import TooLarge, Unsupported
-from hpfpy_runtime.calls.versions import Request
+from hpfpy.diagnostics import CompileError, Span
+from hpfpy.frontend.lowering.lower import Stretch, lower
+from hpfpy.frontend.symbolic.values import TooLarge
+from hpfpy.frontend.syntax.places import deep_recursion
+from hpfpy.ir.nodes import Function
+from hpfpy_runtime.calls.versions import Exit, Request
 
 
-def compile_or_interpret(request: Request, library: Library, binder: str) -> Compiled:
-    """Raises CompileError for a mistake in the source, and TypeError if there is no source."""
+def find_stretch(request: Request) -> Stretch:
+    """Raises CompileError for a mistake in the source."""
     try:
-        definition_of(request.function)
-    except Unsupported as problem:
-        raise TypeError(f"{problem}: define it in a file or a notebook cell") from None
-    try:
-        return compile_version(request, library, binder)
+        with deep_recursion():
+            return lower(request)
     except CompileError:
         raise
-    except Unsupported as problem:
-        reason = str(problem)
     except (TooLarge, RecursionError) as problem:
-        reason = f"the function is too large to compile ({problem})"
+        reason = f"the code is too large to compile ({problem})"
     except Exception as error:
         reason = fault(error)
-    return compile_version(replace(request, refusal=reason), library, binder)
+    nothing = Function("function", (), (), (), frozenset(), {}, Span(request.unit.file, 1, 0, 1, 0))
+    return refused(Stretch(nothing, (), (), None), request, reason)
+
+
+def refused(stretch: Stretch, request: Request, reason: str) -> Stretch:
+    """With the same conditions, but leaving its first step to Python."""
+    return replace(stretch, exits=(Exit(request.position, reason=reason),), work=None)
+
+
+def is_idle(stretch: Stretch, request: Request) -> bool:
+    """Whether no code is needed. A whole call gets some even so, to run on all ranks at once."""
+    return stretch.work is None and not (stretch.is_whole and not request.threshold)
 
 
 def fault(error: Exception) -> str:

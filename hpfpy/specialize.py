@@ -1,111 +1,186 @@
-"""Compiling at first call, behind a cache on disk. Nothing heavy is imported unless the cache misses.
+"""Compiling a stretch when it is first met, behind a cache on disk.
 
-A cache entry is a folder for one function, its kinds of arguments and all else that affects the code.
-It holds numbered versions, each a JSON record beside its C source and library.
+Nothing heavy is imported unless that misses.
+
+A cache entry is a folder for one function and all else that affects its code. It holds a JSON record for each
+version of each stretch, beside the C source and library of those that have kernels.
 """
 
+import contextlib
 import hashlib
-import json
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from hpfpy.codegen import toolchain
-from hpfpy_runtime.calls import scopes
-from hpfpy_runtime.calls.versions import FORMAT, Artifact, Request
-from hpfpy_runtime.job.cache import directory
+from hpfpy_runtime.calls import versions
+from hpfpy_runtime.calls.versions import FORMAT, Artifact, Request, Version
+from hpfpy_runtime.job import cache as caches
+from hpfpy_runtime.job import library as libraries
+from hpfpy_runtime.rewriting.sources import Unit
 
-# Once a function has this many versions for one signature, the next assumes nothing about sizes.
-MAX_VERSIONS = 12
+if TYPE_CHECKING:
+    from hpfpy.frontend.lowering.lower import Stretch
+
+PROGRESS_SECONDS = 2.0
+"""A compilation that takes longer says so, if someone is watching."""
+
+Suits = Callable[[Version], bool]
 
 
 @cache
 def compiler_identity() -> str:
-    """Changes whenever the compiler's own code does."""
-    digest, root = hashlib.sha256(), Path(__file__).parent
-    stages = ("frontend", "ir", "analysis", "transform", "decomposition", "codegen")
-    sources = (p for stage in stages for p in (root / stage).rglob("*.*"))
-    for path in [root / "driver.py", *sorted(p for p in sources if "__pycache__" not in p.parts)]:
-        digest.update(path.read_bytes())
+    """Changes whenever the code of the compiler or the runtime does, or the Python or NumPy that they ask."""
+    digest = hashlib.sha256(f"{FORMAT} {sys.version_info[:2]} {np.__version__} {__debug__}".encode())
+    for root in (Path(__file__).parent, Path(versions.__file__).parents[1]):
+        for folder, inner, names in os.walk(root):
+            inner[:] = sorted(set(inner) - {"__pycache__", "benchmarks"})
+            for name in sorted(names):
+                digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
 
 
-def find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Artifact:
-    """A version that `suits` the call in hand."""
-    try:
-        return _find_or_compile(request, suits)
-    except toolchain.ToolchainError as error:
-        # What was built elsewhere must answer every call here, even without a C compiler.
-        built = getattr(request.function, "binders", ()) or any(_home(request).glob("*/*.json"))
-        if (request.block is None and not built) or getattr(request.function, "stranded", False):
-            raise
-        return _interpreted(request, f"this call needs code that was not built, and {error}")
+def _entry(unit: Unit, *facts: object) -> Path:
+    key = ascii((compiler_identity(), unit.file, *facts))
+    return Path("functions", unit.digest, caches.checksum(key.encode()))
 
 
-def _home(request: Request) -> Path:
-    return directory() / "functions" / str(scopes.digest(request.function))
+def annotations(unit: Unit) -> dict[int, Any]:
+    """The declared types of a .hpy file's functions, by line. Raises CompileError for a mistake in it."""
+    entry = _entry(unit, "annotations")
+    fields = next(filter(None, (caches.read_record(f / "types.json") for f in caches.folders(entry))), None)
+    if fields is None:
+        from hpfpy.loading import checked_types
+
+        fields = {"types": checked_types(unit)}
+        caches.store(entry, lambda folder: caches.write_record(folder / "types.json", fields))
+    return {int(line): types for line, types in fields["types"].items()}
 
 
-def _interpreted(request: Request, reason: str) -> Artifact:
+def find_or_compile(request: Request, suits: Suits) -> Version:
+    """A version that `suits` the frame in hand."""
+    options = request.options
+    facts = (request.address, request.is_main, request.is_declared, request.stepwise)
+    entry = _entry(request.unit, *facts, sorted(options.disable), options.cpu)
+    if found := next(filter(suits, _stored(entry, request)), None):
+        return found
+    with caches.lock(entry):
+        stored = list(_stored(entry, request))
+        found = next(filter(suits, stored), None)
+        return found or _compile(versions.with_history(request, stored), entry, suits)
+
+
+def _stored(entry: Path, request: Request) -> Iterator[Version]:
+    """The versions that are whole, and for this compiler and CPU: those with code first."""
+    for path in (
+        path for folder in caches.folders(entry) for path in sorted(folder.glob(f"{request.position}-*.json"))
+    ):
+        with contextlib.suppress(ImportError, toolchain.ToolchainError):
+            fields = caches.read_record(path)
+            if fields and (not fields["library"] or fields["toolchain"] == _toolchain(request.options.cpu)):
+                library = fields["library"] and str(path.with_name(fields["library"]))
+                yield versions.load(
+                    Artifact(fields["python"], library, fields["checksum"], tuple(fields["features"]))
+                )
+
+
+def _toolchain(cpu: str | None) -> str:
+    return caches.checksum(toolchain.identity(cpu).encode())
+
+
+def _compile(request: Request, entry: Path, suits: Suits) -> Version:
+    from hpfpy import recovery
+    from hpfpy.codegen import edges
+
+    with _progress(request):
+        stretch = recovery.find_stretch(request)
+        artifact = Artifact(edges.binder(stretch))
+        if not recovery.is_idle(stretch, request) and (
+            stretch.work is None or not suits(versions.load(artifact))
+        ):
+            try:
+                return _keep(_with_code(stretch, request, entry), request, entry, suits)
+            except toolchain.ToolchainError as error:
+                reason = (
+                    recovery.fault(error)
+                    if isinstance(error, toolchain.RejectedCode)
+                    else _no_compiler(error, request)
+                )
+            except RecursionError:
+                reason = "the code nests too deeply to compile"
+            except Exception as error:
+                reason = recovery.fault(error)
+            version = versions.load(Artifact(edges.binder(recovery.refused(stretch, request, reason))))
+            suits(version)
+            return version
+    return _keep(artifact, request, entry, suits)
+
+
+def _no_compiler(error: toolchain.ToolchainError, request: Request) -> str:
+    """A call for which nothing at all has been built must not run in NumPy unnoticed, perhaps on a whole
+    job."""
+    advice = "Or run `hpfpy build` again where there is one, with annotations or --signature"
+    if request.is_declared and not (request.position or request.threshold or request.history):
+        raise toolchain.ToolchainError(f"{error}\n{advice}") from None
+    if request.is_declared or not versions.built:  # A built script's own lines are not expected to be.
+        versions.complain(f"hpfpy: warning: NumPy runs what was not built, since {error}\n{advice}")
+    return f"it needs code that was not built, and {error}"
+
+
+def _with_code(stretch: "Stretch", request: Request, entry: Path) -> Artifact:
     from hpfpy.codegen.library import Library
     from hpfpy.driver import compile_version
 
-    return Artifact(
-        compile_version(replace(request, refusal=reason), Library(frozenset()), "bind").python, "", ()
+    library, cpu = (
+        Library(toolchain.vector_math() if stretch.work is not None else frozenset()),
+        request.options.cpu,
     )
-
-
-def _find_or_compile(request: Request, suits: Callable[[Artifact], bool]) -> Artifact:
-    options = request.options
-    facts = (FORMAT, compiler_identity(), toolchain.identity(options.cpu), sorted(options.disable))
-    key = ascii((*facts, request.block, request.kinds))
-    folder = _home(request) / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if found := next(filter(suits, _stored(folder)), None):
-        return found
-    from filelock import FileLock
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        stored = list(_stored(folder))
-        found = next(filter(suits, stored), None)
-        return found or _compile(replace(request, cautious=len(stored) >= MAX_VERSIONS), folder)
-
-
-def _stored(folder: Path) -> Iterator[Artifact]:
-    """The versions that are whole, oldest first."""
-    for record in sorted(folder.glob("*.json")):
-        try:
-            fields = json.loads(record.read_text(encoding="utf-8"))
-            artifact = Artifact(
-                fields["python"],
-                fields["library"] and str(folder / fields["library"]),
-                tuple(fields["features"]),
-            )
-        except (OSError, ValueError, KeyError):
-            continue
-        if not artifact.library or Path(artifact.library).is_file():
-            yield artifact
-
-
-def _compile(request: Request, folder: Path) -> Artifact:
-    from hpfpy.codegen.library import Library
-    from hpfpy.recovery import compile_or_interpret, fault
-
+    python = compile_version(stretch, library, request.options.disable).python
+    if not library.functions:
+        return Artifact(python)
     toolchain.find_compiler()
-    library, cpu = Library(toolchain.vector_math()), request.options.cpu
-    python = compile_or_interpret(request, library, "bind").python
     source = library.source()
-    digest = hashlib.sha256((python + source + folder.name).encode()).hexdigest()[:16]
-    stem = f"{len(list(folder.glob('*.json'))):03}-{digest}"
-    artifact = Artifact(python, f"{stem}.so" if library.functions else "", toolchain.cpu_features(cpu))
-    if library.functions:
-        (folder / f"{stem}.c").write_text(source, encoding="utf-8")
-        try:
-            toolchain.compile_library(folder / f"{stem}.c", folder / artifact.library, cpu)
-        except toolchain.RejectedCode as error:
-            return _interpreted(request, fault(error))
-    partial = folder / f"{stem}.partial"
-    partial.write_text(json.dumps({"format": FORMAT, **asdict(artifact)}), encoding="utf-8")
-    partial.replace(folder / f"{stem}.json")
-    return replace(artifact, library=artifact.library and str(folder / artifact.library))
+    stem = caches.checksum((source + _toolchain(cpu)).encode())
+
+    def fill(folder: Path) -> Path:
+        caches.write(folder / f"{stem}.c", source.encode())
+        toolchain.compile_library(folder / f"{stem}.c", folder / f"{stem}.so", cpu)
+        return folder / f"{stem}.so"
+
+    path = caches.store(entry, fill)
+    return Artifact(python, str(path), libraries.checksum(path), toolchain.cpu_features(cpu))
+
+
+def _keep(artifact: Artifact, request: Request, entry: Path, suits: Suits) -> Version:
+    version = versions.load(artifact)
+    fields = asdict(replace(artifact, library=os.path.basename(artifact.library)))
+    fields["toolchain"] = artifact.library and _toolchain(request.options.cpu)
+    sort = "code" if version.run else "none"
+    name = f"{request.position}-{sort}-{caches.checksum(artifact.python.encode())}.json"
+    caches.store(entry, lambda folder: caches.write_record(folder / name, fields))
+    if not suits(version):
+        raise RuntimeError(
+            f"hpfpy has a bug: the code for {request.unit.file} does not fit what it was made for"
+        )
+    return version
+
+
+@contextlib.contextmanager
+def _progress(request: Request) -> Iterator[None]:
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    code = request.inputs.function.__code__
+    what = os.path.basename(code.co_filename) if request.address == (0, 0) else f"`{code.co_name}`"
+    timer = threading.Timer(PROGRESS_SECONDS, print, [f"hpfpy: compiling {what} ..."], {"file": sys.stderr})
+    if is_watched:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

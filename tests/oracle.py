@@ -1,6 +1,10 @@
 """Comparing compiled functions with their source as CPython runs it. Tests run this on every rank."""
 
+import collections
+import contextlib
 import importlib.util
+import io
+import itertools
 import runpy
 import sys
 import traceback
@@ -21,29 +25,61 @@ def load(module_path):
 
 
 def assert_same(actual, expected, tolerance=0.0, what="result"):
-    """Types, dtypes and shapes must be equal; floats may differ by `tolerance` of the largest."""
-    if isinstance(actual, rt.DistArray):
-        actual = actual.gather()
-    if isinstance(expected, (tuple, list, dict)):
-        assert type(actual) is type(expected) and len(actual) == len(expected), (
-            f"{what}: {actual!r} != {expected!r}"
-        )
-        for key in expected if isinstance(expected, dict) else range(len(expected)):
+    """Types, dtypes, shapes and memory order must be equal; floats may differ by `tolerance` of the
+    largest."""
+    is_distributed = isinstance(actual, rt.DistArray)
+    actual = actual.gather() if is_distributed else actual
+    kinds = [type(value).__qualname__ for value in (actual, expected)]
+    if isinstance(actual, float) and isinstance(expected, float):
+        kinds = []  # The running maximum of a float and an np.float64 is either.
+    assert len(set(kinds)) <= 1, f"{what}: {actual!r} != {expected!r}"
+    if isinstance(expected, (tuple, list, dict, collections.deque)):
+        keys = [list(v) if isinstance(v, dict) else range(len(v)) for v in (actual, expected)]
+        assert keys[0] == keys[1], f"{what}: {actual!r} != {expected!r}"
+        for key in keys[0]:
             assert_same(actual[key], expected[key], tolerance, f"{what}[{key!r}]")
     elif isinstance(expected, (np.ndarray, np.generic, bool, int, float, complex)):
         a, b = np.asarray(actual), np.asarray(expected)
-        assert isinstance(actual, np.ndarray) == isinstance(expected, np.ndarray), (
-            f"{what}: {actual!r} != {expected!r}"
-        )
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{what}: {a.dtype}{a.shape} != {b.dtype}{b.shape}"
+        assert is_distributed or _flags(a) == _flags(b), f"{what}: flags {_flags(a)} != {_flags(b)}"
         if tolerance and b.dtype.kind in "fc":
             tolerance = max(tolerance, 50 * np.finfo(b.dtype).eps)
             scale = np.abs(b[np.isfinite(b)]).max(initial=0)
             np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale, err_msg=what)
         else:
             np.testing.assert_array_equal(a, b, err_msg=what)
-    elif expected is None or isinstance(expected, str):
+    elif isinstance(expected, (str, bytes, slice, range, set, frozenset, np.dtype, type(None), type(...))):
         assert actual == expected, f"{what}: {actual!r} != {expected!r}"
+    elif isinstance(expected, np.random.Generator):
+        assert actual.bit_generator.state == expected.bit_generator.state, f"{what}: the states differ"
+    elif callable(expected) and hasattr(expected, "__name__"):
+        assert actual.__name__ == expected.__name__, f"{what}: {actual!r} != {expected!r}"
+    else:
+        assert_same(_state(actual), _state(expected), tolerance, f"{what}'s attributes")
+
+
+def _flags(array):
+    return array.flags.c_contiguous, array.flags.f_contiguous, array.flags.writeable
+
+
+def _state(value):
+    """Raises TypeError for what cannot be compared."""
+    slots = getattr(value, "__slots__", None)
+    return {name: getattr(value, name, None) for name in slots} if slots else dict(vars(value))
+
+
+def _arrays(value, depth=3):
+    if isinstance(value, (np.ndarray, rt.DistArray)):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ()
+    return [array for part in parts for array in _arrays(part, depth - 1)] if depth else []
+
+
+def sharing(*values):
+    """For each pair of the arrays in the values: whether they are one object, and whether they share
+    memory."""
+    arrays = _arrays(values)[:24]
+    return [(a is b, np.shares_memory(a, b)) for a, b in itertools.combinations(arrays, 2)]
 
 
 def outcome(function, args):
@@ -60,15 +96,22 @@ def check(compiled, reference, make, tolerance=0.0, interpreted=False, dist=None
     theirs, ours = make(), make()
     if dist:
         ours = [rt.distribute(a, dist(a.ndim)) if isinstance(a, np.ndarray) and a.ndim else a for a in ours]
-    expected, failure = outcome(reference, theirs)
-    with rt.stats() as stats:
+    with contextlib.redirect_stdout(io.StringIO()) as wanted:
+        expected, failure = outcome(reference, theirs)
+    with rt.stats() as stats, contextlib.redirect_stdout(io.StringIO()) as printed:
         actual, error = outcome(compiled, ours)
     if error and not (failure and isinstance(error, expected)):
         raise error
     assert bool(error) == bool(failure), f"NumPy raises {failure!r}"
+    assert tolerance or rt.rank() or printed.getvalue() == wanted.getvalue(), (
+        f"printed {printed.getvalue()!r}"
+    )
     if not failure:
         assert_same(actual, expected, tolerance)
         assert_same(list(ours), list(theirs), tolerance, "arguments")
+        assert dist or sharing(actual, ours) == sharing(expected, theirs), (
+            "other arrays are views of each other"
+        )
         assert interpreted is None or bool(stats.interpreted) == interpreted, (
             f"{stats.interpreted} statements were interpreted"
         )
@@ -92,7 +135,7 @@ def run_all(checks):
         except Exception:
             failed.append(name)
             print(
-                f"FAILED {name} on rank {rt.rank()}\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True
+                f"FAILED {name} on rank {rt.rank()}\n{traceback.format_exc(-3)}", file=sys.stderr, flush=True
             )
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")

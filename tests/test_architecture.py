@@ -16,9 +16,9 @@ COMPILER = [
     "decomposition",
     "codegen",
 ]
-COMPILER += ["scheduling", "driver", "recovery", "specialize", "build", "report", "cli"]
+COMPILER += ["scheduling", "driver", "recovery", "loading", "specialize", "report", "build", "cli"]
 RUNTIME = ["schedule", "job", "machine", "data", "describe", "place", "program", "plan", "execute"]
-RUNTIME += ["engine", "library", "calls", "operations"]
+RUNTIME += ["engine", "library", "rewriting", "calls", "operations"]
 
 
 def imports(path):

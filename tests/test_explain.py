@@ -69,8 +69,10 @@ for name in ("relax", "swapped", "sweeps", "wavefront", "solved"):
         with rt.stats() as s:
             function(u, 41)
         counted = MPI.COMM_WORLD.allreduce(np.array([s.bytes, s.messages])).tolist()
-        assert [told.bytes, told.messages] == counted and told.report.exact, (counted, told)
-        assert told.reorganizations == s.reorganizations, (s, told)
+        assert told.report.exact == (name != "solved"), told
+        if told.report.exact:
+            assert [told.bytes, told.messages] == counted, (counted, told)
+            assert told.reorganizations == s.reorganizations, (s, told)
         assert told.bytes or (name, place) == ("wavefront", np.copy)
 """
 

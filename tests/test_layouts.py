@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracle import load
+from stages import plan_of
 
 import hpfpy_runtime as rt
-from hpfpy import build, driver
+from hpfpy import build
 from hpfpy.decomposition.phases import launches
-from hpfpy.frontend import source
-from hpfpy.frontend.signatures import request_for
-from hpfpy_runtime.calls.versions import Options
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import world
 
@@ -102,10 +100,7 @@ def test_without_merging_every_region_ends_in_a_gather(module, tmp_path):
 
 
 def planned(name, count, *disable):
-    options = Options(disable=frozenset({"tasks", "fuse", *disable}))
-    with build.load(source.read(SOURCE), options, SOURCE.parent) as namespace:
-        arguments = {p: np.ones((9, 9)) for p in namespace[name].parameters[:count]}
-        body = driver.plan(request_for(namespace[name], arguments))[0].body
+    body = plan_of(SOURCE, name, [np.ones((9, 9)) for _ in range(count)], {"tasks", "fuse", *disable})
     return [launch for launch, _ in launches(body) if launch.dims]
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from hpfpy.cli.run import imported_sources
+from hpfpy_runtime.calls import modules
 
 UNACTIVATED = {"PATH": os.defpath}
 
@@ -27,7 +27,8 @@ def test_program_sees_what_python_would_show_it(cli, tmp_path, ranks):
     assert result.stderr == "note\n"
 
 
-def test_imported_sources_are_found_through_helpers_and_packages(tmp_path):
+@pytest.mark.parametrize(("last", "asks"), [("import os", False), ("from mpi4py import MPI", True)])
+def test_asking_for_ranks_is_found_through_helpers_and_packages(tmp_path, last, asks):
     files = {
         "driver.py": "import os, helper\ndef later():\n    from models.sea import step",
         "helper.py": "import heat as h, driver",
@@ -35,14 +36,13 @@ def test_imported_sources_are_found_through_helpers_and_packages(tmp_path):
         "heat.py": "",
         "flux.hpy": "def (",
         "models/sea.hpy": "from . import ice",
-        "models/ice.hpy": "",
-        "unused.hpy": "",
+        "models/ice.hpy": last,
+        "unused.hpy": "import mpi4py",
     }
     (tmp_path / "models").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    found = {str(path.relative_to(tmp_path)) for path in imported_sources(tmp_path / "driver.py")}
-    assert found == {"heat.hpy", "flux.hpy", "models/sea.hpy", "models/ice.hpy"}
+    assert modules.asks_for_ranks(modules.read(tmp_path / "driver.py"), tmp_path) == asks
 
 
 @pytest.mark.parametrize(

@@ -4,22 +4,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stages import plan_of
 
-from hpfpy import build, driver
+from hpfpy import build
 from hpfpy.codegen import prefetch
-from hpfpy.frontend import source
-from hpfpy.frontend.signatures import request_for
 from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
 from hpfpy.ir.walk import blocks, names, perfect_nest, statements
-from hpfpy_runtime.calls.versions import Options
 
 LOOPS = Path(__file__).parent / "kernels" / "loops.hpy"
 
 
 def planned(name, *args, disable=()):
-    with build.load(source.read(LOOPS), Options(disable=frozenset(disable)), LOOPS.parent) as namespace:
-        function = namespace[name]
-        return driver.plan(request_for(function, dict(zip(function.parameters, args, strict=True))))[0].body
+    return plan_of(LOOPS, name, args, disable)
 
 
 def on_host(block, kind):

@@ -64,7 +64,7 @@ def build(
     """
     from hpfpy.build import build as build_file
 
-    if not file.endswith(".hpy"):
+    if not file.lower().endswith(".hpy"):
         raise click.BadParameter(
             f"{file} is not a .hpy file; in a .py file, use @hpfpy.jit", param_hint="FILE"
         )

@@ -47,7 +47,7 @@ def asking(
     """The calls to report on. Arguments that do not suit them end the command with a message."""
     from hpfpy.report.subjects import Question, subjects
 
-    if not file.endswith(".hpy"):
+    if not file.lower().endswith(".hpy"):
         advice = "for a .py file, use `hpfpy run --explain`, or the .explain(*args) of a compiled function"
         raise click.BadParameter(f"{file} is not a .hpy file; {advice}", param_hint="FILE")
     if not all("=" in text for text in dists):

@@ -1,105 +1,107 @@
-"""`hpfpy run`: build what is stale, then become the launcher."""
+"""`hpfpy run`: run a program in this process, or become the launcher of its ranks."""
 
 import ast
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from hpfpy.cli import launcher
-from hpfpy_runtime.job import launch, world
+_SWITCHES = ("--verify", "--profile", "--explain", "--spmd")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-n", "ranks", type=click.IntRange(min=1), metavar="P", help="Ranks.  [default: one per core]")
-@click.option("--verify", is_flag=True, help="Also run each call in NumPy, and name the first difference.")
+@click.option(
+    "-n",
+    "ranks",
+    type=click.IntRange(min=1),
+    metavar="P",
+    help="Ranks.  [default: one, or one per core if FILE asks for ranks]",
+)
+@click.option(
+    "-t",
+    "threads",
+    type=click.IntRange(min=1),
+    metavar="T",
+    help="Threads per rank.  [default: its share of cores]",
+)
+@click.option(
+    "--spmd", is_flag=True, help="Run the program's Python on every rank, as if it imported mpi4py."
+)
+@click.option(
+    "--verify", is_flag=True, help="Also run compiled code in NumPy, and name the first difference."
+)
 @click.option(
     "--profile", is_flag=True, help="Report compute time, waiting and imbalance per line, and write a trace."
 )
-@click.option("--explain", is_flag=True, help="Show, at the first call of each function, how it will run.")
+@click.option("--explain", is_flag=True, help="Show, when compiled code is first reached, how it will run.")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(
-    ranks: int | None, verify: bool, profile: bool, explain: bool, file: str, args: tuple[str, ...]
-) -> None:
-    """Run FILE (.hpy or .py) on P ranks, building it and the .hpy files it imports if they are stale.
+def run(ranks: int | None, threads: int | None, file: str, args: tuple[str, ...], **switches: bool) -> None:
+    """Do what `python FILE` does, sooner. FILE is a .hpy or a .py file.
 
-    Only rank 0 prints. Everything after FILE goes to the program.
+    Everything after FILE goes to the program.
     """
-    if Path(file).suffix not in (".hpy", ".py"):
+    if Path(file).suffix.lower() not in (".hpy", ".py"):
         raise click.BadParameter(f"{file} is neither a .hpy nor a .py file", param_hint="FILE")
-    job = launch.detect()
-    if job and job.size > 1:
+    if args and (args[0] in _SWITCHES or (args[0] == "-n" and not ranks)):
+        click.echo(f"hpfpy: note: {args[0]} goes to the program; for hpfpy, put it before {file}", err=True)
+    for name in (name for name, wanted in switches.items() if wanted):
+        if not os.environ.get(variable := f"HPFPY_{name.upper()}", "").endswith(".json"):
+            os.environ[variable] = "1"
+    if threads:
+        os.environ["HPFPY_THREADS"] = str(threads)
+
+    from hpfpy_runtime.calls import modules, records, script
+    from hpfpy_runtime.job import launch
+    from hpfpy_runtime.rewriting.sources import Unit
+
+    if (job := launch.detect()) and job.size > 1:
         raise click.ClickException(
             "`hpfpy run` starts the ranks itself: run it without mpiexec or srun, "
             "or use `hpfpy build F.hpy` and then `mpiexec python F.py`"
         )
-    if args and (args[0] in ("--verify", "--profile", "--explain") or (args[0] == "-n" and not ranks)):
-        click.echo(f"hpfpy: note: {args[0]} goes to the program; for hpfpy, put it before {file}", err=True)
-    for name, wanted in (("HPFPY_VERIFY", verify), ("HPFPY_PROFILE", profile), ("HPFPY_EXPLAIN", explain)):
-        if wanted and not world.flag(name):
-            os.environ[name] = "1"
+    if modules.is_hpy(file):
+        _check(file)
+    if ranks is None and (
+        "SLURM_NTASKS" in os.environ or script.is_spmd(Unit(file, records.users_text(Path(file))))
+    ):
+        from hpfpy.cli import launcher
 
-    code = _built(Path(file)) if file.endswith(".hpy") else Path(file)
-    if file.endswith(".hpy") and _only_defines(Path(file)):
-        click.echo(f'hpfpy: note: {file} has no `if __name__ == "__main__":` block to run', err=True)
-    for source in imported_sources(Path(file)):
-        _built(source)
+        ranks = max(launcher.default_ranks() // (1 if "SLURM_NTASKS" in os.environ else threads or 1), 1)
+    if ranks in (None, 1):  # Alone, a rank needs no launcher and keeps the terminal.
+        if not sys.flags.safe_path:
+            del sys.path[0]
+        script.launch(file, *args)
+    from hpfpy.cli import launcher
 
-    program = [sys.executable, "-P", "-m", "hpfpy_runtime.job.program", str(code), file, *args]
-    ranks = ranks or launcher.default_ranks()
-    # Alone, a rank needs no launcher and keeps the terminal, for debuggers and prompts.
-    command = program if ranks == 1 else launcher.command(ranks, program)
+    command = launcher.command(ranks or 1, [sys.executable, "-P", "-m", "hpfpy_runtime", file, *args])
     sys.stdout.flush()
     sys.stderr.flush()
     # With no process in between, signals reach the launcher and its status is ours.
     os.execv(command[0], command)
 
 
-def _built(source: Path) -> Path:
-    from hpfpy.build import build_if_stale
+def _check(file: str) -> None:
+    """Report a mistake in the source once, before any rank starts."""
+    from hpfpy_runtime.calls import modules
 
-    return build_if_stale(source)
-
-
-def _only_defines(source: Path) -> bool:
-    definitions = (ast.FunctionDef, ast.Import, ast.ImportFrom, ast.Assign)
-    return all(
-        isinstance(node, definitions) or isinstance(getattr(node, "value", None), ast.Constant)
-        for node in ast.parse(source.read_bytes()).body
-    )
-
-
-def imported_sources(program: Path) -> list[Path]:
-    """The .hpy files under the folder of `program` that it imports, directly or through other such files."""
-    root = program.resolve().parent if program.is_symlink() else program.parent
-    files = [program]
-    for file in files:  # grows while it is read
-        for stem in _imported_paths(file, root):
-            choices = (stem.with_name(stem.name + ".hpy"), stem.with_name(stem.name + ".py"))
-            found = next((path for path in (*choices, stem / "__init__.py") if path.is_file()), None)
-            if found and found not in files:
-                files.append(found)
-    return [file for file in files[1:] if file.suffix == ".hpy"]
-
-
-def _imported_paths(file: Path, root: Path) -> Iterator[Path]:
-    """Where, less a suffix, the modules and packages that `file` names would lie."""
     try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):
-        return  # the compiler, or Python, will say so
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(names):
-                base, dotted = root, [alias.name for alias in names]
-            case ast.ImportFrom(module, names, level):
-                base = file.parent.joinpath(*[".."] * (level - 1)).resolve() if level else root
-                dotted = [f"{module}.{alias.name}" if module else alias.name for alias in names]
-            case _:
-                continue
-        for name in dotted:
-            parts = name.split(".")
-            yield from (base.joinpath(*parts[: length + 1]) for length in range(len(parts)))
+        unit = modules.read(file)
+    except (SyntaxError, ValueError, LookupError):
+        from hpfpy.frontend import source
+
+        source.read(file)
+        raise
+    modules.types_of(unit)
+    if all(map(_only_defines, unit.tree.body)):
+        click.echo(f'hpfpy: note: {file} has no `if __name__ == "__main__":` block to run', err=True)
+
+
+def _only_defines(node: ast.stmt) -> bool:
+
+    is_call = any(isinstance(part, ast.Call) for part in ast.walk(getattr(node, "value", ast.Pass())))
+    return (
+        isinstance(node, ast.FunctionDef | ast.Import | ast.ImportFrom | ast.Assign | ast.Expr)
+        and not is_call
+    )

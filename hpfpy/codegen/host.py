@@ -6,6 +6,7 @@ from itertools import chain, count
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.inspection import weigher
+from hpfpy.codegen import edges
 from hpfpy.codegen.kernels import Interface, result_slots
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
@@ -13,6 +14,7 @@ from hpfpy.codegen.regions import Context, describe_region
 from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
 from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
+from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import (
@@ -43,47 +45,32 @@ from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, statements
-from hpfpy_runtime.calls.versions import Request
 
 CHUNKS_PER_RANK = 64
 """How finely rows of unequal length are weighed."""
 
 
-def _wrapped(opening: str, items: list[str], closing: str, indent: int) -> list[str]:
-    return Listing(opening, items, closing).lines(indent)
-
-
-_indented = indented
-
-
-def emit_version(
-    function: Function, aliases: Aliases, library: Library, binder: str, request: Request
-) -> str:
-    """A function `binder(library)` that returns the `rt.Version`. Kernels are added to `library`."""
-    emitter = _Emitter(function, aliases, library, "symbolic" not in request.options.disable)
+def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic: bool) -> str:
+    """A function `bind(library)` that returns the `rt.Version`. Kernels are added to `library`."""
+    function = stretch.function
+    emitter = _Emitter(function, aliases, library, symbolic)
     body = list(emitter.block(function.body))
-    parameters = ", ".join(["call", *(parameter.name for parameter in function.parameters)])
-    guards = [emitter.python.text(guard) for guard in function.guards]
-    guard = (
-        " and ".join(f"({text})" if " or " in text or " if " in text else text for text in guards) or "True"
-    )
-    stored = _stored(function.body)
-    fields = [
-        f"kinds={request.kinds!a}",
-        f"outside={tuple((g.path, g.baked, g.fingerprint) for g in function.globals)!a}",
-        f"stores={tuple(k for k, parameter in enumerate(function.parameters) if parameter in stored)}",
-    ]
-    lines = [
+    parameters = ["call", *(parameter.name for parameter in function.parameters)]
+    arrays = {k: p for k, p in enumerate(function.parameters) if isinstance(p, Buffer)}
+    stored, touched = _stored(function.body), effects(*function.body).touched
+    fields = {
+        "run": emitter.name,
+        "stores": str(tuple(k for k, buffer in arrays.items() if buffer in stored)),
+        "unused": str(tuple(k for k, buffer in arrays.items() if buffer not in touched)),
+        "appends": str(stretch.appends),
+    }
+    run = [
         *emitter.regions,
-        f"def guard({parameters}):",
-        f"{INDENT}return {guard}",
+        *Listing(f"def {emitter.name}(", parameters, "):").lines(len(INDENT)),
+        *indented(body),
         "",
-        f"def {emitter.name}({parameters}):",
-        *_indented(body),
-        "",
-        *_wrapped("return rt.Version(", [emitter.name, "guard", *fields], ")", len(INDENT)),
     ]
-    return "\n".join([f"def {binder}(library):", *_indented(lines)]) + "\n"
+    return edges.binder(stretch, run, fields)
 
 
 def _stored(body: Block) -> set[Buffer]:
@@ -152,8 +139,8 @@ class _Emitter:
             case If() if s.orelse and not s.body:
                 yield from self.statement(If(algebra.negate(s.condition), s.orelse, (), s.span))
             case If():
-                yield from (f"if {text(s.condition)}:", *_indented(self.block(s.body)))
-                yield from ("else:", *_indented(self.block(s.orelse))) if s.orelse else ()
+                yield from (f"if {text(s.condition)}:", *indented(self.block(s.body)))
+                yield from ("else:", *indented(self.block(s.orelse))) if s.orelse else ()
             case Jump():
                 yield "break" if s.leaves else "continue"
             case Check():
@@ -176,10 +163,7 @@ class _Emitter:
             case Host():
                 if isinstance(s, LibraryCall):
                     self.context.library.link_executor()
-                unpacks = len(s.targets) > 1 or s.code.text.startswith(("call.resume", "call.execute"))
-                targets = ", ".join(target.name for target in s.targets) + "," * (
-                    unpacks and len(s.targets) == 1
-                )
+                targets = ", ".join(target.name for target in s.targets)
                 yield f"{targets} = {text(s.code)}" if targets else text(s.code)
             case Launch():
                 yield from self.launch(s)
@@ -268,7 +252,7 @@ class _Emitter:
         weighing = Alloc(weights, (counting.dims[0].stop,), launch.span, zeroed=True)
         steps = (chunk_width(loop, width, CHUNKS_PER_RANK), weighing, counting)
         yield f"if {name}.needs_weights({tuple_of(buffers)}, {tuple_of(values)}):"
-        yield from _indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
+        yield from indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
 
 
 def _passed(variable: Var) -> list[str]:

@@ -60,7 +60,13 @@ class _Known:
         return name in self.variables or "*" in self.variables
 
 
-def check_names(source: Source, outer: Iterable[str] = ()) -> None:
+def check_directives(source: Source) -> None:
+    """`check_names`, leaving the names in statements to Python, which complains if it gets there."""
+    if source.directives:
+        check_names(source, statements=False)
+
+
+def check_names(source: Source, outer: Iterable[str] = (), statements: bool = True) -> None:
     """Raise `CompileError` for unknown names, wrong annotations and directives that contradict declarations.
 
     `outer` lists names that are bound outside the text, such as the globals of a function given to `jit`.
@@ -87,7 +93,7 @@ def check_names(source: Source, outer: Iterable[str] = ()) -> None:
             directives = []  # what they name may be in the declaration that failed
         unknown = {read.id: read for read in reversed(scope.reads) if not here.has(read.id)}
         for name, read in unknown.items():
-            if name not in _PREDEFINED and len(errors) < _MAX_ERRORS:
+            if statements and name not in _PREDEFINED and len(errors) < _MAX_ERRORS:
                 errors.append(Diagnostic(f"unknown name `{name}`", source.span(read), _hint(name, here)))
         for directive in directives:
             errors += _check_directive(source, directive, here)

@@ -27,7 +27,21 @@ Named = TypeVar("Named", bound=Var | Buffer)
 
 # Names that generated Python uses for itself.
 RESERVED = frozenset(
-    {"call", "rt", "np", "math", "library", "bind", "guard", "enumerate", "zip", "reversed", "iter", "slice"}
+    {
+        "call",
+        "rt",
+        "np",
+        "math",
+        "library",
+        "bind",
+        "guard",
+        "work",
+        "enumerate",
+        "zip",
+        "reversed",
+        "iter",
+        "slice",
+    }
     | {"range", "min", "max", "abs", "int", "float", "complex", "bool", "len", "round", "print", "list"}
     | {"locals"}
 )

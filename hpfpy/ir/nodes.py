@@ -142,6 +142,10 @@ class Jump:
     span: Span = field(compare=False)
 
 
+BEYOND = "rt.BeyondCompiledCode"
+"""The error of a `Check` that Python itself would not raise."""
+
+
 @dataclass(frozen=True, slots=True)
 class Check:
     """Raise the built-in exception named `error` unless `condition` holds.
@@ -156,7 +160,10 @@ class Check:
 
     @property
     def soft(self) -> bool:
-        return self.error in ("ZeroDivisionError", "OverflowError") or self.message == "math domain error"
+        return (
+            self.error in ("ZeroDivisionError", "OverflowError", BEYOND)
+            or self.message == "math domain error"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,41 +285,18 @@ Block = tuple[Stmt, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Fallback:
-    """A statement that NumPy will interpret."""
-
-    span: Span
-    reason: str
-    intended: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Global:
-    """A name that the function reads from outside, and what it must be for this code to be valid.
-
-    Either its value is `baked` into the code, or only its kind is, and it is passed as an argument.
-    """
-
-    path: tuple[str | int, ...]
-    baked: bool
-    fingerprint: object
-
-
-@dataclass(frozen=True, slots=True)
 class Function:
-    """One specialization of a source function, or of the rest of one of its blocks.
+    """One version of a stretch.
 
-    `parameters` are the flattened arguments. The body is valid for those that satisfy `guards`.
-    Sums into the `reducible` variables may be reordered even in single precision.
-    `stems` has what each local variable was named after.
+    `parameters` are the parts of what it reads from Python. The body is valid for those that satisfy
+    `guards`. Sums into the `reducible` variables may be reordered even in single precision. `stems` has what
+    each local variable was named after.
     """
 
     name: str
     parameters: tuple[Var | Buffer, ...]
-    globals: tuple[Global, ...]
     guards: tuple[Expr, ...]
     body: Block
-    fallbacks: tuple[Fallback, ...]
     reducible: frozenset[Var]
     stems: dict[str, str] = field(compare=False)
     span: Span

@@ -1,6 +1,8 @@
 """What a dry run and the compiler's own notes say about each source line."""
 
+import contextlib
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +16,13 @@ from hpfpy.ir.walk import statements
 from hpfpy.report import timing
 from hpfpy.report.loops import BUDGET
 from hpfpy.report.rehearsal import Array, Rehearsal
-from hpfpy_runtime.calls.fallback import ADVICE
+from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.calls.function import Function
+from hpfpy_runtime.calls.hooks import Hooks
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.reports import ADVICE
+from hpfpy_runtime.calls.routines import routine_of
+from hpfpy_runtime.calls.versions import Version
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import units, world
 from hpfpy_runtime.machine import cost, profile
@@ -103,7 +110,8 @@ def explain(function: Function, arguments: Mapping[str, Any], ranks: int | None 
 def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) -> Report:
     outcome = rehearsal.run(machine, budget)
     shown = ", ".join(map(_shown, rehearsal.arguments.values()))
-    result = Report(f"{rehearsal.function.__name__}({shown})", machine)
+    name = rehearsal.function.__name__
+    result = Report(f"{name}({shown})" if rehearsal.start is None else _title(rehearsal), machine)
     listing = _Listing(rehearsal, result)
     listing.add_events(outcome.totals)
     listing.add_program()
@@ -113,6 +121,11 @@ def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) 
     if outcome.failure:
         result.doubts[outcome.failure[0]] = f"the dry run ends here: {outcome.failure[1]}"
         result.notes.append(f"The figures cover only what comes before line {outcome.failure[0]}.")
+    if rehearsal.needs_python and machine.size > 1:
+        result.notes.append(
+            "Rank 0 runs this function's Python. What it sends and gathers for that is estimated."
+        )
+        result.exact = False
     if machine.size > trace.ALL_RANKS:
         result.notes.append("Totals are scaled up from a sample of the ranks.")
     if machine.size == 1:
@@ -124,6 +137,53 @@ def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) 
     result.exact &= not (result.doubts or rehearsal.steered_by_data or machine.size > trace.ALL_RANKS)
     result.lines = listing.ordered()
     return result
+
+
+def _extent(rehearsal: Rehearsal) -> Span:
+    """The lines that are shown whatever they do: the function's, or those of the one stretch."""
+    routine = routine_of(rehearsal.function.python) if rehearsal.start is None else rehearsal.start[0].routine
+    if routine is None:
+        raise TypeError(f"the source of `{rehearsal.function.__name__}` is not available")
+    first, last = getattr(routine.node, "lineno", 1), getattr(routine.node, "end_lineno", 1)
+    if rehearsal.start is not None:
+        steps, position = routine.steps, rehearsal.start[1]
+        ends = [
+            taken.position for version in rehearsal.versions[routine, position] for taken in version.exits
+        ]
+        lines = [step.lineno for step in steps.nodes[position : max(*ends, position + 1)]]
+        first, last = min(lines), max(lines)
+    return Span(routine.unit.file, first, 0, last, 0)
+
+
+def _title(rehearsal: Rehearsal) -> str:
+    span = _extent(rehearsal)
+    return f"{os.path.basename(span.file)}, from line {span.line}"
+
+
+class Commentary:
+    """For `--explain`: explains each stretch of a script before its first run, which `then` makes."""
+
+    def __init__(self, then: Any) -> None:
+        self.then, self.seen = then, set[object]()
+
+    def __call__(self, hooks: Hooks, version: Version, found: Inputs, position: int) -> Any:
+        from hpfpy.report.text import Explanation
+
+        if (
+            not hooks.declared
+            and (hooks.routine, position) not in self.seen
+            and version.artifact
+            and version.artifact.library
+        ):
+            self.seen.add((hooks.routine, position))
+            rehearsal = Rehearsal(
+                Function(hooks.function, hooks.options), dict(found.variables), (hooks, position)
+            )
+            with contextlib.suppress(Exception):  # The run itself reports its mistakes.
+                print(Explanation(report(rehearsal, machine_for(world.size()))), file=sys.stderr)
+        if self.then is not None:
+            return self.then(hooks, version, found, position)
+        return stretches.run(version, found, hooks.options.disable)
 
 
 def _shown(value: Any) -> str:
@@ -141,7 +201,8 @@ class _Listing:
     def __init__(self, rehearsal: Rehearsal, result: Report) -> None:
         self.result, self.machine = result, result.machine
         self.functions = [compiled.function for compiled in rehearsal.compiled]
-        self.home = self.functions[0].span
+        self.interpreted = rehearsal.interpreted
+        self.home = _extent(rehearsal)
         self.lines: dict[Place, Line] = {}
         self.program = [s for function in self.functions for s in statements(function.body)]
         self.paths = {os.path.basename(s.span.file): s.span.file for s in self.program}
@@ -178,7 +239,13 @@ class _Listing:
         self.at("", 0).seconds += timing.call_time(self.machine)
         seconds = dict(self._launch_times([event for event, _ in totals if isinstance(event, trace.Launch)]))
         sent: dict[tuple[Place, str], float] = defaultdict(float)
+        interpreted = {(os.path.basename(obstacle.file), obstacle.line) for obstacle in self.interpreted}
         for event, times in totals:
+            if (
+                isinstance(event, trace.Interval)
+                and (os.path.basename(event.source), event.line) not in interpreted
+            ):
+                continue
             line = self.at(event.source, event.line)
             self.result.steps.append((line, event, times))
             match event:
@@ -200,7 +267,6 @@ class _Listing:
                     line.seconds += times * timing.traffic_time(self.machine, event.traffic)
                     self.result.exact &= event.kind != "inspected"
                 case trace.Interval():
-                    line.form = "interpreted"
                     line.seconds += times * event.compute
                     line.note("its time was measured here, on made-up values")
             line.runs += times * (not isinstance(event, trace.Transfer))
@@ -271,8 +337,8 @@ class _Listing:
                 self.of(s.span).note("with more data, the loops inside it run in parallel")
             if isinstance(s, nodes.For | nodes.While) and not self.of(s.span).form:
                 self.of(s.span).form = "in order" * any(self.of(t.span).runs > 0 for t in statements(s.body))
-        for fallback in (fallback for function in self.functions for fallback in function.fallbacks):
-            line = self.of(fallback.span)
+        for file, number, reason, intended in self.interpreted:
+            line = self.at(file, number)
             line.form = "interpreted"
-            advice = "as `SERIAL` asks" if fallback.intended else f"{fallback.reason}; {ADVICE}"
+            advice = "as `SERIAL` asks" if intended else f"{reason}; {ADVICE}"
             line.note(f"NumPy runs it on gathered arrays: {advice}", first=True)

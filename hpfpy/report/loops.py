@@ -27,7 +27,7 @@ BURSTS = 8
 ASSUMED_ROUNDS = 100
 """Of a `while` loop that only the data can end."""
 
-_ONLY_SHOW = ("call.print", "call.format", "call.interpolate")
+_ONLY_SHOW = ("call.append", "rt.retag")
 
 
 def instrument(python: str) -> tuple[ast.Module, bool]:

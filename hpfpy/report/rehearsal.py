@@ -1,31 +1,37 @@
 """A dry run of a call: the real host code and the real plans, with no kernels, storage or MPI."""
 
 import contextlib
-import copy
 import ctypes
 import io
 import linecache
 import math
-import random
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 import hpfpy_runtime as rt
+from hpfpy import recovery
+from hpfpy.codegen import edges
 from hpfpy.codegen.library import Library
 from hpfpy.diagnostics import CompileError
 from hpfpy.driver import Compiled, compile_version
+from hpfpy.loading import Vetoed, without_writes
 from hpfpy.report.loops import BUDGET, Timeline, instrument
-from hpfpy_runtime.calls import fallback, scopes
-from hpfpy_runtime.calls.activation import Activation
-from hpfpy_runtime.calls.fallback import Site
+from hpfpy_runtime.calls import callees, controller, handover, stretches
+from hpfpy_runtime.calls.callees import Manner
 from hpfpy_runtime.calls.function import Function
+from hpfpy_runtime.calls.hooks import Hooks
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.reports import Obstacle
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.survey import Survey, restore, state_of
 from hpfpy_runtime.calls.versions import Request, Version
-from hpfpy_runtime.calls.views import HANDLES
 from hpfpy_runtime.data import layout, memory, parts, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.job import units, world
@@ -33,6 +39,23 @@ from hpfpy_runtime.machine import cost
 
 MAX_INTERPRETED_BYTES = 64 << 20
 """Up to this size, an interpreted statement is run on made-up values, to learn what it returns."""
+
+MAX_TURNS = 2000
+"""How many iterations of the loops that Python runs are followed."""
+
+_COMPUTING = (
+    "numpy",
+    "scipy",
+    "math",
+    "cmath",
+    "builtins",
+    "random",
+    "_random",
+    "itertools",
+    "collections",
+    "time",
+)
+_WRITING_FILES = ("save", "savez", "savez_compressed", "savetxt", "tofile", "dump", "input", "sleep", "print")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,43 +82,79 @@ class Outcome:
 
 @dataclass
 class Rehearsal:
-    """Dry runs of one call, on any machine. They share what has been `compiled`."""
+    """Dry runs of one call, on any machine. They share what has been `compiled`, for which `requests`.
+
+    With a `start`, the run is only of the stretch at that position of that activation. The values of the
+    `invented` arguments are merely typical. `interpreted` collects the statements that need whole arrays.
+    """
 
     function: Function
     arguments: Mapping[str, Any]
+    start: tuple[Hooks, int] | None = None
+    invented: frozenset[str] = frozenset()
+    library: Library = field(default_factory=lambda: Library(frozenset()))
     compiled: list[Compiled] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    interpreted: dict[Obstacle, None] = field(default_factory=dict)
     steered_by_data: bool = False
+    needs_python: bool = False
     versions: dict[object, list[Version]] = field(default_factory=dict)
 
-    def run(self, machine: cost.Machine, budget: float = BUDGET) -> Outcome:
+    def run(self, machine: cost.Machine, budget: float = BUDGET, turns: int = MAX_TURNS) -> Outcome:
         """Raises what the call would raise before its first statement, such as TypeError or CompileError."""
         timeline, failure = Timeline(budget), None
-        with cost.assume(machine), world.pretend(machine.size) as ranks, _without_effects() as changed:
-            ranks.caches[_Understudy] = _Stage(self, timeline, changed)
+        with cost.assume(machine), world.pretend(machine.size), controller.aside():
             made: dict[int, Any] = {}
-            values = tuple(_stand_in(value, machine.size, made) for value in self.arguments.values())
+            values = {name: _stand_in(value, machine.size, made) for name, value in self.arguments.items()}
+            stage = _Stage(self, timeline, turns)
             try:
-                with trace.listen(timeline):
-                    self.function.run(tuple(self.arguments), values, _Understudy)
-            except Exception as error:
-                frames = [(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__)]
-                lines = [trace.cited_line(*at) for at in frames if at[0].co_filename.startswith("<rehearsal")]
-                if isinstance(error, CompileError) or not lines:
-                    raise
-                reason = str(error) if isinstance(error, _Unknowable) else f"{type(error).__name__}: {error}"
-                failure = (lines[-1], reason)
+                with stage.entered(self.function.python, values), trace.listen(timeline):
+                    self._perform(values)
+            except (Exception, Vetoed) as error:
+                failure = _failure(error, self.function.python)
         return Outcome(timeline.totals(), timeline.guesses, failure)
 
+    def _perform(self, values: dict[str, Any]) -> None:
+        if self.start is None:
+            self.function.run(values, _DryHooks)
+            return
+        hooks, position = self.start
+        dry = _DryHooks(hooks.routine, hooks.function, hooks.options, hooks.declared)
+        version = dry.version(position, found := Inputs(hooks.function, values))
+        if version.run is not None:
+            stretches.run(version, found, hooks.options.disable)
+            rt.flush()
+
     def compile(self, request: Request) -> Version:
-        self.compiled.append(compiled := compile_version(request, Library(frozenset()), "bind"))
-        tree, by_data = instrument(compiled.python)
+        if request.position == 0 and request.inputs.function is self.function.python:
+            request = replace(request, invented=self.invented)
+        stretch = recovery.find_stretch(request)
+        python = edges.binder(stretch)
+        if not recovery.is_idle(stretch, request):
+            self.compiled.append(compiled := compile_version(stretch, self.library, request.options.disable))
+            self.requests.append(request)
+            python = compiled.python
+        tree, by_data = instrument(python)
         self.steered_by_data |= by_data
-        name, lines = f"<rehearsal {hash(compiled.python)}>", compiled.python.splitlines(keepends=True)
-        linecache.cache[name] = (len(compiled.python), None, lines, name)
+        name = f"<hpfpy rehearsal {hash(python)}>"
+        linecache.cache[name] = (len(python), None, python.splitlines(keepends=True), name)
         namespace: dict[str, Any] = {"rt": rt, "np": np, "math": math}
         exec(compile(tree, name, "exec"), namespace)
         version: Version = namespace["bind"](_NoKernels())
         return version
+
+
+def _failure(error: BaseException, function: FunctionType) -> tuple[int, str]:
+    lines = [
+        trace.cited_line(frame.f_code, number) if frame.f_code.co_filename.startswith("<hpfpy ") else number
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename.startswith(("<hpfpy ", function.__code__.co_filename))
+    ]
+    if isinstance(error, CompileError) or not lines:
+        raise error
+    if isinstance(error, Vetoed):
+        return lines[-1], "it would change something outside the program"
+    return lines[-1], str(error) if isinstance(error, _Unknowable) else f"{type(error).__name__}: {error}"
 
 
 class _NoKernels:
@@ -105,13 +164,6 @@ class _NoKernels:
 
 class _Unknowable(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class _Stage:
-    rehearsal: Rehearsal
-    timeline: Timeline
-    changed: dict[int, tuple[Any, Any]]
 
 
 def _stand_in(value: Any, size: int, made: dict[int, Any]) -> Any:
@@ -141,91 +193,113 @@ def _stand_in(value: Any, size: int, made: dict[int, Any]) -> Any:
     return made[id(value)]
 
 
-@contextlib.contextmanager
-def _without_effects() -> Iterator[dict[int, tuple[Any, Any]]]:
-    """Undo, at the end, draws of random numbers, and changes to the containers entered with their copies."""
-    changed: dict[int, tuple[Any, Any]] = {}
-    states, warned = (random.getstate(), np.random.get_state()), set(fallback.State.warned)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            yield changed
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        fallback.State.warned = warned
-        for container, before in changed.values():
-            container.clear()
-            (container.extend if hasattr(container, "extend") else container.update)(before)
+class _Stage(stretches.Call):
+    """`session.rehearsal`, and `call` in generated code. `undo` has how to put back what Python changes."""
 
+    def __init__(self, rehearsal: Rehearsal, timeline: Timeline, turns: int) -> None:
+        super().__init__(None)
+        self.rehearsal, self.timeline, self.turns = rehearsal, timeline, turns
+        self.undo: dict[int, tuple[Any, Any]] = {}
 
-class _Understudy(Activation):
-    """Does nothing that could be seen afterwards."""
-
-    @property
-    def _stage(self) -> _Stage:
-        stage: _Stage = world.current().caches[_Understudy]
-        return stage
-
-    def prepared(self, world: world.World, request: Request) -> list[Version]:
-        return self._stage.rehearsal.versions.setdefault((request.function, request.block, request.kinds), [])
-
-    def obtain(self, world: world.World, request: Request) -> Version:
-        return self._stage.rehearsal.compile(request)
+    def obtain(self, request: Request, suits: Callable[[Version], bool]) -> Version:
+        with without_writes(False):
+            suits(version := self.rehearsal.compile(request))
+        return version
 
     def loop(self, values: range | None, steering: tuple[str, ...]) -> Iterable[int]:
-        return self._stage.timeline.loop(values, steering)
+        return self.timeline.loop(values, steering)
 
-    def _remember(self, value: Any) -> None:
-        if hasattr(value, "clear") and hasattr(value, "copy") and id(value) not in self._stage.changed:
-            self._stage.changed[id(value)] = (value, value.copy())
+    def remember(self, value: Any) -> None:
+        if id(value) not in self.undo:
+            is_array = isinstance(value, np.ndarray)
+            if (
+                state := np.array(value) if is_array and value.flags.writeable else state_of(value)
+            ) is not None:
+                self.undo[id(value)] = (value, state)
 
-    def method(self, site: Site, receiver: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
-        self._remember(receiver)
-        return super().method(site, receiver, name, *args, **keywords)
+    @contextlib.contextmanager
+    def entered(self, function: FunctionType, values: dict[str, Any]) -> Iterator[None]:
+        """With a session of its own, and nothing left to be seen afterwards."""
+        outer = dict(vars(session))
+        type(session).__init__(session)
+        session.rehearsal = self
+        survey = Survey(function, values, compares=False)
+        survey.add_generators()
+        for item in (item for item in survey.objects if not isinstance(item, np.ndarray)):
+            self.remember(item)
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                np.errstate(all="ignore"),
+                without_writes(),
+                contextlib.redirect_stdout(io.StringIO()),
+            ):
+                yield
+        finally:
+            vars(session).update(outer)
+            for item, state in reversed(self.undo.values()):
+                restore(item, state)
 
-    def operate(self, site: Site, name: str, *operands: Any) -> Any:
-        self._remember(operands[0])
-        return super().operate(site, name, *operands)
 
-    def print(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        super().print(args, {})
+class _DryHooks(Hooks):
+    """Python's steps are really run, but only libraries that compute are called."""
 
-    def _interpret(self, site: Site | None, pure: bool, action: Any, *operands: Any) -> Any:
-        inside = list(fallback.contents(operands))
-        arrays = [item for item in inside if type(item) in HANDLES]
-        nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        if nbytes > MAX_INTERPRETED_BYTES:
+    def twin(self) -> FunctionType:
+        session.rehearsal.rehearsal.needs_python = True
+        return super().twin()
+
+    def threshold(self, position: int) -> int:
+        return 0
+
+    def versions(self, position: int) -> list[Version]:
+        known: list[Version] = session.rehearsal.rehearsal.versions.setdefault((self.routine, position), [])
+        return known
+
+    def rests(self, routine: Any) -> bool:
+        return False
+
+    def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        session.rehearsal.turns -= 1
+        if session.rehearsal.turns < 0:
+            rt.flush()
+            raise _Unknowable("Python runs this loop, and its further rounds are not followed")
+        return None, cursor
+
+    def report(self, obstacle: Obstacle, found: handover.Reach, home: str) -> None:
+        if any(array.ndim and array.size > 1 for array in found.arrays) and self.is_warned(found, home):
+            session.rehearsal.rehearsal.interpreted[obstacle] = None
+
+    def hand(self, position: int, manner: Manner, values: Sequence[Any], home: str = "numpy") -> None:
+        arrays = handover.reach(values).arrays if manner is not Manner.HOLDS else []
+        if (nbytes := sum(array.nbytes for array in arrays)) > MAX_INTERPRETED_BYTES:
+            if self.stopped and self.stopped[0] == position:
+                self.report(self.stopped[1], handover.reach(values), home)
             rt.flush()  # The launches before the end count too.
             raise _Unknowable(f"only NumPy can tell what this gives, after gathering {units.size(nbytes)}")
-        harmless = pure or any(map(_draws, operands[:1]))
-        harmless &= not any(callable(item) and scopes.is_users(item) for item in inside)
+        super().hand(position, manner, values, home)
+        for array in arrays if manner not in (Manner.SHOWS, Manner.READS) else ():
+            session.rehearsal.remember(array)
 
-        def pretend(*given: Any) -> Any:
-            return action(*_made_up(given)) if harmless else None
-
-        return super()._interpret(site, pure, pretend, *operands)
-
-
-def _draws(value: Any) -> bool:
-    """Whether it is a generator of random numbers, or a function of the global one."""
-    owner = getattr(value, "__self__", value)
-    if isinstance(owner, np.random.Generator | np.random.RandomState | random.Random):
-        return True
-    return value is np.random.default_rng
+    def foreign(self, position: int, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if getattr(callee, "__name__", "") in _WRITING_FILES:
+            return type(None)
+        prepared = super().foreign(position, callee, args, keywords)
+        manner, home = callees.classify(callee, args, keywords), callees.home(callee).partition(".")[0]
+        if hasattr(callee, "is_collective") or manner is Manner.HOLDS or home == "tqdm":
+            return prepared
+        if home not in _COMPUTING or handover.reach([*args, *keywords.values()]).users_code:
+            return type(None)
+        return partial(callee, *_made_up(args), **_made_up(keywords)) if manner is Manner.READS else prepared
 
 
 def _made_up(value: Any) -> Any:
-    """A copy. In place of the ones of a dry run, it has numbers that most of `linalg` accepts."""
+    """In place of the blanks of a dry run, numbers that most of `linalg` accepts."""
     if type(value) in (tuple, list):
         return type(value)(map(_made_up, value))
     if type(value) is dict:
         return {key: _made_up(item) for key, item in value.items()}
-    if not isinstance(value, np.ndarray):
-        shared = isinstance(getattr(value, "__self__", None), np.random.Generator)
-        return copy.deepcopy(value) if shared or isinstance(value, np.random.Generator) else value
-    if value.dtype.kind not in "fc" or (value.size and np.ptp(abs(value))):
-        return np.array(value)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fc":
+        return value
     values = np.asarray(np.random.default_rng(0).random(value.shape))
     if value.ndim == 2 and value.shape[0] == value.shape[1]:
         values += values.T + len(values) * np.eye(len(values))

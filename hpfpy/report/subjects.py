@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy import build
+from hpfpy import loading
 from hpfpy.diagnostics import did_you_mean
 from hpfpy.frontend import source as sources
 from hpfpy.frontend.annotations import Declared, declared, parse_signature
@@ -49,7 +49,7 @@ def subjects(question: Question) -> Iterator[list[Subject]]:
     source = sources.read(Path(question.file))
     check_names(source)
     nodes = {node.name: node for node in source.tree.body if isinstance(node, ast.FunctionDef)}
-    with build.load(source, Options(disable=question.disable), Path(question.file).parent) as namespace:
+    with loading.load(source, Options(disable=question.disable), nodes) as namespace:
         functions = {name: namespace[name] for name in nodes if isinstance(namespace.get(name), Function)}
         if not functions:
             raise ValueError(f"{question.file} defines no function to compile")

@@ -200,7 +200,9 @@ def _overwritten(body: Block) -> set[int]:
     """The ids of the assignments of constants that nothing reads."""
     live = live_after(body)
     constants = (s for s in statements(body) if isinstance(s, Assign) and isinstance(s.value, Const))
-    return {id(s) for s in constants if s.target not in live[id(s)]}
+    # A serial kernel takes in what it hands out.
+    handed = effects(*(s for s in statements(body) if isinstance(s, While))).writes
+    return {id(s) for s in constants if s.target not in live[id(s)] and s.target not in handed}
 
 
 def _sweep(block: Block, needed: set[int]) -> Block:

@@ -1,26 +1,29 @@
 """What compiled hpfpy modules run on."""
 
-from hpfpy_runtime.calls.activation import is_same as is_same
-from hpfpy_runtime.calls.activation import position as position
-from hpfpy_runtime.calls.fallback import InterpretedWarning as InterpretedWarning
-from hpfpy_runtime.calls.function import Program as Program
+from hpfpy_runtime.calls.built import Built as Built
+from hpfpy_runtime.calls.built import Program as Program
 from hpfpy_runtime.calls.function import distributed as distributed
-from hpfpy_runtime.calls.kinds import UNBOUND as UNBOUND
-from hpfpy_runtime.calls.kinds import retag as retag
+from hpfpy_runtime.calls.inputs import UNBOUND as UNBOUND
+from hpfpy_runtime.calls.inputs import Input as Input
+from hpfpy_runtime.calls.inputs import Kind as Kind
+from hpfpy_runtime.calls.inputs import retag as retag
+from hpfpy_runtime.calls.reports import InterpretedWarning as InterpretedWarning
+from hpfpy_runtime.calls.spmd import collective as _collective
 from hpfpy_runtime.calls.verify import VerificationError as VerificationError
+from hpfpy_runtime.calls.versions import BeyondCompiledCode as BeyondCompiledCode
+from hpfpy_runtime.calls.versions import Exit as Exit
 from hpfpy_runtime.calls.versions import Options as Options
+from hpfpy_runtime.calls.versions import Output as Output
 from hpfpy_runtime.calls.versions import Version as Version
+from hpfpy_runtime.calls.views import Reshaped as Reshaped
 from hpfpy_runtime.calls.views import View as View
 from hpfpy_runtime.calls.views import matrix_product as matrix_product
+from hpfpy_runtime.calls.views import position as position
+from hpfpy_runtime.data import creation as _creation
+from hpfpy_runtime.data import files as _files
 from hpfpy_runtime.data import layout as layout
-from hpfpy_runtime.data.creation import distribute as distribute
 from hpfpy_runtime.data.creation import from_local as from_local
-from hpfpy_runtime.data.creation import fromfunction as fromfunction
-from hpfpy_runtime.data.creation import random as random
-from hpfpy_runtime.data.creation import zeros as zeros
 from hpfpy_runtime.data.distarray import DistArray as DistArray
-from hpfpy_runtime.data.files import load as load
-from hpfpy_runtime.data.files import save as save
 from hpfpy_runtime.engine import ANY as ANY
 from hpfpy_runtime.engine import Accumulate as Accumulate
 from hpfpy_runtime.engine import Footprint as Footprint
@@ -39,7 +42,7 @@ from hpfpy_runtime.engine import release as release
 from hpfpy_runtime.engine import scratch as scratch
 from hpfpy_runtime.engine import span as span
 from hpfpy_runtime.job import faults as _faults
-from hpfpy_runtime.job.stopping import should_stop as should_stop
+from hpfpy_runtime.job import stopping as _stopping
 from hpfpy_runtime.job.world import rank as rank
 from hpfpy_runtime.job.world import size as size
 from hpfpy_runtime.job.world import stats as stats
@@ -49,6 +52,15 @@ from hpfpy_runtime.library.shares import Usage as Usage
 from hpfpy_runtime.library.shares import call_library as call_library
 from hpfpy_runtime.library.warnings import warn as warn
 from hpfpy_runtime.machine.clock import clock as clock
-from hpfpy_runtime.machine.clock import synchronize as synchronize
+from hpfpy_runtime.machine.clock import synchronize as _synchronize
+
+distribute = _collective(_creation.distribute)
+fromfunction = _collective(_creation.fromfunction)
+random = _collective(_creation.random)
+zeros = _collective(_creation.zeros)
+load = _collective(_files.load)
+save = _collective(_files.save)
+should_stop = _collective(_stopping.should_stop)
+synchronize = _collective(_synchronize)
 
 _faults.install()

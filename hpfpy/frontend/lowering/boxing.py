@@ -1,21 +1,17 @@
-"""Crossing between compile-time values and run-time objects, in both directions."""
+"""From compile-time values to the host code that gives them to Python."""
 
-import builtins
-from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+from hpfpy.frontend.lowering import containers
+from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays
-from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
-    NONE,
     Array,
-    Home,
     Items,
-    Object,
-    Retry,
+    Ref,
     Scalar,
     Selection,
     Sequence,
@@ -26,13 +22,9 @@ from hpfpy.frontend.symbolic.values import (
     axis,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Expr, Python, Var
-from hpfpy.ir.types import OBJECT, Type
-from hpfpy_runtime.calls import scopes
-from hpfpy_runtime.calls.kinds import Kind
-from hpfpy_runtime.calls.loans import Loans
-
-UNBOUND = Python("rt.UNBOUND")
+from hpfpy.ir.nodes import Expr, Host, Python
+from hpfpy.ir.types import OBJECT, TYPES
+from hpfpy.ir.walk import substitute
 
 
 def slots(count: int, first: int = 0) -> list[str]:
@@ -53,8 +45,7 @@ def invoke(function: str, /, *args: Expr, **keywords: Expr) -> Python:
     return Python(f"{function}({', '.join(slots(len(args)) + named)})", (*args, *keywords.values()))
 
 
-def spell(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...] = ()) -> Python:
-    """The display of a container."""
+def _display(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...]) -> Python:
     if kind is dict:
         pairs = (f"{ascii(key)}: {slot}" for key, slot in zip(keys, slots(len(items)), strict=True))
         return Python(f"{{{', '.join(pairs)}}}", items)
@@ -63,194 +54,82 @@ def spell(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...] = ()) -> Py
     return tuple_of(*items) if kind is tuple else invoke("slice", *items)
 
 
-def box(build: Builder, value: Value, read_only: bool = False) -> Expr:
-    """The run-time object. If Python will only read it, and not keep it, a copy will do."""
-    match value := current(build, value):
-        case Scalar():
-            return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
-        case Object():
-            return value.expr
-        case Static():
-            return _box_static(value)
-        case Array():
-            return _box_array(build, value, read_only)
-        case Selection():
-            return _box_array(build, arrays.compact(build, value), read_only)
-        case Items() if value.site is not None and not read_only:
-            return escape(build, value, changed=False)
-        case Items():
-            return value.twin or spell(
-                value.kind, tuple(box(build, v, read_only) for v in value.items), value.keys
-            )
-        case Sequence():
-            return invoke(value.spelled[0], *(box(build, part, read_only) for part in value.spelled[1]))
-        case Unsure():
-            with build.nested() as statements:
-                boxed = box(build, value.value, read_only)
-            if statements:
-                raise Unsupported("a selection that may be unbound is handed to Python")
-            return Python("__0 if __1 else rt.UNBOUND", (boxed, value.defined))
-    raise Unsupported("a local function is handed to Python")
+class Boxer:
+    """If it `shares`, a list or view that is met twice is one object, made by the statements in
+    `prologue`."""
+
+    def __init__(self, cx: Context, shares: bool = True) -> None:
+        self.cx, self.shares = cx, shares
+        self.prologue: list[Host] = []
+        self._made: dict[Hashable, Expr | None] = {}
+        self._optional = False
+
+    def box(self, value: Value) -> Expr:
+        """Raises `Unsupported` for what only the compiler can hold."""
+        match value:
+            case Scalar():
+                return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
+            case Static(read=int(read)) | Ref(read=int(read)) if self.shares:
+                return Python(f"call.input({read})")
+            case Static():
+                return _constant(value.value)
+            case Array() if self.shares and id(value) in self.cx.reader.origins:
+                return Python(f"call.input({self.cx.reader.origins[id(value)][0]})")
+            case Array() | Selection() | Ref(read=None):
+                return self._shared(value)
+            case Items():
+                return _display(value.kind, tuple(map(self.box, value.items)), value.keys)
+            case Sequence(spelled=("range", bounds)):
+                return invoke("range", *map(self.box, bounds))
+            case Unsure():
+                outer, self._optional = self._optional, True
+                boxed, self._optional = self.box(value.value), outer
+                return Python("__0 if __1 else rt.UNBOUND", (boxed, value.defined))
+        raise Unsupported("an iterator or a local function is handed to Python")
+
+    def _shared(self, value: Array | Selection | Ref) -> Expr:
+        key = value.identity if isinstance(value, Ref) else id(value)
+        if key in self._made:
+            if (made := self._made[key]) is None:
+                raise Unsupported("a list holds itself")
+            return made
+        self._made[key] = None
+        if isinstance(value, Ref):
+            code = self.box(containers.opened(self.cx, value))
+        else:
+            code = self._array(arrays.as_array(self.cx.build, value))
+        if isinstance(code, Python) and self.shares and not self._optional:
+            variable = self.cx.build.variable(value.form if isinstance(value, Ref) else "view", OBJECT)
+            self.prologue.append(Host((variable,), code, self.cx.build.span, pure=True))
+            code = variable
+        self._made[key] = code
+        return code
+
+    def _array(self, array: Array) -> Expr:
+        self.cx.build.require_decided(array)
+        shape = tuple_of(*map(algebra.size, array.shape))
+        if array.is_whole and not array.derived and not array.read_only:
+            return array.buffer
+        if not array.read_only and (strides := arrays.strides(array)) is not None:
+            walks = (tuple_of(literal(k), start, algebra.integer(step)) for k, start, step in strides)
+            return invoke("rt.View", array.buffer, shape, tuple_of(*walks), new=literal(array.derived))
+        if not self.cx.build.holds(algebra.both(*(algebra.lt(0, extent) for extent in array.shape))):
+            raise Unsupported("a reshaped view that may be empty is handed to Python")
+
+        def element(along: int | None) -> Python:
+            at: dict[Any, Expr] = {axis(k): algebra.integer(int(k == along)) for k in range(array.ndim)}
+            return tuple_of(*(substitute(index, at) for index in array.index))
+
+        steps = tuple_of(*map(element, range(array.ndim)))
+        options = {"part": literal(array.part), "writeable": literal(not array.read_only)}
+        return invoke("rt.Reshaped", array.buffer, shape, element(None), steps, **options)
 
 
-def _box_static(value: Static) -> Python:
-    known = value.value
+def _constant(known: Any) -> Python:
     if known is None or known is ... or isinstance(known, str | bytes):
         return Python("...") if known is ... else literal(known)
     if isinstance(known, np.dtype) and known.isbuiltin:
         return Python(f"np.dtype({known.name!r})")
-    if isinstance(known, type) and known.__module__ == "numpy":
-        return Python(f"np.{known.__name__}")
-    if value.path is not None:
-        return invoke("call.lookup", *map(literal, value.path))
-    if getattr(builtins, name := getattr(known, "__name__", ""), None) is known:
-        return invoke("call.lookup", literal("import builtins"), literal(name))
+    if any(known is t.python for t in TYPES if not t.weak):
+        return Python(f"np.{np.dtype(known).type.__name__}")
     raise Unsupported(f"a value of type `{type(known).__name__}` is handed to Python")
-
-
-def _box_array(build: Builder, array: Array, read_only: bool) -> Expr:
-    build.require_decided(array)
-    if array.buffer in build.constants:
-        if not read_only:
-            raise Retry(build.constants[array.buffer])
-        array = arrays.copy(build, array)
-    if array.is_whole:
-        return array.buffer
-    strides = arrays.strides(array)
-    if strides is None:
-        if array.site is not None and not read_only and not array.fresh:
-            raise Retry(array.site)
-        return _box_array(build, arrays.copy(build, array, range(array.ndim)), read_only)
-    walks = (tuple_of(literal(k), start, algebra.integer(step)) for k, start, step in strides)
-    return invoke("rt.View", array.buffer, tuple_of(*map(algebra.size, array.shape)), tuple_of(*walks))
-
-
-def container(
-    build: Builder, kind: type, items: tuple[Value, ...], keys: tuple[Any, ...], site: Hashable
-) -> Value:
-    """A new list or dict. An empty one that Python gets hold of is there to be filled."""
-    made = Items(kind, items, keys, None, site, build.depth)
-    if not is_hosted(build, site):
-        return replace(made, home=Home(build.block))
-    code = spell(kind, tuple(box(build, item) for item in items), keys)
-    twin = build.host(code, build.target, pure=True)
-    return (
-        _unless_hosted(build, replace(made, twin=twin)) if items else Object(twin, known=True, container=True)
-    )
-
-
-def is_hosted(build: Builder, site: Hashable) -> bool:
-    """Whether the list or dict made at `site` needs a run-time form."""
-    return not build.hosted.isdisjoint({("twin", site), ("object", site, True), ("object", site, False)})
-
-
-def _unless_hosted(build: Builder, value: Items) -> Value:
-    assert value.twin is not None
-    for changed in (True, False):
-        if ("object", value.site, changed) in build.hosted:
-            return Object(value.twin, known=True, container=changed)
-    return value
-
-
-def escape(build: Builder, value: Items, changed: bool) -> Expr:
-    """Hand a list or dict to Python, and forget what it holds."""
-    if build.depth > value.depth:  # Code that is already lowered runs again after this.
-        raise Retry(("object", value.site, changed))
-    if value.twin is None:
-        raise Retry(("twin", value.site))
-    build.escaped[value.site] = changed or build.escaped.get(value.site, False)
-    for item in value.items:
-        if isinstance(item, Items) and item.site is not None:
-            escape(build, item, changed=False)
-    return value.twin
-
-
-def current(build: Builder, value: Value) -> Value:
-    """The value after whatever has been done to the lists and dicts in it."""
-    if not isinstance(value, Items) or not (build.escaped or build.contents):
-        return value
-    if value.twin is not None and value.site in build.escaped:
-        return Object(value.twin, known=True, container=build.escaped[value.site])
-    value = build.contents.get(value.home, value) if value.home else value
-    return replace(value, items=tuple(current(build, item) for item in value.items))
-
-
-class Parameters:
-    """Gives arguments their compile-time form, and each of their run-time parts a parameter.
-
-    It mirrors `kinds.Description`, which flattens the arguments of a call in the same order.
-    """
-
-    def __init__(self, build: Builder, loans: Loans) -> None:
-        self.build = build
-        self.loans = loans
-        self.variables: list[Var | Buffer] = []
-        self.buffers: dict[int, Array] = {}
-
-    def receive(
-        self, kind: Kind, name: str, parts: Iterator[Any], extents: tuple[Any, ...] = ()
-    ) -> Value | None:
-        """`parts` yields the values at hand, or None for each. `extents` are those of an annotation."""
-        build = self.build
-        match kind:
-            case ("scalar", dtype, weak):
-                variable = self._add(build.variable(name, Type(dtype, weak)))
-                value = next(parts)
-                if variable.type.kind in "iub":
-                    build.assumptions.declare(variable, value)
-                return Scalar(variable)
-            case ("array", slot, dtype, ndim, view):
-                if slot not in self.buffers:
-                    buffer = Buffer(build.name(name), Type(dtype), ndim)
-                    self.variables.append(buffer)
-                    build.assumptions.contiguous[buffer] = self.loans.is_contiguous(next(parts))
-                    hints = [
-                        e if isinstance(e, str) else f"{name}_n{k}"
-                        for k, e in enumerate(extents or [0] * ndim)
-                    ]
-                    self.buffers[slot] = Array.whole(
-                        buffer, tuple(self._extent(hint, parts) for hint in hints)
-                    )
-                return self._view(self.buffers[slot], view, name, parts) if view else self.buffers[slot]
-            case ("tuple" | "slice" as form, kinds):
-                return Items(getattr(builtins, form), self._items(kinds, name, parts))
-            case ("list" | "dict" as form, kinds, keys):
-                twin = self._add(build.variable(name, OBJECT))
-                next(parts)
-                items = self._items(kinds, name, parts)
-                return _unless_hosted(build, Items(getattr(builtins, form), items, keys, twin, twin.name))
-            case ("constant", value):
-                return Static(value)
-            case ("dtype", dtype):
-                return Static(np.dtype(dtype))
-            case ("code", _):
-                self._add(build.variable(name, OBJECT))
-                return Static(next(parts), (len(self.variables) - 1,))
-            case ("object", changed):
-                value, variable = next(parts), self._add(build.variable(name, OBJECT))
-                record = Static(value, (len(self.variables) - 1,)) if scopes.is_record(value) else None
-                return Object(variable, known=True, container=changed, record=record)
-        return None
-
-    def _add(self, variable: Var) -> Var:
-        self.variables.append(variable)
-        return variable
-
-    def _items(self, kinds: tuple[Kind, ...], name: str, parts: Iterator[Any]) -> tuple[Value, ...]:
-        items = (self.receive(kind, f"{name}_{k}", parts) for k, kind in enumerate(kinds))
-        return tuple(item or Unsure(NONE, algebra.FALSE) for item in items)
-
-    def _extent(self, hint: str, parts: Iterator[Any]) -> Var:
-        extent = self._add(self.build.counter(hint))
-        self.build.assumptions.declare(extent, next(parts))
-        return extent
-
-    def _view(self, whole: Array, view: Any, name: str, parts: Iterator[Any]) -> Array:
-        ndim, walks = view
-        shape = tuple(self._extent(f"{name}_n{k}", parts) for k in range(ndim))
-        walked = {k for k, _ in walks}
-        index = tuple(
-            algebra.add(self._extent(f"{name}_start", parts), 0 if k is None else algebra.mul(axis(k), step))
-            for k, step in walks
-        )
-        return whole.view(tuple(e if k in walked else algebra.ONE for k, e in enumerate(shape)), index)

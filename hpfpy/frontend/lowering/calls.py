@@ -1,39 +1,35 @@
-"""Calls: inlined, taken from the prelude or the intrinsics, compiled on their own, or left to Python."""
+"""Calls: of the user's helpers, which are inlined, and of what the prelude and the intrinsics compile."""
 
 import ast
-import inspect
-from abc import abstractmethod
-from collections.abc import Callable, Hashable
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import boxing, containers, pybuiltins, sequences  # noqa: F401
-from hpfpy.frontend.lowering.definitions import Definition, Frame, definition_of, prelude
-from hpfpy.frontend.lowering.expressions import Expressions
+from hpfpy.frontend.lowering import access, containers, operators, pybuiltins, sequences
+from hpfpy.frontend.lowering.context import Context, Frame
+from hpfpy.frontend.lowering.definitions import Definition, prelude, unit_of
 from hpfpy.frontend.numpy import dispatch
 from hpfpy.frontend.symbolic.values import (
-    NONE,
     Array,
     Closure,
     Items,
-    Object,
+    Ref,
     Scalar,
     Selection,
     Static,
-    Suspend,
     Unsupported,
     Value,
-    demand_types,
     is_static,
-    lift,
+    leaves,
     pack,
     static,
 )
-from hpfpy.ir.nodes import Python
-from hpfpy.ir.types import type_of
-from hpfpy_runtime.calls import scopes
+from hpfpy.ir.types import TYPES
+from hpfpy_runtime.calls.inputs import original
+from hpfpy_runtime.rewriting import sources
+from hpfpy_runtime.rewriting.steps import RESULT
 
 Keywords = dict[str, Value]
 MAX_INLINE_DEPTH = 40
@@ -41,199 +37,202 @@ MAX_INLINE_DEPTH = 40
 _FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
 
 
-class Calls(Expressions):
-    origin: Hashable = None
-
-    @abstractmethod
-    def run(self, frame: Frame) -> Value:
-        """Lower a function's body."""
-
-    @abstractmethod
-    def folded(self, function: Value, node: ast.expr) -> Value | None:
-        """The function of a comprehension, if it can be had without a list."""
-
-    def call(self, node: ast.Call) -> Value:
-        if isinstance(node.func, ast.Attribute):
-            receiver = self.evaluate(node.func.value)
-            if isinstance(receiver, Static) and isinstance(receiver.value, ModuleType):
-                function = self.attribute(receiver, node.func.attr, node.func)
-            else:
-                return self._call(node, lambda *given: self.method(receiver, node.func.attr, *given))  # type: ignore[attr-defined]
+def elements(cx: Context, nodes: list[ast.expr]) -> list[Value]:
+    values: list[Value] = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            values += sequences.unrolled(cx.build, access.iterable(cx, cx.evaluate(node.value)))
         else:
-            function = self.evaluate(node.func)
-        if len(node.args) == 1 and not node.keywords and (value := self.folded(function, node.args[0])):
-            return value
-        return self._call(node, lambda *given: self.apply(function, *given))
+            values.append(cx.evaluate(node))
+    return values
 
-    def _call(self, node: ast.Call, finish: Callable[[list[Value], Keywords], Value]) -> Value:
-        args, keywords = self.elements(node.args), {}
-        for keyword in node.keywords:
-            value = self.evaluate(keyword.value)
-            if keyword.arg:
-                keywords[keyword.arg] = value
-            elif isinstance(value, Items) and value.kind is dict:
-                keywords |= dict(zip(value.keys, value.items, strict=True))
-            else:
-                demand_types(value)
-                raise Unsupported("`**` is applied to a Python object")
-        if self.frame.function is not None:
-            self.origin = self.site(node)
-        return finish(args, keywords)
 
-    def apply(self, function: Value, args: list[Value], keywords: Keywords) -> Value:
-        if isinstance(function, Closure):
-            definition = function.frame.definition.unit.definition(function.node)
-            frame = Frame(definition, function.frame.function, {}, function.frame, function.frame.caller)
-            return self._inline(frame, args, keywords, dict(function.defaults).get)
-        if not isinstance(function, Static):
-            demand_types(function)
-            if isinstance(function, Object) and function.record:
-                return self.method(function, "__call__", args, keywords)
-            return self.python.call(function, args, keywords, "the function is a Python object")
-        callee = function.value
-        if isinstance(callee, Definition):
-            return self._inline_prelude(callee, args, keywords)
-        if self.frame.function is None and not scopes.is_users(callee):
-            return self._compiled(callee, args, keywords)
-        if callee is print:
-            return Object(
-                self.python.helper(
-                    "print", pack(*args), Items(dict, tuple(keywords.values()), tuple(keywords))
+def closure(cx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    args = node.args
+    named = [*zip(reversed(args.posonlyargs + args.args), reversed(args.defaults), strict=False)][::-1]
+    named += [(a, d) for a, d in zip(args.kwonlyargs, args.kw_defaults, strict=True) if d]
+    return Closure(node, cx.frame, tuple((a.arg, cx.build.settle(cx.evaluate(d))) for a, d in named))
+
+
+def call(cx: Context, node: ast.Call) -> Value:
+    if not isinstance(node.func, ast.Attribute):
+        return apply(cx, _callable(cx.evaluate(node.func)), *arguments(cx, node))
+    receiver, name = cx.evaluate(node.func.value), node.func.attr
+    is_text = isinstance(receiver, Static) and isinstance(receiver.value, str)
+    if isinstance(receiver, Static) and not is_text or getattr(receiver, "form", "") in containers.HOLDERS:
+        return apply(cx, _callable(access.attribute(cx, receiver, name)), *arguments(cx, node))
+    if isinstance(receiver, Ref) and not containers.is_container(receiver):
+        raise Unsupported(f"`.{name}()` is not compiled")
+    args, keywords = arguments(cx, node)
+    if isinstance(receiver, Array | Selection | Scalar):
+        return containers.adopt(cx, dispatch.method(cx, receiver, name, *_plain(cx, args, keywords)))
+    if isinstance(receiver, Ref) and containers.is_container(receiver) and not keywords:
+        return containers.method(cx, receiver, name, args)
+    is_known = all(map(is_static, (receiver, *args))) and not keywords
+    if is_known and isinstance(known := static(receiver), str | tuple) and hasattr(known, name):
+        return operators.fold(cx, getattr(known, name), *args)
+    raise Unsupported(f"`.{name}()` is not compiled")
+
+
+def _callable(function: Value) -> Value:
+    """Refuse what no arguments would help, so that they are neither lowered nor guarded."""
+    if isinstance(function, Static) and not isinstance(callee := function.value, Definition):
+        is_known = dispatch.knows(callee) or any(callee is f for f in (*_FOLDED, *pybuiltins.STRUCTURAL))
+        if not is_known and getattr(callee, "__module__", None) != "math":
+            raise Unsupported(f"`{dispatch.title(callee)}` is not compiled")
+    if isinstance(function, Ref) and function.form not in ("function", "method", "record"):
+        raise Unsupported(f"{'a class' if function.form == 'class' else 'a Python object'} is called")
+    return function
+
+
+def arguments(cx: Context, node: ast.Call) -> tuple[list[Value], Keywords]:
+    args, keywords = elements(cx, node.args), Keywords()
+    for keyword in node.keywords:
+        value = cx.evaluate(keyword.value)
+        held = Items(dict, (value,), (keyword.arg,)) if keyword.arg else containers.opened(cx, value)
+        if not isinstance(held, Items) or held.kind is not dict or not keywords.keys().isdisjoint(held.keys):
+            raise Unsupported("`**` is applied to a Python object")
+        keywords |= dict(zip(held.keys, held.items, strict=True))
+    return args, keywords
+
+
+def _plain(cx: Context, args: list[Value], keywords: Keywords) -> tuple[list[Value], Keywords]:
+    """Arguments for a library, which looks into lists and keeps none."""
+    containers.require_lasting(*args, *keywords.values())
+    return [access.subscripts(cx, arg) for arg in args], {
+        k: containers.plain(cx, v) for k, v in keywords.items()
+    }
+
+
+def apply(cx: Context, function: Value, args: list[Value], keywords: Keywords) -> Value:
+    match function:
+        case Closure(node, home):
+            definition = home.definition.unit.definition(node)
+            frame = Frame(definition, home.function, definition.locals, home, home.caller)
+            return _inline(cx, frame, args, keywords, dict(function.defaults).get)
+        case Ref("function"):
+            return _helper(cx, function, args, keywords)
+        case Ref("method"):
+            own, receiver = (cx.reader.part("attribute", name, function) for name in ("__func__", "__self__"))
+            return apply(cx, own, [receiver, *args], keywords)
+        case Ref("record") if cx.reader.ask("callable", function.read or 0):
+            return apply(cx, containers.attribute(cx, function, "__call__"), args, keywords)
+        case Static(Definition() as definition):
+            return _from_prelude(cx, definition, args, keywords)
+        case Static(callee):
+            return pybuiltins.structural(cx, callee, args, keywords) or _library(cx, callee, args, keywords)
+    raise Unsupported("a Python object is called")
+
+
+def _library(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
+    if callee is str and any(isinstance(arg, Ref) for arg in args):
+        raise Unsupported("formatting text is not compiled")
+    if cx.frame.function is not None or any(
+        isinstance(part, Ref) for part in leaves(*args, *keywords.values())
+    ):
+        args, keywords = _plain(cx, args, keywords)
+    is_flat = not any(isinstance(part, Items) for arg in args for part in getattr(arg, "items", ()))
+    if _folds(callee, args) and not keywords and args and is_flat and all(map(is_static, args)):
+        return operators.fold(cx, callee, *args)
+    with cx.seal():
+        result = dispatch.call(cx, callee, args, keywords)
+    return result if cx.frame.function is None else containers.adopt(cx, result)
+
+
+def library(cx: Context, name: str, *args: Value) -> Value:
+    definition = prelude(name)
+    assert definition is not None
+    return _from_prelude(cx, definition, list(args), {})
+
+
+def _from_prelude(cx: Context, definition: Definition, args: list[Value], keywords: Keywords) -> Value:
+    frame = Frame(definition, None, definition.locals, caller=cx.build.span)
+    assert isinstance(definition.node, ast.FunctionDef)
+    with cx.inside(frame):
+        defaults = dict(closure(cx, definition.node).defaults)
+    with cx.seal():
+        result = _inline(cx, frame, args, keywords, defaults.get)
+    return containers.plain(cx, result) if cx.frame.function is not None else result
+
+
+def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -> Value:
+    python = original(cx.reader.object(function))
+    found = sources.find(python)
+    assert found is not None
+    definition = unit_of(found[0]).definition(sources.address(found[1]))
+    if definition in cx.inlining or definition.node is cx.definition.node:
+        raise Unsupported(f"`{python.__name__}` is recursive")
+    if python is not cx.reader.object(function) and not cx.request.is_declared and not cx.loops:
+        raise Unsupported(
+            f"`{python.__name__}` is compiled on its own"
+        )  # With its options, and perhaps ahead.
+    if cx.build.is_large or len(cx.inlining) > MAX_INLINE_DEPTH:
+        raise Unsupported("the calls are too many to inline")
+    frame = Frame(definition, function, definition.locals)
+    return _inline(
+        cx, frame, args, keywords, lambda name: cx.reader.value("default", name, function.read, name, True)
+    )
+
+
+def _inline(
+    cx: Context, frame: Frame, args: list[Value], keywords: Keywords, default: Callable[[str], Value | None]
+) -> Value:
+    definition, node, outer = frame.definition, frame.definition.node, cx.inlining
+    assert not isinstance(node, ast.Module)
+    if len(outer) > 2 * MAX_INLINE_DEPTH or definition.is_generator:
+        raise Unsupported(
+            "a generator is called" if definition.is_generator else "a local function is recursive"
+        )
+    if frame.function is not None:
+        containers.require_lasting(*args, *keywords.values())
+    with cx.inside(frame):
+        for name, value in _bind(cx, node, args, keywords, default).items():
+            keeps = frame.function is None and isinstance(value, Array)  # The prelude keeps no argument.
+            cx.memory.env[cx.locate(name)] = value if keeps else cx.build.settle(value, name)
+        cx.inlining = (*outer, definition)
+        try:
+            if isinstance(node, ast.Lambda):
+                cx.eagerly = frame.function is not None and any(
+                    isinstance(n, ast.Call) for n in ast.walk(node)
                 )
-            )
-        try:
-            with self.build.attempt():
-                if scopes.is_users(callee):
-                    return self._user(function, args, keywords)
-                return self._compiled(callee, args, keywords)
-        except Unsupported as problem:
-            return self.python.call(
-                function, args, keywords, str(problem), scopes.only_reads(callee, keywords)
-            )
-
-    def _compiled(self, callee: Any, args: list[Value], keywords: Keywords) -> Value:
-        if not keywords and args and all(map(is_static, args)) and _folds(callee, args):
-            return self.fold(callee, *args)
-        return dispatch.call(self, callee, args, keywords)
-
-    def library(self, name: str, *args: Value) -> Value:
-        definition = prelude(name)
-        assert definition is not None
-        return self._inline_prelude(definition, list(args), {})
-
-    def _user(self, function: Static, args: list[Value], keywords: Keywords) -> Value:
-        definition = definition_of(function.value)
-        if definition.obstacle:
-            raise Unsupported(f"`{dispatch.title(function.value)}` uses {definition.obstacle}")
-        too_much = len(self.inlining) > MAX_INLINE_DEPTH or self.build.is_large
-        if (definition.recursive or definition in self.inlining or too_much) and definition.body:
-            return self.python.compiled(function, args, keywords)
-        frame = Frame(definition, function, {})
-        return self._inline(frame, args, keywords, lambda name: self.scope.member(function, f"={name}"))
-
-    def _inline_prelude(self, definition: Definition, args: list[Value], keywords: Keywords) -> Value:
-        frame = Frame(definition, None, {}, caller=self.build.span)
-        with self.inside(frame):
-            defaults = dict(self.closure(definition.node).defaults)
-        try:
-            return self._inline(frame, args, keywords, defaults.get)
-        except _Mismatch:
-            title = getattr(definition.node, "name", "").replace("_", ".", 1)
-            raise Unsupported(f"`{title}` is not compiled with these arguments") from None
-
-    def _inline(
-        self, frame: Frame, args: list[Value], keywords: Keywords, default: Callable[[str], Value | None]
-    ) -> Value:
-        if len(self.inlining) > 2 * MAX_INLINE_DEPTH:
-            raise Unsupported("a local function is recursive")
-        outer = self.inlining
-        with self.build.attempt(Suspend), self.inside(frame):
-            for name, value in _bind(frame.definition.node.args, args, keywords, default).items():
-                keeps = frame.function is None and isinstance(value, Array)  # The prelude keeps no argument.
-                frame.env[name] = value if keeps else self.build.settle(value, name)
-            self.inlining = (*outer, frame.definition)
-            try:
-                return self.run(frame)
-            finally:
-                self.inlining = outer
-
-    def method(self, receiver: Value, name: str, args: list[Value], keywords: Keywords) -> Value:
-        reason = f"`.{name}()` is not compiled"
-        if isinstance(receiver, Static) and isinstance(receiver.value, np.ufunc | np.dtype):
-            return self.apply(self.attribute(receiver, name, ast.Pass()), args, keywords)
-        if not keywords and (result := containers.change(self.build, receiver, name, *args)):
-            return result
-        if isinstance(receiver, Object) and (record := receiver.record) and self.is_steady(record, name):
-            found = inspect.getattr_static(record.value, name)
-            if name in getattr(record.value, "__dict__", ()) or isinstance(found, staticmethod):
-                return self.apply(self.scope.member(record, name), args, keywords)
-            if scopes.is_users(found):
-                return self.apply(self.scope.of_class(record, name), [receiver, *args], keywords)
-        if isinstance(receiver, Object) and name not in ("append", "extend", "write"):
-            demand_types(receiver)
-        try:
-            with self.build.attempt():
-                if (value := self._known_method(receiver, name, args, keywords)) is not None:
-                    return value
-        except Unsupported as problem:
-            if self.frame.function is None:
-                raise
-            reason = str(problem)
-        return self.python.method(receiver, name, args, keywords, reason)
-
-    def _known_method(
-        self, receiver: Value, name: str, args: list[Value], keywords: Keywords
-    ) -> Value | None:
-        if isinstance(receiver, Array | Selection | Scalar):
-            return dispatch.method(self, receiver, name, args, keywords)
-        if isinstance(receiver, Items) and receiver.kind is dict and not keywords:
-            entries = dict(zip(receiver.keys, receiver.items, strict=True))
-            if name == "get" and args and is_static(args[0]):
-                return boxing.current(self.build, entries.get(static(args[0]), (*args, NONE)[1]))
-            views = {"keys": [*map(lift, entries)], "values": [*entries.values()]}
-            views["items"] = [pack(*pair) for pair in zip(*views.values(), strict=True)]
-            return pack(*views[name]) if name in views and not args else None
-        elif all(map(is_static, (receiver, *args))) and not keywords:
-            known = static(receiver)
-            if isinstance(known, str | tuple) and hasattr(known, name):
-                return self.fold(getattr(known, name), *args)
-        return None
-
-    def unpack(self, value: Value, count: int) -> list[Value]:
-        if isinstance(value, Object):
-            demand_types(value)
-            parts = self.python.helper("unpack", value, lift(count))
-            return [Object(self.build.host(Python(f"__0[{k}]", (parts,)), pure=True)) for k in range(count)]
-        return sequences.unrolled(self.build, value, count)
-
-
-class _Mismatch(Unsupported):
-    pass
+                result = cx.evaluate(node.body)
+            else:
+                cx.open(before=0)
+                cx.suite(definition.body)
+                result = access.variable(cx, RESULT)
+        finally:
+            cx.inlining = outer
+    if not definition.shared:
+        cx.memory.env = {at: value for at, value in cx.memory.env.items() if at.owner is not frame}
+    return result
 
 
 def _bind(
-    spec: ast.arguments, args: list[Value], keywords: Keywords, default: Callable[[str], Value | None]
+    cx: Context,
+    function: ast.FunctionDef | ast.Lambda,
+    args: list[Value],
+    keywords: Keywords,
+    default: Callable[[str], Value | None],
 ) -> Keywords:
     """Match arguments to parameters as Python does. Where that fails, Python itself will say so."""
+    spec, title = function.args, getattr(function, "name", "lambda")
+    title = title.replace("_", ".", 1) if cx.frame.function is None else title
+    mismatch = Unsupported(f"`{title}` is not compiled with these arguments")
     positional = [a.arg for a in spec.posonlyargs + spec.args]
     named = [a.arg for a in spec.args + spec.kwonlyargs]
     bound = dict(zip(positional, args, strict=False))
     extra = {key: value for key, value in keywords.items() if key not in named}
     if (args[len(positional) :] and not spec.vararg) or (extra and not spec.kwarg) or bound.keys() & keywords:
-        raise _Mismatch("the arguments do not fit the function")
+        raise mismatch
     bound |= {key: value for key, value in keywords.items() if key in named}
     for name in positional + named:
-        try:
-            value = bound.get(name) or default(name)
-        except NameError:
-            value = None
-        if value is None:
-            raise _Mismatch(f"the argument `{name}` is missing")
+        if (value := bound.get(name) or default(name)) is None:
+            raise mismatch
         bound[name] = value
     if spec.vararg:
         bound[spec.vararg.arg] = pack(*args[len(positional) :])
     if spec.kwarg:
-        bound[spec.kwarg.arg] = Items(dict, tuple(extra.values()), tuple(extra))
+        bound[spec.kwarg.arg] = containers.make(cx, dict, tuple(extra.values()), tuple(extra))
     return bound
 
 
@@ -242,22 +241,11 @@ def _folds(callee: Any, args: list[Value]) -> bool:
         return True
     numbers = all(isinstance(arg, Scalar) for arg in args)
     if isinstance(callee, np.ufunc):
-        return (
-            numbers
-            and callee.nout == 1
-            and len(args) == callee.nin
-            and all(a.expr.type.dtype.itemsize > 2 for a in args if isinstance(a, Scalar))
+        wide = all(arg.expr.type.dtype.itemsize > 2 for arg in args if isinstance(arg, Scalar))
+        return numbers and wide and callee.nout == 1 and len(args) == callee.nin
+    if isinstance(callee, type):
+        return any(callee is t.python for t in TYPES) and all(
+            isinstance(arg, Scalar | Static) for arg in args
         )
-    converts = isinstance(callee, type) and callee is not range and type_of(_zero(callee)) is not None
-    pure = getattr(callee, "__module__", None) == "math" and not isinstance(callee, FunctionType)
-    return (
-        converts
-        and not isinstance(args[0], Items)
-        or pure
-        and numbers
-        and callee.__name__ not in ("factorial", "comb", "perm")
-    )
-
-
-def _zero(kind: type) -> object:
-    return kind(0) if kind in (bool, int, float, complex) or issubclass(kind, np.number | np.bool_) else None
+    is_pure = getattr(callee, "__module__", None) == "math" and not isinstance(callee, FunctionType)
+    return is_pure and numbers and callee.__name__ not in ("factorial", "comb", "perm")

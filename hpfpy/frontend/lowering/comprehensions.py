@@ -1,221 +1,235 @@
-"""Comprehensions: unrolled, folded into the call that consumes them, or filling a Python list."""
+"""Comprehensions: unrolled, or folded into the call that consumes them."""
 
 import ast
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import boxing, control, sequences
-from hpfpy.frontend.lowering.definitions import Frame
-from hpfpy.frontend.lowering.liveness import Names
-from hpfpy.frontend.lowering.loops import Loops
+from hpfpy.frontend.lowering import containers, control, loops, operators, sequences
+from hpfpy.frontend.lowering.context import Context, Frame
+from hpfpy.frontend.lowering.control import Flow
+from hpfpy.frontend.lowering.liveness import assigned
+from hpfpy.frontend.lowering.memory import Location
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
-    Object,
     Scalar,
     Sequence,
     Static,
-    Suspend,
     Unsupported,
     Value,
-    demand_types,
     lift,
     number,
     pack,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Const, Expr, Host, Python
+from hpfpy.ir.nodes import Const, Expr
 
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
-Given = dict[ast.AST, Value]
-_TOTAL = "__total"
+Listing = ast.ListComp | ast.GeneratorExp
+_TOTAL = ".total"
 _STARTS: dict[Any, Any] = {sum: 0, any: False, all: True}
 _STACKING = (np.array, np.asarray, np.stack)
 
 
-class _Otherwise(Exception):
-    """This way of lowering the comprehension does not apply."""
+@contextmanager
+def _scope(cx: Context, node: Comprehension) -> Iterator[Sequence]:
+    """Yields what the first `for` walks, which Python evaluates outside."""
+    with cx.attempt():
+        first, outer = loops.walked(cx, cx.evaluate(node.generators[0].iter)), cx.frame
+        own = assigned(*(clause.target for clause in node.generators)) | {_TOTAL}
+        frame = Frame(outer.definition, outer.function, own, outer, outer.caller)
+        with cx.inside(frame), cx.seal():
+            yield first
 
 
-class Comprehensions(Loops):
-    def comprehension(self, node: Comprehension) -> Value:
-        try:
-            with self.build.attempt():
-                # As in Python, this is evaluated outside; so the statement can wait for its type.
-                source = node.generators[0].iter
-                given: Given = {source: self.evaluate(source)}
-                try:
-                    return self._unrolled(node, given)
-                except _Otherwise:
-                    return self._listed(node, given)
-        except Unsupported as problem:
-            return self.interpret_expression(node, str(problem))
+def _generate(
+    cx: Context, clauses: list[ast.comprehension], walked: Sequence, visit: Callable[[], None]
+) -> None:
+    """Lower the loops and conditions around `visit`."""
+    clause, *inner = clauses
+    targets = cx.locations(assigned(*(each.target for each in clauses)))
 
-    @contextmanager
-    def _scope(self, given: Given) -> Iterator[Frame]:
-        outer = self.frame
-        inner = Frame(outer.definition, outer.function, {}, outer, outer.caller, given=given)
-        with self.build.attempt(_Otherwise, Suspend), self.inside(inner):
-            yield inner
-
-    def _generate(
-        self, clauses: list[ast.comprehension], tests: list[ast.expr], visit: Callable[[], None]
-    ) -> None:
-        """Lower the loops and conditions around `visit`."""
-        carried: Names = frozenset({_TOTAL} & self.frame.env.keys())
+    def passing(tests: list[ast.expr]) -> None:
         if tests:
-            condition = self.truth(self.deferred(tests[0], own_scope=True))
-            arms = (lambda: self._generate(clauses, tests[1:], visit), lambda: None)
-            control.branch(self.build, self.frame, condition, arms, carried)
-        elif clauses:
-
-            def body(item: Value) -> None:
-                # What Python hands out is unpacked by Python, since nothing here can wait for its type.
-                if isinstance(item, Object) and not isinstance(clauses[0].target, ast.Name):
-                    item = replace(item, known=True)
-                self.store(clauses[0].target, item)
-                self._generate(clauses[1:], clauses[0].ifs, visit)
-
-            self.iterate(
-                self.evaluate(clauses[0].iter), body, clauses[0], (carried, carried), sequences.MAX_UNROLL
+            control.branch(
+                cx, cx.truth(cx.evaluate(tests[0])), (lambda: passing(tests[1:]), lambda: None), targets
             )
+        elif inner:
+            _generate(cx, inner, loops.walked(cx, cx.evaluate(inner[0].iter)), visit)
         else:
             visit()
 
-    def _element(self, node: Comprehension) -> Value:
-        elements = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
-        parts = [self.build.settle(self.deferred(element, own_scope=True)) for element in elements]
-        return pack(*parts) if parts[1:] else parts[0]
+    def body(position: Expr) -> None:
+        cx.store(clause.target, walked.item(position))
+        passing(clause.ifs)
 
-    def _unrolled(self, node: Comprehension, given: Given) -> Value:
-        items: list[Value] = []
-        block = self.build.block
+    if not loops.unroll(cx, walked, body, sequences.MAX_UNROLL):
+        _roll(cx, clause, walked, targets, body)
 
-        def visit() -> None:
-            if self.build.block is not block:
-                raise _Otherwise
-            items.append(self._element(node))
 
-        with self._scope(given):
-            self._generate(node.generators, [], visit)
-        if isinstance(node, ast.DictComp):
-            return self.mapping([(p.items[0], p.items[1]) for p in items if isinstance(p, Items)], node)
-        if isinstance(node, ast.GeneratorExp):
-            return pack(*items)
-        return boxing.container(self.build, list, tuple(items), (), self.site(node))
+def _roll(
+    cx: Context,
+    clause: ast.comprehension,
+    walked: Sequence,
+    targets: frozenset[Location],
+    body: Callable[[Expr], None],
+) -> None:
+    flow = Flow(targets | {cx.locate(_TOTAL)}, targets, targets)
+    cx.build.emit(loops.roll(cx, clause, walked, flow, body, getattr(clause.target, "id", "k"))[0])
 
-    def _listed(self, node: Comprehension, given: Given) -> Value:
-        build = self.build
-        listed = build.host(Python("[]"), build.target)
 
-        def visit() -> None:
-            item = boxing.box(build, self._element(node))
-            build.emit(Host((), Python("__0.append(__1)", (listed, item)), build.span))
+def mapping(cx: Context, pairs: list[tuple[Value, Value]]) -> Value:
+    entries = {containers.key_of(cx, key): value for key, value in pairs}
+    return containers.make(cx, dict, tuple(entries.values()), tuple(entries))
 
-        with self._scope(given):
-            self._generate(node.generators, [], visit)
-        if isinstance(node, ast.DictComp):
-            listed = build.host(Python("{key: value for key, value in __0}", (listed,)), build.target)
-        return Object(listed, known=True, container=True)
 
-    def folded(self, function: Value, node: ast.expr) -> Value | None:
-        if not isinstance(function, Static) or not isinstance(node, ast.ListComp | ast.GeneratorExp):
-            return None
-        callee = next((f for f in (*_STARTS, min, max, *_STACKING) if f is function.value), None)
-        if callee is None or node in self.frame.given or self.frame.function is None:
-            return None
-        for way in (self._stacked,) if callee in _STACKING else (self._accumulated, self._peeled):
-            try:
-                with self._scope(self.frame.given):
-                    return way(callee, node)
-            except (_Otherwise, Unsupported, Suspend):
-                continue
+def _items(cx: Context, node: Comprehension) -> list[Value]:
+    items: list[Value] = []
+    block = cx.build.block
+
+    def visit() -> None:
+        if cx.build.block is not block:
+            raise Unsupported("the length of a comprehension is not known until run time")
+        parts = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
+        values = [cx.build.settle(cx.evaluate(part)) for part in parts]
+        items.append(pack(*values) if values[1:] else values[0])
+
+    with _scope(cx, node) as walked:
+        _generate(cx, node.generators, walked, visit)
+    return items
+
+
+def unrolled(cx: Context, node: ast.ListComp | ast.DictComp) -> Value:
+    items = _items(cx, node)
+    if isinstance(node, ast.DictComp):
+        return mapping(cx, [(pair.items[0], pair.items[1]) for pair in items if isinstance(pair, Items)])
+    return containers.make(cx, list, tuple(items))
+
+
+def generated(cx: Context, node: ast.expr) -> Value:
+    """The value of what is about to be walked to its end, which may therefore be a generator expression."""
+    return pack(*_items(cx, node)) if isinstance(node, ast.GeneratorExp) else cx.evaluate(node)
+
+
+def consumed(cx: Context, call: ast.Call) -> Value | None:
+    """The value of a call whose one argument is a comprehension, if that needs no list."""
+    if len(call.args) != 1 or call.keywords or not isinstance(node := call.args[0], Listing):
         return None
+    if not isinstance(call.func, ast.Name) and not isinstance(getattr(call.func, "value", None), ast.Name):
+        return None
+    try:
+        with cx.attempt():
+            function = cx.evaluate(call.func)
+    except Unsupported:
+        return None
+    known = (*_STARTS, min, max, tuple, list, *(_STACKING if isinstance(node, ast.ListComp) else ()))
+    callee = next((f for f in known if isinstance(function, Static) and f is function.value), None)
+    if callee is None:
+        return None
+    if cx.frame.function is not None and (value := _folded(cx, callee, node)):
+        return value
+    if isinstance(node, ast.GeneratorExp) and callee in (any, all) and cx.frame.function is not None:
+        raise Unsupported(f"`{callee.__name__}` stops early")
+    return cx.apply(function, [generated(cx, node)], {})
 
-    def _combine(self, callee: Any, item: Value) -> None:
-        total = self.frame.env[_TOTAL]
-        demand_types(total, item)
-        if callee is sum:
-            total = self.operate(ast.Add, total, item)
-        elif callee in (any, all):
-            total = Scalar(
-                (algebra.either if callee is any else algebra.both)(self.truth(total), self.truth(item))
-            )
-        else:
-            total = self.apply(Static(callee), [total, item], {})
-        control.bind(self.build, self.frame, _TOTAL, total)
 
-    def _accumulated(self, callee: Any, node: ast.ListComp | ast.GeneratorExp) -> Value:
-        """Numbers are added to a variable, under any loops and conditions."""
+def _folded(cx: Context, callee: Any, node: Listing) -> Value | None:
+    for way in (
+        [_stacked] if callee in _STACKING else [] if callee in (tuple, list) else [_accumulated, _peeled]
+    ):
+        with suppress(Unsupported), _scope(cx, node) as walked:
+            return way(cx, callee, node, walked)
+    return None
 
-        def visit() -> None:
-            if not isinstance(item := self.evaluate(node.elt), Scalar):
-                raise _Otherwise
-            self._combine(callee, item)
 
-        if callee not in _STARTS:
-            raise _Otherwise
-        self.frame.env[_TOTAL] = lift(_STARTS[callee])
-        self._generate(node.generators, [], visit)
-        return self.frame.env[_TOTAL]
+def _combine(cx: Context, callee: Any, item: Value) -> None:
+    total = cx.memory.env[at := cx.locate(_TOTAL)]
+    if callee is sum:
+        total = operators.operate(cx, ast.Add, total, item)
+    elif callee in (any, all):
+        total = Scalar((algebra.either if callee is any else algebra.both)(cx.truth(total), cx.truth(item)))
+    else:
+        total = cx.apply(Static(callee), [total, item], {})
+    cx.memory.bind(at, total)
 
-    def _long_sequence(self, node: ast.ListComp | ast.GeneratorExp) -> Sequence:
-        """What a lone `for` walks, if that is too long to unroll and so has a first item."""
-        clause, *others = node.generators
-        if others or clause.ifs:
-            raise _Otherwise
-        sequence = sequences.as_sequence(self.build, self.evaluate(clause.iter), self.frame)
-        if sequence is None or not self.build.holds(algebra.lt(0, sequence.length)):
-            raise _Otherwise
-        length = self.build.assumptions.canonical(sequence.length)
-        if isinstance(length, Const) and length.value <= sequences.MAX_UNROLL:
-            raise _Otherwise
-        return sequence
 
-    def _after_first(
-        self, sequence: Sequence, clause: ast.comprehension, visit: Callable[[Expr], None]
-    ) -> None:
-        def body(position: Value) -> None:
-            assert isinstance(position, Scalar)
-            self.store(clause.target, sequence.item(position.expr))
-            visit(position.expr)
+def _accumulated(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value:
+    """Numbers are added to a variable, under any loops and conditions."""
+    at = cx.locate(_TOTAL)
 
-        carried = frozenset({_TOTAL} & self.frame.env.keys())
-        rest = sequences.make_range(self.build, number(1), number(sequence.length))
-        self.iterate(rest, body, clause, (carried, carried), 0)
+    def add() -> None:
+        if not isinstance(item := cx.evaluate(node.elt), Scalar):
+            raise Unsupported("the items are not numbers")
+        _combine(cx, callee, item)
 
-    def _peeled(self, callee: Any, node: ast.ListComp | ast.GeneratorExp) -> Value:
-        """The first item gives the total its type and shape."""
-        sequence, clause = self._long_sequence(node), node.generators[0]
-        self.store(clause.target, sequence.item(algebra.ZERO))
-        first = self.build.settle(self.evaluate(node.elt))
-        self.frame.env[_TOTAL] = lift(_STARTS[callee]) if callee in _STARTS else first
-        self._combine(callee, first)
-        self._after_first(sequence, clause, lambda _: self._combine(callee, self.evaluate(node.elt)))
-        return self.frame.env[_TOTAL]
+    def add_unless_decided() -> None:
+        undecided = cx.truth(cx.memory.env[at])
+        control.branch(cx, algebra.negate(undecided) if callee is any else undecided, (add, lambda: None))
 
-    def _stacked(self, callee: Any, node: ast.ListComp | ast.GeneratorExp) -> Value:
-        """The items are stored into an array, which the first gives its type and shape."""
-        build, sequence, clause = self.build, self._long_sequence(node), node.generators[0]
+    stops = callee is not sum and isinstance(node, ast.GeneratorExp)
+    if callee not in _STARTS or (stops and (node.generators[1:] or node.generators[0].ifs)):
+        raise Unsupported("there is no value to start from")
+    cx.memory.env[at] = lift(_STARTS[callee])
+    _generate(cx, node.generators, walked, add_unless_decided if stops else add)
+    return cx.memory.env[at]
 
-        def row() -> Array:
-            return arrays.as_array(build, self.folded(Static(callee), node.elt) or self.evaluate(node.elt))
 
-        def put(position: Expr, item: Array) -> None:
-            if (item.element, item.ndim) != (first.element, first.ndim):
-                raise _Otherwise
-            for a, b in zip(item.shape, first.shape, strict=True):
-                arrays.match_extents(build, a, b, "all input arrays must have the same shape")
-            build.forall(first.shape, lambda at: build.store(result, (position, *at), item.at(at)))
+def _first(cx: Context, node: Listing, walked: Sequence) -> None:
+    """Bind the first item of a lone `for` that is too long to unroll."""
+    length = cx.build.assumptions.canonical(walked.length)
+    is_short = isinstance(length, Const) and length.value <= sequences.MAX_UNROLL
+    if node.generators[1:] or node.generators[0].ifs or is_short or not cx.build.holds(algebra.lt(0, length)):
+        raise Unsupported("there may be no first item")
+    cx.store(node.generators[0].target, walked.item(algebra.ZERO))
 
-        self.store(clause.target, sequence.item(algebra.ZERO))
-        first = row()
-        result = build.allocate((sequence.length, *first.shape), first.element)
-        put(algebra.ZERO, first)
-        self._after_first(sequence, clause, lambda position: put(position, row()))
-        return result
+
+def _after_first(cx: Context, node: Listing, walked: Sequence, visit: Callable[[Expr], None]) -> None:
+    clause = node.generators[0]
+
+    def body(taken: Expr) -> None:
+        cx.store(clause.target, walked.item(position := algebra.add(taken, 1)))
+        visit(position)
+
+    rest = sequences.make_range(cx.build, number(1), number(walked.length))
+    _roll(cx, clause, rest, cx.locations(assigned(clause.target)), body)
+
+
+def _peeled(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value:
+    """The first item gives the total its type and shape."""
+    if callee in (any, all):
+        raise Unsupported(f"`{callee.__name__}` stops early")
+    _first(cx, node, walked)
+    first = cx.build.settle(cx.evaluate(node.elt))
+    cx.memory.env[cx.locate(_TOTAL)] = lift(0) if callee is sum else first
+    _combine(cx, callee, first)
+    _after_first(cx, node, walked, lambda _: _combine(cx, callee, cx.evaluate(node.elt)))
+    return cx.memory.env[cx.locate(_TOTAL)]
+
+
+def _stacked(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value:
+    """The items are stored into an array, which the first gives its type and shape."""
+    build, effects = cx.build, cx.build.effects
+
+    def row() -> Array:
+        inner = _folded(cx, np.array, node.elt) if isinstance(node.elt, ast.ListComp) else None
+        return arrays.as_array(build, inner or containers.plain(cx, cx.evaluate(node.elt)))
+
+    def put(position: Expr, item: Array) -> None:
+        if (item.element, item.ndim) != (first.element, first.ndim):
+            raise Unsupported("the items differ in type")
+        if item.ndim and not item.fresh and build.effects != effects:
+            raise Unsupported("an item may change before the list is complete")
+        for a, b in zip(item.shape, first.shape, strict=True):
+            arrays.match_extents(build, a, b, "all input arrays must have the same shape")
+        build.forall(first.shape, lambda at: build.store(result, (position, *at), item.at(at)))
+
+    _first(cx, node, walked)
+    first = row()
+    result = build.allocate((walked.length, *first.shape), first.element)
+    put(algebra.ZERO, first)
+    _after_first(cx, node, walked, lambda position: put(position, row()))
+    return result

@@ -1,11 +1,13 @@
-"""Control flow that the run decides: branches and loops over symbolic environments."""
+"""Control flow that the run decides: branches and loops over symbolic memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from hpfpy.frontend.lowering.definitions import Frame
+from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
+from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import NONE, Scalar, Unreachable, Unsupported, Unsure, Value
 from hpfpy.ir import algebra
@@ -13,188 +15,231 @@ from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
 from hpfpy.ir.walk import names
 
 MAX_WIDENINGS = 12
-_VALUE = " value"
+_VALUE = Location(None, "value")
+
+Locations = frozenset[Location]
 
 
-def bind(build: Builder, frame: Frame, name: str, value: Value) -> None:
-    """Assign to a variable: in place if a loop carries it, so that reductions keep their shape."""
-    cell = frame.cells.get(name)
-    if cell and isinstance(value, Scalar) and set(value.types) <= set(cell.types):
-        if not holds(cell, value):
-            assert isinstance(cell.expr, Var)
-            tag = value.tagged if value.tagged == cell.tag else build.let(value.tagged, "tag")
-            build.assign(cell.expr, algebra.cast(value.expr, cell.expr.type))
-            if isinstance(cell.tag, Var):
-                build.assign(cell.tag, tag)
-        frame.env[name] = narrow(cell, [value])
-    else:
-        frame.env[name] = build.settle(value, name)
-
-
-def _made_before(build: Builder, mark: int) -> Callable[[Expr], bool]:
+def made_before(build: Builder, mark: int) -> Callable[[Expr], bool]:
     return lambda expr: all(build.born.get(n.name, mark) < mark or n.name[0] == "@" for n in names(expr))
 
 
-@contextmanager
-def _appending(build: Builder, block: list[Stmt]) -> Iterator[None]:
-    with build.nested() as added:
-        yield
-    block += added
-
-
 def branch(
-    build: Builder,
-    frame: Frame,
+    cx: Context,
     condition: Expr,
     arms: tuple[Callable[[], Value | None], Callable[[], Value | None]],
-    live: Iterable[str] | None = None,
+    dead: Locations = frozenset(),
 ) -> Value:
-    """Lower both arms and join the `live` variables and the arms' values."""
+    """Lower both arms, and join their values and all that they assign but the `dead`."""
     if isinstance(condition, Const):
         return arms[not condition.value]() or NONE
-    entry, mark, span = frame.env, len(build.born), build.span
+    build, memory = cx.build, cx.memory
+    entry, mark, span, time = memory.env, len(build.born), build.span, next(clock)
     blocks: list[list[Stmt]] = []
-    ends: list[tuple[list[Stmt], dict[str, Value]]] = []
+    ends: list[tuple[list[Stmt], Env]] = []
     for fact, arm in zip((condition, algebra.negate(condition)), arms, strict=True):
-        frame.env = dict(entry)
+        memory.env = dict(entry)
         with build.nested(fact) as block, suppress(Unreachable):
             blocks.append(block)
             value = arm()
-            ends.append((block, frame.env | {_VALUE: build.settle(value or NONE)}))
+            ends.append((block, memory.env | {_VALUE: build.settle(value or NONE)}))
         build.span = span
     if len(ends) == 2:
-        frame.env = _join(build, frame, ends, entry, Former(build, _made_before(build, mark)), live)
+        wanted = dict.fromkeys(at for _, env in ends for at in env if at.is_older(time))
+        memory.env = _join(cx, ends, entry, list(wanted), dead, Former(build, made_before(build, mark)))
     elif ends:
-        frame.env = ends[0][1]
+        memory.env = ends[0][1]
     build.emit(If(condition, tuple(blocks[0]), tuple(blocks[1]), span))
     if not ends:
         raise Unreachable
     if len(ends) == 1 and build.is_stable(condition):
         build.assumptions.facts.append(condition if ends[0][0] is blocks[0] else algebra.negate(condition))
-    return frame.env.pop(_VALUE)
+    return memory.env.pop(_VALUE)
 
 
 def _join(
-    build: Builder,
-    frame: Frame,
-    ends: list[tuple[list[Stmt], dict[str, Value]]],
-    entry: dict[str, Value],
+    cx: Context,
+    ends: list[tuple[list[Stmt], Env]],
+    entry: Env,
+    wanted: list[Location],
+    dead: Locations,
     former: Former,
-    live: Iterable[str] | None,
-) -> dict[str, Value]:
-    joined: dict[str, Value] = {}
-    forms: dict[str, Maybe] = {}
-    wanted = None if live is None else {*live, _VALUE}
-    for name in dict.fromkeys(name for _, env in ends for name in env):
-        values = [env.get(name) for _, env in ends]
-        cell = frame.cells.get(name)
-        if name in entry and all(value is entry[name] for value in values):
-            joined[name] = entry[name]
-        elif cell and all(holds(cell, value) for value in values):
-            joined[name] = narrow(cell, [value for value in values if isinstance(value, Scalar)])
-        elif wanted is None or name in wanted:
-            forms[name] = former.form(name.strip(), values)
+) -> Env:
+    joined: Env = {}
+    forms: dict[Location, Maybe] = {}
+    for at in wanted:
+        if at in entry and all(env.get(at) is entry[at] for _, env in ends):
+            joined[at] = entry[at]
+        elif at not in dead:
+            values = [env.get(at) or cx.memory.first(at) for _, env in ends]
+            if (cell := cx.memory.cells.get(at)) and all(holds(cell, value) for value in values):
+                joined[at] = narrow(cell, [value for value in values if isinstance(value, Scalar)])
+            else:
+                forms[at] = former.form(hint(at), values)
     for block, env in ends:
-        with _appending(build, block):
-            moves = Moves(build, former.made)
-            for name, form in forms.items():
-                moves.add(form, env.get(name))
+        with cx.build.nested() as added:
+            moves = Moves(cx.build, former.made)
+            for at, form in forms.items():
+                moves.add(form, env.get(at) or cx.memory.first(at))
             assert moves.fits
             moves.emit()
-    return joined | {name: form for name, form in forms.items() if form is not None}
+        block += added
+    return joined | {at: form for at, form in forms.items() if form is not None}
+
+
+class Flow(NamedTuple):
+    """Of the variables that a loop is known to assign, those that are dead between iterations and after it,
+    and those that an iteration may read before it assigns them."""
+
+    assigned: Locations = frozenset()
+    dead_between: Locations = frozenset()
+    dead_after: Locations = frozenset()
+    exposed: Locations = frozenset()
 
 
 @dataclass
-class _OpenLoop:
-    """`seen` collects each carried variable's values at the ends of iterations."""
+class OpenLoop:
+    """`seen` collects the values of each carried location at the ends of iterations, and `found` the further
+    locations that turn out to be assigned, unless they are `private` to an iteration.
 
-    forms: dict[str, Maybe]
+    `sides` are the exits to Python from inside the loop.
+    """
+
+    flow: Flow
+    forms: dict[Location, Maybe]
     targets: set[Var | Buffer]
-    seen: dict[str, list[Maybe]]
+    seen: dict[Location, list[Maybe]]
+    entry: Env
+    time: int
+    mark: int
+    repeats: bool = False
     left: bool = False
-    misfits: set[str] = field(default_factory=set)
+    fits: bool = True
+    found: set[Location] = field(default_factory=set)
+    private: set[Location] = field(default_factory=set)
+    sides: list[Any] = field(default_factory=list)
 
-    def arrive(self, build: Builder, frame: Frame, wanted: frozenset[str]) -> None:
-        moves = Moves(build, self.targets)
-        for name in (name for name in self.forms if name in wanted):
-            moves.fits = True
-            moves.add(self.forms[name], frame.env.get(name))
-            self.seen[name].append(frame.env.get(name))
-            if not moves.fits:
-                self.misfits.add(name)
+    def arrive(self, cx: Context, dead: Locations) -> None:
+        moves, env = Moves(cx.build, self.targets), cx.memory.env
+        for at, form in self.forms.items():
+            if at not in dead:
+                value = env.get(at)
+                moves.add(form, value)
+                self.seen[at].append(value)
+        self.fits &= moves.fits
         moves.emit()
+        known = self.flow.assigned | self.private
+        changed = (at for at, value in env.items() if value is not self.entry.get(at))
+        self.found.update(
+            at for at in changed if at.is_older(self.time) and at not in known and at not in self.forms
+        )
 
 
-def jump(build: Builder, frame: Frame, leaves: bool) -> Unreachable:
-    loop, head, after = frame.loops[-1]
-    loop.arrive(build, frame, after if leaves else head)
+def jump(cx: Context, leaves: bool) -> Unreachable:
+    loop: OpenLoop = cx.loops[-1]
+    loop.arrive(cx, loop.flow.dead_after if leaves else loop.flow.dead_between)
     loop.left |= leaves
-    build.emit(Jump(leaves, build.span))
+    loop.repeats |= not leaves
+    cx.build.emit(Jump(leaves, cx.build.span))
     return Unreachable()
 
 
 def loop(
-    build: Builder,
-    frame: Frame,
-    assigned: frozenset[str],
-    live: tuple[frozenset[str], frozenset[str]],
+    cx: Context,
+    site: Hashable,
+    flow: Flow,
     facts: tuple[Expr, ...],
     body: Callable[[], None],
     index: Var | None = None,
-    endless: bool = False,
-) -> tuple[Block, bool]:
-    """Lower a loop's body until the forms of the variables it carries are stable.
-
-    `live` gives the variables live between iterations and after the loop. The second result tells whether
-    control gets past the loop. The caller emits the loop statement around the body.
-    """
-    head, after = live
-    carried = sorted(set(assigned) & (head | after))
-    entry, outer_cells, span = frame.env, frame.cells, build.span
-    seen: dict[str, list[Maybe]] = {name: [entry.get(name)] if name in head else [] for name in carried}
-    mark, fallbacks = len(build.born), len(build.fallbacks)
+) -> tuple[Block, OpenLoop]:
+    """Lower a loop's body until the forms of all that it carries are stable. The caller emits the loop."""
+    build, memory = cx.build, cx.memory
+    entry, outer_cells, span = dict(memory.env), memory.cells, build.span
+    mark, time, exits = len(build.born), next(clock), len(cx.exits)
+    outset = build.born[index.name] if index else mark
+    others = cx.carried.setdefault((cx.inlining, site), set())
+    seen: dict[Location, list[Maybe]] = {}
     for _ in range(MAX_WIDENINGS):
-        former = Former(build, _made_before(build, build.born[index.name] if index else mark))
-        forms = {name: _carried_form(former, name, seen[name], outer_cells.get(name)) for name in carried}
-        state = _OpenLoop(forms, former.made, seen)
-        cells = {name: cell for name, form in forms.items() if (cell := _cell(form, former.made))}
-        changing = {v for cell in cells.values() for v in names(cell.expr, cell.tagged) if isinstance(v, Var)}
-        changing -= build.changing
-        inside = {n: v for n, v in entry.items() if n not in assigned}
+        carried = flow.assigned - (flow.dead_between & flow.dead_after) | {
+            at for at in others if _exists(cx, at)
+        }
+        for at in sorted(carried, key=lambda at: (str(at.key), getattr(at.owner, "born", at.owner))):
+            is_needed = at in flow.exposed or at in memory.initial or memory.is_read(at)
+            if at not in entry and at not in flow.dead_between and is_needed and (first := memory.first(at)):
+                entry[at] = first
+                seen.pop(at, None)
+            seen.setdefault(at, [] if at in flow.dead_between else [entry.get(at)])
+        former = Former(build, made_before(build, outset))
+        forms = {at: _carried_form(former, hint(at), seen[at], outer_cells.get(at)) for at in seen}
+        cells = {at: cell for at, form in forms.items() if (cell := _cell(form, former.made))}
+        inside = {at: value for at, value in entry.items() if at not in flow.assigned and at not in forms}
+        state = OpenLoop(flow, forms, former.made, seen, entry, time, outset)
         with build.nested() as prologue:
-            frame.env = entry
-            state.arrive(build, frame, head)
-        frame.env = inside | {n: form for n, form in forms.items() if form is not None and n in head}
-        frame.cells = {n: c for n, c in outer_cells.items() if n not in assigned} | cells
-        with (
-            _opened(build, frame, (state, head, after), changing),
-            build.nested(*facts) as block,
-            suppress(Unreachable),
-        ):
+            memory.env = entry
+            state.arrive(cx, flow.dead_between)
+            _start_late(build, forms, flow, former.made, outer_cells)
+        memory.env = inside | {at: form for at, form in forms.items() if form and at not in flow.dead_between}
+        memory.cells = {at: c for at, c in outer_cells.items() if at not in flow.assigned} | cells
+        state.entry = dict(memory.env)
+        with _opened(cx, state, cells), build.nested(*facts) as block, suppress(Unreachable):
             body()
-            build.span = span
-            state.arrive(build, frame, head)
-        frame.cells, build.span = outer_cells, span
-        if not state.misfits:
+            build.span, state.repeats = span, True
+            state.arrive(cx, flow.dead_between)
+        memory.cells, build.span = outer_cells, span
+        if state.fits and not state.found:
             build.block += prologue
-            frame.env = inside | {n: form for n, form in forms.items() if form is not None and n in after}
-            return tuple(block), state.left or not endless
-        del build.fallbacks[fallbacks:]
+            memory.env = inside | {
+                at: form for at, form in forms.items() if form and at not in flow.dead_after
+            }
+            return tuple(block), state
+        others |= state.found
+        del cx.exits[exits:]
         build.forget_names(mark)
-    frame.env = entry
     raise Unsupported("the types of the loop's variables do not settle")
 
 
+def _start_late(
+    build: Builder,
+    forms: dict[Location, Maybe],
+    flow: Flow,
+    made: set[Var | Buffer],
+    outer: dict[Location, Scalar],
+) -> None:
+    """A kernel takes in whatever it hands out, so even what only a `break` assigns needs a value before."""
+    moves = Moves(build, made - names(*(e for cell in outer.values() for e in (cell.expr, cell.tagged))))
+    for at, form in forms.items():
+        if form is not None and at in flow.dead_between:
+            moves.clear(form)
+    moves.buffers.clear()
+    moves.emit()
+
+
+def _exists(cx: Context, at: Location) -> bool:
+    """Whether a location that was found when the loop was last lowered is still about."""
+    return at in cx.memory.sources or at in cx.memory.env or at.owner in _frames(cx)
+
+
+def _frames(cx: Context) -> list[object]:
+    frames, frame = [], cx.frame.parent
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.parent
+    return [cx.frame, *frames]
+
+
 @contextmanager
-def _opened(build: Builder, frame: Frame, entry: object, changing: set[Var]) -> Iterator[None]:
-    frame.loops.append(entry)
+def _opened(cx: Context, state: OpenLoop, cells: dict[Location, Scalar]) -> Iterator[None]:
+    build = cx.build
+    changing = {v for cell in cells.values() for v in names(cell.expr, cell.tagged) if isinstance(v, Var)}
+    changing -= build.changing
+    cx.loops.append(state)
     build.depth += 1
     build.changing |= changing
     build.forget()
     try:
         yield
     finally:
-        frame.loops.pop()
+        cx.loops.pop()
         build.depth -= 1
         build.changing -= changing
         build.forget()

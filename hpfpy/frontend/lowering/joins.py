@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from hpfpy.frontend.lowering import boxing
-from hpfpy.frontend.numpy import arrays
+from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
-    Object,
+    Retry,
     Scalar,
     Selection,
+    Suspend,
     Unsupported,
     Unsure,
     Value,
@@ -21,8 +21,8 @@ from hpfpy.frontend.symbolic.values import (
     union,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Bind, Buffer, Const, Expr, Host, Op, Python, Var
-from hpfpy.ir.types import BOOL, INT, OBJECT
+from hpfpy.ir.nodes import Bind, Buffer, Const, Expr, Op, Var
+from hpfpy.ir.types import BOOL, INT
 from hpfpy.ir.walk import names
 
 Maybe = Value | None
@@ -62,9 +62,7 @@ class Former:
         bound = [v.value if isinstance(v, Unsure) else v for v in values if v is not None]
         if not bound:
             return None
-        return self.unless_unbound(
-            name, self._form(name, [boxing.current(self.build, v) for v in bound]), values
-        )
+        return self.unless_unbound(name, self._form(name, bound), values)
 
     def unless_unbound(self, name: str, form: Value, values: Sequence[Maybe]) -> Value:
         if any(value is None or isinstance(value, Unsure) for value in values):
@@ -93,21 +91,18 @@ class Former:
         if (views := _all(values, Array)) and (form := self._array(name, views)):
             return form
         groups = _all(values, Items)
-        alike = len({(g.kind, len(g.items), g.keys, g.site) for g in groups}) == 1
-        if alike and (groups[0].site is None or (groups[0].twin is None and all(g == first for g in groups))):
+        if len({(g.kind, len(g.items), g.keys) for g in groups}) == 1:
             columns = zip(*(g.items for g in groups), strict=True)
             return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
         if all(v is first or v == first for v in values) and all(map(self.visible, _exprs(first))):
             return first
-        objects = _all(values, Object)
-        known, changed = (
-            bool(objects) and all(getattr(o, flag) for o in objects) for flag in ("known", "container")
-        )
-        return Object(self._own(self.build.variable(name, OBJECT)), known, changed)
+        raise Suspend(f"what kind of value `{name}` has depends on the path taken")
 
     def _array(self, name: str, views: list[Array]) -> Array | None:
         first = views[0]
-        if len({(v.buffer.element, v.buffer.ndim, v.ndim, v.part) for v in views}) > 1:
+        if all(v is first for v in views) and all(map(self.visible, _exprs(first))):
+            return first
+        if len({_sort(v) for v in views}) > 1:
             return None
         if all(v.index == first.index for v in views) and all(self.visible(i) for i in first.index):
             index = first.index
@@ -133,7 +128,14 @@ class Former:
             shape = extents
         else:
             shape = tuple(self._index(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim))
-        return Array(buffer, extents, index, shape, part=first.part, site=first.site)
+        derived = all(view.derived for view in views)
+        return Array(
+            buffer, extents, index, shape, part=first.part, read_only=first.read_only, derived=derived
+        )
+
+
+def _sort(array: Array) -> object:
+    return (array.buffer.element, array.buffer.ndim, array.ndim, array.part, array.read_only)
 
 
 def _all(values: Sequence[object], kind: type[T]) -> list[T]:
@@ -146,14 +148,14 @@ def _exprs(value: Value) -> list[Expr]:
     match value:
         case Scalar():
             return [value.expr, value.tagged]
-        case Object():
-            return [value.expr]
         case Array():
             return [value.buffer, *value.index, *value.shape]
+        case Unsure():
+            return [value.defined, *_exprs(value.value)]
         case Selection():
-            return _exprs(value.array) + _exprs(value.mask)
+            return _exprs(value.array) + _exprs(value.mask) + _exprs(value.packed)
         case Items():
-            return [*filter(None, [value.twin]), *(expr for item in value.items for expr in _exprs(item))]
+            return [expr for item in value.items for expr in _exprs(item)]
     return [expr for part in getattr(value, "spelled", ((), ()))[1] for expr in _exprs(part)]
 
 
@@ -172,22 +174,20 @@ class Moves:
             defined = value.defined if isinstance(value, Unsure) else Const(value is not None, BOOL)
             self._expr(form.defined, defined)
             if value is None:
-                self._clear(form.value)
+                self.clear(form.value)
             else:
                 self.add(form.value, value.value if isinstance(value, Unsure) else value)
         elif form is None or value is None or isinstance(value, Unsure):
             self.fits &= form is None and value is None
         else:
-            self._value(form, boxing.current(self.build, value))
+            self._value(form, value)
 
-    def _clear(self, form: Value) -> None:
+    def clear(self, form: Value) -> None:
         for name in sorted(names(*_exprs(form)) & self.targets, key=lambda n: n.name):
             if isinstance(name, Buffer):
                 self.buffers[name] = None
             else:
-                self.scalars[name] = (
-                    Python("None") if name.type == OBJECT else algebra.cast(algebra.ZERO, name.type)
-                )
+                self.scalars[name] = algebra.cast(algebra.ZERO, name.type)
 
     def _expr(self, form: Expr, value: Expr) -> None:
         if isinstance(form, Var) and form in self.targets:
@@ -201,34 +201,25 @@ class Moves:
                 if form.expr.type.name == "uint64" and (algebra.constant(value.expr) or 0) < 0:
                     raise Unsupported("a number is negative or uint64, depending on the path taken")
                 if not holds(form, value):
+                    scalars.require_exact(self.build, value, form.expr.type)
                     self._expr(form.expr, algebra.cast(value.expr, form.expr.type))
                     self._expr(form.tagged, value.tagged)
             case Array(), Array():
                 self._array(form, value)
-            case Items(), Items() if (form.kind, form.keys, form.twin) == (
-                value.kind,
-                value.keys,
-                value.twin,
-            ):
-                self.fits &= len(form.items) == len(value.items) and form.site == value.site
+            case Items(), Items() if (form.kind, form.keys) == (value.kind, value.keys):
+                self.fits &= len(form.items) == len(value.items)
                 for part, item in zip(form.items, value.items, strict=False):
                     self._value(part, item)
-            case Object(), _ if form.expr in self.targets:
-                self.fits &= not form.known or (isinstance(value, Object) and value.known)
-                self.fits &= not form.container or (isinstance(value, Object) and value.container)
-                self._expr(form.expr, boxing.box(self.build, value))
             case _:
                 self.fits &= form is value or form == value
 
     def _array(self, form: Array, value: Array) -> None:
-        kinds = {(a.buffer.element, a.buffer.ndim, a.ndim, a.part) for a in (form, value)}
-        if len(kinds) > 1 or (form.buffer not in self.targets and form.buffer != value.buffer):
+        if _sort(form) != _sort(value) or (form.buffer not in self.targets and form.buffer != value.buffer):
             self.fits = False
             return
         if form.buffer != value.buffer:
-            boxing.box(
-                self.build, Array.whole(value.buffer, value.extents)
-            )  # A constant may be written from now on.
+            if value.buffer in self.build.constants:  # It may be written from now on.
+                raise Retry(self.build.constants[value.buffer])
             self.buffers[form.buffer] = value.buffer
         for mine, theirs in zip(form.extents + form.shape, value.extents + value.shape, strict=True):
             self._expr(mine, theirs)
@@ -244,15 +235,8 @@ class Moves:
         written = {*moves, *self.buffers}
         for target, value in moves.items():
             if names(value) & written - {target}:
-                moves[target] = self._assign(build.variable(target.name, target.type), value)
+                moves[target] = build.keep(value, target.name)
         if self.buffers:
             build.emit(Bind(tuple(self.buffers), tuple(self.buffers.values()), build.span))
         for target, value in moves.items():
-            self._assign(target, value)
-
-    def _assign(self, target: Var, value: Expr) -> Var:
-        if target.type == OBJECT:
-            self.build.emit(Host((target,), Python("__0", (value,)), self.build.span, pure=True))
-        else:
-            self.build.assign(target, value)
-        return target
+            build.assign(target, value)

@@ -1,16 +1,17 @@
-"""Which variables of a normalized function may still be read, at each statement."""
+"""Which variables of a simplified function may still be read, at each statement."""
 
 import ast
 from collections.abc import Iterable
 
-from hpfpy.frontend.lowering.normalize import own_nodes
+from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, suites
 
 Names = frozenset[str]
+_NONE: Names = frozenset()
 
 
 def used(*nodes: ast.AST) -> Names:
     found = {n.id for root in nodes for n in ast.walk(root) if isinstance(n, ast.Name) and not _stored(n)}
-    updated = (n.target for n in own_nodes(*nodes) if isinstance(n, ast.AugAssign))
+    updated = (n.target for root in nodes for n in ast.walk(root) if isinstance(n, ast.AugAssign))
     return frozenset(found | {target.id for target in updated if isinstance(target, ast.Name)})
 
 
@@ -33,69 +34,110 @@ def _stored(name: ast.Name) -> bool:
     return isinstance(name.ctx, ast.Store)
 
 
-class Liveness:
-    """`after[s]` is live after statement `s`, and `head[loop]` between its iterations."""
+def declared(*nodes: ast.AST) -> Names:
+    """The names in `global` and `nonlocal` statements."""
+    found = (n for n in own_nodes(*nodes) if isinstance(n, ast.Global | ast.Nonlocal))
+    return frozenset(name for statement in found for name in statement.names)
 
-    def __init__(self, function: ast.FunctionDef, always: Iterable[str]) -> None:
+
+def local_names(function: ast.FunctionDef | ast.Lambda) -> Names:
+    body = function.body if isinstance(function.body, list) else [function.body]
+    parameters = {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)}
+    return (assigned(*body) | parameters) - declared(*body)
+
+
+def captured(*nodes: ast.AST) -> Names:
+    """The names that the functions, classes and generators made by `nodes` can use at any later time."""
+    found: set[str] = set()
+    inside = list(own_nodes(*nodes))
+    consumed = {n.args[0] for n in inside if isinstance(n, ast.Call) and _consumes(n)}
+    for node in inside:
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            body = node.body if isinstance(node.body, list) else [node.body]
+            own = {n.id for n in own_nodes(*body) if isinstance(n, ast.Name)}
+            found |= (own | captured(*body)) - local_names(node)
+        elif isinstance(node, ast.ClassDef):
+            found |= captured(*node.body)
+        elif isinstance(node, (*SCOPES, ast.GeneratorExp)) and node not in consumed:
+            found |= used(node)
+    return frozenset(found)
+
+
+def _consumes(call: ast.Call) -> bool:
+    return bool(call.args) and getattr(call.func, "id", "") in (
+        "sum",
+        "min",
+        "max",
+        "any",
+        "all",
+        "tuple",
+        "list",
+    )
+
+
+class Liveness:
+    """`before[s]` and `after[s]` are live around statement `s`, and `head[loop]` between its iterations.
+
+    For a statement inside `try` or `with`, `handled[s]` is live if it raises.
+    """
+
+    def __init__(self, body: Suite, always: Iterable[str]) -> None:
+        self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.head: dict[ast.stmt, Names] = {}
-        inside = list(own_nodes(*function.body))
-        # A closure may be called at any later time, unless it is a lambda handed straight to a call.
-        passed = {arg for node in inside if isinstance(node, ast.Call) for arg in node.args}
-        closures = (n for n in inside if isinstance(n, ast.Lambda | ast.FunctionDef) and n not in passed)
-        self.always = frozenset(always).union(*map(free, closures))
-        self._suite(function.body, frozenset(), None)
+        self.handled: dict[ast.stmt, Names] = {}
+        self._suite(body, _NONE, None, frozenset(always))
 
-    def _suite(self, suite: list[ast.stmt], live: Names, loop: ast.stmt | None) -> Names:
+    def _suite(self, suite: Suite, live: Names, loop: ast.stmt | None, always: Names) -> Names:
         for statement in reversed(suite):
-            self.after[statement] = live = live | self.always
-            live = self._before(statement, live, loop)
+            self.after[statement] = live = live | always
+            self.before[statement] = live = self._before(statement, live, loop, always) | always
         return live
 
-    def _before(self, s: ast.stmt, live: Names, loop: ast.stmt | None) -> Names:
+    def _before(self, s: ast.stmt, live: Names, loop: ast.stmt | None, always: Names) -> Names:
         match s:
             case ast.Break() if loop:
                 return self.after[loop]
             case ast.Continue() if loop:
                 return self.head[loop]
-            case ast.Raise() | ast.Return():
+            case ast.Raise() | ast.Return() | ast.Assert():
                 return used(s)
             case ast.If():
-                return used(s.test) | self._suite(s.body, live, loop) | self._suite(s.orelse, live, loop)
+                return used(s.test).union(
+                    *(self._suite(arm, live, loop, always) for arm in (s.body, s.orelse))
+                )
             case ast.For() | ast.While():
-                target = [s.target] if isinstance(s, ast.For) else []
-                head = self.head.get(s, frozenset()) | (live if target else self.always)
+                target, source = ([s.target], used(s.iter)) if isinstance(s, ast.For) else ([], _NONE)
+                cursor = frozenset(name for name in source if name.startswith(".cursor"))
+                head = self.head.get(s, _NONE) | cursor | (live if target else always)
                 while True:
                     self.head[s] = head
-                    head |= self._suite(s.body, head, s) - assigned(*target) | used(*target)
+                    head |= self._suite(s.body, head, s, always) - assigned(*target) | used(*target)
                     if head == self.head[s]:
-                        return head | used(s.iter) if isinstance(s, ast.For) else head
-            case (
-                ast.Assign()
-                | ast.AnnAssign(value=ast.expr())
-                | ast.FunctionDef()
-                | ast.Import()
-                | ast.ImportFrom()
-            ):
-                return live - assigned(s) | used(s)
-        jumps = self.after[loop] | self.head[loop] if loop and hasattr(s, "body") else frozenset()
-        return live | used(s) | jumps
-
-
-def free(closure: ast.Lambda | ast.FunctionDef) -> Names:
-    """The names that a local function reads from around it."""
-    parameters = frozenset(n.arg for n in ast.walk(closure.args) if isinstance(n, ast.arg))
-    body = closure.body if isinstance(closure, ast.FunctionDef) else []
-    return used(closure) - parameters - assigned(*body)
+                        return head | source
+            case ast.Assign(targets=targets):
+                return live - assigned(*targets) | used(s)
+            case ast.AnnAssign(value=ast.expr()):
+                return live - assigned(s.target) | used(s)
+        if not suites(s):
+            return live | used(s)
+        # An exception can take control from anywhere in a block to any other, or past them all.
+        jumps = self.after[loop] | self.head[loop] if loop else _NONE
+        handlers = [*getattr(s, "handlers", ()), *getattr(s, "finalbody", ()), *getattr(s, "items", ())]
+        anywhere = always | live | used(*handlers) | (jumps if has_jumps([s]) else _NONE)
+        following = live | used(*getattr(s, "orelse", ()))
+        blocks = [self._suite(getattr(*place), following, loop, anywhere) for place in suites(s)]
+        for inner in own_nodes(*getattr(s, "body", ())):
+            if isinstance(inner, ast.stmt):
+                self.handled[inner] = self.handled.get(inner, _NONE) | anywhere
+        entered = frozenset().union(*blocks) - assigned(*getattr(s, "items", ()))
+        return anywhere | entered | (used(s) if isinstance(s, ast.Match) else _NONE)
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:
     """Whether a `break` or `continue` leaves these statements."""
     return any(
         isinstance(node, ast.Break | ast.Continue)
-        or (
-            not isinstance(node, ast.For | ast.While | ast.FunctionDef)
-            and has_jumps(ast.iter_child_nodes(node))
-        )
+        or (not isinstance(node, LOOPS + SCOPES) and has_jumps(ast.iter_child_nodes(node)))
         for node in suite
     )

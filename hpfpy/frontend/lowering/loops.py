@@ -1,166 +1,186 @@
-"""Lowering `for` loops, unrolled or not."""
+"""Lowering loops, unrolled or not."""
 
 import ast
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from hpfpy.frontend.directives.nodes import Directive, Independent, OnHome
-from hpfpy.frontend.lowering import boxing, control, sequences
-from hpfpy.frontend.lowering.handoffs import BREAK, Handoffs
-from hpfpy.frontend.lowering.liveness import Names, assigned, has_jumps, used
-from hpfpy.frontend.lowering.normalize import own_nodes
-from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import (
-    Array,
-    Items,
-    Object,
-    Retry,
-    Sequence,
-    Suspend,
-    Unreachable,
-    Unsupported,
-    Value,
-    demand_types,
-    number,
-)
+from hpfpy.frontend.directives.nodes import Independent, OnHome
+from hpfpy.frontend.lowering import access, control, exits, sequences
+from hpfpy.frontend.lowering.context import Context
+from hpfpy.frontend.lowering.control import Flow
+from hpfpy.frontend.lowering.liveness import assigned, has_jumps, used
+from hpfpy.frontend.symbolic.values import Array, Scalar, Sequence, Unreachable, Unsupported, Value, number
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import For, Load, Python, Var, While
+from hpfpy.ir.nodes import Alloc, Expr, For, Load, Var, While
 from hpfpy.ir.operations import UFUNCS
-from hpfpy.ir.types import BOOL
+from hpfpy.ir.walk import statements
+from hpfpy_runtime.rewriting.control import Suite, own_nodes
 
-# A constant range is unrolled if it is this short, and its body times its length has this many syntax nodes.
+# A constant range is unrolled if it is this short, and the nest around it then has this many syntax nodes.
 MAX_UNROLLED_RANGE, MAX_UNROLLED_NODES = 16, 2500
+MAX_COPIES = 256
+"""No statement of the user's is unrolled more often than this, by all the loops around it."""
 
 
-class Loops(Handoffs):
-    @abstractmethod
-    def store(self, target: ast.expr, value: Value) -> None: ...
+def _body(cx: Context, node: ast.For | ast.While) -> Suite:
+    """Steps end each loop with a `continue`."""
+    return node.body[:-1] if cx.frame is cx.root else node.body
 
-    @abstractmethod
-    def suite(self, statements: list[ast.stmt]) -> None: ...
 
-    def _directives(self, node: ast.stmt) -> tuple[Directive, ...]:
-        return self.frame.definition.unit.directives.get(node, ())
+def _flow(cx: Context, node: ast.For | ast.While) -> Flow:
+    liveness, written = cx.frame.definition.liveness, assigned(node)
+    exposed = liveness.before[node.body[0]] & used(*node.body) - assigned(getattr(node, "target", ast.Pass()))
+    sets = (written, written - liveness.head[node], written - liveness.after[node], written & exposed)
+    return Flow(*map(cx.locations, sets))
 
-    def _live(self, node: ast.stmt) -> tuple[Names, Names]:
-        liveness = self.frame.definition.liveness
-        return liveness.head[node], liveness.after[node]
 
-    def _for(self, node: ast.For) -> None:
-        iterable = self.evaluate(node.iter)
-        directives = self._directives(node)
-        independent = next((d for d in directives if isinstance(d, Independent)), None)
-        home = next((d.reference for d in directives if isinstance(d, OnHome)), None)
-        homes: list[Load] = []
+def _yield_to_signals(cx: Context, loop: For | While) -> None:
+    is_timed = isinstance(loop, While) or any(isinstance(s, Alloc) for s in statements(loop.body))
+    if cx.request.stepwise and is_timed and not cx.loops and cx.frame.function is not None:
+        raise Unsupported("a signal handler must get a turn in each step")
 
-        def body(item: Value) -> None:
-            self.store(node.target, item)
-            if independent:
-                self._privatize(independent)
-            if isinstance(home, ast.Subscript):
-                homes[:] = self._home(home)
-            self.suite(node.body)
 
-        unroll = 0 if independent or has_jumps(node.body) else self._unroll_limit(node, iterable)
-        if self.iterate(iterable, body, node, self._live(node), unroll):
-            loop = self.build.block[-1]
-            assert isinstance(loop, For)
-            self.build.block[-1] = replace(loop, asserted=bool(independent), home=next(iter(homes), None))
+def lower_while(cx: Context, node: ast.While) -> None:
+    span = cx.build.span
+    body, state = control.loop(cx, node, _flow(cx, node), (), lambda: cx.suite(_body(cx, node)))
+    _yield_to_signals(cx, loop := While(body, span))
+    exits.emit_loop(cx, loop, state)
+    if not state.left:
+        raise Unreachable
 
-    def _unroll_limit(self, node: ast.For, iterable: Value) -> int:
-        """Unrolling pays where it makes subscripts or items constant, or lets a chain of arrays fuse."""
-        if self.frame.function is None or not _counts(iterable):
-            return sequences.MAX_UNROLL
-        repeats = isinstance(iterable, Sequence) and iterable.spelled[0] == "range"
-        if repeats and not assigned(node.target) & used(*node.body) and not _is_pointwise(node.body):
-            return 0
-        return min(MAX_UNROLLED_RANGE, MAX_UNROLLED_NODES // sum(1 for _ in ast.walk(node)))
 
-    def _home(self, reference: ast.Subscript) -> list[Load]:
-        try:
-            with self.build.nested():
-                self.eagerly = False
-                value = self.evaluate(reference)
-        except (Unsupported, Suspend, Unreachable):
-            return []  # It is only advice.
-        element = (
-            value.at((algebra.ZERO,) * value.ndim)
-            if isinstance(value, Array)
-            else getattr(value, "expr", None)
+def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
+    directives = cx.frame.definition.unit.directives_of(node) if cx.frame.function else ()
+    independent = next((d for d in directives if isinstance(d, Independent)), None)
+    home = next((d.reference for d in directives if isinstance(d, OnHome)), None)
+    sequence, homes = walked(cx, iterable), list[Load]()
+
+    def body(position: Expr) -> None:
+        if cx.frame is cx.root:  # If Python takes over inside the loop, it needs to know what is left.
+            is_range = sequence.spelled[0] == "range"
+            at = cx.locate(getattr(node.iter, "id"))  # noqa: B009
+            cx.memory.env[at] = (
+                sequences.rest_of(sequence, algebra.add(position, 1)) if is_range else sequence
+            )
+            cx.memory.written[at] = cx.definition.steps.positions[node]
+        cx.store(node.target, sequence.item(position))
+        if independent:
+            _privatize(cx, independent)
+        if isinstance(home, ast.Subscript):
+            homes[:] = _home(cx, home)
+        cx.suite(_body(cx, node))
+
+    flow = _flow(cx, node)
+    if cx.frame is cx.root:
+        cursor = {cx.locate(getattr(node.iter, "id"))}  # noqa: B009
+        flow = Flow(
+            flow.assigned | cursor, flow.dead_between | cursor, flow.dead_after | cursor, flow.exposed
         )
-        return [element] if isinstance(element, Load) else []
+    limit = 0 if independent or has_jumps(_body(cx, node)) else _unroll_limit(cx, node, sequence)
+    if not unroll(cx, sequence, body, limit):
+        name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
+        loop, state = roll(cx, node, sequence, flow, body, name)
+        _yield_to_signals(cx, loop)
+        exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
 
-    def _privatize(self, directive: Independent) -> None:
-        for name in directive.new:
-            if isinstance(array := self.frame.env.get(name), Array):
-                self.build.target = name
-                self.frame.env[name] = replace(self.build.allocate(array.shape, array.element), fresh=False)
-        cells = (self.frame.cells[name].expr for name in directive.reductions if name in self.frame.cells)
-        self.build.reducible |= {cell for cell in cells if isinstance(cell, Var)}
 
-    def iterate(
-        self,
-        iterable: Value,
-        body: Callable[[Value], None],
-        node: ast.For | ast.comprehension,
-        live: tuple[Names, Names],
-        unroll: int,
-    ) -> bool:
-        """Lower a loop, unrolled if it has at most `unroll` iterations. Return whether it became a `For`."""
-        build, frame, span = self.build, self.frame, self.build.span
-        written = assigned(node) if isinstance(node, ast.For) else assigned(node.target) | live[0]
-        demand_types(*[iterable] * isinstance(iterable, Object))
-        sequence = sequences.as_sequence(build, iterable, frame)
-        if sequence is None:
-            iterator = Object(self.python.helper("iterate", iterable), known=True)
+def walked(cx: Context, iterable: Value) -> Sequence:
+    sequence = sequences.as_sequence(cx.build, access.iterable(cx, cx.build.settle(iterable)))
+    if sequence is None:
+        raise Unsupported("a Python object is iterated over")
+    return sequence
 
-            def advance() -> None:
-                item = self.python.helper("advance", iterator)
-                exhausted = build.host(Python("__0 is rt.UNBOUND", (item,)), "exhausted", BOOL)
-                self.jump_if(exhausted, BREAK)
-                body(Object(item))
 
-            build.emit(While(control.loop(build, frame, written, live, (), advance)[0], span))
-            return False
-        length = algebra.constant(build.assumptions.canonical(sequence.length))
-        if length is not None and length <= unroll and not build.is_large:
+def unroll(cx: Context, sequence: Sequence, body: Callable[[Expr], None], limit: int) -> bool:
+    """Lower the body for each position, if there are at most `limit`, and it never leaves for Python."""
+    build, span, outer = cx.build, cx.build.span, cx.unrolled
+    length = algebra.constant(build.assumptions.canonical(sequence.length))
+    is_users = cx.frame.function is not None
+    if length is None or length > limit or build.is_large or (is_users and outer * length > MAX_COPIES):
+        return False
+    cx.unrolled *= max(length, 1) if is_users else 1
+    try:
+        with cx.attempt(), cx.seal():
             for k in range(length):
                 build.span = span
-                body(sequence.item(algebra.integer(k)))
-                _check_unchanged(build, iterable)
-            return False
-        counts = sequence.spelled[0] == "range" and sequence.spelled[1][2] == number(1)
-        start = sequences.first_of(sequence) if counts else algebra.ZERO
-        hint = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name) and counts), "k")
-        index = build.counter(hint.lstrip("_") or "step", algebra.is_nonnegative(start))
-        stop = algebra.add(start, sequence.length)
-        facts = (algebra.le(start, index), algebra.lt(index, stop))
-        block, _ = control.loop(
-            build, frame, written, live, facts, lambda: body(sequence.item(algebra.sub(index, start))), index
-        )
-        build.emit(For(index, start, stop, block, span))
-        return True
+                body(algebra.integer(k))
+            if length > 0 and not _counts(sequence):
+                _check_length(sequence)
+    except Unsupported:
+        if not is_users or not _counts(sequence):
+            raise
+        return False
+    finally:
+        cx.unrolled = outer
+    return True
 
 
-def _check_unchanged(build: Builder, iterable: Value) -> None:
-    """A list that grows while it is walked must be walked by Python."""
-    if isinstance(iterable, Sequence):
-        for part in iterable.spelled[1]:
-            _check_unchanged(build, part)
-    elif isinstance(iterable, Items) and iterable.site is not None:
-        now = boxing.current(build, iterable)
-        if now.container if isinstance(now, Object) else iterable.home and now != iterable:
-            raise Retry(("object", iterable.site, True))
+def _check_length(sequence: Sequence) -> None:
+    """A list that has grown in the last iteration would have had another. Its items say so when asked."""
+    sequence.item(algebra.ZERO)
 
 
-def _is_pointwise(body: list[ast.stmt]) -> bool:
+def roll(
+    cx: Context, site: Hashable, sequence: Sequence, flow: Flow, body: Callable[[Expr], None], name: str = "k"
+) -> tuple[For, control.OpenLoop]:
+    """The loop, for the caller to emit."""
+    build, span = cx.build, cx.build.span
+    counts = sequence.spelled[0] == "range" and sequence.spelled[1][2] == number(1)
+    start = sequences.bounds(sequence)[0] if counts else algebra.ZERO
+    hint = name.rpartition(".")[2].lstrip("_") or "step"
+    index = build.counter(hint if counts else "k", algebra.is_nonnegative(start))
+    if cx.frame.function is not None:
+        build.stepping.add(index)
+    stop = algebra.add(start, sequence.length)
+    facts = (algebra.le(start, index), algebra.lt(index, stop))
+    block, state = control.loop(cx, site, flow, facts, lambda: body(algebra.sub(index, start)), index)
+    return For(index, start, stop, block, span), state
+
+
+def _unroll_limit(cx: Context, node: ast.For, sequence: Sequence) -> int:
+    """Unrolling pays where it makes subscripts or items constant, or lets a chain of arrays fuse."""
+    if cx.frame.function is None or not _counts(sequence):
+        return sequences.MAX_UNROLL
+    body = cx.definition.steps.plain[node] if cx.frame is cx.root else node.body
+    if sequence.spelled[0] == "range" and not assigned(node.target) & used(*body) and not _is_pointwise(body):
+        return 0
+    size = cx.unrolled * sum(1 for statement in (node.target, *body) for _ in ast.walk(statement))
+    return min(MAX_UNROLLED_RANGE, MAX_UNROLLED_NODES // size)
+
+
+def _home(cx: Context, reference: ast.Subscript) -> list[Load]:
+    try:
+        with cx.attempt(Unreachable), cx.build.nested(), cx.seal():
+            cx.eagerly = False
+            value = cx.evaluate(reference)
+    except (Unsupported, Unreachable):
+        return []  # It is only advice.
+    element = (
+        value.at((algebra.ZERO,) * value.ndim) if isinstance(value, Array) else getattr(value, "expr", None)
+    )
+    return [element] if isinstance(element, Load) else []
+
+
+def _privatize(cx: Context, directive: Independent) -> None:
+    for at in cx.locations(frozenset(directive.new)):
+        if isinstance(array := cx.memory.get(at), Array):
+            cx.build.target = at.key
+            cx.memory.env[at] = replace(
+                cx.build.allocate(array.shape, array.element), fresh=False, derived=False
+            )
+            cx.loops[-1].private.add(at)
+    cells = (cx.memory.cells.get(at) for at in cx.locations(frozenset(directive.reductions)))
+    cx.build.reducible |= {
+        cell.expr for cell in cells if isinstance(cell, Scalar) and isinstance(cell.expr, Var)
+    }
+
+
+def _is_pointwise(body: Suite) -> bool:
     """Whether the statements only rebind names, with no subscripts and no calls but of NumPy's ufuncs."""
     inside = list(own_nodes(*body))
     called = (ast.unparse(node.func) for node in inside if isinstance(node, ast.Call))
-    plain = all(isinstance(statement, ast.Assign | ast.AugAssign) for statement in body)
     return (
-        plain
+        all(isinstance(statement, ast.Assign | ast.AugAssign) for statement in body)
         and not any(isinstance(node, ast.Subscript | ast.MatMult) for node in inside)
         and all(name.removeprefix("np.") in UFUNCS for name in called)
     )

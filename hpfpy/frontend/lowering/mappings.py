@@ -1,17 +1,17 @@
 """HPF mapping directives: from PROCESSORS, TEMPLATE, ALIGN and DISTRIBUTE to the layouts of buffers."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hpfpy.diagnostics import CompileError, Diagnostic, Span
+from hpfpy.frontend.annotations import declared
 from hpfpy.frontend.directives.nodes import RANKS, Align, Directive, Distribute, Format, Processors, Template
-from hpfpy.frontend.lowering import boxing
-from hpfpy.frontend.lowering.boxing import invoke, literal, tuple_of
-from hpfpy.frontend.lowering.definitions import Frame
+from hpfpy.frontend.lowering import containers
+from hpfpy.frontend.lowering.boxing import Boxer, invoke, literal, tuple_of
+from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.numpy import arrays
-from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Array, Scalar, Value
+from hpfpy.frontend.symbolic.values import Array, Scalar, number
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Expr, Place
 from hpfpy.ir.types import INT
@@ -29,11 +29,27 @@ class _Layout:
 class Mappings:
     """A directive holds from where it stands, for each array that is bound to its name from then on."""
 
-    def __init__(self, build: Builder, frame: Frame, evaluate: Callable[[ast.expr], Value]) -> None:
-        self.build = build
-        self.frame = frame
-        self.evaluate = evaluate
-        self.templates = frame.templates
+    def __init__(self, cx: Context) -> None:
+        self.cx, self.build, self.frame = cx, cx.build, cx.frame
+        self.templates = cx.frame.templates
+
+    def open(self, before: int) -> None:
+        """Bind the extent names of annotations, and obey the directives above line `before`."""
+        definition, node = self.frame.definition, self.frame.definition.node
+        if not definition.directives:
+            return
+        if isinstance(node, ast.FunctionDef):
+            for name, declaration in declared(definition.unit.source, node).items():
+                if declaration.extents and (array := self._array(name)):
+                    sizes = zip(declaration.extents, array.shape, strict=False)
+                    self.frame.extents |= {e: number(algebra.size(n)) for e, n in sizes if isinstance(e, str)}
+            self.declare(definition.unit.shared)
+        self.place(self.declare(d for d in definition.directives if d.span.line < before))
+
+    def _array(self, name: str) -> Array | None:
+        is_own = name in self.frame.locals or isinstance(self.frame.definition.node, ast.Module)
+        value = self.cx.memory.get(self.cx.locate(name)) if is_own else None
+        return value if isinstance(value, Array) else None
 
     def declare(self, directives: Iterable[Directive]) -> set[str]:
         """Take note of directives, and return the names whose mapping they change."""
@@ -50,8 +66,7 @@ class Mappings:
     def place(self, changed: set[str]) -> None:
         """Lay out the bound arrays that are named, or aligned with one that is."""
         for name in self.frame.mappings:
-            array = self.frame.env.get(name)
-            if isinstance(array, Array) and changed & set(self._chain(name)):
+            if changed & set(self._chain(name)) and (array := self._array(name)):
                 self._place(name, array)
 
     def _chain(self, name: str) -> list[str]:
@@ -87,17 +102,20 @@ class Mappings:
     def _extents(self, name: str) -> tuple[Expr, ...] | None:
         if isinstance(template := self.templates.get(name), Template):
             return tuple(map(self._value, template.extents))
-        array = self.frame.env.get(name)
-        return tuple(map(algebra.size, array.shape)) if isinstance(array, Array) else None
+        array = self._array(name)
+        return tuple(map(algebra.size, array.shape)) if array else None
 
     def _value(self, node: ast.expr | None) -> Expr:
         if node is None:
             return literal(None)
+        cx, frame = self.cx, self.frame
+        extents = {name: size for name, size in frame.extents.items() if name not in frame.locals}
         if any(isinstance(part, ast.Name) and part.id == RANKS for part in ast.walk(node)):
-            self.frame.env[RANKS] = Scalar(self.build.host(invoke("rt.size"), "ranks", INT, pure=True))
-        value = self.build.settle(self.evaluate(node))
-        self.frame.env.pop(RANKS, None)
-        return boxing.box(self.build, value, read_only=True)
+            extents[RANKS] = Scalar(self.build.host(invoke("rt.size"), "ranks", INT, pure=True))
+        with cx.inside(Frame(frame.definition, frame.function, frozenset(extents), frame)), cx.seal():
+            cx.memory.env |= {cx.locate(name): size for name, size in extents.items()}
+            value = self.build.settle(containers.plain(cx, cx.evaluate(node)))
+        return Boxer(cx, shares=False).box(value)
 
     def _layout(self, name: str) -> _Layout | None:
         directive, extents = self.frame.mappings.get(name), self._extents(name)

@@ -5,17 +5,18 @@ import numbers
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import boxing, sequences
+from hpfpy.frontend.lowering import access, containers, context, sequences
 from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context, implements
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Items,
-    Object,
+    Ref,
     Scalar,
     Selection,
     Sequence,
@@ -23,7 +24,7 @@ from hpfpy.frontend.symbolic.values import (
     Suspend,
     Unsupported,
     Value,
-    demand_types,
+    leaves,
     lift,
     number,
     pack,
@@ -33,38 +34,64 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr, Op
 from hpfpy.ir.operations import LIBM
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, Type
+from hpfpy_runtime.calls.inputs import original
+
+_ITERATORS: dict[Any, Callable[..., Sequence]] = {
+    enumerate: sequences.make_enumerate,
+    reversed: sequences.make_reversed,
+    zip: sequences.make_zip,
+}
+STRUCTURAL = (*_ITERATORS, dict, tuple, list, super, isinstance)
+_FORMS = {"list": list, "dict": dict, "str": str, "tuple": tuple, "range": range}
 
 
-def _index(cx: Context, value: Value) -> Value:
-    return Scalar(cx.python.helper("index", value, of=INT)) if isinstance(value, Object) else value
+def structural(
+    cx: context.Context, callee: Any, args: list[Value], keywords: dict[str, Value]
+) -> Value | None:
+    """The functions that move references about, and so must keep the identity of what a container holds."""
+    if isinstance(callee, type) and callee in _ITERATORS:
+        try:
+            return _ITERATORS[callee](cx.build, *(access.iterable(cx, arg) for arg in args), **keywords)
+        except TypeError as error:
+            raise Unsupported("the arguments do not fit") from error
+    if callee is dict and not args:
+        return containers.make(cx, dict, tuple(keywords.values()), tuple(keywords))
+    if keywords:
+        return None
+    if (callee is tuple or callee is list) and len(args) <= 1:
+        items = sequences.unrolled(cx.build, access.iterable(cx, args[0])) if args else []
+        return pack(*items) if callee is tuple else containers.make(cx, list, tuple(items))
+    if callee is super and not args:
+        return _super(cx)
+    if len(args) == 1 and isinstance(args[0], Ref) and (callee is len or callee is bool):
+        return containers.size(cx, args[0]) if callee is len else Scalar(cx.truth(args[0]))
+    if callee is isinstance and len(args) == 2:
+        return _isinstance(cx, *args)
+    return None
+
+
+def _super(cx: context.Context) -> Value:
+    frame, node = cx.frame, cx.frame.definition.node
+    first = [*node.args.posonlyargs, *node.args.args][:1] if hasattr(node, "args") else []
+    receiver = access.variable(cx, first[0].arg) if first and frame.parent is None else None
+    cells = original(cx.reader.object(frame.function)).__code__.co_freevars if frame.function else ()
+    if isinstance(receiver, Ref) and receiver.form == "record" and frame.function and "__class__" in cells:
+        return cx.reader.part("super", frame.function.read, receiver)
+    raise Unsupported("`super` is not compiled here")
 
 
 @implements(range)
 def _range(cx: Context, *args: Value) -> Value:
-    return sequences.make_range(cx.build, *(_index(cx, arg) for arg in args))
+    return sequences.make_range(cx.build, *args)
 
 
 @implements(operator.index)
 def _operator_index(cx: Context, value: Value, /) -> Value:
-    return number(scalars.as_integer(_index(cx, value)))
-
-
-def _iterator(make: Callable[..., Sequence], cx: Context, *args: Value, **keywords: Value) -> Value:
-    try:
-        return make(cx.build, cx.frame, *args, **keywords)
-    except TypeError as error:
-        raise Unsupported("the arguments do not fit") from error
-
-
-INTRINSICS[enumerate] = partial(_iterator, sequences.make_enumerate)
-INTRINSICS[reversed] = partial(_iterator, sequences.make_reversed)
-INTRINSICS[zip] = partial(_iterator, sequences.make_zip)
+    return number(scalars.as_integer(value))
 
 
 @implements(len)
 def _len(cx: Context, value: Value, /) -> Value:
-    if isinstance(value, Object):
-        return Scalar(cx.python.helper("length", value, of=INT))
     if isinstance(value, Array | Selection) and value.ndim:
         return number(arrays.shape_of(cx.build, value)[0])
     if (sequence := sequences.as_sequence(cx.build, value)) is None:
@@ -72,32 +99,12 @@ def _len(cx: Context, value: Value, /) -> Value:
     return number(algebra.size(sequence.length))
 
 
-@implements(tuple)
-def _tuple(cx: Context, iterable: Value = pack(), /) -> Value:  # noqa: B008
-    return pack(*sequences.unrolled(cx.build, iterable))
-
-
-@implements(list)
-def _list(cx: Context, iterable: Value = pack(), /) -> Value:  # noqa: B008
-    items = tuple(map(cx.build.settle, sequences.unrolled(cx.build, iterable)))
-    return boxing.container(cx.build, list, items, (), cx.origin)
-
-
-@implements(dict)
-def _dict(cx: Context, **entries: Value) -> Value:
-    return boxing.container(
-        cx.build, dict, tuple(map(cx.build.settle, entries.values())), tuple(entries), cx.origin
-    )
-
-
 @implements(slice)
 def _slice(cx: Context, first: Value, stop: Value | None = None, step: Value = NONE, /) -> Value:
     return Items(slice, (NONE, first, NONE) if stop is None else (first, stop, step))
 
 
-@implements(isinstance)
-def _isinstance(cx: Context, value: Value, classes: Value, /) -> Value:
-    demand_types(*[value] * isinstance(value, Object))
+def _isinstance(cx: object, value: Value, classes: Value, /) -> Value:
     match value:
         case Scalar():
             own = [t.python for t in value.types]
@@ -107,8 +114,12 @@ def _isinstance(cx: Context, value: Value, classes: Value, /) -> Value:
             own = [value.kind]
         case Static():
             own = [type(value.value)]
+        case Ref() if value.form in _FORMS:
+            own = [_FORMS[value.form]]
         case _:
             raise Unsupported("the class of a Python object is asked for")
+    if not all(isinstance(part, Static) and isinstance(part.value, type) for part in leaves(classes)):
+        raise Unsupported("`isinstance` asks about a class of the program's")
     answers = {issubclass(kind, static(classes)) for kind in own}
     if len(answers) > 1:
         raise Suspend
@@ -122,8 +133,6 @@ def _isscalar(cx: Context, element: Value) -> Value:
 
 def _convert(to: Type, cx: Context, value: Value, /) -> Value:
     """`int`, `float`, `complex` and NumPy's scalar types."""
-    if isinstance(value, Object) and to.weak:
-        return Scalar(cx.python.helper("convert", Static(to.python), value, of=to))
     if not to.weak and isinstance(value, Array | Selection | Items):
         return cx.library("np_asarray", value, Static(to.dtype))
     scalar = scalars.as_scalar(value)
@@ -170,7 +179,11 @@ def _extreme(name: str, cx: Context, *args: Value) -> Value:
     values = sequences.unrolled(cx.build, args[0]) if len(args) == 1 else args
     if not values:
         raise Unsupported("the sequence is empty")
-    return reduce(partial(scalars.extreme, name, in_loop=cx.build.depth > 0), map(scalars.as_scalar, values))
+    operands = list(map(scalars.as_scalar, values))
+    result = reduce(partial(scalars.extreme, name, in_loop=cx.build.depth > 0), operands)
+    for operand in operands:
+        scalars.require_exact(cx.build, operand, result.expr.type)
+    return result
 
 
 INTRINSICS[max] = partial(_extreme, "greatest")

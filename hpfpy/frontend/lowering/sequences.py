@@ -1,11 +1,7 @@
 """Tuples, lists, ranges and whatever else can be counted through."""
 
-import ast
-from collections.abc import Callable
 from dataclasses import replace
 
-from hpfpy.frontend.lowering import boxing, control
-from hpfpy.frontend.lowering.definitions import Frame
 from hpfpy.frontend.numpy import arrays, indexing, scalars
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
@@ -15,10 +11,9 @@ from hpfpy.frontend.symbolic.values import (
     Selection,
     Sequence,
     Static,
+    Suspend,
     Unsupported,
     Value,
-    demand_types,
-    is_static,
     lift,
     number,
     pack,
@@ -31,35 +26,30 @@ from hpfpy.ir.nodes import Expr
 MAX_UNROLL = 64
 
 
-def _pick(build: Builder, frame: Frame | None, items: tuple[Value, ...], index: Expr) -> Value:
-    """An item chosen at run time, by an index that is in range."""
+def pick(items: tuple[Value, ...], index: Expr) -> Value:
+    """An item chosen by an index that is in range."""
     if (known := algebra.constant(index)) is not None or len(items) == 1:
-        return boxing.current(build, items[known or 0])
-    if all(isinstance(item, Scalar) for item in items):
+        return items[known or 0]
+    if items and all(isinstance(item, Scalar) for item in items):
         chosen = scalars.as_scalar(items[-1])
         for k in reversed(range(len(items) - 1)):
             chosen = scalars.choose(algebra.eq(index, k), scalars.as_scalar(items[k]), chosen)
         return chosen
     rows = [item.items for item in items if isinstance(item, Items) and item.kind is tuple]
     if len(rows) == len(items) and len(set(map(len, rows))) == 1:
-        return pack(*(_pick(build, frame, column, index) for column in zip(*rows, strict=True)))
-    if frame is None:
-        raise Unsupported("a list of unlike items is indexed at run time")
-    arms = (lambda: items[0], lambda: _pick(build, frame, items[1:], algebra.sub(index, 1)))
-    return control.branch(build, frame, algebra.eq(index, 0), arms)
+        return pack(*(pick(column, index) for column in zip(*rows, strict=True)))
+    raise Unsupported("a list of more than numbers is subscripted by what only the run tells")
 
 
-def as_sequence(build: Builder, value: Value, frame: Frame | None = None) -> Sequence | None:
+def as_sequence(build: Builder, value: Value) -> Sequence | None:
     match value:
         case Sequence():
             return value
         case Static(str(text)):
-            return as_sequence(build, pack(*map(lift, text)), frame)
+            return as_sequence(build, pack(*map(lift, text)))
         case Items() if value.kind is not slice:
             items = tuple(map(lift, value.keys)) if value.kind is dict else value.items
-            return Sequence(
-                algebra.integer(len(items)), lambda k: _pick(build, frame, items, k), ("iter", (value,))
-            )
+            return Sequence(algebra.integer(len(items)), lambda k: pick(items, k), ("iter", (value,)))
         case Array() | Selection() if value.ndim:
             array = replace(arrays.as_array(build, value), fresh=False)
             return Sequence(
@@ -70,7 +60,6 @@ def as_sequence(build: Builder, value: Value, frame: Frame | None = None) -> Seq
 
 def unrolled(build: Builder, value: Value, count: int | None = None) -> list[Value]:
     """The items, whose number must be known, or be checked to be `count`."""
-    demand_types(*[value] * (not isinstance(value, Items)))
     sequence = as_sequence(build, value)
     length = algebra.constant(build.assumptions.canonical(sequence.length)) if sequence else None
     if sequence and count is not None:
@@ -81,7 +70,7 @@ def unrolled(build: Builder, value: Value, count: int | None = None) -> list[Val
             build.require(algebra.eq(sequence.length, count), "ValueError", message)
         length = count
     if sequence is None or length is None or (length > MAX_UNROLL and not isinstance(value, Items)):
-        raise Unsupported("the number of items is not known until run time")
+        raise (Suspend if sequence else Unsupported)("the number of items is not known until run time")
     return [sequence.item(algebra.integer(k)) for k in range(length)]
 
 
@@ -102,75 +91,57 @@ def make_range(build: Builder, *args: Value) -> Sequence:
     return Sequence(length, lambda k: number(algebra.add(start, algebra.mul(k, step))), spelled)
 
 
-def _required(build: Builder, frame: Frame, value: Value) -> Sequence:
-    demand_types(*[value] * (not isinstance(value, Items)))
-    if (sequence := as_sequence(build, value, frame)) is None:
+def _required(build: Builder, value: Value) -> Sequence:
+    if (sequence := as_sequence(build, value)) is None:
         raise Unsupported("a Python object is iterated over")
     return sequence
 
 
-def make_enumerate(build: Builder, frame: Frame, iterable: Value, start: Value | None = None) -> Sequence:
-    inner, first = _required(build, frame, iterable), build.let(scalars.as_integer(start or number(0)))
+def make_enumerate(build: Builder, iterable: Value, start: Value | None = None) -> Sequence:
+    inner, first = _required(build, iterable), build.let(scalars.as_integer(start or number(0)))
     spelled = ("enumerate", (iterable, number(first)))
     return Sequence(inner.length, lambda k: pack(number(algebra.add(k, first)), inner.item(k)), spelled)
 
 
-def make_reversed(build: Builder, frame: Frame, iterable: Value, /) -> Sequence:
-    inner = _required(build, frame, iterable)
+def make_reversed(build: Builder, iterable: Value, /) -> Sequence:
+    if isinstance(iterable, Sequence) and iterable.spelled[0] in ("enumerate", "zip", "reversed"):
+        raise Unsupported("an iterator is reversed")
+    inner = _required(build, iterable)
     last = algebra.sub(inner.length, 1)
     return Sequence(inner.length, lambda k: inner.item(algebra.sub(last, k)), ("reversed", (iterable,)))
 
 
-def make_zip(build: Builder, frame: Frame, *iterables: Value, strict: Value | None = None) -> Sequence:
-    inners = [_required(build, frame, iterable) for iterable in iterables]
+def make_zip(build: Builder, *iterables: Value, strict: Value | None = None) -> Sequence:
+    inners = [_required(build, iterable) for iterable in iterables]
     length = inners[0].length if inners else algebra.ZERO
     for inner in inners[1:]:
         if strict and static(strict):
-            arrays.match_extents(build, length, inner.length, "zip() arguments have different lengths")
+            if not build.assumptions.unify(length, inner.length):
+                raise Unsupported("`zip` may find different lengths")
         elif not build.assumptions.unify(length, inner.length):
             length = algebra.least(length, inner.length)
     return Sequence(length, lambda k: pack(*(inner.item(k) for inner in inners)), ("zip", iterables))
 
 
-def _rebuilt(build: Builder, like: Items, items: tuple[Value, ...]) -> Value:
-    if like.kind is tuple:
-        return pack(*items)
-    return boxing.container(build, list, items, (), (build.span, "derived"))
-
-
-def operate(build: Builder, op: type, operands: tuple[Value, ...]) -> Value | None:
-    """Concatenate or repeat tuples and lists."""
-    match operands:
-        case (Items() as a, Items() as b) if op is ast.Add and a.kind is b.kind and a.kind in (list, tuple):
-            return _rebuilt(build, a, a.items + b.items)
-        case (Items() as a, Scalar() as n) | (Scalar() as n, Items() as a) if op is ast.Mult and is_static(n):
-            if a.kind in (list, tuple) and isinstance(static(n), int) and static(n) <= MAX_UNROLL:
-                return _rebuilt(build, a, a.items * static(n))
-    return None
-
-
-def subscript(build: Builder, frame: Frame, base: Items | Sequence, key: Value) -> Value | None:
-    if isinstance(base, Items) and base.kind is dict:
-        if not is_static(key):
-            return None
-        if static(key) not in base.keys:
-            raise build.fail("KeyError", str(static(key)))
-        return boxing.current(build, base.items[base.keys.index(static(key))])
-    if isinstance(base, Items) and isinstance(key, Items) and key.kind is slice:
-        return _rebuilt(build, base, base.items[static(key)]) if is_static(key) else None
-    sequence = as_sequence(build, base, frame)
-    if sequence is None or not isinstance(key, Scalar):
-        return None
-    item: Callable[[Expr], Value] = sequence.item
-    index = scalars.as_integer(key)
-    length = algebra.size(sequence.length)
+def subscript(build: Builder, sequence: Sequence, key: Value) -> Expr:
+    """The position of an item, counted from the front and checked."""
+    index, length = scalars.as_integer(key), algebra.size(sequence.length)
     inside = algebra.both(algebra.le(algebra.mul(length, -1), index), algebra.lt(index, length))
     if inside == algebra.FALSE or length == algebra.ZERO:
         raise build.fail("IndexError", "index out of range")
     build.require(inside, "IndexError", "index out of range")
-    return item(build.let(build.choose(algebra.le(0, index), index, algebra.add(index, length))))
+    return build.let(build.choose(algebra.le(0, index), index, algebra.add(index, length)))
 
 
-def first_of(sequence: Sequence) -> Expr:
-    """Where a range starts."""
-    return scalars.as_integer(sequence.spelled[1][0])
+def bounds(sequence: Sequence) -> list[Expr]:
+    """The start, stop and step of a range."""
+    return [scalars.as_integer(part) for part in sequence.spelled[1]]
+
+
+def rest_of(sequence: Sequence, taken: Expr) -> Sequence:
+    """What is left of a range, for Python to go on with."""
+    start, stop, step = bounds(sequence)
+    spelled = ("range", tuple(map(number, (algebra.add(start, algebra.mul(taken, step)), stop, step))))
+    return Sequence(
+        algebra.sub(sequence.length, taken), lambda k: sequence.item(algebra.add(k, taken)), spelled
+    )

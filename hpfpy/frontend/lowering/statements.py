@@ -1,302 +1,291 @@
-"""Lowering statements. One that cannot be compiled, or not yet, is handed to the runtime."""
+"""Lowering one statement, in any frame. What cannot be compiled raises `Unsupported`."""
 
 import ast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from hpfpy.frontend.annotations import declared
-from hpfpy.frontend.directives.nodes import Serial
-from hpfpy.frontend.lowering import boxing, containers, control, sequences
-from hpfpy.frontend.lowering.comprehensions import Comprehensions
-from hpfpy.frontend.lowering.definitions import Frame
-from hpfpy.frontend.lowering.expressions import OPERATORS
-from hpfpy.frontend.lowering.handoffs import BREAK, CONTINUE
+from hpfpy.frontend.lowering import (
+    access,
+    calls,
+    comprehensions,
+    constructs,
+    containers,
+    control,
+    exits,
+    expressions,
+    loops,
+    operators,
+    sequences,
+)
+from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.liveness import assigned
 from hpfpy.frontend.lowering.mappings import Mappings
-from hpfpy.frontend.lowering.normalize import RESULT, own_nodes
 from hpfpy.frontend.numpy import arrays, indexing
 from hpfpy.frontend.symbolic.values import (
     Array,
-    Items,
-    Object,
+    Ref,
     Scalar,
     Selection,
     Static,
     Suspend,
-    Unreachable,
     Unsupported,
     Value,
-    demand_types,
-    leaves,
-    number,
+    is_static,
+    static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Host, Python, While
+from hpfpy.ir.nodes import Check, Const, Expr
+from hpfpy.ir.operations import UFUNCS
+from hpfpy.ir.walk import expressions as evaluated
+from hpfpy.ir.walk import may_fail, names
+from hpfpy.ir.walk import statements as inside
+from hpfpy_runtime.rewriting.control import Suite, is_hidden, own_nodes
+from hpfpy_runtime.rewriting.steps import RESULT
+
+_HARMLESS = ("min", "max", "abs", "int", "float", "len", "range", "round")
 
 
 def _may_store(statement: ast.stmt) -> bool:
-    """Whether an element that the statement reads might change before its value is used."""
+    """Whether a number that the statement reads might change before its value is used."""
     headers = [getattr(statement, f) for f in ("test", "iter") if hasattr(statement, f)] or [statement]
-    calls = (ast.unparse(n.func) for n in own_nodes(*headers) if isinstance(n, ast.Call))
-    harmless = ("min", "max", "abs", "int", "float", "len", "range", "round")
-    return any(not name.startswith(("math.", "np.")) and name not in harmless for name in calls)
+    return any(
+        isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Call) and not _is_harmless(node))
+        for node in own_nodes(*headers)
+    )
 
 
-class Statements(Comprehensions):
-    """With a `refusal`, nothing is compiled: each statement is interpreted for that reason."""
+def _is_harmless(call: ast.Call) -> bool:
+    home, _, name = ast.unparse(call.func).rpartition(".")
+    if home == "np" and name in UFUNCS:
+        return len(call.args) <= getattr(np, name).nin and not call.keywords
+    return home == "math" or (not home and name in _HARMLESS)
 
-    refusal: str | None = None
 
-    def run(self, frame: Frame) -> Value:
-        node = frame.definition.node
-        if isinstance(node, ast.Lambda):
-            return self.deferred(node.body, own_scope=True)
-        self.open(frame, before=0)
-        self.suite(node.body[:-1])
-        return boxing.current(self.build, self.lookup(RESULT))
+def begin(cx: Context, node: ast.stmt, obeys: bool = True) -> None:
+    """What comes before each statement: if it `obeys`, its directives."""
+    build, frame = cx.build, cx.frame
+    build.span, cx.eagerly = frame.span(node), _may_store(node)
+    build.count_statement()
+    if frame.function is not None:
+        stored = getattr(node, "targets", [getattr(node, "target", None)])[0]
+        name = getattr(stored, "id", getattr(stored, "attr", "tmp"))
+        build.target = frame.target if name == RESULT else "tmp" if is_hidden(name) else name
+        if obeys and (directives := frame.definition.unit.directives_of(node)):
+            mappings = Mappings(cx)
+            mappings.place(mappings.declare(directives))
 
-    def evaluate_or_interpret(self, node: ast.expr) -> Value:
-        """The value of an expression that is resumed on its own."""
-        try:
-            with self.build.attempt(Suspend):
-                if self.refusal:
-                    raise Unsupported(self.refusal)
-                return self.deferred(node, own_scope=True)
-        except (Unsupported, Suspend) as problem:
-            return self.interpret_expression(node, str(problem) or "a type depends on the run")
 
-    def open(self, frame: Frame, before: int) -> None:
-        """Bind the extent names of annotations, and note the directives above line `before`."""
-        definition = frame.definition
-        assert isinstance(definition.node, ast.FunctionDef)
-        if definition.directives:
-            for name, declaration in declared(definition.unit.source, definition.node).items():
-                if isinstance(array := frame.env.get(name), Array):
-                    sizes = zip(declaration.extents or (), array.shape, strict=False)
-                    frame.extents |= {
-                        e: number(algebra.size(size)) for e, size in sizes if isinstance(e, str)
-                    }
-            earlier = [d for d in definition.directives if d.span.line < before]
-            self._mappings().declare(definition.unit.shared + earlier)
-
-    def _mappings(self) -> Mappings:
-        return Mappings(self.build, self.frame, self.evaluate)
-
-    def suite(self, statements: list[ast.stmt]) -> None:
-        frame, build = self.frame, self.build
-        for k, statement in enumerate(statements):
-            build.span, frame.done, self.eagerly = frame.span(statement), [], _may_store(statement)
-            directives, intended = self._directives(statement), self.python.intended
-            self.python.intended |= any(isinstance(d, Serial) for d in directives)
-            env, done = dict(frame.env), frame.done
-            build.count_statement()
-            try:
-                with build.attempt():
-                    try:
-                        if self.refusal:
-                            raise Unsupported(self.refusal)
-                        if directives:
-                            self._mappings().place(self._mappings().declare(directives))
-                        self.statement(statement)
-                    except Suspend:
-                        if frame.function is None:
-                            raise
-                        frame.env, build.span = env, frame.span(statement)
-                        self._suspend(statements[k:], done)
-                        return
-            except Unsupported as problem:
-                if frame.function is None:
-                    raise
-                frame.env, build.span = env, frame.span(statement)
-                self._interpret(statement, str(problem))
-            finally:
-                self.python.intended = intended
-
-    def statement(self, node: ast.stmt) -> None:
-        build, frame = self.build, self.frame
-        if frame.function is not None:
-            stored = getattr(node, "targets", [getattr(node, "target", None)])[0]
-            name = stored.id if isinstance(stored, ast.Name) else "tmp"
-            build.target = frame.target if name == RESULT else name
-        match node:
-            case ast.Assign():
-                value = self.evaluate(node.value)
-                for target in node.targets:
-                    self.store(target, build.settle(value) if len(node.targets) > 1 else value)
-            case ast.AnnAssign():
-                if node.value:
-                    self.store(node.target, self.evaluate(node.value))
-            case ast.AugAssign():
-                self._update(node)
-            case ast.Expr():
-                self.evaluate(node.value)
-            case ast.If():
-                arms = (lambda: self.suite(node.body), lambda: self.suite(node.orelse))
-                control.branch(
-                    build, frame, self.test(node.test), arms, frame.definition.liveness.after[node]
-                )
-            case ast.For():
-                self._for(node)
-            case ast.While():
-                span = build.span
-                body, ends = control.loop(
-                    build,
-                    frame,
-                    assigned(node),
-                    self._live(node),
-                    (),
-                    lambda: self.suite(node.body),
-                    endless=True,
-                )
-                build.emit(While(body, span))
-                if not ends:
-                    raise Unreachable
-            case ast.Break() | ast.Continue():
-                raise self._jump(BREAK if isinstance(node, ast.Break) else CONTINUE)
-            case ast.Raise(exc=ast.expr() as error, cause=None):
-                raise self._raise(error)
-            case ast.FunctionDef(decorator_list=[]):
-                frame.env[node.name] = self.closure(node)
-            case ast.Import() | ast.ImportFrom(level=0):
-                self._import(node)
-            case ast.Delete() if all(isinstance(target, ast.Name) for target in node.targets):
-                for name in assigned(node):
-                    self.lookup(name)
-                    del frame.env[name]
-            case ast.Pass():
-                pass
-            case _:
-                raise Unsupported(
-                    f"`{ast.unparse(node).split(maxsplit=1)[0].rstrip(':')}` statements are not compiled"
-                )
-
-    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
-        try:
-            for alias in node.names:
-                if isinstance(node, ast.ImportFrom):
-                    value = self.scope.member(self.scope.imported(node.module or ""), alias.name)
-                else:
-                    value = self.scope.imported(alias.name)
-                    value = value if alias.asname else self.scope.imported(alias.name.partition(".")[0])
-                self.frame.env[alias.asname or alias.name.partition(".")[0]] = value
-        except (ImportError, AttributeError) as error:
-            raise Unsupported("the import fails") from error
-
-    def _raise(self, error: ast.expr) -> Unreachable:
-        kind = self.evaluate(error.func if isinstance(error, ast.Call) else error)
-        args = error.args if isinstance(error, ast.Call) else []
-        if (
-            isinstance(kind, Static)
-            and getattr(kind.value, "__module__", "") == "builtins"
-            and len(args) <= 1
+@contextmanager
+def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
+    """An error in compiled code loses what the stretch has assigned. Outside loops, nobody may miss that."""
+    build, mark = cx.build, len(cx.build.block)
+    is_pending = not cx.loops and cx.frame.function is not None and exits.would_be_missed(cx)
+    yield
+    if is_pending and not isinstance(node, ast.If | ast.With):
+        added = build.block[mark:]
+        if any(isinstance(s, Check) and s.error != "RuntimeWarning" for s in inside(added)) or may_fail(
+            *evaluated(added)
         ):
-            text = args[0].value if args and isinstance(args[0], ast.Constant) else None if args else ""
-            if isinstance(text, str):
-                return self.build.fail(kind.value.__name__, text)
-        self.build.emit(
-            Host((), Python("raise __0", (boxing.box(self.build, self.evaluate(error)),)), self.build.span)
-        )
-        return Unreachable()
+            raise Suspend("an error here would undo an assignment")
 
-    def store(self, target: ast.expr, value: Value) -> None:
-        build = self.build
-        match target:
-            case ast.Name():
-                new = isinstance(value, Array) and value.buffer != getattr(
-                    self.frame.env.get(target.id), "buffer", None
-                )
-                control.bind(build, self.frame, target.id, value)
-                if new and target.id in self.frame.mappings:
-                    self._mappings().place({target.id})
-            case ast.Tuple() | ast.List():
-                for part, item in zip(target.elts, self._parts(target.elts, value), strict=True):
-                    self.store(part.value if isinstance(part, ast.Starred) else part, item)
-            case ast.Subscript():
-                self._store_item(self.evaluate(target.value), self.evaluate(target.slice), value)
-            case ast.Attribute():
-                base = self.evaluate(target.value)
-                if isinstance(base, Array) and target.attr in ("real", "imag"):
-                    self._store_item(self.attribute(base, target.attr, target), Static(...), value)
-                elif isinstance(base, Array) and target.attr == "shape":
-                    self._reshape_in_place(target.value, base, value)
-                elif isinstance(base, Object):
-                    self.python.call(
-                        Static(setattr),
-                        [base, Static(target.attr), value],
-                        {},
-                        "an array is stored in an object",
-                    )
-                else:
-                    raise Unsupported("an attribute is assigned")
 
-    def _reshape_in_place(self, name: ast.expr, array: Array, shape: Value) -> None:
-        """`x.shape = ...` rebinds `x`, provided that nothing else can see the array."""
-        build, frame = self.build, self.frame
-        holders = [v for v in leaves(*frame.env.values()) if isinstance(v, Array) and v.may_overlap(array)]
-        given = array.buffer in build.assumptions.contiguous or len(self.inlining) > 1
-        if not isinstance(name, ast.Name) or given or len(holders) > 1 or build.block is not build.top:
-            raise Unsupported("the shape of a shared array is assigned")
-        frame.env[name.id] = build.settle(self.library("reshaped_copy", array, shape))
+def lower(cx: Context, node: ast.stmt) -> None:
+    if cx.frame.function is None and isinstance(node, ast.Raise):
+        assert isinstance(node.exc, ast.Call)
+        raise cx.build.fail(ast.unparse(node.exc.func), static(cx.evaluate(node.exc.args[0])))
+    constructs.admit(node, is_local=cx.frame is not cx.root)
+    match node:
+        case ast.Assign():
+            unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple)
+            value = comprehensions.generated(cx, node.value) if unpacks else cx.evaluate(node.value)
+            value = cx.build.settle(value) if node.targets[1:] else value
+            for target in node.targets:
+                store(cx, target, value)
+        case ast.AnnAssign(value=None) if isinstance(cx.frame.definition.node, ast.Module):
+            raise Unsupported("an annotation is stored")
+        case ast.AnnAssign(value=ast.expr() as given):
+            store(cx, node.target, cx.evaluate(given))
+        case ast.AugAssign():
+            _update(cx, node)
+        case ast.Expr():
+            cx.evaluate(node.value)
+        case ast.If():
+            branch(cx, node, expressions.test(cx, node.test), lambda arm: _arm_of_helper(cx, arm))
+        case ast.For():
+            loops.lower_for(cx, node, cx.evaluate(node.iter))
+        case ast.While():
+            loops.lower_while(cx, node)
+        case ast.Break() | ast.Continue():
+            raise control.jump(cx, isinstance(node, ast.Break))
+        case ast.With():
+            _with(cx, node)
+        case ast.FunctionDef():
+            if node.decorator_list:
+                raise Unsupported("a decorator is applied")
+            cx.memory.bind(cx.locate(node.name), calls.closure(cx, node))
+        case ast.Delete():
+            for name in (getattr(target, "id", "") for target in node.targets):
+                if name not in cx.frame.locals:
+                    raise Unsupported("`del` is not compiled")
+                access.variable(cx, name)
+                del cx.memory.env[cx.locate(name)]
 
-    def _parts(self, targets: list[ast.expr], value: Value) -> list[Value]:
-        stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
-        if not stars:
-            return [self.build.settle(item) for item in self.unpack(value, len(targets))]
-        items = [self.build.settle(item) for item in sequences.unrolled(self.build, value)]
-        end = len(items) - (len(targets) - stars[0] - 1)
-        if end < stars[0]:
-            raise self.build.fail("ValueError", "not enough values to unpack")
-        rest = boxing.container(
-            self.build, list, tuple(items[stars[0] : end]), (), self.site(targets[stars[0]])
-        )
-        return [*items[: stars[0]], rest, *items[end:]]
 
-    def _store_item(self, base: Value, key: Value, value: Value) -> None:
-        if isinstance(base, Array | Selection):
-            indexing.put(self.build, base, key, arrays.as_operand(self.build, value))
-        elif containers.change(self.build, base, "__setitem__", key, value) is None:
-            demand_types(*[base] * isinstance(base, Object))
-            self.python.operator("setitem", base, key, value)
+def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], None]) -> None:
+    """If an arm would need Python, and the values on entry say which is taken, a guard makes sure of that."""
+    if isinstance(condition, Const):
+        cx.suite(node.body if condition.value else node.orelse)
+        return
+    dead = cx.locations(assigned(node) - cx.frame.definition.liveness.after[node])
+    arms = (lambda: arm(node.body), lambda: arm(node.orelse))
+    assumptions = cx.build.assumptions
+    if _is_settled(cx, node, condition) and (taken := assumptions.on_entry(condition)) is not None:
+        try:
+            with cx.attempt(), cx.seal():
+                control.branch(cx, condition, arms, dead)
+        except Unsupported:
+            assumptions.guards[condition if taken else algebra.negate(condition)] = None
+            cx.suite(node.body if taken else node.orelse)
+    else:
+        control.branch(cx, condition, arms, dead)
 
-    def _update(self, node: ast.AugAssign) -> None:
-        target = node.target
-        if isinstance(target, ast.Name):
-            self.store(
-                target, self._updated(type(node.op), self.lookup(target.id), self.evaluate(node.value))
+
+def _is_settled(cx: Context, node: ast.If, condition: Expr) -> bool:
+    """Whether the test is of a switch or of the arguments' validity, and not of a counter."""
+    leaves = any(isinstance(s, ast.Raise | ast.Assert | ast.Return) for s in (*node.body, *node.orelse))
+    is_switch = all(name.type.kind == "b" for name in names(condition))
+    return cx.frame.function is not None and (
+        leaves or is_switch or cx.frame is not cx.root and not cx.loops and cx.request.position == 0
+    )
+
+
+def _arm_of_helper(cx: Context, arm: Suite) -> None:
+    """Python cannot take over inside a helper.
+
+    But if nothing has happened yet, it can make the whole call.
+    """
+    start = cx.checkpoint
+    is_repeatable = (cx.build.effects, len(cx.loops)) == (start.effects, start.loops)
+    if cx.sealed or not is_repeatable:
+        cx.suite(arm)
+        return
+    try:
+        with cx.attempt():
+            cx.suite(arm)
+    except Unsupported:
+        cx.memory.env = dict(start.env)
+        raise exits.leave(cx, start.position, repeats=True) from None
+
+
+def _with(cx: Context, node: ast.With) -> None:
+    """Compiled code gives no floating-point warnings anyway."""
+    (item,) = node.items
+    call = item.context_expr
+    if (
+        isinstance(call, ast.Call)
+        and item.optional_vars is None
+        and cx.evaluate(call.func) == Static(np.errstate)
+    ):
+        args, keywords = calls.arguments(cx, call)
+        ways = [containers.opened(cx, way) for way in keywords.values()]
+        is_silent = all(is_static(way) and static(way) in ("ignore", "warn") for way in ways)
+        if is_silent and not args and keywords.keys() <= {"all", "divide", "over", "under", "invalid"}:
+            with cx.seal():
+                cx.suite(node.body)
+            return
+    raise Unsupported("`with` is not compiled")
+
+
+def store(cx: Context, target: ast.expr, value: Value) -> None:
+    match target:
+        case ast.Name():
+            if cx.frame.function is not None and (target.id == RESULT or not is_hidden(target.id)):
+                containers.require_lasting(value)
+            at = cx.locate(target.id)
+            is_new = isinstance(value, Array) and value.buffer != getattr(
+                cx.memory.env.get(at), "buffer", None
             )
-        elif isinstance(target, ast.Subscript):
-            base, key = self.evaluate(target.value), self.evaluate(target.slice)
-            old = self.frame.given.get(target) or self.subscript(base, key)
-            if not isinstance(base, Array) or self.eagerly:
-                old = self.build.settle(old) if isinstance(old, Scalar) else old
-                self.frame.done += [(target, old)] * isinstance(old, Object)
-            new = self._updated(type(node.op), old, self.evaluate(node.value))
-            if not isinstance(old, Array) or (isinstance(base, Array) and old.buffer != base.buffer):
-                self._store_item(base, key, new)
-            elif isinstance(base, Items) and base.kind is tuple:
-                raise self.build.fail("TypeError", "'tuple' object does not support item assignment")
-        else:
-            old = self.evaluate(target)
-            new = self._updated(type(node.op), old, self.evaluate(node.value))
-            if not isinstance(old, Array):
-                self.store(target, new)
+            cx.memory.bind(at, value)
+            if is_new and target.id in cx.frame.mappings:
+                Mappings(cx).place({target.id})
+        case ast.Tuple() | ast.List():
+            for part, item in zip(target.elts, _parts(cx, target.elts, value), strict=True):
+                store(cx, part.value if isinstance(part, ast.Starred) else part, item)
+        case ast.Subscript():
+            _store_item(cx, _base(cx, target), cx.evaluate(target.slice), value)
+        case ast.Attribute():
+            _store_attribute(cx, cx.evaluate(target.value), target.attr, value)
 
-    def _updated(self, op: type, old: Value, operand: Value) -> Value:
-        """What an augmented assignment stores: for an array, the array itself, updated in place."""
-        old = boxing.current(self.build, old)
-        if op is ast.Add and containers.change(self.build, old, "extend", operand):
-            return old
-        if isinstance(old, Object) or (isinstance(old, Items) and old.kind is not tuple):
-            demand_types(*[old] * isinstance(old, Object))
-            return self.python.operator(f"i{OPERATORS[op][1].rstrip('_')}", old, operand)
-        new = self.operate(op, old, operand)
-        if not isinstance(old, Array | Selection):
-            return new
-        demand_types(new)
-        result = arrays.as_operand(self.build, new)
-        if not np.can_cast(arrays.types_of(result)[0].dtype, old.element.dtype, "same_kind"):
-            raise Unsupported(f"the result cannot be cast to {old.element.name}")
-        if not isinstance(result, Scalar) and result.ndim > old.ndim:
-            raise Unsupported("the result has more axes than its target")
-        arrays.assign(self.build, old, result)
+
+def _base(cx: Context, target: ast.Subscript) -> Value:
+    is_flat = isinstance(target.value, ast.Attribute) and target.value.attr == "flat"
+    return expressions.flat(cx, getattr(target.value, "value")) if is_flat else cx.evaluate(target.value)  # noqa: B009
+
+
+def _parts(cx: Context, targets: list[ast.expr], value: Value) -> list[Value]:
+    stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
+    items = sequences.unrolled(cx.build, access.iterable(cx, value), None if stars else len(targets))
+    items = [cx.build.settle(item) for item in items]
+    if not stars:
+        return items
+    end = len(items) - (len(targets) - stars[0] - 1)
+    if end < stars[0]:
+        raise cx.build.fail("ValueError", "not enough values to unpack")
+    return [*items[: stars[0]], containers.make(cx, list, tuple(items[stars[0] : end])), *items[end:]]
+
+
+def _store_item(cx: Context, base: Value, key: Value, value: Value) -> None:
+    if isinstance(base, Array | Selection):
+        operand = arrays.as_operand(cx.build, access.subscripts(cx, value))
+        indexing.put(cx.build, base, access.subscripts(cx, key), operand)
+    elif isinstance(base, Ref) and containers.is_container(base):
+        containers.store_item(cx, base, key, value)
+    else:
+        raise Unsupported("an item of a Python object is assigned")
+
+
+def _store_attribute(cx: Context, base: Value, name: str, value: Value) -> None:
+    if isinstance(base, Array) and (name == "real" or (name == "imag" and base.element.kind == "c")):
+        _store_item(cx, access.attribute(cx, base, name), Static(...), value)
+    elif isinstance(base, Ref) and base.read is not None:
+        containers.store_attribute(cx, base, name, value)
+    else:
+        raise Unsupported(f"`.{name}` is assigned")
+
+
+def _update(cx: Context, node: ast.AugAssign) -> None:
+    target, op = node.target, type(node.op)
+    if isinstance(target, ast.Name):
+        old = cx.evaluate(target)
+        store(cx, target, _updated(cx, op, old, cx.evaluate(node.value)))
+    elif isinstance(target, ast.Subscript):
+        base, key = _base(cx, target), cx.evaluate(target.slice)
+        old = access.taken(cx, access.subscript(cx, base, key))
+        new = _updated(cx, op, old, cx.evaluate(node.value))
+        if not (isinstance(base, Array) and isinstance(old, Array) and old.buffer == base.buffer):
+            _store_item(cx, base, key, new)
+    elif isinstance(target, ast.Attribute):
+        base = cx.evaluate(target.value)
+        new = _updated(cx, op, access.attribute(cx, base, target.attr), cx.evaluate(node.value))
+        _store_attribute(cx, base, target.attr, new)
+
+
+def _updated(cx: Context, op: type, old: Value, operand: Value) -> Value:
+    """What an augmented assignment stores: for an array or a list, that very object, updated in place."""
+    if isinstance(old, Ref):
+        if op is not ast.Add or old.form != "list" or old.read is not None:
+            raise Unsupported("a Python object is updated")
+        containers.change(cx, old, "extend", operand)
         return old
+    new = operators.operate(cx, op, old, operand)
+    if not isinstance(old, Array | Selection):
+        return new
+    result = arrays.as_operand(cx.build, new)
+    if not np.can_cast(arrays.types_of(result)[0].dtype, old.element.dtype, "same_kind"):
+        raise Unsupported(f"the result cannot be cast to {old.element.name}")
+    if not isinstance(result, Scalar) and result.ndim > old.ndim:
+        raise Unsupported("the result has more axes than its target")
+    arrays.assign(cx.build, old, result)
+    return old

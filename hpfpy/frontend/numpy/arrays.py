@@ -22,7 +22,6 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Value,
     axis,
-    demand_types,
     is_static,
     leaves,
     static,
@@ -171,7 +170,6 @@ def as_operand(build: Builder, value: Value) -> Operand:
         return _packed(value)
     if isinstance(value, Scalar | Array | Selection):
         return value
-    demand_types(value)
     if isinstance(value, Items) and value.kind in (list, tuple):
         return from_items(build, value, None)
     if isinstance(value, Counted) and value.spelled[0] == "range":
@@ -190,7 +188,6 @@ def as_array(build: Builder, value: Value) -> Array:
 
 def from_items(build: Builder, value: Items, element: Type | None) -> Array:
     """What `np.array` makes of nested lists and tuples of numbers or arrays."""
-    demand_types(value)
     parts = [_packed(part) if isinstance(part, Selection) else part for part in leaves(value)]
     if len(parts) > MAX_LITERAL or not all(isinstance(part, Scalar | Array) for part in parts):
         raise Unsupported("a list is too long to compile, or holds more than numbers and arrays")

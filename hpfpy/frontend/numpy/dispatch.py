@@ -51,6 +51,13 @@ def title(function: Any) -> str:
     return name if module in ("builtins", "__main__") else f"{module}.{name}"
 
 
+def knows(callee: Any) -> bool:
+    """Whether some form of a call of it may be compiled."""
+    is_ufunc = isinstance(callee, np.ufunc) or isinstance(getattr(callee, "__self__", None), np.ufunc)
+    is_intrinsic = isinstance(callee, Hashable) and callee in INTRINSICS
+    return is_ufunc or is_intrinsic or bool(_in_prelude(callee) or libraries.look_up(callee))
+
+
 def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
     """Compile a call of a function that is not the user's, or raise `Unsupported`."""
     if _is_inlined(callee):

@@ -21,7 +21,6 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Value,
     axis,
-    demand_types,
     is_static,
     lift,
     number,
@@ -114,7 +113,6 @@ def _width(key: Value) -> int:
 
 def _keys(build: Builder, key: Value, ndim: int) -> list[Value]:
     """One subscript per axis or new axis, with lists turned into arrays."""
-    demand_types(key)
     keys: list[Value] = []
     copies = False
     for part in key.items if isinstance(key, Items) and key.kind is tuple else (key,):

@@ -1,7 +1,7 @@
 """The primitives in which the prelude is written, and those of NumPy's functions that it cannot express."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -9,8 +9,6 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from hpfpy.frontend.lowering import sequences
-from hpfpy.frontend.lowering.definitions import Frame
-from hpfpy.frontend.lowering.interpreter import Interpreter
 from hpfpy.frontend.numpy import arrays, conformity, indexing, reshaping, scalars, warnings
 from hpfpy.frontend.numpy.standins import memory_order
 from hpfpy.frontend.symbolic.builder import Builder
@@ -18,7 +16,6 @@ from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Items,
-    Object,
     Scalar,
     Selection,
     Static,
@@ -26,7 +23,6 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Value,
     axis,
-    demand_types,
     is_static,
     leaves,
     lift,
@@ -41,12 +37,9 @@ from hpfpy.ir.types import BOOL, DTYPES, Type
 
 
 class Context(Protocol):
-    """What an intrinsic may use. `origin` identifies the call that the user wrote."""
+    """What an intrinsic may use."""
 
     build: Builder
-    frame: Frame
-    python: Interpreter
-    origin: Hashable
 
     def apply(self, function: Value, args: list[Value], keywords: dict[str, Value]) -> Value: ...
     def library(self, name: str, *args: Value) -> Value: ...
@@ -59,10 +52,10 @@ _BUILTINS = (range, len, enumerate, zip, reversed, isinstance, tuple, list, slic
 _ERRORS = (ZeroDivisionError, ValueError, IndexError, TypeError)
 _VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 PRELUDE_NAMES: dict[str, Value] = {
-    "np": Static(np, ("import numpy",)),
+    "np": Static(np),
     "NUMPY_VERSION": lift(_VERSION),
     "EMPTY_MEAN": lift("Mean of empty slice" if _VERSION >= (2, 4) else "Mean of empty slice."),
-    "math": Static(math, ("import math",)),
+    "math": Static(math),
     **{f.__name__: Static(f) for f in (*_BUILTINS, *_ERRORS, all, bool, abs, min, max)},
 }
 
@@ -123,7 +116,6 @@ def known(cx: Context, value: Value) -> Value:
 @primitive
 def pinned(cx: Context, value: Value) -> Value:
     """A constant for an integer or truth value that depends only on the arguments."""
-    demand_types(value)
     if isinstance(value, Scalar) and value.expr.type.kind in "biu" and not value.tag:
         return Scalar(cx.build.assumptions.pin(value.expr))
     return value
@@ -274,22 +266,6 @@ def matrix_product(cx: Context, a: Value, b: Value) -> Value:
     return arrays.matrix_product(cx.build, arrays.as_array(cx.build, a), arrays.as_array(cx.build, b))
 
 
-@primitive
-def is_python_list(cx: Context, value: Value) -> Value:
-    demand_types(*[value] * isinstance(value, Object))
-    return lift(isinstance(value, Object))
-
-
-@primitive
-def join(cx: Context, function: Value, parts: Value, *options: Value) -> Value:
-    """`np.stack` and its kin, of a list whose length only the run tells."""
-    return Object(
-        cx.python.helper(
-            "join", cx.python.site_value("the list holds more than arrays"), function, parts, *options
-        )
-    )
-
-
 @implements(np.result_type)
 def result_type(cx: Context, *values: Value) -> Value:
     def sample(value: Value, pick: int) -> Any:
@@ -337,16 +313,9 @@ def broadcast_to(cx: Context, array: Value, shape: Value) -> Value:
 @primitive
 def reshape(cx: Context, value: Value, shape: Value, always_view: Value = NONE) -> Value:
     """A view where NumPy would give one, and a copy where it would not."""
-    build = cx.build
-    result = reshaping.reshape(build, arrays.as_array(build, value), _extents(cx, shape), always_view != NONE)
-    if result.reshaped is None:
-        return result
-    result = replace(result, site=cx.origin)
-    if cx.origin not in build.hosted or arrays.strides(result):
-        return result
-    if not result.fresh:
-        raise Unsupported("a reshaped view is handed to Python or rebound in a loop: add `.copy()`")
-    return arrays.copy(build, result, range(result.ndim))
+    return reshaping.reshape(
+        cx.build, arrays.as_array(cx.build, value), _extents(cx, shape), always_view != NONE
+    )
 
 
 @primitive
@@ -372,14 +341,3 @@ def ravel(cx: Context, value: Value, order: Value, always_view: Value = NONE) ->
 def conformed(cx: Context, result: Value, function: Value, *args: Value) -> Value:
     """`result` in the form that NumPy's `function` gives it, for what is not reached by a call."""
     return conformity.conform(cx.build, conformity.Call(static(function), args), result)
-
-
-@implements(np.save)
-def save(cx: Context, file: Value, arr: Value) -> Value:
-    cx.python.helper("save", file, arr)
-    return NONE
-
-
-@implements(np.load)
-def load(cx: Context, file: Value) -> Value:
-    return Object(cx.python.helper("load", file))

@@ -13,14 +13,14 @@ from hpfpy.frontend.symbolic.values import (
     Suspend,
     Unsupported,
     Value,
-    demand_types,
     holding,
     union,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Const, Expr, Op
+from hpfpy.ir.nodes import BEYOND, Const, Expr, Op
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, TYPES, Type
+from hpfpy.ir.walk import loads, names
 
 Loop = tuple[tuple[Type, ...], Type]
 
@@ -117,7 +117,7 @@ def _check_power(build: Builder, base: Expr, exponent: Expr) -> None:
     ):
         whole = Op("equal", (Op("floor", (y,), FLOAT), y), BOOL)
         real = algebra.either(algebra.negate(Op("less", (x, zero), BOOL)), whole)
-        build.require(real, "ValueError", "a negative float to a fractional power is complex: use complex(x)")
+        build.require(real, BEYOND, "a negative float to a fractional power is complex: use complex(x)")
 
 
 def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: bool) -> Scalar:
@@ -159,6 +159,16 @@ def _by_tags(
     return chosen
 
 
+def require_exact(build: Builder, value: Scalar, stored: Type) -> None:
+    """Call this before a number goes where, on other paths, those of type `stored` do."""
+    own = value.expr.type
+    is_small = not loads(value.expr) and all(getattr(name, "small", False) for name in names(value.expr))
+    if stored.kind in "fc" and own.kind in "iu" and own.dtype.itemsize == 8 and not is_small:
+        size = Op("fabs", (algebra.cast(value.expr, FLOAT),), FLOAT)
+        message = "an integer beyond 2**53 shares a variable with floats: give it one type"
+        build.require(Op("less", (size, Const(2.0**53, FLOAT)), BOOL), BEYOND, message)
+
+
 def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
     if isinstance(condition, Const):
         return a if condition.value else b
@@ -193,7 +203,6 @@ def as_scalar(value: Value) -> Scalar:
     if isinstance(value, Array) and value.ndim == 0:
         return Scalar(value.at(()))
     if not isinstance(value, Scalar):
-        demand_types(value)
         raise Unsupported("a number is needed here")
     return value
 

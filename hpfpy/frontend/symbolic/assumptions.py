@@ -9,20 +9,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Python, Var
+from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Var
 from hpfpy.ir.sets import project, satisfiable
-from hpfpy.ir.types import BOOL, INT
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import loads, names, substitute
 
 TYPICAL_EXTENT, TYPICAL_INTEGER = 1025, 3
 
 
 class Assumptions:
-    """`hints` holds the integer arguments' values; with `cautious`, nothing is guarded."""
+    """`hints` holds the integer arguments' values, and `reals` the others'; with `cautious`, nothing is
+    guarded."""
 
     def __init__(self, cautious: bool) -> None:
         self.cautious = cautious
         self.hints: dict[Var, Expr] = {}
+        self.reals: dict[Var, Expr] = {}
         self.typical: dict[Var, Expr] = {}
         self.invented: set[Var] = set()
         self.equal: dict[Var, Expr] = {}
@@ -122,11 +124,14 @@ class Assumptions:
 
     def is_contiguous(self, buffer: Buffer) -> bool:
         """Whether NumPy would find the array C-contiguous. Only an argument can be otherwise."""
-        if buffer not in self.contiguous:
-            return True
-        test = Python("call.is_contiguous(__0)", (buffer,), BOOL)
-        self.guards[test if self.contiguous[buffer] else algebra.negate(test)] = None
-        return self.contiguous[buffer]
+        return self.contiguous.get(buffer, True)
+
+    def on_entry(self, condition: Expr) -> bool | None:
+        """The outcome for the values at hand, if a guard may test the condition."""
+        values = self.hints | self.reals
+        if self.cautious or loads(condition) or not names(condition) <= values.keys() - self.invented:
+            return None
+        return _value(self.canonical(condition), values)
 
     def essential_guards(self) -> tuple[Expr, ...]:
         """The guards, less the simple bounds that others imply."""

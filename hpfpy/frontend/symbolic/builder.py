@@ -1,7 +1,8 @@
 """Emitting IR: fresh names, the block under construction, loops over shapes, and checks."""
 
 import keyword
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -11,7 +12,7 @@ from hpfpy.diagnostics import Span
 from hpfpy.frontend.symbolic.assumptions import Assumptions
 from hpfpy.frontend.symbolic.values import (
     Array,
-    Home,
+    Failure,
     Items,
     Retry,
     Scalar,
@@ -30,7 +31,6 @@ from hpfpy.ir.nodes import (
     Check,
     Const,
     Expr,
-    Fallback,
     For,
     Host,
     If,
@@ -46,19 +46,22 @@ from hpfpy.ir.walk import loads, names, subexpressions, substitute
 
 # Past this many statements lowered, the prelude's included, nothing more is unrolled or inlined.
 MAX_EXPANSION = 30_000
-# Past this many, the function is interpreted.
+# Past this many, the stretch is left to Python.
 MAX_STATEMENTS = 150_000
 
 
 class Builder:
-    """`hosted` holds the sites that earlier attempts found not to be compile-time values.
+    """`hosted` has the sites of the `Retry`s of earlier attempts, with their reasons.
+
+    `effects` counts what Python could notice: stores, and assignments in place. The loops over the indices
+    in `stepping` are the user's own.
 
     `memo` has what was computed in this block or around it, and can be used again: snapshots of masks, and
     the bounds of slices. `formulas` tell how arrays were computed, for as long as nothing is stored.
     `undecided` arrays are copies where NumPy might have made views, so only the prelude may name them.
     """
 
-    def __init__(self, span: Span, hosted: frozenset[Hashable], cautious: bool) -> None:
+    def __init__(self, span: Span, hosted: Mapping[Hashable, str], cautious: bool) -> None:
         self.span = span
         self.hosted = hosted
         self.assumptions = Assumptions(cautious)
@@ -70,14 +73,13 @@ class Builder:
         self.stems: dict[str, str] = {}
         self.changing: set[Var] = set()
         self.depth = 0
-        self.escaped: dict[Hashable, bool] = {}
         self.constants: dict[Buffer, Hashable] = {}
-        self.contents: dict[Home, Items] = {}
         self.memo: dict[Hashable, Any] = {}
         self.formulas: dict[Hashable, int] = {}
         self.serial = count()
         self.stores = 0
-        self.fallbacks: list[Fallback] = []
+        self.effects = 0
+        self.stepping: set[Var] = set()
         self.reducible: set[Var] = set()
         self.target = "t"
         self.at_entry = False
@@ -134,6 +136,7 @@ class Builder:
     def emit(self, statement: Stmt) -> None:
         if isinstance(statement, Host) and not statement.pure:
             self.forget()
+            self.effects += 1
         self.block.append(statement)
 
     def assign(self, target: Var, value: Expr, op: str | None = None) -> None:
@@ -194,16 +197,16 @@ class Builder:
         """The value in a form that can be kept under a name."""
         match value:
             case Scalar():
-                return replace(
-                    value, expr=self.let(value.expr, hint), tag=value.tag and self.let(value.tag, "tag")
-                )
+                expr, tag = self.let(value.expr, hint), value.tag and self.let(value.tag, "tag")
+                return value if (expr, tag) == (value.expr, value.tag) else replace(value, expr=expr, tag=tag)
             case Items():
-                return replace(value, items=tuple(self.settle(item, hint) for item in value.items))
+                items = tuple(self.settle(item, hint) for item in value.items)
+                return value if all(map(operator.is_, items, value.items)) else replace(value, items=items)
             case Array():
                 if not self.in_prelude:
                     self.require_decided(value)
-                return replace(value, fresh=False)
-            case Selection():
+                return replace(value, fresh=False, derived=False) if value.fresh else value
+            case Selection() if value.array.fresh:
                 return replace(value, array=replace(value.array, fresh=False))
         return value
 
@@ -223,14 +226,13 @@ class Builder:
     @contextmanager
     def attempt(self, *failures: type[Exception]) -> Iterator[None]:
         """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
-        block, facts = len(self.block), len(self.assumptions.facts)
-        fallbacks, contents = len(self.fallbacks), dict(self.contents)
+        block, facts = self.block[:], len(self.assumptions.facts)  # Directives insert as well as append.
         caught: tuple[type[Exception], ...] = (Unsupported, *failures)
         try:
             yield
         except caught:
-            del self.block[block:], self.assumptions.facts[facts:], self.fallbacks[fallbacks:]
-            self.contents = contents
+            self.block[:] = block
+            del self.assumptions.facts[facts:]
             self.forget()
             raise
 
@@ -260,7 +262,7 @@ class Builder:
 
     def fail(self, error: str, message: str) -> Unreachable:
         self.emit(Check(algebra.FALSE, error, message, self.span))
-        return Unreachable()
+        return Failure(message)
 
     def allocate(self, shape: tuple[Expr, ...], element: Type, order: Sequence[int] | None = None) -> Array:
         """A new array whose axes lie in memory in `order`, outermost first."""
@@ -278,6 +280,7 @@ class Builder:
             self.require(algebra.FALSE, "ValueError", "assignment destination is read-only")
         if not array.fresh:
             self.stores += 1
+            self.effects += 1
             self.formulas.clear()
             if array.element.kind == "b":
                 self.memo.clear()

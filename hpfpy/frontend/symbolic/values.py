@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Stmt, Var
+from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Var
 from hpfpy.ir.types import INT, TYPES, Type, type_of
 from hpfpy.ir.walk import substitute
 
 
 class Unsupported(Exception):
-    """This cannot be compiled, so NumPy will interpret it. The argument is the reason."""
+    """This cannot be compiled, so Python will run it. The argument is the reason."""
 
 
-class Suspend(Exception):
-    """A type is needed that only the run will tell: the rest of the block is compiled then."""
+class Suspend(Unsupported):
+    """Something is needed that only the run will tell, so a stretch that starts here may fare better."""
+
+    def __init__(self, reason: str = "a type depends on the path taken") -> None:
+        super().__init__(reason)
 
 
 class TooLarge(Exception):
@@ -30,11 +33,15 @@ class Unreachable(Exception):
     """Control never gets past the last statement emitted."""
 
 
-class Retry(Exception):
-    """What was made at `site` cannot be a compile-time value after all: start again, knowing that."""
+class Failure(Unreachable):
+    """That statement raises an error, whatever the values."""
 
-    def __init__(self, site: Hashable) -> None:
-        self.site = site
+
+class Retry(Exception):
+    """What was decided at `site` turns out not to do: start again, knowing that."""
+
+    def __init__(self, site: Hashable, reason: str = "") -> None:
+        self.site, self.reason = site, reason
 
 
 @dataclass(frozen=True)
@@ -75,10 +82,10 @@ def union(expr: Expr, types: tuple[Type, ...], tag: Expr) -> Scalar:
 
 @dataclass(frozen=True, eq=False)
 class Static:
-    """A known object other than a number. `path` finds it from the function being compiled."""
+    """A known object other than a number. If it came from Python, `read` says how."""
 
     value: Any
-    path: tuple[str | int, ...] | None = None
+    read: int | None = None
 
     def __eq__(self, other: object) -> bool:
         # By type first, since a dtype equals None, a string and a class.
@@ -90,25 +97,26 @@ class Static:
 NONE = Static(None)
 
 
-@dataclass(frozen=True, eq=False)
-class Home:
-    """The identity of a list or dict without a twin, and the block in which it was made."""
-
-    block: list[Stmt]
-
-
 @dataclass(frozen=True)
 class Items:
-    """A tuple, list, dict or slice of known length. A list or dict is known only while nothing changes
-    it: if Python gets hold of it, its real `twin`, made at `site` inside `depth` loops, takes over."""
+    """A tuple or slice, or what a list or dict holds at one moment."""
 
     kind: type
     items: tuple["Value", ...]
     keys: tuple[Any, ...] = ()
-    twin: Expr | None = None
-    site: Hashable = None
-    depth: int = 0
-    home: Home | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An object that is looked into only as far as needed: of a `form` in `inputs.Kind`.
+
+    Python's own is what `read` gave, and may be `steady` (see `Reader`). Any other is a new list or dict.
+    """
+
+    form: str
+    identity: Hashable
+    read: int | None = field(default=None, compare=False)
+    steady: bool = field(default=False, compare=False)
 
 
 @cache
@@ -122,7 +130,7 @@ class Array:
     """A view of `shape` into a buffer of `extents`: `index` maps its subscripts to the buffer's.
 
     A negative extent means zero. A `fresh` array has no name yet, so nothing else can see it.
-    `part` is "real" or "imag" for half of a complex buffer. A view made at `site` has no run-time form.
+    `part` is "real" or "imag" for half of a complex buffer. A `derived` view is a new object to Python.
     If it is only a new shape for another view, that one is `reshaped`.
     """
 
@@ -132,7 +140,7 @@ class Array:
     shape: tuple[Expr, ...]
     fresh: bool = field(default=False, compare=False)
     part: str | None = None
-    site: Hashable = None
+    derived: bool = field(default=False, compare=False)
     reshaped: "Array | None" = field(default=None, compare=False)
     read_only: bool = field(default=False, compare=False)
 
@@ -169,7 +177,7 @@ class Array:
 
     def view(self, shape: tuple[Expr, ...], subscripts: tuple[Expr, ...]) -> "Array":
         """The view whose element `[axis(0), ...]` is this one's element `subscripts`."""
-        return replace(self, index=self.locate(subscripts), shape=shape, reshaped=None)
+        return replace(self, index=self.locate(subscripts), shape=shape, reshaped=None, derived=True)
 
     def transposed(self, order: tuple[int, ...]) -> "Array":
         shape = tuple(self.shape[k] for k in order)
@@ -205,20 +213,6 @@ class Selection(Masked):
 
 
 @dataclass(frozen=True)
-class Object:
-    """A Python object. Unless it is `known` to be neither, it may turn out to be a number or an array.
-
-    A `container` is a list or dict that compiled code changes. A `record` is the instance at hand of a user's
-    class, which each call finds by its path, so that its attributes can be treated as globals are.
-    """
-
-    expr: Expr
-    known: bool = False
-    container: bool = False
-    record: Static | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True)
 class Sequence:
     """A range, or `enumerate`, `zip` or `reversed` of what has a length. `spelled` is that call."""
 
@@ -244,7 +238,7 @@ class Unsure:
     defined: Expr
 
 
-Value = Scalar | Static | Items | Array | Selection | Object | Sequence | Closure | Unsure
+Value = Scalar | Static | Items | Array | Selection | Ref | Sequence | Closure | Unsure
 
 
 def number(expr: Expr | int) -> Scalar:
@@ -284,9 +278,7 @@ def static(value: Value) -> Any:
         case Items():
             items = [static(item) for item in value.items]
             return slice(*items) if value.kind is slice else value.kind(items)
-        case Object(known=False):
-            raise Suspend
-    raise Unsupported("an argument that must be a constant is computed at run time")
+    raise Suspend("an argument that must be a constant is computed at run time")
 
 
 def leaves(*values: Value) -> list[Value]:
@@ -302,8 +294,3 @@ def leaves(*values: Value) -> list[Value]:
 
 def has_arrays(*values: Value) -> bool:
     return any(isinstance(value, Array | Selection) for value in leaves(*values))
-
-
-def demand_types(*values: Value) -> None:
-    if any(isinstance(value, Object) and not value.known for value in leaves(*values)):
-        raise Suspend

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import numbers
-import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Container, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.job import agreement
 from hpfpy_runtime.job.world import World
-
-SAMPLE = 61
-"""How many elements of each NumPy argument are compared between ranks."""
 
 Declared = tuple[str, tuple[Any, ...] | None]
 """The name of a type, and for an array its extents: names, numbers or None."""
@@ -26,43 +23,24 @@ _NUMBERS: dict[str, Any] = {
     "f": (numbers.Real, np.bool_),
     "c": (numbers.Complex, np.bool_),
 }
-_PLAIN = frozenset({bool, int, float, complex, str, type(None)})
-_CONTAINERS = (tuple, list, dict)
 
 
-def digest(parts: Sequence[Any]) -> bytes:
-    """What must be equal on all ranks, of the parts that a call's arguments were taken apart into."""
-    return ascii([part if type(part) in _PLAIN else _summary(part) for part in parts]).encode()
+def require_same(
+    world: World, call: str, facts: Sequence[tuple[str, str]], parameters: Container[str]
+) -> None:
+    """Raise ValueError on every rank unless all make one `call`, on values with the same `facts`.
 
-
-def _summary(value: Any, depth: int = 0) -> Any:
-    kind = type(value)
-    if kind is Buffer:
-        if not value.wrapped or value.storage is None or value.layout is not None:
-            return None
-        value = value.storage.array
-    if isinstance(value, np.ndarray):
-        sample = b""
-        if value.size and not value.dtype.hasobject:
-            sample = value.flat[:: value.size // SAMPLE | 1].tobytes() + value.flat[-1:].tobytes()
-        return value.dtype.str, value.shape, zlib.crc32(sample)
-    if kind is DistArray:
-        return f"DistArray {value.dtype}{list(value.shape)}"
-    if kind in _CONTAINERS and depth < 3:
-        items = list(value.items()) if kind is dict else value
-        return [len(items), *(_summary(item, depth + 1) for item in items[:: len(items) // SAMPLE | 1])]
-    return repr(value) if isinstance(value, np.generic | str | numbers.Number) else kind.__name__
-
-
-def raise_difference(world: World, call: str, names: Sequence[str], values: Sequence[Any]) -> NoReturn:
-    """Say which argument differs between the ranks, all of which know that one does. Collective."""
-    everyone = world.comm.allgather([call, *map(_summary, values)])
-    rank = next((rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]), 1)
-    pairs = zip(("", *names), everyone[0], everyone[rank], strict=False)
-    name, *sides = next((pair for pair in pairs if pair[1] != pair[2]), ("", "", ""))
-    a, b = (f"{np.dtype(s[0])}{list(s[1])}" if type(s) is tuple else str(s)[:80] for s in sides)
-    what = f"argument `{name}` differs" if name else "the call differs"
-    detail = "in its values" if a == b or type(sides[0]) is list else f"{a} against {b}"
+    Collective.
+    """
+    if agreement.same(world, ascii((call, facts)).encode()):
+        return
+    everyone = world.comm.allgather([("", call), *facts])
+    rank = next(rank for rank, theirs in enumerate(everyone) if theirs != everyone[0])
+    pairs = zip_longest(everyone[0], everyone[rank], fillvalue=("", ""))
+    (name, ours), (_, theirs) = next(pair for pair in pairs if pair[0] != pair[1])
+    a, b = (text.partition(" (")[0] if "[" in text else text for text in (ours, theirs))
+    what = f"{'argument ' if name in parameters else ''}`{name}` differs" if name else "the call differs"
+    detail = "in its values" if a == b or max(len(a), len(b)) > 80 else f"{a} against {b}"
     raise ValueError(
         f"{call}: {what} between ranks 0 and {rank} ({detail}). Every rank must make the same call: "
         "seed random draws alike, or pass a DistArray"

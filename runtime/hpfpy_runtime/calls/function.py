@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib
 import inspect
-import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FunctionType
+import threading
+from collections.abc import Iterator, Mapping
+from types import FunctionType, MethodType
 from typing import Any
 
-from hpfpy_runtime import engine
-from hpfpy_runtime.calls import arguments, profiling, scopes, verify, versions
-from hpfpy_runtime.calls.activation import Activation
+from hpfpy_runtime.calls import (
+    arguments,
+    controller,
+    handover,
+    profiling,
+    reports,
+    spmd,
+    stretches,
+    tracebacks,
+    verify,
+    versions,
+)
 from hpfpy_runtime.calls.arguments import Declared
-from hpfpy_runtime.calls.fallback import State
-from hpfpy_runtime.calls.kinds import Description, Kind
-from hpfpy_runtime.calls.loans import Loans
-from hpfpy_runtime.calls.versions import FORMAT, Options, Request, Version
-from hpfpy_runtime.job import agreement, library
+from hpfpy_runtime.calls.hooks import Hooks, raises_floating_errors
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.routines import Routine, routine_of
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.survey import Survey, summary
+from hpfpy_runtime.calls.versions import Options, Version
+from hpfpy_runtime.job import agreement
 from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting.steps import RESULT
 
 # Like the compiler, it is called upon if it is there.
 EXPLAINER = "hpfpy.report.explanation"
@@ -40,84 +51,70 @@ def distributed() -> Iterator[None]:
         _distributing.pop()
 
 
-class Program:
-    """What a generated module says of itself. `library` lies beside it, and needs the CPU `features`."""
+@functools.cache
+def observers() -> frozenset[str]:
+    return frozenset(filter(worlds.flag, ("HPFPY_VERIFY", "HPFPY_PROFILE", "HPFPY_EXPLAIN")))
 
-    def __init__(
-        self,
-        namespace: dict[str, Any],
-        format: int,
-        source: str,
-        text: str,
-        library: str = "",
-        features: tuple[str, ...] = (),
-        options: Options = Options(),  # noqa: B008
-        **later: Any,
-    ) -> None:
-        if not 1 <= format <= FORMAT:
-            raise ImportError(
-                f"this module was built for version {format} of the hpfpy runtime, "
-                f"and this is version {FORMAT}: upgrade hpfpy, or run `hpfpy build {source}` again"
-            )
-        folder = os.path.dirname(os.path.abspath(namespace.get("__file__", "")))
-        self.source, self.text, self.features, self.options = source, text, features, options
-        self.library = library and os.path.join(folder, library)
 
-    def function(
-        self, line: int, types: Mapping[str, Declared] | None = None, built: Sequence[FunctionType] = ()
-    ) -> Callable[[FunctionType], Function]:
-        """Decorates the function defined on `line` of the source, for which the binders `built` exist."""
-        return lambda python: Function(python, self.options, self, line, types or {}, built)
+def explaining(then: Any) -> Any:
+    """An observer that explains each stretch of a script before its first run."""
+    return importlib.import_module(EXPLAINER).Commentary(then)
+
+
+class _GaveWay(Exception):
+    pass
 
 
 class Function:
-    """Calls are collective. `python` is the function as it was written."""
+    """Where every rank runs the program, calls are collective. `python` is the function as it was written."""
 
     is_compiled = True
     __name__: str
 
     def __init__(
-        self,
-        python: FunctionType,
-        options: Options,
-        program: Program | None = None,
-        line: int = 0,
-        types: Mapping[str, Declared] | None = None,
-        binders: Sequence[FunctionType] = (),
+        self, python: FunctionType, options: Options, types: Mapping[str, Declared] | None = None
     ) -> None:
         functools.update_wrapper(self, python)
-        self.python, self.options, self.program, self.line = python, options, program, line
-        self.types, self.binders = types, binders
+        self.python, self.options, self.types = python, options, types
         self._well_typed: object = None
         self._explained = False
-        #: Whether what was built is for another CPU than some node's.
-        self.stranded = False
-        self.parameters = tuple(inspect.signature(python, follow_wrapped=False).parameters)
+        routine_of(python)  # Its file may be edited before the first call.
 
     def __repr__(self) -> str:
         return f"<compiled function {self.python.__qualname__}>"
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else MethodType(self, instance)
 
-    def built(self, world: worlds.World) -> list[Version]:
-        """The versions that `hpfpy build` made, unless some rank's CPU cannot run them. Collective."""
-        if self.program is None or not self.binders:
-            return []
-        lacking = library.missing_features(self.program.features)
-        if agreement.any_rank(world, "load kernels", bool(lacking)):
-            self.stranded = True
-            if world.size > 1:
-                lacking = max(world.comm.allgather(lacking), key=len)
-            if world.rank == 0:
-                print(
-                    f"hpfpy: {self.program.source} was built for a CPU with {', '.join(lacking)}, which a "
-                    f"node lacks, so `{self.__name__}` is compiled again; `hpfpy build --cpu` avoids that",
-                    file=sys.stderr,
-                )
-            return []
-        with agreement.shared_errors(world):
-            return [versions.bind(binder, self.program.library) for binder in self.binders]
+    def __reduce__(self) -> str:
+        return self.python.__qualname__
+
+    @property
+    def __defaults__(self) -> tuple[Any, ...] | None:
+        return self.python.__defaults__
+
+    @__defaults__.setter
+    def __defaults__(self, defaults: tuple[Any, ...] | None) -> None:
+        self.python.__defaults__ = defaults
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.python, follow_wrapped=False).parameters)
+
+    def bind(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for each parameter."""
+        code = self.python.__code__
+        is_plain = not code.co_kwonlyargcount and not code.co_flags & (
+            inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+        )
+        if is_plain and len(args) == code.co_argcount and not keywords:
+            return dict(zip(code.co_varnames, args, strict=False))
+        try:
+            bound = inspect.signature(self.python, follow_wrapped=False).bind(*args, **keywords)
+        except TypeError as error:
+            raise TypeError(f"{self.__name__}({', '.join(self.parameters)}): {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
 
     def explain(self, *args: Any, **keywords: Any) -> Any:
         """Line by line, how a call with these arguments would run: text to print, which has the figures too.
@@ -125,67 +122,162 @@ class Function:
         No array is changed and nothing is sent. `ranks=P` asks about another number of ranks than this job's.
         """
         ranks = None if "ranks" in self.parameters else keywords.pop("ranks", None)
-        given = dict(zip(*scopes.bind_arguments(self, args, keywords), strict=True))
-        return importlib.import_module(EXPLAINER).explain(self, given, ranks)
+        return importlib.import_module(EXPLAINER).explain(self, self.bind(args, keywords), ranks)
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if State.serial:
-            return self.python(*args, **keywords)
-        names, values = scopes.bind_arguments(self, args, keywords)
-        return self._observe(names, values) if _observers() else self.run(names, values)
+    def announce(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """What comes before a call from a script."""
+        if self.types or "HPFPY_EXPLAIN" in observers():
+            self._check(variables := self.bind(args, keywords))
+            self._show(variables)
 
-    def _observe(self, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-        """`run`, under what the environment asks for."""
-        if "HPFPY_EXPLAIN" in _observers() and not self._explained and worlds.current().rank == 0:
+    def _check(self, variables: dict[str, Any]) -> None:
+        if self.types:
+            form = [
+                (type(v), getattr(v, "dtype", None), getattr(v, "shape", None)) for v in variables.values()
+            ]
+            if form != self._well_typed:
+                arguments.check_types(self.__name__, self.types, variables)
+                self._well_typed = form
+
+    def _show(self, variables: dict[str, Any]) -> None:
+        if "HPFPY_EXPLAIN" in observers() and not self._explained and worlds.current().rank == 0:
             self._explained = True
-            given = dict(zip(names, values, strict=True))
             # The call itself reports its mistakes, on every rank.
             with contextlib.suppress(Exception):
-                print(importlib.import_module(EXPLAINER).explain(self, given), file=sys.stderr)
-        run = self._profile if "HPFPY_PROFILE" in _observers() else self.run
-        return (
-            verify.checked(self, names, values, run) if "HPFPY_VERIFY" in _observers() else run(names, values)
-        )
+                print(importlib.import_module(EXPLAINER).explain(self, variables), file=sys.stderr)
 
-    def _profile(self, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-        return profiling.profiled(self, lambda: self.run(names, values))
+    def __call__(*args: Any, **keywords: Any) -> Any:
+        self: Function = args[0]
+        if session.plain or session.busy or (not session.depth and _is_bystander()):
+            return self.python(*args[1:], **keywords)
+        variables = self.bind(args[1:], keywords)
+        if not observers() or session.depth:
+            return self.run(variables)
+        self._show(variables)
+        session.observer = verify.checked if "HPFPY_VERIFY" in observers() else None
+        with profiling.profiled(self.python) if "HPFPY_PROFILE" in observers() else contextlib.nullcontext():
+            return self.run(variables)
 
-    def run(self, names: tuple[str, ...], values: tuple[Any, ...], activation: Any = Activation) -> Any:
-        """Call with a value for each parameter. Collective."""
-        world, loans, options = worlds.current(), Loans(), self.options
-        description = Description(loans)
-        kinds = tuple(map(description.describe, values))
-        if world.size > 1:
-            topic = _topic(self.__name__, kinds, bool(_distributing)) + arguments.digest(description.parts)
-            if not agreement.same(world, topic):
-                call = f"{self.__name__}(){' under rt.distributed()' * bool(_distributing)}"
-                arguments.raise_difference(world, call, names, values)
-        if self.types:
-            form = (*map(type, values), kinds, *[getattr(value, "shape", None) for value in values])
-            if form != self._well_typed:
-                arguments.check_types(self.__name__, self.types, dict(zip(names, values, strict=True)))
-                self._well_typed = form
-        call, request = activation(self, loans, options), Request(self, names, kinds, description, options)
-        failed = True
+    def run(self, variables: dict[str, Any], hooks_class: type[Hooks] = Hooks) -> Any:
+        """Call with a value for each parameter."""
+        routine, nested = routine_of(self.python), session.depth > 0
+        hooks = hooks_class(routine, self.python, self.options, True, not nested) if routine else None
+        session.depth += 1
         try:
-            if options.disable:
-                with engine.options(options.disable):
-                    result = loans.settle(call.dispatch(request), bool(_distributing or loans.handles))
-            else:
-                result = loans.settle(call.dispatch(request), bool(_distributing or loans.handles))
-            failed = False
+            return self._call_back(hooks, variables) if nested else self._enter(hooks, variables)
         finally:
-            engine.end_call(failed)
-            for array in loans.handles.values():
-                array.restore()
-        return result
+            session.depth -= 1
+
+    def _call_back(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
+        """A call by code that we did not rewrite, which rewritten code has called."""
+        handover.keep([self.python, *variables.values()])
+        try:
+            result = self._through_python(hooks, variables)
+            handover.keep([result])
+            return result
+        finally:
+            handover.publish()
+
+    def _enter(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
+        """A call that is one stretch runs on every rank directly. Any other has a controller. Collective."""
+        world = worlds.current()
+        together = world.size > 1 and world.comm is not None
+        call = f"{self.__name__}(){' under rt.distributed()' if _distributing else ''}"
+        found = Inputs(self.python, variables)
+        try:
+            usable = hooks is not None and _has_twin(hooks.routine) and not session.observer
+            usable = usable and not raises_floating_errors()
+            version = self._agree(hooks if usable else None, found, call, world) if together else None
+            self._check(variables)
+            if hooks is not None and usable and (version or not together):
+                version = version or hooks.version(0, found)
+                if _is_whole(version, hooks.routine):
+                    with contextlib.suppress(_GaveWay):
+                        return self._directly(version, found, hooks.routine)
+        finally:
+            del found
+            stretches.finish()
+        survey = Survey(self.python, variables, compares=together)
+        if together:
+            arguments.require_same(world, call, survey.facts, variables)
+        return spmd.call(survey, variables, lambda: self._call_back(hooks, variables), bool(_distributing))
+
+    def _directly(self, version: Version, found: Inputs, routine: Routine) -> Any:
+        try:
+            taken, values = stretches.run(version, found, self.options.disable, bool(_distributing))
+        except Exception as error:
+            if version.gives_way(error, is_declared=True):
+                raise _GaveWay from None
+            raise tracebacks.located(error, None, routine.node) from error.__cause__
+        result: dict[str, Any] = {}
+        stretches.store(taken, values, found, result.update)
+        return result[RESULT]
+
+    def _agree(self, hooks: Hooks | None, found: Inputs, call: str, world: worlds.World) -> Version | None:
+        """The first stretch's version, once it is certain that all ranks have the same inputs for it."""
+        # Kept by world, so that its ranks miss together.
+        known: list[Version] = world.caches.setdefault((Function, hooks and hooks.routine, self.options), [])
+        facts = Survey(None, found.variables, compares=True, attributes=False).facts
+        version = stretches.find(known, found, 0)
+        if version is None:
+            arguments.require_same(world, call, [*facts, ("", "")], found.variables)
+            if hooks is None:
+                return None
+            with agreement.shared_errors(world):
+                artifact = hooks.version(0, found).artifact if world.rank == 0 else None
+            if (artifact := world.comm.bcast(artifact)) is None:
+                return None
+            known.append(version := versions.spread(artifact))
+            stretches.suits(version, found, 0)
+            facts = []
+        arguments.require_same(world, call, [*facts, *_outside(version, found)], found.variables)
+        return version
+
+    def _through_python(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
+        function = self.python
+        if hooks is None or not _has_twin(hooks.routine):
+            self._report(hooks, variables)
+            handover.everything()
+        elif not hooks.rests(hooks.routine):
+            function = hooks.twin()
+        bound = inspect.BoundArguments(inspect.signature(self.python, follow_wrapped=False), variables)
+        return function(*bound.args, **bound.kwargs)
+
+    def _report(self, hooks: Hooks | None, variables: dict[str, Any]) -> None:
+        """Say why none of the function is compiled."""
+        code = self.python.__code__
+        reason = "its source is not available, or has changed since it was defined"
+        if hooks is not None:
+            reason = "it is a generator" if hooks.routine.is_generator else "it asks for its own variables"
+        obstacle = reports.Obstacle(
+            code.co_filename, code.co_firstlineno, f"`{self.__name__}`: {reason}", False
+        )
+        strict = self.options.strict or worlds.flag("HPFPY_STRICT")
+        reports.interpreted(obstacle, handover.reach(variables.values()).arrays, strict, warn=True)
 
 
-@functools.cache
-def _observers() -> frozenset[str]:
-    return frozenset(filter(worlds.flag, ("HPFPY_VERIFY", "HPFPY_PROFILE", "HPFPY_EXPLAIN")))
+def _is_bystander() -> bool:
+    """Whether this is another thread than the one that the other ranks listen to."""
+    return controller.is_in_charge() and threading.current_thread() is not threading.main_thread()
 
 
-@functools.lru_cache(maxsize=256)
-def _topic(name: str, kinds: tuple[Kind, ...], distributing: bool) -> bytes:
-    return hashlib.blake2b(ascii((name, kinds, distributing)).encode(), digest_size=8).digest()
+def _has_twin(routine: Routine) -> bool:
+    return not routine.is_generator and not routine.sees_its_frame and routine.twin is not None
+
+
+def _is_whole(version: Version, routine: Routine) -> bool:
+    """Whether the stretch is all of the call."""
+    return version.run is not None and all(taken.position in routine.returns for taken in version.exits)
+
+
+def _outside(version: Version, found: Inputs) -> list[tuple[str, str]]:
+    """The facts of what a stretch reads beyond its arguments."""
+    facts = [("the program", version.name)]
+    for read, value in zip(version.inputs, found.values, strict=False):
+        if (
+            read.of is not None
+            and value is not None
+            and read.how in ("attribute", "global", "item", "default")
+        ):
+            facts.append((str(read.key), summary(value)))
+    return [*facts, ("the program", str(len(found.values)))]

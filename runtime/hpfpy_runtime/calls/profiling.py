@@ -7,16 +7,18 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from hpfpy_runtime.calls import scopes
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import faults, units
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.machine import clock
+from hpfpy_runtime.rewriting import sources
 
 TRACE_VERSION = 1
 MAX_SLICES = 200_000
@@ -82,25 +84,25 @@ class Log:
 _log = Log()
 
 
-def profiled(function: Any, run: Callable[[], Any]) -> Any:
-    """Make a call of a compiled function, and add it to this rank's profile. Collective."""
+@contextmanager
+def profiled(function: FunctionType | None, file: str = "") -> Iterator[None]:
+    """Add a call of a compiled function, or the script in `file`, to this rank's profile. Collective."""
     world = worlds.current()
     if not _log.calls:
         _log.room = MAX_SLICES // world.size
         if world is _whole_job():
             clock.of(world)  # With the alignment at the end, this gives the drift.
     _log.calls += 1
-    file, text, _, line = scopes.source_of(function) or ("<unknown>", "", "", 0)
-    _log.home = (os.path.basename(file), line)
-    if _log.home[0] not in _log.texts:
-        _log.texts[_log.home[0]] = text.split("\n")
+    code = function and function.__code__
+    _log.home = (os.path.basename(code.co_filename if code else file), code.co_firstlineno if code else 1)
     start = time.perf_counter()
     try:
         with trace.listen(_log):
-            return run()
+            yield
     finally:
         _log.seconds += (seconds := time.perf_counter() - start)
-        _log.note(Slice(f"{function.__name__}()", "call", start, seconds))
+        _log.note(Slice(f"{function.__name__}()" if function else _log.home[0], "call", start, seconds))
+        _log.texts = {os.path.basename(unit.file): unit.text.split("\n") for unit in sources.units()}
 
 
 def _whole_job() -> worlds.World | None:

@@ -1,77 +1,144 @@
-"""`--verify`: making each call in plain NumPy as well, and naming the first difference."""
+"""`--verify`: running each stretch in plain Python as well, and naming the first difference.
+
+A stretch changes only arrays, variables, attributes and items. So the plain run can be undone, and nothing
+else that the program does is repeated.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import io
-import random
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.calls import fallback, scopes
-from hpfpy_runtime.data.distarray import DistArray
-from hpfpy_runtime.job import agreement
-from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.calls import handover, inputs, stretches
+from hpfpy_runtime.calls.hooks import Hooks, assign
+from hpfpy_runtime.calls.inputs import UNBOUND, Inputs
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.survey import restore, state_of
+from hpfpy_runtime.calls.versions import Exit, Output, Version
+from hpfpy_runtime.rewriting.control import is_hidden
+from hpfpy_runtime.rewriting.twins import AT, CELLS, HOOKS, UNTIL
 
 
 class VerificationError(AssertionError):
     """Compiled code and NumPy disagree."""
 
 
-def _gathered(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_gathered, value))
-    if type(value) is dict:
-        return {key: _gathered(item) for key, item in value.items()}
-    return value.gather() if isinstance(value, DistArray) else value
+class _Stop(BaseException):
+    def __init__(self, position: int, variables: dict[str, Any]) -> None:
+        self.position, self.variables = position, variables
 
 
-def _copied(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A deep copy in which views of one array are views of one copy."""
-    memo: dict[int, Any] = {}
-    for array in fallback.contents(values):
-        base = getattr(array, "base", None)
-        if type(array) is np.ndarray and type(base) is np.ndarray and base.flags.c_contiguous and array.size:
-            offset = array.ctypes.data - base.ctypes.data
-            memo[id(array)] = np.ndarray(
-                array.shape, array.dtype, copy.deepcopy(base, memo), offset, array.strides
-            )
+class _Reference(Hooks):
+    """Enters a twin at `start` with given variables, and leaves it at the first of `stops`."""
 
-    def duplicate(value: Any) -> Any:
-        try:
-            return copy.deepcopy(value, memo)
-        except TypeError:  # An open file, say.
-            return value
+    start: int | None
+    stops: frozenset[int]
+    variables: dict[str, Any]
 
-    return tuple(map(duplicate, values))
+    def rests(self, routine: Any) -> bool:
+        return True
+
+    def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        return None, cursor
+
+    def hand(self, *args: Any) -> None:
+        pass
+
+    def visit(self, position: int) -> int:
+        frame = sys._getframe(1)
+        if self.start is not None:
+            assign(frame, self.variables)
+            start, self.start = self.start, None
+            self.begun = start == position
+            return start
+        if self.begun and position in self.stops:
+            raise _Stop(position, dict(frame.f_locals))
+        self.begun = True
+        return position
 
 
-def checked(function: Any, names: tuple[str, ...], values: tuple[Any, ...], run: Callable[..., Any]) -> Any:
-    """Collective. Only rank 0 runs the reference, from the same state of the random generators."""
-    world = worlds.current()
-    reference, expected = _gathered(values), None
-    with agreement.shared_errors(world):
-        if world.rank == 0:
-            reference, state = _copied(reference), (random.getstate(), np.random.get_state())
-            with fallback.serially(), contextlib.redirect_stdout(io.StringIO()):
-                expected = scopes.call_with(function, dict(zip(names, reference, strict=True)))
-            random.setstate(state[0])
-            np.random.set_state(state[1])
-    result = run(names, values)
-    found = zip(
-        ("the result", *map("`{}`".format, names)),
-        _gathered((result, *values)),
-        (expected, *reference),
-        strict=True,
+def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
+    """Run a stretch both ways. The plain run comes first, on the real objects, and is undone."""
+    for array in found.arrays:
+        handover.show(array)
+    arrays = [array for array in found.arrays if array.flags.writeable]
+    holders = [value for value in found.values if isinstance(state_of(_holder(value)), dict)]
+    before = [array.copy() for array in arrays], [state_of(_holder(holder)) for holder in holders]
+    stop = _run_plainly(hooks, version, found, position)
+    taken = next((e for e in version.exits if stop and e.position == stop.position), None)
+    expected = (
+        [_copy(_value(output, stop.variables, found)) for output in taken.outputs] if stop and taken else []
     )
-    with agreement.shared_errors(world):
-        for name, ours, theirs in found if world.rank == 0 else ():
-            for difference in _differences(name, ours, theirs):
-                raise VerificationError(f"{function.__name__}() differs from NumPy in {difference}")
-    return result
+    after = [array.copy() for array in arrays]
+    for array, values in zip(arrays, before[0], strict=True):
+        array[...] = values
+    for holder, state in zip(holders, before[1], strict=True):
+        restore(_holder(holder), state)
+    actual, values = stretches.run(version, found, hooks.options.disable)
+    handover.lend(handover.reach([values, arrays]), only_read=True)
+    name = hooks.routine.code.co_name
+    where = f"{name}()" if name != "<module>" else "the script"
+    if taken is None or taken.position != actual.position:
+        line = hooks.routine.steps.nodes[position].lineno
+        raise VerificationError(f"{where} takes another path than NumPy does after line {line}")
+    labels = {id(v): read.key for read, v in zip(version.inputs, found.values, strict=True)}
+    compared = [(labels[id(a)], a, b) for a, b in zip(arrays, after, strict=True)]
+    compared += [
+        (o.key, a, b)
+        for o, a, b in zip(actual.outputs, values, expected, strict=True)
+        if a is not UNBOUND and a is not None
+    ]
+    for key, ours, theirs in compared:
+        label = "the result" if is_hidden(str(key)) else f"`{key}`"
+        for difference in _differences(label, ours, theirs):
+            raise VerificationError(f"{where} differs from NumPy in {difference}")
+    return actual, values
+
+
+def _holder(value: Any) -> Any:
+    return vars(value) if type(value) is type(sys) else value
+
+
+def _run_plainly(hooks: Hooks, version: Version, found: Inputs, position: int) -> _Stop | None:
+    reference = _Reference(hooks.routine, hooks.function, hooks.options, hooks.declared)
+    reference.start, reference.stops = position, frozenset(taken.position for taken in version.exits)
+    reference.variables = {k: v for k, v in found.variables.items() if k not in (HOOKS, CELLS, AT, UNTIL)}
+    code, function = hooks.routine.traced_twin, hooks.function
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple([cells.get(name) or CellType(reference) for name in code.co_freevars])
+    twin = FunctionType(code, function.__globals__, None, (None,) * code.co_argcount, closure)
+    twin.__kwdefaults__ = dict.fromkeys(code.co_varnames)
+    session.plain = True
+    try:
+        with np.errstate(all="ignore"), contextlib.suppress(Exception):
+            list(twin() or ())
+    except _Stop as stop:
+        return stop
+    finally:
+        session.plain = False
+    return None
+
+
+def _value(output: Output, variables: dict[str, Any], found: Inputs) -> Any:
+    if output.of is None:
+        return variables.get(output.key)
+    holder = found.values[output.of]
+    if output.how == "attribute":
+        return inputs.attribute(holder, output.key)
+    return holder.get(output.key) if isinstance(holder, dict) else holder[output.key]
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_copy, value))
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:

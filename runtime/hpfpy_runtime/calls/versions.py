@@ -1,37 +1,37 @@
-"""The compiled versions of a function, and how the ranks come by one that suits a call."""
+"""The compiled versions of a stretch, and how the ranks come by one."""
 
 from __future__ import annotations
 
-import builtins
 import importlib
 import linecache
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpfpy_runtime.calls import scopes
-from hpfpy_runtime.calls.kinds import Description, Kind
-from hpfpy_runtime.job import agreement, cache, library
-from hpfpy_runtime.job.world import World
+from hpfpy_runtime.calls.inputs import Input, Inputs
+from hpfpy_runtime.job import agreement, library
+from hpfpy_runtime.job import cache as caches
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting.sources import Address, Unit
 
-FORMAT = 1
-"""The version of generated modules and cache entries. This runtime runs every format up to it."""
+FORMAT = 2
+"""The version of built modules and cache entries. A module of an earlier one is compiled from its source."""
 
 OPTIMIZATIONS = ("merge", "fuse", "overlap", "time-tile", "symbolic", "tasks")
 
 # The runtime does not depend on the compiler; it calls upon it, if it is there, for what was not built.
 COMPILER = "hpfpy.specialize"
 
-Block = tuple[Any, tuple[str, ...], tuple[int, ...], tuple[str, ...], tuple[int, ...], tuple[Any, ...]]
-"""The rest of a suspended block: where it starts, the variables and the evaluated expressions that it is
-given, the variables that it returns, which values given are containers being filled, and their templates."""
+Route = tuple[tuple[str, Any], ...]
+"""The steps by which a read gets to its value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,117 +47,181 @@ class Options:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What the compiler needs. Unless `cautious`, the values in `description` guide its assumptions."""
+    """What the compiler needs for the stretch that starts at step `position` of a function.
 
-    function: Any
-    names: tuple[str, ...]
-    kinds: tuple[Kind, ...]
-    description: Description
+    With less work than `threshold`, it is left to Python. `history` has what the reads of earlier versions
+    found. Unless `cautious`, the values at hand guide its assumptions; those of `invented` variables are only
+    typical. If `stepwise`, Python must get a turn in each step of a time loop. The function `is_declared` if
+    the user asked for it to be compiled.
+    """
+
+    unit: Unit
+    address: Address
+    position: int
+    inputs: Inputs
     options: Options
-    block: Block | None = None
+    threshold: int = 0
+    stepwise: bool = False
+    history: Mapping[Route, Set[Any]] = field(default_factory=dict)
     cautious: bool = False
-    refusal: str | None = None
-    """If given, why nothing is to be compiled."""
+    invented: frozenset[str] = frozenset()
+    is_declared: bool = False
+
+    @property
+    def is_main(self) -> bool:
+        return bool(self.inputs.function.__globals__.get("__name__") == "__main__")
 
 
 @dataclass(frozen=True, slots=True)
 class Artifact:
-    """Python text that defines `bind`, the path of its library if any, and the CPU features needed."""
+    """Python text that defines `bind`, its library's path and checksum, and the CPU features needed."""
 
     python: str
-    library: str
-    features: tuple[str, ...]
+    library: str = ""
+    checksum: str = ""
+    features: tuple[str, ...] = ()
+
+
+class BeyondCompiledCode(OverflowError, ValueError):
+    """A number has come up that its variable cannot hold in C, though it could in Python."""
+
+
+class Output(NamedTuple):
+    """Where a value goes: a "variable", or an "attribute" or "item" of what read number `of` gave."""
+
+    how: str
+    key: Any
+    of: int | None = None
+
+
+class Exit(NamedTuple):
+    """Python goes on at step `position`, once the `outputs` are stored.
+
+    `reason` says why that step is not compiled, if it is not; a SERIAL directive makes that `intended`.
+    Otherwise another stretch may start there, unless Python `repeats` a call that turned out to need it.
+    If the exit `is_side`, it is from inside a loop, and the work done before it precedes the outputs' values.
+    """
+
+    position: int
+    outputs: tuple[Output, ...] = ()
+    reason: str = ""
+    intended: bool = False
+    repeats: bool = False
+    is_side: bool = False
 
 
 class Version:
-    """Code for arguments of given `kinds` that pass `guard`, while the names `outside` are as they were.
+    """Code for the frames in which the `inputs` are found, and pass `guard`.
 
-    Each of those is a path, whether its value is baked in, and its fingerprint or kind.
-    `stores` numbers the parameters that may be written.
+    `run` returns the number of one of the `exits`, and a value for each of its outputs. It is None if Python
+    runs all up to the first exit. `work` counts operations. `stores` numbers the arrays that it may write,
+    and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
     """
 
     def __init__(
         self,
-        run: Callable[..., Any],
+        inputs: tuple[Input, ...],
+        exits: tuple[Exit, ...],
         guard: Callable[..., bool],
-        kinds: tuple[Kind, ...],
-        outside: tuple[tuple[tuple[str | int, ...], bool, Any], ...] = (),
+        work: Callable[..., float] | None = None,
+        run: Callable[..., Any] | None = None,
         stores: tuple[int, ...] = (),
+        unused: tuple[int, ...] = (),
+        appends: bool = False,
     ) -> None:
-        self.run, self.guard, self.kinds, self.outside, self.stores = run, guard, kinds, outside, stores
-        self._seen: list[Any] = [self] * len(outside)
+        self.inputs, self.exits, self.guard = inputs, exits, guard
+        self.work, self.run, self.stores = work, run, stores
+        self.unused, self.appends = unused, appends
+        #: How many of its latest runs in a row have left by a side exit before they had done much.
+        self.brief = 0
+        self.artifact: Artifact | None = None
+        self.name = ""
 
-    def arguments(self, call: Any, description: Description) -> list[Any] | None:
-        """All that `run` takes after `call`, or None if this version does not apply."""
-        extended = description
-        for k, (path, baked, expected) in enumerate(self.outside):
-            try:
-                value = scopes.lookup(call.function, extended.parts, path)
-            except (NameError, AttributeError, ValueError):
-                return None
-            if not baked:
-                extended = description.fork() if extended is description else extended
-                if extended.describe(value) != expected:
-                    return None
-            elif value is not self._seen[k]:
-                if scopes.fingerprint(value) != expected:
-                    return None
-                self._seen[k] = self if isinstance(value, list | np.ndarray) else value
+    def gives_way(self, error: Exception, is_declared: bool) -> bool:
+        """After an error that Python need not have: leave the stretch to it, if nothing has happened yet."""
+        is_ours = isinstance(error, BeyondCompiledCode if is_declared else OverflowError)
+        if is_ours and not self.stores and not self.appends:
+            self.run = self.work = None
+        return self.run is None
+
+    def suits(self, inputs: Inputs) -> bool:
         try:
-            return extended.parts if self.guard(call, *extended.parts) else None
-        except ZeroDivisionError:
-            return None
+            return inputs.match(self.inputs) and self.guard(*inputs.parts)
+        except ArithmeticError:
+            return False
+
+    def findings(self) -> dict[Route, Any]:
+        routes: list[Route] = []
+        for read in self.inputs:
+            routes.append((*(() if read.of is None else routes[read.of]), (read.how, read.key)))
+        return {route: read.found for route, read in zip(routes, self.inputs, strict=True)}
 
 
-def bind(binder: FunctionType, path: str) -> Version:
-    """Run a binder under the names that generated code expects, whatever the user's module binds."""
-    names = {"rt": importlib.import_module("hpfpy_runtime"), "np": np, "math": math, "__builtins__": builtins}
-    version: Version = FunctionType(binder.__code__, names)(library.load(path) if path else None)
-    return version
+named: dict[str, Version] = {}
+"""The versions that this process has loaded."""
+
+built: dict[tuple[str, Address, int, frozenset[str]], list[Artifact]] = {}
+"""What built modules have brought, by the digest of the source, the function, the step and what is
+disabled."""
 
 
-@lru_cache(maxsize=1024)
-def _load(artifact: Artifact) -> Version:
+@cache
+def load(artifact: Artifact) -> Version:
+    """Raises ImportError if its library is missing, damaged or for another CPU."""
     if lacking := library.missing_features(artifact.features):
         raise ImportError(
-            f"this node's CPU lacks {', '.join(lacking)}, which rank 0 compiled for: "
+            f"this node's CPU lacks {', '.join(lacking)}, which the code was compiled for: "
             "build with `--cpu` naming the oldest CPU of the job"
         )
-    name, namespace = f"<hpfpy {Path(artifact.library).stem or id(artifact)}>", dict[str, Any]()
+    name = f"<hpfpy {caches.checksum((artifact.python + artifact.checksum).encode())}>"
+    namespace: dict[str, Any] = {"rt": importlib.import_module("hpfpy_runtime"), "np": np, "math": math}
     linecache.cache[name] = (len(artifact.python), None, artifact.python.splitlines(keepends=True), name)
     exec(compile(artifact.python, name, "exec"), namespace)
-    return bind(namespace["bind"], artifact.library)
-
-
-def obtain(world: World, call: Any, request: Request) -> Version:
-    """Have rank 0 find or compile a version for the call, and every rank load it. Collective."""
-    artifact = None
-    with agreement.shared_errors(world):
-        if world.rank == 0 or world.comm is None:
-            compiler = importlib.import_module(COMPILER)
-            artifact = compiler.find_or_compile(
-                request, lambda a: _load(a).arguments(call, request.description) is not None
-            )
-    if world.size > 1 and world.comm is not None:
-        artifact = _shared(world, artifact)
-    assert artifact is not None
-    with agreement.shared_errors(world):
-        version = _load(artifact)
-        if version.arguments(call, request.description) is None:
-            raise ValueError(
-                f"the global variables that `{request.function.__name__}` reads differ between ranks"
-            )
+    kernels = library.load(artifact.library, artifact.checksum) if artifact.library else None
+    version: Version = namespace["bind"](kernels)
+    version.artifact, version.name, named[name] = artifact, name, version
     return version
 
 
-def _shared(world: World, artifact: Artifact | None) -> Artifact:
-    """Send rank 0's artifact, and its library to the ranks that do not share its file system."""
-    sent: Artifact = world.comm.bcast(artifact)
-    lacks = bool(sent.library) and not os.path.isfile(sent.library)
-    if not agreement.any_rank(world, "load kernels", lacks):
-        return sent
-    code = world.comm.bcast(Path(sent.library).read_bytes() if world.rank == 0 else None)
+def from_build(unit: Unit, address: Address, position: int, options: Options) -> list[Version]:
+    """What `hpfpy build` made for a step, unless it cannot be loaded here."""
+    try:
+        return [
+            load(artifact) for artifact in built.get((unit.digest, address, position, options.disable), ())
+        ]
+    except ImportError as error:
+        complain(f"hpfpy: {os.path.basename(unit.file)} is compiled again: {error}")
+        return []
+
+
+@cache
+def complain(message: str) -> None:
+    if worlds.current().rank == 0:
+        print(message, file=sys.stderr)
+
+
+def with_history(request: Request, earlier: Sequence[Version]) -> Request:
+    history = defaultdict(set, {route: set(found) for route, found in request.history.items()})
+    for version in earlier:
+        for route, found in version.findings().items():
+            history[route].add(found)
+    return replace(request, history=history)
+
+
+def obtain(request: Request, suits: Callable[[Version], bool]) -> Version:
+    """Find in the cache, or compile, a version that `suits`."""
+    version: Version = importlib.import_module(COMPILER).find_or_compile(request, suits)
+    return version
+
+
+def spread(artifact: Artifact) -> Version:
+    """Load rank 0's artifact, and send its library to the ranks that cannot see it. Collective."""
+    world = worlds.current()
+    lacks = bool(artifact.library) and not os.path.isfile(artifact.library)
+    if agreement.any_rank(world, "load kernels", lacks):
+        code = world.comm.bcast(Path(artifact.library).read_bytes() if world.rank == 0 else None)
+        with agreement.shared_errors(world):
+            if lacks:
+                artifact = replace(artifact, library=str(caches.store_library("received", code)))
     with agreement.shared_errors(world):
-        if lacks:
-            sent = replace(sent, library=str(cache.store_library("received", code)))
-    return sent
+        return load(artifact)

@@ -18,38 +18,51 @@ Walk = tuple[Any, int, int]
 
 
 class View:
-    """Slices and a transposition of a buffer. Axes of `shape` that walk nothing have length one."""
+    """Slices and a transposition of a buffer. Axes of `shape` that walk nothing have length one.
 
-    __slots__ = ("buffer", "shape", "walks")
+    If it is `new`, the program made it as a view, so it is no array that Python already has.
+    """
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], walks: tuple[Walk, ...]) -> None:
-        self.buffer, self.shape, self.walks = buffer, shape, walks
+    __slots__ = ("buffer", "new", "shape", "walks")
+
+    def __init__(
+        self, buffer: Buffer, shape: tuple[int, ...], walks: tuple[Walk, ...], new: bool = False
+    ) -> None:
+        self.buffer, self.shape, self.walks, self.new = buffer, shape, walks, new
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.buffer.dtype
 
-    def of(self, whole: NDArray[Any]) -> NDArray[Any]:
-        """The same view of an ndarray that holds the buffer."""
-        if 0 in self.shape:
-            return np.empty(self.shape, whole.dtype)
-        key: Any = (*(_slice(start, step, self.shape, k) for k, start, step in self.walks), ...)
-        return _arranged(whole[key], self.walks, len(self.shape))
+
+class Reshaped:
+    """Any other view: its first element lies at `origin` in the buffer, and its neighbours at `steps`.
+
+    There is one step for each axis of `shape`. `part` is "real" or "imag" for half of a complex buffer.
+    """
+
+    __slots__ = ("buffer", "origin", "part", "shape", "steps", "writeable")
+
+    def __init__(
+        self,
+        buffer: Buffer,
+        shape: tuple[int, ...],
+        origin: tuple[int, ...],
+        steps: tuple[tuple[int, ...], ...],
+        part: str | None = None,
+        writeable: bool = True,
+    ) -> None:
+        self.buffer, self.shape, self.origin, self.steps = buffer, shape, origin, steps
+        self.part, self.writeable = part, writeable
 
 
 Handle = Buffer | View
-HANDLES = (Buffer, View)
 
 
 def as_view(handle: Handle) -> View:
     if isinstance(handle, View):
         return handle
     return View(handle, handle.shape, tuple((k, 0, 1) for k in range(handle.ndim)))
-
-
-def _slice(start: int, step: int, shape: Sequence[int], k: int | None) -> slice:
-    stop = start + (1 if k is None else step * shape[k])
-    return slice(start, stop if stop >= 0 else None, step or 1)
 
 
 def _arranged(sliced: NDArray[Any], walks: Sequence[Walk], ndim: int) -> NDArray[Any]:
@@ -134,30 +147,8 @@ def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., No
     return kernel
 
 
-def join(function: Any, parts: Sequence[Handle], option: Any = None) -> Buffer | None:
-    """`np.stack`, `np.array` or a concatenation of arrays that stay distributed; None if NumPy must do it."""
-    views = [as_view(part) for part in parts]
-    axis = (
-        0
-        if function in (np.array, np.vstack)
-        else min(len(views[0].shape) - 1, 1)
-        if function is np.hstack
-        else option
-    )
-    if axis is None or len({len(view.shape) for view in views}) > 1 or not views[0].shape:
-        return None
-    # NumPy checks the shapes and picks the dtype, on arrays that take no memory.
-    stacks = function in (np.stack, np.array) or (function is np.vstack and len(views[0].shape) == 1)
-    samples = [np.empty((*view.shape, 0), view.dtype) for view in views]
-    axis = np.lib.array_utils.normalize_axis_index(axis, len(views[0].shape) + stacks)
-    sample = (np.stack if stacks else np.concatenate)(samples, axis)
-    result = Buffer(
-        sample.shape[:-1], option if function is np.array and option is not None else sample.dtype
-    )
-    start = 0
-    for view in views:
-        walks: list[Walk] = [(k, 0, 1) for k in range(len(view.shape))]
-        walks[axis : axis + (not stacks)] = [(None, start, 0) if stacks else (axis, start, 1)]
-        copy(View(result, view.shape, tuple(walks)), view)
-        start += 1 if stacks else view.shape[axis]
-    return result
+def position(index: int, extent: int) -> int:
+    """Where a subscript lands."""
+    if not -extent <= index < extent:
+        raise IndexError(f"index {index} is out of bounds for an axis of size {extent}")
+    return index % extent

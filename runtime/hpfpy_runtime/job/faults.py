@@ -17,6 +17,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
@@ -64,6 +65,14 @@ def ending_of(error: BaseException) -> Ending:
     with contextlib.redirect_stderr(io.StringIO()) as text:
         _guard.python_excepthook(type(error), error, error.__traceback__)
     return Ending(1, text.getvalue(), "failed")
+
+
+def show(error: BaseException) -> None:
+    """Print an error that ends the program, as Python would."""
+    if sys.excepthook == _guard.excepthook:
+        traceback.print_exception(error)
+    else:
+        sys.excepthook(type(error), error, error.__traceback__)
 
 
 def leave(ending: Ending) -> None:

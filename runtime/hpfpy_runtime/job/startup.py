@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
 from functools import cache
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hpfpy_runtime.job import launch
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
     from mpi4py import MPI
 
@@ -48,8 +49,30 @@ def running() -> MPI.Intracomm | None:
     module = sys.modules.get("mpi4py.MPI")
     if module is None or not module.Is_initialized() or module.Is_finalized():
         return None
-    everyone: MPI.Intracomm = module.COMM_WORLD
+    everyone: MPI.Intracomm = _hidden[0] if _hidden else module.COMM_WORLD
     return everyone
+
+
+_hidden: list[MPI.Intracomm] = []
+
+
+@contextlib.contextmanager
+def forbidden(message: str) -> Iterator[None]:
+    """Inside the block, any use of `MPI.COMM_WORLD` ends the program with the message."""
+    from mpi4py import MPI
+
+    class Forbidden(MPI.Intracomm):
+        def __getattribute__(self, name: str) -> Any:
+            if name == "__class__":
+                return MPI.Intracomm
+            raise SystemExit(message)
+
+    _hidden.append(MPI.COMM_WORLD)
+    vars(MPI)["COMM_WORLD"] = Forbidden()
+    try:
+        yield
+    finally:
+        vars(MPI)["COMM_WORLD"] = _hidden.pop()
 
 
 @cache

@@ -1,0 +1,44 @@
+"""The closed list: what a stretch may hold. Whatever is not here is run by CPython.
+
+Operands are numbers, arrays, tuples, slices and ranges, and the attributes and items of modules, plain
+objects, lists and dicts. Calls are of the functions in `frontend.numpy` and `pybuiltins`, and of those of
+the user's own whose every statement is on this list.
+"""
+
+import ast
+
+from hpfpy.frontend.symbolic.values import Unsupported
+
+STATEMENTS = (
+    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Pass, ast.Global, ast.Nonlocal),
+    *(ast.If, ast.For, ast.While, ast.Break, ast.Continue),
+    ast.With,  # Only of an `np.errstate` that raises nothing.
+)
+
+LOCAL_STATEMENTS = (ast.FunctionDef, ast.Delete)
+"""In a helper, whose variables Python never sees."""
+
+EXPRESSIONS = (
+    *(ast.Constant, ast.Name, ast.NamedExpr, ast.Attribute, ast.Subscript, ast.Slice, ast.Call),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
+    *(ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp),
+    ast.Lambda,  # For as long as Python does not get hold of it.
+)
+
+_WORDS = {
+    ast.JoinedStr: "formatting text",
+    ast.GeneratorExp: "a generator expression",
+    ast.Set: "a set",
+    ast.SetComp: "a set",
+    ast.Yield: "`yield`",
+    ast.YieldFrom: "`yield`",
+}
+
+
+def admit(node: ast.stmt | ast.expr, is_local: bool = False) -> None:
+    """Raise `Unsupported` unless the node itself is on the list."""
+    if not isinstance(node, STATEMENTS + EXPRESSIONS) and not (
+        is_local and isinstance(node, LOCAL_STATEMENTS)
+    ):
+        words = _WORDS.get(type(node)) or f"`{ast.unparse(node).split(maxsplit=1)[0].rstrip(':')}`"
+        raise Unsupported(f"{words} is not compiled")

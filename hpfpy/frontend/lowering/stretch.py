@@ -1,0 +1,191 @@
+"""Finding the stretch: lowering the steps of Python's frame for as long as they are on the closed list.
+
+A statement is tried whole. If that fails, its steps are, and Python takes over at the first that does.
+"""
+
+import ast
+
+from hpfpy.frontend.directives.nodes import Serial
+from hpfpy.frontend.lowering import exits, expressions, loops, statements
+from hpfpy.frontend.lowering.context import Checkpoint, Context
+from hpfpy.frontend.symbolic.values import Failure, Suspend, Unreachable, Unsupported
+from hpfpy_runtime.rewriting.control import LOOPS, Suite, suites
+from hpfpy_runtime.rewriting.steps import End
+
+_TRANSFERS = (ast.Return, ast.Raise, ast.Assert)
+
+
+class _Reentered(Exception):
+    """Python will come back to the head of a loop, so the stretch that holds it must start there."""
+
+
+def lower_from(cx: Context, position: int) -> None:
+    """Raises `Unreachable`, since every path ends in an exit."""
+    steps = cx.definition.steps
+    places = _places(steps.body, None)
+    step: ast.stmt | None = steps.nodes[position]
+    assert step is not None
+    cx.open(before=step.lineno)
+    skip = 0
+    while step is not None:  # Only the arms of an `if` can be run to their ends.
+        suite, parent = places[step]
+        lower_suite(cx, suite[suite.index(step) + skip :])
+        step, skip = parent, 1
+
+
+def _places(suite: Suite, parent: ast.stmt | None) -> dict[ast.stmt, tuple[Suite, ast.stmt | None]]:
+    found = dict.fromkeys(suite, (suite, parent))
+    for step in suite:
+        for place in suites(step):
+            found |= _places(getattr(*place), step)
+    return found
+
+
+def lower_suite(cx: Context, suite: Suite) -> None:
+    steps, k = cx.definition.steps, 0
+    while k < len(suite):
+        whole, count = steps.wholes.get(suite[k], (suite[k], 1))
+        earlier = len(cx.exits)
+        k += count if _statement(cx, whole, suite[k : k + count]) else 1
+        following = next((steps.positions[step] for step in suite[k:] if step in steps.positions), None)
+        # Python will come here by itself, so the rest is compiled once, as a stretch of its own.
+        if following is not None and not cx.loops and _resumes(cx, earlier) and _has_work(suite[k:]):
+            raise exits.leave(cx, following)
+
+
+def _has_work(suite: Suite) -> bool:
+    return not all(isinstance(step, (*_TRANSFERS, ast.Pass, ast.Continue, ast.Break)) for step in suite)
+
+
+def _resumes(cx: Context, earlier: int) -> bool:
+    """Whether Python, after one of the latest exits, may go on in the function."""
+    nodes = cx.definition.steps.nodes
+    origins = (cx.definition.steps.origins[nodes[taken.position]] for taken in cx.exits[earlier:])
+    return not all(isinstance(origin, _TRANSFERS) for origin in origins)
+
+
+def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
+    """Lower all the `parts` at once, or else the first of them. Return which."""
+    first, last, steps = parts[0], parts[-1], cx.definition.steps
+    if first not in steps.positions:
+        statements.begin(cx, first)
+        return True
+    position = steps.positions[first]
+    if isinstance(first, (*_TRANSFERS, End)) or (
+        isinstance(first, ast.Break | ast.Continue) and not cx.loops
+    ):
+        if isinstance(first, End) and cx.sealed:
+            return True
+        raise exits.leave(cx, position)
+    is_fresh = position == cx.request.position
+    try:
+        _try(cx, whole, parts)
+        return True
+    except _Reentered:
+        problem: Unsupported = Suspend()
+        is_split = _counts(whole)
+    except Unsupported as raised:
+        problem = raised
+        if cx.sealed:
+            raise
+        is_split = (
+            is_fresh or not isinstance(problem, Suspend) or not isinstance(whole, LOOPS) or _counts(whole)
+        )
+    if is_split and last is not first:
+        _statement(cx, first, [first])
+        return False
+    if isinstance(problem, Suspend) and not is_fresh:
+        raise exits.leave(cx, position)
+    raise exits.leave(cx, position, str(problem), _is_intended(cx, first))
+
+
+def _counts(whole: ast.stmt) -> bool:
+    """Whether it is a loop over a range, which a stretch can take up from the hidden variable that holds
+    it."""
+    return isinstance(whole, ast.For) and getattr(getattr(whole.iter, "func", None), "id", "") == "range"
+
+
+def _is_intended(cx: Context, step: ast.stmt) -> bool:
+    unit, line = cx.definition.unit, step.lineno
+    marked = (s for s, found in unit.source.directives.items() if any(isinstance(d, Serial) for d in found))
+    return any(s.lineno <= line <= (s.end_lineno or line) for s in marked)
+
+
+def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
+    build, steps, last = cx.build, cx.definition.steps, parts[-1]
+    position = steps.positions[parts[0]]
+    for step in parts:
+        if (site := ("blocked", steps.positions.get(step))) in build.hosted:
+            raise Unsupported(build.hosted[site])
+    earlier = len(cx.exits)
+    with cx.attempt(_Reentered), statements.watched(cx, last):
+        cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
+        cx.memory.position = steps.positions[last]
+        if parts[0] in steps.openers:
+            statements.begin(cx, steps.origins[parts[0]])
+        statements.begin(cx, whole, obeys=False)
+        try:
+            _lower(cx, whole, last)
+        except Failure as failure:
+            if not cx.loops:
+                raise Unsupported(str(failure)) from None
+            raise
+        except Unreachable:
+            if not isinstance(last, (*LOOPS, ast.If, ast.With, ast.Break, ast.Continue)):
+                raise Unsupported("a helper needs Python") from None
+            _require_head(cx, last, earlier)
+            raise
+        _require_head(cx, last, earlier)
+
+
+def _require_head(cx: Context, step: ast.stmt, earlier: int) -> None:
+    is_later = cx.request.position < cx.checkpoint.position and not cx.loops
+    if isinstance(step, LOOPS) and is_later and _resumes(cx, earlier):
+        raise _Reentered
+
+
+def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
+    start = cx.checkpoint
+    try:
+        if isinstance(whole, ast.If) and isinstance(last, ast.If):
+            statements.branch(cx, last, expressions.test(cx, whole.test), lambda arm: _arm(cx, arm))
+        elif isinstance(whole, ast.For) and isinstance(last, ast.For):
+            loops.lower_for(cx, last, cx.evaluate(whole.iter))
+        elif isinstance(whole, ast.With) and isinstance(last, ast.With):
+            statements.lower(cx, ast.With(whole.items, last.body))
+        else:
+            statements.lower(cx, whole)
+    finally:
+        cx.checkpoint = start
+
+
+class _Rare(Exception):
+    pass
+
+
+def _arm(cx: Context, arm: Suite) -> None:
+    """A branch in a loop that always needs Python is left to other stretches, which are compiled if it is
+    taken."""
+    steps, earlier = cx.definition.steps, len(cx.exits)
+    first = next((steps.positions[step] for step in arm if step in steps.positions), None)
+    if first is None or not cx.loops or cx.sealed:
+        lower_suite(cx, arm)
+        return
+    loop = cx.loops[-1]
+    before, (loop.repeats, loop.left) = (loop.repeats, loop.left), (False, False)
+    try:
+        with cx.attempt(_Rare):
+            try:
+                lower_suite(cx, arm)
+            except Unreachable:
+                if (
+                    _resumes(cx, earlier)
+                    and not (loop.repeats or loop.left)
+                    and cx.exits[-1].position != first
+                ):
+                    raise _Rare from None
+                raise
+    except _Rare:
+        raise exits.leave(cx, first) from None
+    finally:
+        loop.repeats, loop.left = loop.repeats or before[0], loop.left or before[1]

@@ -1,0 +1,122 @@
+"""About how long Python would take over a stretch, in element operations, from what is known on entry."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Block,
+    Buffer,
+    Expr,
+    For,
+    Host,
+    If,
+    LibraryCall,
+    Op,
+    Place,
+    Product,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from hpfpy.ir.types import INT
+from hpfpy.ir.walk import evaluated, loads, names, statements, subexpressions, substitute, trips
+
+ARRAY_STATEMENT = 1000
+"""What NumPy's call costs before its first element."""
+
+SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
+UNKNOWN_TRIPS, UNKNOWN_EXTENT = 50, 1000
+MAX_TERMS = 6
+
+_SAFE = ("multiply", "greatest", "least", "cast", "promote")
+
+Terms = Counter[tuple[Expr, ...]]
+
+
+def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
+    """None if nothing is done to any array, and there is no loop."""
+    if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in statements(block)):
+        return None
+    return _Estimator(build, parameters).total(block, in_kernel=False)
+
+
+def of_iteration(build: Builder, parameters: Iterable[Var | Buffer], loop: For | While) -> Expr:
+    estimator = _Estimator(build, parameters)
+    estimator.total(tuple(s for s in build.top + build.block if s is not loop), in_kernel=False)
+    return estimator.total(loop.body, _is_kernel(loop))
+
+
+def _is_kernel(loop: Stmt) -> bool:
+    return not any(isinstance(s, Host) and not s.pure for s in statements((loop,)))
+
+
+class _Estimator:
+    """`known` has a typical value for each integer variable that has one in terms of the parameters."""
+
+    def __init__(self, build: Builder, parameters: Iterable[Var | Buffer]) -> None:
+        self.build = build
+        self.parameters = set(parameters)
+        self.shapes: dict[Var | Buffer, tuple[Expr, ...]] = {}
+        self.known: dict[Var, Expr] = {}
+
+    def total(self, block: Block, in_kernel: bool) -> Expr:
+        terms = self._block(block, in_kernel, in_array=False)
+        largest = sorted(terms, key=lambda factors: (-len(factors), -terms[factors]))[:MAX_TERMS]
+        return algebra.add(0, *(algebra.product([terms[factors], *factors]) for factors in largest))
+
+    def _closed(self, expr: Expr) -> Expr | None:
+        expr = self.build.assumptions.canonical(substitute(expr, self.known))
+        operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e.name not in _SAFE)
+        is_safe = all(e.name == "floor_divide" and algebra.constant(e.args[1]) for e in operations)
+        return expr if is_safe and expr.type == INT and names(expr) <= self.parameters else None
+
+    def _block(self, block: Block, in_kernel: bool, in_array: bool) -> Terms:
+        terms = Terms()
+        for s in block:
+            match s:
+                case For() | While():
+                    terms += self._loop(s, in_array)
+                case Alloc():
+                    self.shapes[s.buffer] = s.shape
+                case LibraryCall():
+                    extents = (self._closed(e) for t in s.targets[:1] for e in self.shapes.get(t, ()))
+                    terms[tuple(algebra.size(e) for e in extents if e)] += LIBRARY_ELEMENT
+                    terms[()] += ARRAY_STATEMENT
+                case Product():
+                    terms += self._loop(s.nest, in_array)
+                case If():
+                    terms += self._block(s.body, in_kernel, in_array) | self._block(
+                        s.orelse, in_kernel, in_array
+                    )
+                case Assign() | Store():
+                    if (
+                        isinstance(s, Assign)
+                        and s.target not in self.known
+                        and (value := self._closed(s.value))
+                    ):
+                        self.known[s.target] = value
+                    parts = list(evaluated(s))
+                    operations = (
+                        1 + len(loads(*parts)) + sum(isinstance(e, Op) for e in subexpressions(*parts))
+                    )
+                    terms[()] += 1 if in_array else SCALAR_OPERATION * operations * in_kernel
+        return terms
+
+    def _loop(self, loop: For | While, in_array: bool) -> Terms:
+        is_users = isinstance(loop, While) or loop.index in self.build.stepping
+        count = self._closed(trips(loop)) if isinstance(loop, For) else None
+        if isinstance(loop, For) and (middle := self._closed(algebra.add(loop.start, loop.stop))):
+            self.known[loop.index] = algebra.floordiv(middle, 2)
+        count = count or algebra.integer(UNKNOWN_TRIPS if is_users else UNKNOWN_EXTENT)
+        body = self._block(loop.body, _is_kernel(loop), in_array=not is_users)
+        if (times := algebra.constant(count)) is not None:
+            terms = Terms({factors: weight * max(times, 0) for factors, weight in body.items()})
+        else:
+            terms = Terms({(algebra.size(count), *factors): weight for factors, weight in body.items()})
+        terms[()] += 0 if is_users or in_array else ARRAY_STATEMENT
+        return terms

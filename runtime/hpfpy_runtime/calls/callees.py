@@ -1,0 +1,144 @@
+"""What is known of the libraries' functions: a short list of those that keep nothing, or only read."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime.calls.handover import ATOMS
+
+
+class Manner(enum.Enum):
+    HOLDS = "moves references about, and looks at no array's elements"
+    SHOWS = "turns its arguments into text or numbers"
+    READS = "only reads its arguments, and reaches nothing else"
+    WRITES = "may also write into its arguments"
+    TIMES = "reads a clock"
+    REFLECTS = "can reach its caller's variables"
+    UNKNOWN = "may keep its arguments, and use what it was given before"
+
+
+CONTAINERS = (list, tuple, dict, collections.deque)
+_KEEPING_NOTHING = frozenset(
+    {"numpy", "scipy", "math", "cmath", "h5py", "zarr", "tqdm", "logging", "_io", "io", "pathlib", "re"}
+    | {
+        "os",
+        "posix",
+        "posixpath",
+        "genericpath",
+        "resource",
+        "random",
+        "_random",
+        "statistics",
+        "_csv",
+        "copy",
+    }
+)
+_ONLY_READING = ("numpy.linalg", "numpy.fft", "scipy.fft", "math", "cmath", "logging", "tqdm", "_io", "h5py")
+_WRITING = frozenset({"readinto", "readinto1", "read_direct", "shuffle", "put", "place", "putmask"})
+_READING_METHODS = frozenset(
+    {
+        "sum",
+        "mean",
+        "max",
+        "min",
+        "std",
+        "var",
+        "any",
+        "all",
+        "argmax",
+        "argmin",
+        "argsort",
+        "nonzero",
+        "copy",
+    }
+    | {"tolist", "item", "tobytes", "flatten", "astype", "tofile", "round", "cumsum", "dot", "conj"}
+)
+_READING_PAIRS = frozenset(
+    {"save", "savetxt", "savez", "savez_compressed", "percentile", "quantile", "histogram"}
+)
+_STRUCTURE = frozenset(
+    {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "reverse", "rotate", "copy"}
+    | {"get", "setdefault", "keys", "values", "items", "extend", "update"}
+)
+_OVER_CONTAINERS = (enumerate, zip, reversed, iter, list, tuple, dict)
+_BUILTINS = {
+    **dict.fromkeys(("print", "str", "repr", "format", "int", "float", "complex", "bool"), Manner.SHOWS),
+    **dict.fromkeys(("abs", "round", "sum", "min", "max", "sorted", "any", "all", "divmod"), Manner.READS),
+    **dict.fromkeys(("range", "slice", "open", "input", "pow", "len", "list", "tuple", "set"), Manner.READS),
+    **dict.fromkeys(("enumerate", "zip", "reversed", "iter", "next", "dict"), Manner.WRITES),
+    **dict.fromkeys(("isinstance", "id", "callable", "super"), Manner.HOLDS),
+}
+REFLECTING = frozenset(
+    {"globals", "eval", "exec", "evaluate", "query", "timeit", "breakpoint", "set_trace", "interact", "embed"}
+    | {"_getframe", "currentframe"}
+)
+
+
+def home(callee: Any) -> str:
+    """The module that a function, class or method comes from."""
+    owner = getattr(callee, "__self__", None)
+    if isinstance(callee, np.ufunc):
+        return "numpy"
+    if owner is not None and not isinstance(owner, ModuleType):
+        return str((owner if isinstance(owner, type) else type(owner)).__module__)
+    return str(getattr(callee, "__module__", None) or getattr(owner, "__name__", type(callee).__module__))
+
+
+def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Manner:
+    """Whatever this says, code that the arguments bring along is dealt with by `handover`."""
+    name, owner, module = getattr(callee, "__name__", ""), getattr(callee, "__self__", None), home(callee)
+    if type(owner) in CONTAINERS:
+        spreads = name in ("extend", "update") and not all(type(arg) in CONTAINERS for arg in args)
+        hashes = type(owner) is dict and bool(args) and name != "update" and type(args[0]) not in ATOMS
+        return Manner.HOLDS if name in _STRUCTURE and not spreads and not hashes else Manner.WRITES
+    if module == "builtins" and (owner is None or isinstance(owner, ModuleType)):
+        if callee is len and all(type(arg) in (*CONTAINERS, np.ndarray) for arg in args):
+            return Manner.HOLDS
+        if callee in _OVER_CONTAINERS and all(is_structure(arg) for arg in args):
+            return Manner.HOLDS
+        if name in _BUILTINS or (callee is type and len(args) == 1):
+            return _BUILTINS.get(name, Manner.HOLDS)
+    if name in REFLECTING:
+        return Manner.REFLECTS
+    if module in ("time", "datetime"):
+        return Manner.TIMES
+    if type(owner) in ATOMS and owner is not None:
+        return Manner.SHOWS
+    if module.partition(".")[0] not in _KEEPING_NOTHING or name.startswith(("fork", "exec", "spawn")):
+        return Manner.UNKNOWN
+    return Manner.READS if _only_reads(callee, name, owner, module, args, keywords) else Manner.WRITES
+
+
+def _only_reads(
+    callee: Any, name: str, owner: Any, module: str, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> bool:
+    if name in _WRITING or any(key.startswith(("out", "overwrite", "copy", "inplace")) for key in keywords):
+        return False
+    if isinstance(callee, np.ufunc):
+        return len(args) == callee.nin
+    if isinstance(owner, np.ndarray):
+        return name in _READING_METHODS and len(args) <= 1
+    if module.startswith(_ONLY_READING):
+        return len(args) <= 2 or "fft" not in module
+    is_function = owner is None or isinstance(owner, ModuleType)
+    return is_function and module.startswith("numpy") and len(args) <= 1 + (name in _READING_PAIRS)
+
+
+_SAMPLES: tuple[Any, ...] = ([], (), {}, {}.values(), {}.items(), range(0), "", collections.deque())
+_STRUCTURES = frozenset(type(x) for sample in _SAMPLES for x in (sample, iter(sample), reversed(sample)))
+
+
+def is_structure(value: Any) -> bool:
+    """Whether iterating over it, or using it as a count, only moves references."""
+    kind = type(value)
+    if kind in (enumerate, zip, reversed):
+        return all(map(is_structure, value.__reduce__()[1]))
+    if kind.__module__.startswith("tqdm"):
+        return is_structure(getattr(value, "iterable", None))
+    return kind in _STRUCTURES or kind is int

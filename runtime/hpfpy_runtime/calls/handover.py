@@ -1,0 +1,230 @@
+"""The contract with code that we did not rewrite: before it runs, every array that it can reach is current.
+
+An array is *private* if it was made by a stretch, or by a library that keeps nothing, and has not been
+handed over since. Only a private array stays stale while unknown code runs.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime import engine
+from hpfpy_runtime.calls import controller, mirrors
+from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.inputs import DTYPES, original
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.rewriting import sources
+
+MAX_OBJECTS = 5000
+"""What holds more objects than this is taken to reach every array."""
+
+ATOMS = frozenset(
+    {int, float, complex, bool, str, bytes, type(None), type(...), range, np.ufunc}
+    | {dtype.type for dtype in DTYPES}
+)
+_CONTAINERS = (tuple, list, set, frozenset, collections.deque)
+_TRANSPARENT = frozenset({"builtins", "collections", "functools", "itertools", "types", "argparse"})
+_QUIET = frozenset({"h5py", "zarr", "logging", "_io", "io", "pathlib", "datetime", "_csv", "re", "tempfile"})
+_REFLECTION = frozenset({"globals", "eval", "exec", "modules", "_getframe"})
+
+
+@dataclass(slots=True)
+class Reach:
+    """The `arrays` within some values, and whether using the values may run the user's or unknown code."""
+
+    arrays: list[NDArray[Any]] = field(default_factory=list)
+    users_code: bool = False
+    unknown_code: bool = False
+    everything: bool = False
+
+
+def package(kind: Any) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+@cache
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(name for part in sources.nested_code(code) for name in part.co_names)
+
+
+def reach(values: Iterable[Any]) -> Reach:
+    found, seen = Reach(), set[int]()
+    pending = [value for value in values if type(value) not in ATOMS]
+    while pending and not found.everything:
+        value = pending.pop()
+        if type(value) not in ATOMS and id(value) not in seen:
+            seen.add(id(value))
+            pending += _inside(value, found)
+            found.everything |= len(seen) > MAX_OBJECTS
+    return found
+
+
+def _inside(value: Any, found: Reach) -> Iterable[Any]:
+    value = original(value)
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return () if ATOMS.issuperset(map(type, value)) else value
+    if isinstance(value, np.ndarray):
+        found.arrays.append(value)
+        members = np.asarray(value).flat if value.dtype.kind == "O" else ()
+        return members if kind is np.ndarray else [*members, kind, *getattr(value, "__dict__", {}).values()]
+    if kind is FunctionType:
+        return _seen_by(value, found) if sources.is_users(value) else ()
+    if isinstance(value, type):
+        return [member for base in value.__mro__ if sources.is_users(base) for member in vars(base).values()]
+    if isinstance(value, ModuleType):
+        return list(vars(value).values()) if sources.is_users(value) else ()
+    if kind in (CodeType, FrameType, TracebackType):
+        return ()
+    if sources.is_users(kind):
+        found.unknown_code |= any(
+            package(b) not in _TRANSPARENT and not sources.is_users(b) for b in kind.__mro__
+        )
+        return [kind, *gc.get_referents(value)]
+    if (home := package(kind)) in _TRANSPARENT:
+        return gc.get_referents(value)
+    if home == "tqdm":
+        return [getattr(value, "iterable", None)]
+    is_plain = isinstance(value, np.dtype | np.generic) or kind.__module__.startswith("numpy.random")
+    found.unknown_code |= home not in _QUIET and not is_plain
+    return ()
+
+
+def _seen_by(function: FunctionType, found: Reach) -> list[Any]:
+    """What a function can get at without being given it."""
+    found.users_code = True
+    names = _names(function.__code__)
+    found.everything |= not names.isdisjoint(_REFLECTION)
+    inside = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
+    spaces = [function.__globals__]
+    for space in spaces:  # grows while it is read
+        for value in [space[name] for name in names if name in space]:
+            if not isinstance(value, ModuleType):
+                inside.append(value)
+            elif sources.is_users(value) and not any(vars(value) is other for other in spaces):
+                spaces.append(vars(value))
+    return inside
+
+
+def own(array: NDArray[Any]) -> None:
+    """Note that nothing but rewritten code can reach a new array."""
+    key, private = id(owner := owner_of(array)), session.private
+    private[key] = weakref.ref(owner, lambda _: private.pop(key, None))
+
+
+def is_private(array: NDArray[Any]) -> bool:
+    return id(owner_of(array)) in session.private
+
+
+def is_idle() -> bool:
+    """Whether there is nothing to make current, nor any privacy to lose."""
+    return not session.mirrors and not session.private
+
+
+def show(array: NDArray[Any]) -> None:
+    """Make current the elements of an array that will only be read."""
+    for mirror in mirrors.meeting(array, owner_of(array)):
+        if mirror.stale:
+            mirror.fetch(Geometry.of(array).within(mirror.where), array.shape)
+
+
+def lend(found: Reach, only_read: bool = False) -> None:
+    """Prepare for code that keeps nothing."""
+    if found.everything:
+        everything()
+    for array in found.arrays:
+        if only_read:
+            show(array)
+        else:
+            for mirror in mirrors.meeting(array, owner_of(array)):
+                mirror.settle()
+
+
+def keep(values: Iterable[Any]) -> None:
+    """Note that unknown code may hold on to the values, and look into them whenever it runs."""
+    for value in values:
+        kind = type(value)
+        if kind in ATOMS or isinstance(value, ModuleType):
+            continue
+        if kind is tuple:
+            keep(value)
+        elif kind is MethodType:
+            keep((value.__self__, value.__func__))
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            session.private.pop(id(owner_of(value)), None)
+        elif (
+            kind in (list, dict) or package(kind) in _TRANSPARENT or sources.is_users(kind) or callable(value)
+        ):
+            _remember(value)
+
+
+def _remember(value: Any) -> None:
+    key, kept = id(value), session.kept
+    if key not in kept:
+        try:
+            kept[key] = weakref.ref(value, lambda _: kept.pop(key, None))
+        except TypeError:
+            _prune()
+            kept[key] = [value]
+
+
+def _prune() -> None:
+    """Containers take no weak references, so we let go of those that only we still hold."""
+    for key, held in list(session.kept.items()):
+        if type(held) is list and sys.getrefcount(held[0]) <= 2:
+            del session.kept[key]
+
+
+def publish() -> None:
+    """Prepare for unknown code, which may read and write whatever it has ever been given."""
+    if is_idle():
+        return
+    if session.private and session.kept:
+        _prune()
+        found = reach([held[0] if type(held) is list else held() for held in list(session.kept.values())])
+        if found.everything:
+            everything()
+        if found.users_code:
+            drain()  # It may read a clock.
+        for array in found.arrays:
+            session.private.pop(id(owner_of(array)), None)
+    for mirror in mirrors.everyone():
+        if mirror.key not in session.private:
+            mirror.settle()
+
+
+def drain() -> None:
+    """Wait for the work that is queued."""
+    if engine.is_queued():
+        controller.everywhere(engine.flush)
+
+
+def everything() -> None:
+    """Prepare for code that can reach all, and of whose doings we hear nothing."""
+    session.private.clear()
+    mirrors.settle_all()
+
+
+def _before_fork() -> None:
+    if session.depth and not session.busy:
+        everything()
+
+
+def _in_child() -> None:
+    session.plain |= controller.is_in_charge()
+    controller.abdicate()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,485 @@
+"""What a twin calls: the gates before its steps, and the hooks that see each hand-over."""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime.calls import (
+    callees,
+    handover,
+    inputs,
+    reports,
+    stretches,
+    substitutes,
+    tracebacks,
+    versions,
+)
+from hpfpy_runtime.calls.callees import CONTAINERS, Manner
+from hpfpy_runtime.calls.geometry import owner_of
+from hpfpy_runtime.calls.handover import ATOMS
+from hpfpy_runtime.calls.inputs import OPAQUE, UNBOUND, Inputs
+from hpfpy_runtime.calls.routines import Routine, routine_of
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting import sources
+from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
+
+_FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
+_VIEWS = frozenset({"T", "mT", "real", "imag", "base"})
+_BASIC = (int, slice, type(None), type(...), np.int64, np.int32)
+_SILENT = ("ignore", "warn")
+_END = object()
+
+
+class _Cursor:
+    """An iteration in progress over `source`. If it is `plain`, advancing it only moves references."""
+
+    __slots__ = ("iterator", "plain", "source")
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.plain = callees.is_structure(source) or (type(source) is np.ndarray and source.ndim > 1)
+        self.iterator = itertools.chain(iter(source))  # Once exhausted, the source is not asked again.
+
+
+class _Keys:
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+def raises_floating_errors() -> bool:
+    return not all(way in _SILENT for way in np.geterr().values())
+
+
+def assign(frame: FrameType, variables: dict[str, Any]) -> None:
+    frame.f_locals.update(variables)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+class Hooks:
+    """One activation of the twin of `function`. Each method is first given the position of its step.
+
+    The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
+    from outside, work is compiled however little it is.
+    """
+
+    key = _Keys()
+    declare: Callable[[FunctionType], Any]
+    """For a module: makes a compiled function of one that a .hpy file defines."""
+
+    def __init__(
+        self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
+    ) -> None:
+        self.routine, self.function, self.options = routine, function, options
+        self.declared, self.entry = declared, entry
+        self.stopped: tuple[int, reports.Obstacle] | None = None
+        self.pending: tuple[Manner, Sequence[Any], reports.Obstacle | None, float] | None = None
+        self.instance: Any = None
+
+    def twin(self) -> FunctionType:
+        code, function = self.routine.twin, self.function
+        assert code is not None
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells[HOOKS] = CellType(self)
+        closure = tuple([cells[name] for name in code.co_freevars])
+        twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+        return twin
+
+    # Gates.
+
+    def threshold(self, position: int) -> int:
+        """The least work that is worth compiling at a step."""
+        world = worlds.current()
+        if world.force_parallel or (self.entry and position not in self.routine.repeated):
+            return 0
+        first = (
+            0 if self.declared else stretches.COMPILING_WORK if world.size == 1 else stretches.SPREADING_WORK
+        )
+        return max(stretches.MIN_WORK, int(first - self.routine.sites[position].work))
+
+    def version(self, position: int, found: Inputs) -> Version:
+        """The version for a step, whose reads `found` then holds."""
+        routine, threshold, known = self.routine, self.threshold(position), self.versions(position)
+        if (version := stretches.find(known, found, threshold)) is not None:
+            return version
+        request = Request(
+            routine.unit, routine.address, position, found, self.options, threshold, session.stepwise
+        )
+        return stretches.obtain(known, replace(request, is_declared=self.declared))
+
+    def versions(self, position: int) -> list[Version]:
+        key = (position, self.options.disable, self.options.cpu, session.stepwise)
+        known = self.routine.sites[key].versions
+        if not known and not session.stepwise:
+            known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
+        return known
+
+    def gate(self, position: int) -> tuple[int, int]:
+        """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
+        if session.busy or session.plain:
+            return position, position + 1
+        if raises_floating_errors():
+            reason = "NumPy is set to raise or report floating-point errors"
+            return self._stop(position, Exit(position, reason=reason, intended=True))
+        frame = sys._getframe(1)
+        variables = frame.f_locals
+        session.busy = True
+        try:
+            return self._pass(position, Inputs(self.function, variables, _cells(variables)), frame)
+        except Exception as error:
+            raise tracebacks.located(error, frame, self.routine.node) from error.__cause__
+        finally:
+            session.busy = False
+            if sys.version_info < (3, 13):
+                variables.clear()  # This copy of the variables would keep their old values alive.
+            while session.postponed:
+                session.postponed.pop(0)()
+
+    def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, int]:
+        version, threshold = self.version(position, found), self.threshold(position)
+        work = version.work(*found.parts) if version.work else 0
+        is_resting = bool(threshold) and stretches.is_resting(version)
+        if (
+            not is_resting
+            and version.work
+            and (work >= stretches.MIN_WORK or worlds.current().force_parallel)
+        ):
+            session.gains += 1
+            self.routine.sites[position].work += work
+        if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
+            return self._stop(position, min(version.exits, key=lambda taken: taken.position))
+        try:
+            taken, values = self.run(version, found, position)
+        except OverflowError as error:
+            if not version.gives_way(error, self.declared):
+                raise
+            return position, position + 1
+        stretches.store(taken, values, found, partial(assign, frame))
+        return self._stop(taken.position, taken)
+
+    def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
+        if observer := session.observer:
+            return observer(self, version, found, position)  # type: ignore[no-any-return]
+        return stretches.run(version, found, self.options.disable)
+
+    def _stop(self, at: int, taken: Exit) -> tuple[int, int]:
+        if not taken.reason:
+            return at, taken.position + taken.repeats
+        self.routine.latest = self.routine.obstacle(taken.position, taken.reason, taken.intended)
+        self.stopped = (taken.position, self.routine.latest)
+        return at, taken.position + 1
+
+    def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        """The items for some iterations as plain Python, if they are due, and the cursor after them."""
+        if self.pending is not None:
+            self.made(position, None)
+        routine = self.routine
+        if type(cursor) not in (range, _Cursor, type(None)) or (routine.is_module and routine.sees_its_frame):
+            return None, cursor
+        if not (count := routine.sites[position].burst()):
+            return None, cursor
+        self.pending = (Manner.HOLDS, (), routine.latest, time.perf_counter())
+        if type(cursor) is range:
+            return cursor[:count], cursor[count:]
+        return (range(count) if cursor is None else itertools.islice(cursor.iterator, count)), cursor
+
+    def advance(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        """The next item and the cursor after it, which is None at the end."""
+        if type(cursor) is range:
+            return (cursor[0], cursor[1:]) if cursor else (None, None)
+        if type(cursor) is not _Cursor:
+            self.iterated(position, cursor)
+            cursor = _Cursor(cursor)
+        if not cursor.plain:
+            self.iterated(position, cursor.source)
+        item = next(cursor.iterator, _END)
+        return (None, None) if item is _END else (self.made(position, item), cursor)
+
+    # Hand-overs.
+
+    def hand(self, position: int, manner: Manner, values: Sequence[Any], home: str = "numpy") -> None:
+        """Prepare for code from the module `home`, which treats the values in that manner."""
+        if manner is Manner.HOLDS:
+            return
+        obstacle = self.stopped[1] if self.stopped and self.stopped[0] == position else None
+        found = handover.reach(values)
+        if obstacle is not None and manner is not Manner.SHOWS and found.arrays:
+            self.report(obstacle, found, home)
+        if manner is Manner.REFLECTS:
+            handover.everything()
+        if manner is Manner.TIMES or found.users_code:
+            handover.drain()
+        if found.users_code or found.unknown_code or manner in (Manner.UNKNOWN, Manner.REFLECTS):
+            manner = Manner.UNKNOWN
+            handover.keep([*values, *found.arrays])
+            handover.publish()
+        handover.lend(found, only_read=manner in (Manner.SHOWS, Manner.READS))
+        if manner is Manner.UNKNOWN or found.arrays or home.startswith(("numpy", "scipy", "h5py", "zarr")):
+            self.pending = (manner, values, obstacle, time.perf_counter())
+
+    def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
+        strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
+        session.gains += reports.interpreted(obstacle, found.arrays, strict, self.is_warned(found, home))
+
+    def is_warned(self, found: handover.Reach, home: str) -> bool:
+        """Only computing could be written in a way that is compiled."""
+        return self.declared and (
+            self.options.strict or found.users_code or home.startswith(("numpy", "scipy"))
+        )
+
+    def made(self, position: int, result: Any) -> Any:
+        """The result of a step, once it is known who else may have it."""
+        if self.instance is not None:
+            if result is not None:
+                raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+            result, self.instance = self.instance[0], None
+        if self.pending is None:
+            return result
+        (manner, values, obstacle, start), self.pending = self.pending, None
+        if obstacle is not None:
+            reports.seconds[obstacle] += (spent := time.perf_counter() - start)
+            if trace.recordings:
+                trace.emit(trace.Interval("interpreted", obstacle.file, obstacle.line, start, spent))
+        parts = result if type(result) is tuple else (result,)
+        if manner is Manner.UNKNOWN:
+            handover.keep(parts)
+        elif any(type(part) not in ATOMS and not _is_plain(part) for part in parts):
+            handover.keep([value for value in values if type(value) is np.ndarray])  # It may hold them.
+        elif manner is not Manner.HOLDS:
+            given = {id(owner_of(array)) for array in handover.reach(values).arrays}
+            for part in parts:
+                if (
+                    type(part) is np.ndarray
+                    and id(owner := owner_of(part)) not in given
+                    and owner.base is None
+                ):
+                    handover.own(part)
+        return result
+
+    def read(self, position: int, *values: Any) -> None:
+        self.pending = None
+        if not ATOMS.issuperset(map(type, values)):
+            self.hand(position, Manner.READS, values)
+
+    def shown(self, position: int, *values: Any) -> None:
+        self.hand(position, Manner.SHOWS, values, "builtins")
+        self.pending = None
+
+    def tested(self, position: int, value: Any) -> Any:
+        if type(value) not in ATOMS and type(value) not in CONTAINERS:
+            self.shown(position, value)
+        return value
+
+    def iterated(self, position: int, value: Any) -> None:
+        self.pending = None
+        if not callees.is_structure(value) and not (type(value) is np.ndarray and value.ndim > 1):
+            self.hand(position, Manner.SHOWS, [value], "builtins")
+
+    def update(self, position: int, target: Any, operand: Any) -> None:
+        if type(target) not in ATOMS and not (type(target) in CONTAINERS and callees.is_structure(operand)):
+            self.hand(position, Manner.WRITES, [target])
+            self.stopped = None
+        if type(target) not in CONTAINERS or not callees.is_structure(operand):
+            self.read(position, operand)
+        self.pending = None
+
+    def item(self, position: int, base: Any, key: Any) -> None:
+        self.pending = None
+        keys = key if type(key) is tuple else (key,)
+        if type(base) in CONTAINERS:
+            self.read(position, key)
+        elif type(base) is not np.ndarray or not all(type(part) in _BASIC for part in keys):
+            if type(base) not in ATOMS:
+                self.hand(position, Manner.READS, [base, key], type(base).__module__)
+        elif session.mirrors and len(keys) == base.ndim:
+            pairs = zip(keys, base.shape, strict=True)
+            if all(isinstance(k, int | np.integer) and -n <= k < n for k, n in pairs):
+                handover.show(base[(*keys, ...)])
+
+    def store_item(self, position: int, base: Any, value: Any, *keys: Any) -> None:
+        if type(base) in CONTAINERS:
+            self.read(position, *keys)
+        else:
+            self.hand(position, Manner.WRITES, [base], type(base).__module__)
+            is_known = isinstance(base, np.ndarray) or handover.package(type(base)) in ("h5py", "zarr")
+            self.hand(position, Manner.READS if is_known else Manner.UNKNOWN, [value, *keys], "builtins")
+        self.pending = None
+
+    def managed(self, position: int, manager: Any) -> None:
+        if type(manager) is not np.errstate:
+            self.hand(position, Manner.WRITES, [manager], "builtins")
+            self.pending = None
+
+    def anything(self, position: int) -> None:
+        """A step that was not taken apart can reach whatever it names."""
+        step, frame = self.routine.steps.nodes[position], sys._getframe(1)
+        parts: list[Any] = [step]
+        if isinstance(step, ast.FunctionDef):
+            parts = [*step.decorator_list, *step.args.defaults, *filter(None, step.args.kw_defaults)]
+        elif isinstance(step, ast.Match):
+            parts = [step.subject, *(p for case in step.cases for p in (case.pattern, case.guard) if p)]
+        elif isinstance(step, ast.Assign) and isinstance(step.value, ast.Lambda):
+            parts = [step.value.args]
+        nodes = [node for part in parts for node in ast.walk(part)]
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        if names or isinstance(step, ast.Import | ast.ImportFrom):
+            variables = frame.f_locals
+            values = [variables.get(name, frame.f_globals.get(name)) for name in names]
+            self.hand(position, Manner.UNKNOWN, values, "builtins")
+            self.pending = None
+            if sys.version_info < (3, 13):
+                variables.clear()
+
+    def decorated(self, function: Any) -> Any:
+        handover.keep([function])
+        return function
+
+    def compiled(self, position: int, function: FunctionType) -> Any:
+        return self.declare(function)
+
+    def execute(self, position: int) -> None:
+        """Run a statement that only the top level of a module may hold."""
+        module = ast.Module([self.routine.steps.nodes[position]], [])
+        flags = self.routine.code.co_flags & sources.FUTURES
+        exec(compile(module, self.routine.unit.file, "exec", flags, True), self.function.__globals__)
+
+    # Attributes and calls, which are prepared here and made by the twin.
+
+    def attribute(self, position: int, base: Any, name: str) -> Any:
+        self.pending, kind = None, type(base)
+        if kind is np.ndarray:
+            if name not in _FACTS and name not in _VIEWS:
+                self.hand(position, Manner.UNKNOWN, [base])
+        elif kind in (ModuleType, super) or isinstance(base, type) or inputs.is_record(base):
+            found = inputs.attribute(base, name)
+            if type(found) is property and not isinstance(base, type) and found.fget is not None:
+                return self.call(position, found.fget, base)
+            if found is OPAQUE or (found is UNBOUND and hasattr(kind, "__getattr__")):
+                self.hand(position, Manner.UNKNOWN, [base], "builtins")
+        elif kind not in ATOMS and kind not in CONTAINERS:
+            self.hand(position, Manner.READS, [base], "builtins")
+        return partial(getattr, base, name)
+
+    def store_attribute(self, position: int, base: Any, name: str, value: Any) -> Any:
+        is_plain = type(base) is ModuleType or inputs.is_record(base)
+        member = inputs.of_class(type(base), name) if is_plain else None
+        if type(member) is property and member.fset and inputs.QUESTIONS["settable"](base, None):
+            return self.call(position, member.fset, base, value)
+        if not is_plain or not inputs.is_plain_store(base, name):
+            manner = Manner.WRITES if type(base) is np.ndarray else Manner.UNKNOWN
+            self.hand(position, manner, [base, value], "builtins")
+            self.pending = None
+        return partial(setattr, base, name, value)
+
+    def method(self, position: int, base: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
+        is_plain = type(base) is np.ndarray or type(base) in CONTAINERS
+        callee = getattr(base, name) if is_plain else self.attribute(position, base, name)()
+        return self.call(position, callee, *args, **keywords)
+
+    def call(self, position: int, callee: Any, /, *args: Any, **keywords: Any) -> Any:
+        self.pending = self.instance = None
+        kind = type(callee)
+        if kind is MethodType and _is_users(callee.__func__):
+            return self.call(position, callee.__func__, callee.__self__, *args, **keywords)
+        if kind is functools.partial:
+            return self.call(position, callee.func, *callee.args, *args, **(callee.keywords | keywords))
+        if _is_users(callee):
+            if (twin := self._twin_of(callee, args, keywords)) is not None:
+                return partial(twin, *args, **keywords)
+        elif kind is type and sources.is_users(callee) or callee is SimpleNamespace or _is_abstract(callee):
+            if (prepared := self._construct(position, callee, args, keywords)) is not None:
+                return prepared
+        elif inputs.is_record(callee) and _is_users(method := inputs.of_class(kind, "__call__")):
+            return self.call(position, method, callee, *args, **keywords)
+        return self.foreign(position, callee, args, keywords) if callable(callee) else callee
+
+    def _twin_of(self, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        function = inputs.original(callee)
+        routine, is_declared = routine_of(function), function is not callee
+        if is_declared and not self.declared:
+            callee.announce(args, keywords)
+        if routine is None or routine.twin is None or (routine.is_generator and not session.is_script):
+            return None
+        if self.rests(routine):
+            return function
+        if routine.is_generator:  # Any code may resume it.
+            handover.keep([function, *args, *keywords.values()])
+        options = callee.options if is_declared and not self.declared else self.options
+        return type(self)(routine, function, options, self.declared or is_declared).twin()
+
+    def rests(self, routine: Routine) -> bool:
+        """Whether this call should run as plain Python."""
+        site = routine.calls
+        if site.resting > 1 and site.gains == session.gains and handover.is_idle():
+            site.resting -= 1
+            return True
+        return bool(site.burst())
+
+    def _construct(self, position: int, kind: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make an instance of a user's class so that its arguments stay private, if that can be done."""
+        start = inputs.of_class(kind, "__init__")
+        if hasattr(kind, "__del__"):
+            return None
+        if kind.__new__ is object.__new__ and _is_users(start) and routine_of(inputs.original(start)):
+            instance = object.__new__(kind)
+            prepared = self.call(position, start, instance, *args, **keywords)
+            self.instance = [instance]
+            return prepared
+        is_fields = issubclass(kind, tuple) and "_fields" in vars(kind)
+        is_data = "__dataclass_fields__" in vars(kind) and not hasattr(kind, "__post_init__")
+        is_data = is_data and _is_users(start) and kind.__setattr__ is object.__setattr__
+        return partial(kind, *args, **keywords) if kind is SimpleNamespace or is_fields or is_data else None
+
+    def foreign(self, position: int, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Prepare a call of code that we did not rewrite."""
+        if (substitute := substitutes.instead_of(self, callee, args, keywords)) is not None:
+            return substitute
+        callee = inputs.original(callee)
+        manner = callees.classify(callee, args, keywords)
+        if manner is not Manner.HOLDS:
+            self.hand(position, manner, _operands(callee, args, keywords), callees.home(callee))
+        return partial(callee, *args, **keywords)
+
+
+def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    owner = getattr(callee, "__self__", None)
+    if owner is not None and not isinstance(owner, ModuleType) and not isinstance(callee, MethodType):
+        callee = owner
+    elif type(callee) is type(np.sum) or type(callee) is type(np.random.default_rng):
+        callee = None
+    return [callee, *args, *keywords.values()]
+
+
+def _is_users(callee: Any) -> bool:
+    return sources.is_users(callee) if type(callee) is FunctionType else hasattr(type(callee), "is_compiled")
+
+
+def _is_abstract(callee: Any) -> bool:
+    return type(callee).__name__ == "ABCMeta" and sources.is_users(callee)
+
+
+def _is_plain(result: Any) -> bool:
+    """Whether a library's result can hold no array but as a view does."""
+    return type(result) in (np.ndarray, list, dict) or handover.package(type(result)) in ("h5py", "zarr")
+
+
+def _cells(variables: Mapping[str, Any]) -> dict[int, str] | None:
+    if (holder := variables.get(CELLS)) is None:
+        return None
+    return dict(zip(map(id, holder.__closure__), holder.__code__.co_freevars, strict=True))

@@ -1,0 +1,350 @@
+"""What a stretch reads from Python: each read is one step from an earlier one, and is guarded by its kind."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import inspect
+import operator
+import sys
+from collections.abc import Mapping
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from hpfpy_runtime.calls import mirrors
+from hpfpy_runtime.calls.geometry import owner_of
+from hpfpy_runtime.calls.mirrors import Mirror
+from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.rewriting import sources
+
+DTYPES = {
+    np.dtype(name): np.dtype(name).name
+    for name in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]
+}
+
+
+MAX_MERGES = 16
+"""Two views that no one mirror serves could otherwise displace each other for ever."""
+
+
+class _Marker(enum.Enum):
+    UNBOUND = "the value of a variable that has none"
+    OPAQUE = "a value that only Python can get"
+
+
+UNBOUND, OPAQUE = _Marker
+
+
+class Kind(NamedTuple):
+    """All that compiled code takes for granted about a value.
+
+    Values with one `slot` are one object, or for arrays one mirror. The `view` of an array is its number of
+    axes and, for each axis of the mirror, the view's axis along it and the step.
+    """
+
+    form: str
+    name: str = ""
+    slot: int | None = None
+    ndim: int = 0
+    view: tuple[int, tuple[tuple[int | None, int], ...]] | None = None
+    contiguous: bool = True
+    writeable: bool = True
+
+
+class Input(NamedTuple):
+    """A read of the value that read number `of` gave, or of the frame, and what it must find."""
+
+    how: str
+    key: Any = None
+    of: int | None = None
+    found: Any = None
+
+
+_WEAK: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_NUMBERS = {kind: Kind("number", name) for kind, name in _WEAK.items()}
+_NUMBERS |= {dtype.type: Kind("scalar", name) for dtype, name in DTYPES.items()}
+_TAGGED = tuple(_NUMBERS)
+_NUMBERS |= {np.longlong: _NUMBERS[np.int64], np.ulonglong: _NUMBERS[np.uint64]}
+_FORMS = {
+    **{kind: Kind(kind.__name__) for kind in (str, tuple, slice, property, super)},
+    **{type(None): Kind("none"), type(...): Kind("ellipsis"), MethodType: Kind("method")},
+}
+_OPAQUE, _UNBOUND, _RUNNING = Kind("opaque"), Kind("unbound"), Kind("function")
+_SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
+_LIBRARY_CODE = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum), type(np.random.default_rng), type)
+_PLAIN_ACCESS: set[object] = {kind.__getattribute__ for kind in (object, SimpleNamespace, tuple)}
+_PLAIN_STORES: set[object] = {kind.__setattr__ for kind in (object, SimpleNamespace, ModuleType)}
+
+
+def retag(value: Any, tag: int) -> Any:
+    """A number whose type depended on the path taken, as the type that it has on this one."""
+    kind = _TAGGED[tag]
+    return kind(value if kind in (complex, np.complex64, np.complex128) else value.real)
+
+
+def original(value: Any) -> Any:
+    """The Python function behind a compiled one."""
+    return value.python if hasattr(type(value), "is_compiled") else value
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a plain holder of attributes: a namespace, or an instance of a user's class."""
+    kind = type(value)
+    if kind.__getattribute__ not in _PLAIN_ACCESS or isinstance(value, np.ndarray | list | dict):
+        return False
+    return kind is SimpleNamespace or kind.__module__ == "argparse" or sources.is_users(kind)
+
+
+def of_class(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in (members := base.__dict__):
+            return members[name]
+    return UNBOUND
+
+
+def attribute(value: Any, name: str) -> Any:
+    """What `getattr` gives, if that runs no code. A property is given itself."""
+    kind = type(value)
+    if kind is ModuleType:
+        found = vars(value).get(name, UNBOUND)
+        return getattr(value, name, OPAQUE) if found is UNBOUND and not sources.is_users(value) else found
+    if kind is CellType:
+        return value.cell_contents if value != CellType() else UNBOUND
+    if kind in (MethodType, slice, range, property) or isinstance(value, enum.EnumType):
+        return getattr(value, name, UNBOUND)
+    if kind is super:
+        bases = value.__self_class__.__mro__
+        later = (vars(base) for base in bases[bases.index(value.__thisclass__) + 1 :])
+        member = next((members[name] for members in later if name in members), UNBOUND)
+        return getattr(value, name) if type(member) is FunctionType else OPAQUE
+    is_class = isinstance(value, type)
+    member = of_class(value if is_class else kind, name)
+    sort = type(member)
+    if not is_class:
+        if sort is property:
+            return member
+        if sort is MemberDescriptorType or sort.__name__ == "_tuplegetter":
+            return getattr(value, name, UNBOUND)
+        if not hasattr(sort, "__set__") and name in (own := getattr(value, "__dict__", {})):
+            return OPAQUE if type(own[name]) is property else own[name]
+    if sort in (FunctionType, staticmethod, classmethod) or hasattr(sort, "is_compiled"):
+        return member.__get__(None, value) if is_class else member.__get__(value, kind)
+    return OPAQUE if hasattr(sort, "__get__") else member
+
+
+def is_plain_store(value: Any, name: str) -> bool:
+    """Whether assigning the attribute runs no code, and cannot fail."""
+    kind = type(value)
+    if kind.__setattr__ not in _PLAIN_STORES:
+        return False
+    sort = type(of_class(kind, name))
+    return sort is MemberDescriptorType or (not hasattr(sort, "__set__") and hasattr(value, "__dict__"))
+
+
+def _global(names: dict[str, Any], name: str) -> Any:
+    found = names.get(name, UNBOUND)
+    return vars(builtins).get(name, UNBOUND) if found is UNBOUND else found
+
+
+def _cell(function: Any, name: str) -> Any:
+    function = original(function)
+    return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+def _default(function: Any, name: str) -> Any:
+    function = original(function)
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    return (defaults | (function.__kwdefaults__ or {})).get(name, UNBOUND)
+
+
+def _item(container: Any, key: Any) -> Any:
+    if type(container) is dict:
+        return container.get(key, UNBOUND)
+    return container[key] if -len(container) <= key < len(container) else UNBOUND
+
+
+def _keys(mapping: dict[Any, Any], _: None) -> Any:
+    plain = len(mapping) <= 64 and all(type(key) in (str, int) for key in mapping)
+    return tuple(mapping) if plain else None
+
+
+def _contents(array: Any, _: None) -> str:
+    for mirror in mirrors.meeting(array, owner_of(array)):
+        mirror.fetch()
+    return f"{array.shape} {xxhash.xxh3_64_hexdigest(array.tobytes())}" if array.size <= 64 else ""
+
+
+_STEPS: dict[str, Any] = {
+    "attribute": attribute,
+    "global": _global,
+    "globals": lambda function, _: original(function).__globals__,
+    "cell": _cell,
+    "default": _default,
+    "item": _item,
+    "size": lambda container, _: len(container),
+}
+QUESTIONS: dict[str, Any] = {
+    "value": lambda value, _: repr(value),
+    "equals": operator.eq,
+    "length": lambda container, _: len(container),
+    "keys": _keys,
+    "contents": _contents,
+    "assignable": is_plain_store,
+    "settable": lambda value, _: type(value).__setattr__ in _PLAIN_STORES,
+    "stored": lambda value, name: attribute(value, name) is not OPAQUE,
+    "callable": lambda value, _: callable(value) and "__call__" not in getattr(value, "__dict__", ()),
+}
+_library_kinds: dict[int, tuple[Any, Kind]] = {}
+
+
+class Inputs:
+    """The reads made so far of one frame of `function`. `cells` names that frame's own cells, by their ids.
+
+    `values` has what each read gave, and `parts` the flat list of what compiled code is passed.
+    """
+
+    __slots__ = ("arrays", "cells", "function", "merges", "parts", "slots", "values", "variables")
+
+    def __init__(
+        self, function: FunctionType, variables: Mapping[str, Any], cells: Mapping[int, str] | None = None
+    ) -> None:
+        self.function, self.variables, self.cells = function, variables, cells or {}
+        self.merges = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self.values: list[Any] = []
+        self.parts: list[Any] = []
+        self.arrays: list[Any] = []
+        self.slots: dict[Any, int] = {}
+
+    def match(self, expected: tuple[Input, ...]) -> bool:
+        """Make the reads afresh, for as long as they find what is expected. May raise `Overlap`."""
+        self.restart()
+        read = self.read
+        return all(read(how, key, of) == found for how, key, of, found in expected)
+
+    def read(self, how: str, key: Any, of: int | None) -> Any:
+        if of is None:
+            if how != "variable":
+                self.values.append(self.function)
+                return _RUNNING
+            value = self.variables.get(key, UNBOUND)
+        elif how == "super":
+            value = super(_cell(self.values[key], "__class__").cell_contents, self.values[of])
+        elif how in QUESTIONS:
+            self.values.append(None)
+            return QUESTIONS[how](self.values[of], key)
+        else:
+            value = _STEPS[how](self.values[of], key)
+        self.values.append(value)
+        if found := _NUMBERS.get(type(value)):
+            self.parts.append(value)
+            return found
+        return self._describe(value)
+
+    def _slot(self, identity: Any) -> int:
+        return self.slots.setdefault(identity, len(self.slots))
+
+    def _describe(self, value: Any) -> Kind:
+        kind = type(value)
+        if kind is np.ndarray or kind is np.memmap or kind is DistArray:
+            return self._array(value)
+        if found := _FORMS.get(kind):
+            return found
+        if (known := _library_kinds.get(id(value))) is not None:
+            return known[1]
+        if kind is list or kind is dict:
+            return Kind(kind.__name__, slot=self._slot(id(value)))
+        if kind is ModuleType:
+            return Kind("module", value.__name__, self._slot(id(vars(value))))
+        if kind is range:
+            return Kind("range")
+        if kind is CellType:
+            return Kind("cell", self.cells.get(id(value), ""), self._slot(id(value)))
+        if kind is _Marker:
+            return _UNBOUND if value is UNBOUND else _OPAQUE
+        function = original(value)
+        if type(function) is FunctionType and (function is not value or sources.is_users(function)):
+            source = sources.identify(function)
+            return (
+                Kind("function", f"{'compiled ' if function is not value else ''}{source}")
+                if source
+                else _OPAQUE
+            )
+        if isinstance(value, type) and sources.is_users(value):
+            return Kind("class", value.__qualname__, self._slot(id(value)))
+        if is_record(value):
+            identity = id(getattr(value, "__dict__", value))
+            form = "fields" if isinstance(value, tuple) and hasattr(value, "_fields") else "record"
+            return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self._slot(identity))
+        return _library_kind(value)
+
+    def _locate(self, array: Any) -> Any:
+        try:
+            return mirrors.locate(array, self.slots, self.merges < MAX_MERGES)
+        except mirrors.Overlap:
+            self.merges += 1
+            raise
+
+    def _array(self, array: Any) -> Kind:
+        dtype = DTYPES.get(array.dtype)
+        if dtype is None:
+            return _OPAQUE
+        mirror: Mirror | DistArray
+        if type(array) is DistArray:
+            mirror, walks, shape, contiguous, writeable = array, None, array.shape, True, True
+            identity: Any = array.buffer
+        elif (found := self._locate(array)) is None:
+            return _OPAQUE
+        else:
+            (mirror, walks), writeable = found, array.flags.writeable
+            identity, shape, contiguous = mirror, found[0].where.shape, found[0].where.is_contiguous
+        self.arrays.append(array)
+        if identity not in self.slots:
+            self.parts += (mirror, *shape)
+        view = None
+        if walks is not None:
+            view = (array.ndim, tuple([(k, step) for k, _, step in walks]))
+            lengths = (array.shape[k] for k, _, _ in walks)
+            if is_permutation(view, len(shape)) and tuple(lengths) == shape:
+                slot = self._slot(identity)
+                return Kind("transposed", dtype, slot, len(shape), view, contiguous, writeable)
+            self.parts += (*array.shape, *[start for _, start, _ in walks])
+        return Kind("array", dtype, self._slot(identity), len(shape), view, contiguous, writeable)
+
+
+def is_permutation(view: tuple[int, tuple[tuple[int | None, int], ...]], ndim: int) -> bool:
+    return view[0] == ndim and all(k is not None and step == 1 for k, step in view[1])
+
+
+def _library_kind(value: Any) -> Kind:
+    """A function or class of a library is known by the name under which the library has it."""
+    if isinstance(value, np.dtype):
+        return Kind("library", f"dtype {value}") if value in DTYPES else _OPAQUE
+    if type(value) in (np.finfo, np.iinfo):
+        return Kind("library", f"{type(value).__name__} {value.dtype}")
+    if type(value) in _SUBSCRIPTED:
+        name = _SUBSCRIPTED[type(value)]
+        return Kind("library", f"numpy.{name}") if value is getattr(np, name) else _OPAQUE
+    if not isinstance(value, _LIBRARY_CODE) and not inspect.isroutine(value):
+        return _OPAQUE
+    name = str(getattr(value, "__name__", ""))
+    homes = (str(getattr(value, "__module__", "")), "numpy", "numpy.random", "scipy.special")
+    home = next((home for home in homes if getattr(sys.modules.get(home), name, None) is value), None)
+    if home is None:
+        return _OPAQUE
+    _library_kinds[id(value)] = (value, kind := Kind("library", f"{home}.{name}"))
+    return kind

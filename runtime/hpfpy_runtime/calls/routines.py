@@ -1,0 +1,124 @@
+"""A function or a module's body as the runtime knows it: its steps, its twin, and where stretches start."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType, FunctionType
+from typing import Any
+
+from hpfpy_runtime.calls import handover, mirrors, reports
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.versions import Version
+from hpfpy_runtime.rewriting import sources, steps, twins
+from hpfpy_runtime.rewriting.control import own_nodes
+
+PATIENCE = 8
+"""After this many turns in which no stretch ran, a loop or function begins to run as plain Python."""
+
+LONGEST_BURST = 16384
+BYTES_PER_TURN = 20_000
+"""What could be gathered in the time that the hooks of one turn take."""
+
+
+@dataclass(slots=True)
+class Site:
+    """A step at which stretches start. It has been `calm` for so many turns since the session's `gains`.
+
+    `work` is what Python has done from here that a stretch would have done faster.
+    """
+
+    versions: list[Version] = field(default_factory=list)
+    work: float = 0
+    calm: int = 0
+    gains: int = 0
+    resting: int = 0
+
+    def burst(self) -> int:
+        """How many turns to take as plain Python, for which all arrays are then current.
+
+        Hooks make Python many times slower, so they are left out where they find nothing to compile.
+        """
+        if self.gains != session.gains or self.resting:
+            self.calm, self.resting = self.calm * (self.gains == session.gains), 0
+            self.gains = session.gains
+            return 0
+        self.calm += 1
+        if self.calm < PATIENCE:
+            return 0
+        apart = sum([mirror.nbytes for mirror in mirrors.everyone() if mirror.stale and not mirror.in_place])
+        if apart > self.calm * BYTES_PER_TURN or (apart and 4 * apart > reports.gather_limit()):
+            return 0
+        handover.everything()
+        self.resting = min(self.calm, LONGEST_BURST)
+        self.calm += self.resting
+        return self.resting
+
+
+class Routine:
+    """`calls` is the site that stands for the calls of the function. `built` has versions by position."""
+
+    def __init__(self, unit: sources.Unit, node: steps.Routine, code: CodeType) -> None:
+        self.unit, self.node, self.code = unit, node, code
+        self.address = sources.address(node)
+        self.is_module = isinstance(node, ast.Module)
+        self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
+        self.sites: dict[Any, Site] = defaultdict(Site)
+        self.calls = Site()
+        self.latest: reports.Obstacle | None = None
+
+    @cached_property
+    def steps(self) -> steps.Steps:
+        return steps.Steps(self.node)
+
+    @cached_property
+    def repeated(self) -> frozenset[int]:
+        """The positions of the steps in loops, their heads included."""
+        loops = (step for step in self.steps.nodes if isinstance(step, ast.For | ast.While))
+        return frozenset(k for loop in loops for k in range(self.steps.positions[loop], self.steps.end(loop)))
+
+    @cached_property
+    def returns(self) -> frozenset[int]:
+        return frozenset(k for step, k in self.steps.positions.items() if isinstance(step, ast.Return))
+
+    @cached_property
+    def sees_its_frame(self) -> bool:
+        """Whether it asks for its own variables, among which it would find ours."""
+        calls = (n for n in own_nodes(*self.steps.body) if isinstance(n, ast.Call))
+        least = {"locals": 1, "vars": 1, "dir": 1, "eval": 2, "exec": 2}
+        return any(len(call.args) < least.get(getattr(call.func, "id", ""), 0) for call in calls)
+
+    @cached_property
+    def twin(self) -> CodeType | None:
+        """None if the function must run as it is."""
+        try:
+            if self.sees_its_frame and not self.is_module:
+                return None
+            around = self.unit.class_around(self.node)
+            wrapped = self.unit.file.lower().endswith(".hpy") and self.is_module
+            return twins.twin_code(self.node, self.steps, self.code, around, wrapped)
+        except (RecursionError, SyntaxError):  # It nests more deeply than Python allows.
+            return None
+
+    @cached_property
+    def traced_twin(self) -> CodeType:
+        around = self.unit.class_around(self.node)
+        return twins.twin_code(self.node, self.steps, self.code, around, traced=True)
+
+    def obstacle(self, position: int, reason: str, intended: bool = False) -> reports.Obstacle:
+        return reports.Obstacle(self.unit.file, self.steps.nodes[position].lineno, reason, intended)
+
+
+_routines: dict[int, tuple[CodeType, Routine | None]] = {}
+
+
+def routine_of(function: FunctionType) -> Routine | None:
+    """None if there is no source that the function was compiled from."""
+    code = function.__code__
+    if (known := _routines.get(id(code))) is None:
+        found = sources.find(function)
+        known = _routines[id(code)] = (code, found and Routine(*found, code))
+    return known[1]

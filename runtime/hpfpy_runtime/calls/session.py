@@ -1,0 +1,35 @@
+"""What each Python thread keeps while it runs rewritten code."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+
+class Session(threading.local):
+    def __init__(self) -> None:
+        #: The mirrors of each array that owns memory, by its id. Those of one owner share no memory.
+        self.mirrors: dict[int, list[Any]] = {}
+        #: The owners that only rewritten code can reach, and the objects that other code may hold.
+        self.private: dict[int, weakref.ref[Any]] = {}
+        self.kept: dict[int, Any] = {}
+        #: The DistArrays that stretches have worked on.
+        self.borrowed: dict[Any, Any] = {}
+        #: How many calls from code that we did not rewrite are under way. A script counts as one.
+        self.depth = 0
+        self.is_script = False
+        #: How many stretches have run that were worth it.
+        self.gains = 0
+        #: While `busy`, a stretch is running. While `plain`, nothing is compiled.
+        self.busy = self.plain = False
+        #: Whether the program has a signal handler, which must get a turn in each step of a time loop.
+        self.stepwise = False
+        self.postponed: list[Any] = []
+        #: Runs each stretch in place of the gate, to check or explain it.
+        self.observer: Any = None
+        #: The dry run in progress.
+        self.rehearsal: Any = None
+
+
+session = Session()

@@ -1,0 +1,284 @@
+"""A call that every rank makes, of a function whose Python must run once.
+
+Rank 0 is the controller until the function returns. Then the result, and what the call changed in all that
+it can reach, go to the other ranks. DistArrays appear to the function as NumPy arrays.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import time
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime import engine
+from hpfpy_runtime.calls import controller, handover, mirrors, shipping, stretches, substitutes, views
+from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.inputs import DTYPES, UNBOUND, is_record
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.survey import Survey, restore, state_of
+from hpfpy_runtime.data import files
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.job import agreement
+from hpfpy_runtime.job import world as worlds
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def call(survey: Survey, variables: dict[str, Any], run: Callable[[], Any], distributed: bool) -> Any:
+    """`run` makes the call with the `variables`, which `survey` has walked. Collective."""
+    world = worlds.current()
+    arrays = [item for item in survey.objects if type(item) is DistArray]
+    numbers = [("argument", k) for k in range(len(arrays))]
+    for number, array in zip(numbers, arrays, strict=True):
+        array.sync()
+        session.borrowed[array.buffer] = array
+        controller.shared[number] = array.buffer
+    outcome = _Outcome(survey, distributed or bool(arrays))
+    try:
+        if world.size == 1 or world.comm is None:
+            outcome.obtain(variables, run, arrays, numbers)
+        elif world.rank == 0:
+            with controller.leading(world):
+                outcome.obtain(variables, run, arrays, numbers)
+            outcome.send(world)
+        else:
+            controller.follow(world)
+            outcome.receive(world)
+    finally:
+        if world.size > 1:
+            controller.shared.clear()
+        stretches.finish()
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome.result
+
+
+class _Outcome:
+    """What a call returned or raised, and the new states of the surveyed objects that it `changed`."""
+
+    def __init__(self, survey: Survey, distributed: bool) -> None:
+        self.survey, self.distributed = survey, distributed
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.changed: dict[int, Any] = {}
+        self.made: dict[int, Hashable] = {}
+        self.replaced: dict[int, tuple[Any, Any]] = {}
+
+    def obtain(
+        self, variables: dict[str, Any], run: Callable[[], Any], arrays: list[DistArray], numbers: list[Any]
+    ) -> None:
+        """On the controller."""
+        stand_ins = [
+            mirrors.adopt(array.buffer, number) for array, number in zip(arrays, numbers, strict=True)
+        ]
+        self.replaced = {id(array): (array, other) for array, other in zip(arrays, stand_ins, strict=True)}
+        self._replace_all(variables)
+        for stand_in in stand_ins:
+            handover.own(stand_in)
+        try:
+            self.result = run()
+        except BaseException as error:
+            self.error = error
+        for array, stand_in in zip(arrays, stand_ins, strict=True):
+            _write_back(array, stand_in)
+        self.replaced = {id(other): (other, array) for array, other in zip(arrays, stand_ins, strict=True)}
+        self.result = self._replace_all({"": self.result}, distribute=self.distributed)[""]
+        for stand_in in stand_ins:
+            for mirror in list(session.mirrors.get(id(owner_of(stand_in)), ())):
+                mirror.drop()
+        mirrors.settle_all()
+
+    def _replace_all(self, roots: dict[str, Any], distribute: bool = False) -> dict[str, Any]:
+        if self.replaced or distribute:
+            seen = {id(item) for item in self.survey.objects if type(item) in (list, dict)}
+            for holder in self.survey.objects if self.replaced else ():
+                self._replace_in(holder, distribute, seen)
+            self._replace_in(roots, distribute, seen)
+        return roots
+
+    def _replace_in(self, holder: Any, distribute: bool, seen: set[int]) -> None:
+        state = state_of(holder)
+        if isinstance(state, dict):
+            new = {key: self._replace(item, distribute, seen) for key, item in state.items()}
+            if any(new[key] is not item for key, item in state.items()):
+                restore(holder, new)
+
+    def _replace(self, value: Any, distribute: bool, seen: set[int]) -> Any:
+        if id(value) in self.replaced:
+            return self.replaced[id(value)][1]
+        if type(value) is tuple:
+            items = tuple([self._replace(item, distribute, seen) for item in value])
+            return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+        if type(value) in (list, dict) and id(value) not in seen:
+            seen.add(id(value))
+            self._replace_in(value, distribute, seen)
+        is_numeric = type(value) is np.ndarray and value.dtype in DTYPES and value.ndim
+        if distribute and is_numeric and self.survey.array_around(value) is None:
+            number = next(controller.numbers)
+            array = controller.everywhere(_distribute, number, *_source(value), self._is_taken(value))
+            self.replaced[id(value)], self.made[id(array)] = (value, array), number
+            return array
+        return value
+
+    def _is_taken(self, array: NDArray[Any]) -> bool:
+        return any(
+            isinstance(old, np.ndarray) and owner_of(old) is owner_of(array)
+            for old, _ in self.replaced.values()
+        )
+
+    def send(self, world: worlds.World) -> None:
+        start, blocks = time.perf_counter(), list[pickle.PickleBuffer]()
+        self.changed = self.survey.changes()
+        error = self.error if self.error is None or _can_send(self.error) else RuntimeError(repr(self.error))
+        pickler = _Pickler(stream := io.BytesIO(), 5, buffer_callback=blocks.append)
+        pickler.outcome = self
+        pickler.dump((self.result, error, self.changed))
+        raw = [np.frombuffer(block.raw(), np.uint8) for block in blocks]
+        agreement.broadcast(world, (stream.getvalue(), raw))
+        shipping.count("scatter", start, [block.nbytes for block in raw] * (world.size - 1))
+
+    def receive(self, world: worlds.World) -> None:
+        message, blocks = agreement.broadcast(world, None)
+        unpickler = _Unpickler(io.BytesIO(message), buffers=[np.require(b, requirements="W") for b in blocks])
+        unpickler.survey = self.survey
+        self.result, self.error, changed = unpickler.load()
+        for k, state in changed.items():
+            restore(self.survey.objects[k], state)
+
+
+def _source(array: NDArray[Any]) -> tuple[Hashable, tuple[int, ...], Any]:
+    """The shared buffer that holds the array's values, with the array's shape and walks in it."""
+    found = mirrors.locate(array, {}) or mirrors.locate(array := np.array(_current(array)), {})
+    assert found is not None
+    mirror, walks = found
+    mirror.upload()
+    _alive[:] = [array]  # A mirror ends with its array.
+    return mirror.number, array.shape, walks
+
+
+_alive: list[NDArray[Any]] = []
+
+
+def _current(array: NDArray[Any]) -> NDArray[Any]:
+    handover.show(array)
+    return array
+
+
+def _view(number: Hashable, shape: tuple[int, ...], walks: Any) -> views.View:
+    buffer = controller.shared[number]
+    return views.as_view(buffer) if walks is None else views.View(buffer, shape, walks)
+
+
+def _distribute(
+    new: Hashable, number: Hashable, shape: tuple[int, ...], walks: Any, copies: bool
+) -> DistArray:
+    buffer = controller.shared[number]
+    if walks is not None or copies or buffer.wrapped:
+        views.copy(views.as_view(buffer := Buffer(shape, buffer.dtype)), _view(number, shape, walks))
+    engine.flush()
+    controller.shared[new] = array = DistArray(buffer)
+    return array
+
+
+def _write_back(array: DistArray, stand_in: NDArray[Any]) -> None:
+    """Give a DistArray what Python has stored in the array that stood for it."""
+    if not any(mirror.buffer is array.buffer for mirror in session.mirrors.get(id(owner_of(stand_in)), ())):
+        controller.everywhere(_copy_back, list(session.borrowed).index(array.buffer), *_source(stand_in))
+
+
+def _copy_back(k: int, number: Hashable, shape: tuple[int, ...], walks: Any) -> None:
+    views.copy(views.as_view(list(session.borrowed)[k]), _view(number, shape, walks))
+    engine.flush()
+
+
+def _can_send(value: Any) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+class _Pickler(pickle.Pickler):
+    """What every rank has goes by its number. What cannot be pickled, such as an open file, becomes None."""
+
+    outcome: _Outcome
+
+    def persistent_id(self, item: Any) -> Any:
+        kind, survey = type(item), self.outcome.survey
+        if kind in handover.ATOMS:
+            return None
+        if item is UNBOUND:
+            return ("unbound",)
+        if (k := survey.positions.get(id(item))) is not None:
+            return ("object", k)
+        if kind is DistArray:
+            return ("made", self.outcome.made[id(item)])
+        if kind is np.ndarray and (k := survey.array_around(item)) is not None:
+            where, whole = Geometry.of(item), Geometry.of(survey.objects[k])
+            return ("view", k, where._replace(address=where.address - whole.address))
+        is_plain = kind in (tuple, list, dict, np.ndarray, pickle.PickleBuffer) or (
+            is_record(item) and _can_send(kind)
+        )
+        return None if is_plain or _can_send(item) else ("none",)
+
+
+class _Unpickler(pickle.Unpickler):
+    survey: Survey
+
+    def persistent_load(self, reference: Any) -> Any:
+        match reference:
+            case ("object", k):
+                return self.survey.objects[k]
+            case ("made", number):
+                return controller.shared[number]
+            case ("view", k, where):
+                whole = self.survey.objects[k]
+                return where._replace(address=where.address + Geometry.of(whole).address).view_of(
+                    owner_of(whole)
+                )
+        return UNBOUND if reference == ("unbound",) else None
+
+
+def collective(function: F) -> F:
+    """A function of the runtime that all ranks must call, made fit to be called by rewritten code too."""
+
+    @functools.wraps(function)
+    def anywhere(*args: Any, **keywords: Any) -> Any:
+        if not session.depth or session.plain:
+            return function(*args, **keywords)
+        if function is files.save and (save := substitutes.saver(*args, **keywords)):
+            return save()
+        handover.lend(handover.reach([*args, *keywords.values()]), only_read=True)
+        if any(type(arg) is FunctionType for arg in args) and controller.is_leading():
+            shape = args[1] if len(args) > 1 else keywords["shape"]
+            return np.array(np.broadcast_to(np.fromfunction(args[0], shape), shape))
+        number = next(controller.numbers)
+        result = controller.everywhere(_collectively, function.__name__, number, args, keywords)
+        if not isinstance(result, DistArray):
+            return result
+        handover.own(array := mirrors.adopt(result.buffer, number))
+        return array
+
+    anywhere.is_collective = True  # type: ignore[attr-defined]
+    _COLLECTIVES[function.__name__] = function
+    return anywhere  # type: ignore[return-value]
+
+
+_COLLECTIVES: dict[str, Callable[..., Any]] = {}
+
+
+def _collectively(name: str, number: Hashable, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    engine.flush()
+    result = _COLLECTIVES[name](*args, **keywords)
+    if isinstance(result, DistArray):
+        controller.shared[number] = result.buffer
+    return result

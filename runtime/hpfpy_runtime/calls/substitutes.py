@@ -1,0 +1,113 @@
+"""Calls that rewritten code makes in another way than written."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import os
+import signal
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime import engine
+from hpfpy_runtime.calls import controller, handover, mirrors
+from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.inputs import DTYPES
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.data import files, npy
+from hpfpy_runtime.job import world as worlds
+
+
+def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """What to call, with no arguments, in place of a library's function. None if that will do."""
+    if hasattr(callee, "is_collective"):
+        return partial(callee, *args, **keywords)
+    if hooks.routine.is_module and (made := _in_module(hooks.function.__globals__, callee, args)):
+        handover.everything()
+        return made
+    if callee is signal.signal and len(args) == 2 and callable(args[1]):
+        session.stepwise = True
+        handover.keep(args[1:])
+        return partial(callee, args[0], postponing(args[1]))
+    is_named = bool(args) and isinstance(args[0], str | os.PathLike) and not keywords
+    is_shared = is_named and worlds.current().size > 1
+    if callee is np.save and len(args) == 2 and type(args[1]) is np.ndarray:
+        if is_shared and (save := saver(*args)):
+            return save
+        handover.show(args[1])
+        return partial(callee, *args, **keywords)
+    if callee is np.load and len(args) == 1 and is_shared:
+        return _loader(args[0])
+    return None
+
+
+def _in_module(names: dict[str, Any], callee: Any, args: tuple[Any, ...]) -> Callable[[], Any] | None:
+    """The twin of a module is a function, whose own variables are not the module's."""
+    if (callee is builtins.locals or callee is builtins.vars) and not args:
+        return lambda: names
+    if callee is builtins.dir and not args:
+        return partial(sorted, names)
+    if (callee is builtins.eval or callee is builtins.exec) and len(args) == 1:
+        return partial(callee, args[0], names)
+    return None
+
+
+def postponing(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A signal handler that runs between stretches, when all that it can reach is current."""
+
+    @functools.wraps(handler)
+    def serve(*args: Any) -> Any:
+        if session.busy or (controller.is_in_charge() and not controller.is_leading()):
+            return session.postponed.append(partial(serve, *args))
+        handover.publish()
+        return handler(*args)
+
+    return serve
+
+
+def saver(path: Any, array: Any, key: str | None = None) -> Callable[[], None] | None:
+    """`np.save`, with each rank writing its part, if the array is spread over them."""
+    if type(array) is not np.ndarray:
+        return None
+    where, reverse = Geometry.of(array), tuple(reversed(range(array.ndim)))
+    for mirror in session.mirrors.get(id(owner_of(array)), ()):
+        if mirror.stale and key is not None and mirror.where == where:
+            return partial(controller.everywhere, _save_dataset, os.fspath(path), mirror.number, key)
+        if mirror.stale and key is None and mirror.where in (where, where.transposed(reverse)):
+            options = (mirror.where != where, array.flags.f_contiguous and not array.flags.c_contiguous)
+            return partial(controller.everywhere, _save, os.fspath(path), mirror.number, *options)
+    return None
+
+
+def _save(path: str, number: Hashable, transposed: bool, fortran_order: bool) -> None:
+    engine.flush()
+    npy.save_buffer(path, controller.shared[number], transposed, fortran_order)
+
+
+def _save_dataset(path: str, number: Hashable, key: str) -> None:
+    engine.flush()
+    files.save_dataset(path, controller.shared[number], key)
+
+
+def _loader(path: Any) -> Callable[[], Any] | None:
+    header = npy.loadable(path)
+    if header is None or header.dtype not in DTYPES or not header.shape:
+        return None
+
+    def load() -> Any:
+        number, order = next(controller.numbers), tuple(range(len(header.shape)))
+        controller.everywhere(_load, os.fspath(path), number, header.fortran_order)
+        array = mirrors.adopt(
+            controller.shared[number], number, order[::-1] if header.fortran_order else order
+        )
+        handover.own(array)
+        return array
+
+    return load
+
+
+def _load(path: str, number: Hashable, transposed: bool) -> None:
+    controller.shared[number] = npy.load_buffer(path, transposed=transposed)

@@ -1,0 +1,287 @@
+"""All that a call can reach, walked alike on every rank: to compare it, and to repeat the changes to it."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import operator
+import pickle
+import random
+import sys
+from collections.abc import Mapping
+from functools import cache
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from hpfpy_runtime.calls import inputs
+from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.handover import ATOMS
+from hpfpy_runtime.calls.inputs import UNBOUND
+from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.rewriting import sources
+
+_SEQUENCES = (list, collections.deque)
+
+
+def summary(value: Any) -> str:
+    """Text that is equal for values that are, in every element. A container shows only its length."""
+    if isinstance(value, np.ndarray):
+        contents = "" if value.dtype.hasobject else _checksum(np.asarray(value))
+        return f"{value.dtype}{list(value.shape)} {value.strides} {contents}"
+    if type(value) is DistArray:
+        return f"DistArray {value.dtype}{list(value.shape)}"
+    if type(value) in ATOMS or isinstance(value, np.generic | slice):
+        return repr(value) if type(value) is not int else hex(value) if abs(value) >> 64 else str(value)
+    if type(value) in (set, frozenset):
+        return str(sorted(map(summary, value)))
+    sized = isinstance(value, tuple | dict) or type(value) in _SEQUENCES
+    return f"{type(value).__name__} of {len(value)}" if sized else type(value).__name__
+
+
+def _checksum(array: NDArray[Any]) -> str:
+    digest = xxhash.xxh3_64()
+    if array.dtype.char in "gG":  # Their padding is arbitrary.
+        array = array.astype(complex)
+    if array.flags.forc:
+        digest.update(array.ravel("K").view(np.uint8))  # type: ignore[arg-type]
+    else:
+        for part in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 16):
+            digest.update(np.asarray(part).tobytes())
+    return digest.hexdigest()
+
+
+@cache
+def _mentions(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
+    """The globals that the code reads, those that it assigns, and the attributes that it names."""
+    found = [(i.opname, i.argval) for part in sources.nested_code(code) for i in dis.get_instructions(part)]
+    reads = dict.fromkeys(name for op, name in found if op in ("LOAD_GLOBAL", "LOAD_NAME"))
+    stores = dict.fromkeys(name for op, name in found if op in ("STORE_GLOBAL", "DELETE_GLOBAL"))
+    return tuple(reads), tuple(stores), frozenset(n for op, n in found if "ATTR" in op or "METHOD" in op)
+
+
+class _Globals:
+    """Some of a module's variables."""
+
+    def __init__(self, space: dict[str, Any], names: tuple[str, ...]) -> None:
+        self.space, self.names = space, names
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, random.Random) or (
+        "numpy.random" in sys.modules and isinstance(value, np.random.Generator | np.random.RandomState)
+    )
+
+
+def state_of(holder: Any) -> Any:
+    """What `restore` needs to put an object back. If it holds references, a dict of them."""
+    kind = type(holder)
+    if kind is _Globals:
+        return {name: holder.space.get(name, UNBOUND) for name in holder.names}
+    if kind is CellType:
+        return {"cell_contents": inputs.attribute(holder, "cell_contents")}
+    if isinstance(holder, dict):
+        return dict(holder)
+    if kind in _SEQUENCES:
+        return dict(enumerate(holder))
+    if kind is set:
+        return frozenset(holder)
+    if holder is np.random or isinstance(holder, np.random.RandomState):
+        return pickle.dumps(holder.get_state(legacy=False))
+    if _is_generator(holder):
+        return pickle.dumps(
+            holder.getstate() if isinstance(holder, random.Random) else holder.bit_generator.state
+        )
+    if inputs.is_record(holder) and not isinstance(holder, tuple):
+        slots = (name for base in kind.__mro__ for name in getattr(base, "__slots__", ()))
+        own = {name: getattr(holder, name, UNBOUND) for name in slots if not name.startswith("__")}
+        return own | getattr(holder, "__dict__", {})
+    return None
+
+
+def restore(holder: Any, state: Any) -> None:
+    kind = type(holder)
+    if isinstance(holder, np.ndarray):
+        holder[...] = state
+    elif isinstance(state, bytes):
+        _set_generator(holder, pickle.loads(state))
+    elif isinstance(holder, dict) or kind is set:
+        holder.clear()
+        holder.update(state)
+    elif kind in _SEQUENCES:
+        holder.clear()
+        holder.extend(state.values())
+    elif kind is _Globals:
+        for name, value in state.items():
+            holder.space.pop(name, None) if value is UNBOUND else holder.space.update({name: value})
+    else:
+        for name in {*state_of(holder), *state}:
+            if state.get(name, UNBOUND) is not UNBOUND:
+                object.__setattr__(holder, name, state[name])
+            elif inputs.attribute(holder, name) is not UNBOUND:
+                object.__delattr__(holder, name)
+
+
+def _set_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+class Survey:
+    """`objects` are those that can change or must keep their identity, in the same order on every rank.
+
+    If the survey `compares`, `facts` has what must be equal, by the name under which the user knows it.
+    Attributes count only if code that the call can reach names them, and with no `attributes` only
+    containers are looked into. Random generators may differ.
+    """
+
+    def __init__(
+        self,
+        function: FunctionType | None,
+        variables: Mapping[str, Any],
+        compares: bool,
+        attributes: bool = True,
+    ) -> None:
+        self.compares, self.attributes = compares, attributes
+        self.names: set[str] = set()
+        known = -1
+        while known < len(self.names):
+            known = len(self.names)
+            self._walk([("", function), *variables.items()])
+        if function is not None and compares:
+            self.add_generators()
+        self.states = [state_of(item) for item in self.objects] if compares and function else []
+
+    def add_generators(self) -> None:
+        self._add(random._inst)
+        self._add(np.random)
+
+    def _add(self, value: Any) -> None:
+        self.positions.setdefault(id(value), len(self.objects))
+        if self.positions[id(value)] == len(self.objects):
+            self.objects.append(value)
+
+    def _walk(self, roots: list[tuple[str, Any]]) -> None:
+        self.objects: list[Any] = []
+        self.positions: dict[int, int] = {}
+        self.facts: list[tuple[str, str]] = []
+        self.checksums: dict[int, str] = getattr(self, "checksums", {})
+        pending = roots[::-1]
+        while pending:
+            label, value = pending.pop()
+            is_new = id(value) not in self.positions
+            if self.compares and label:
+                self.facts.append(
+                    (label, self._summary(value) if is_new else f"#{self.positions[id(value)]}")
+                )
+            if is_new and type(value) not in ATOMS:
+                pending += reversed(self._inside(label, value))
+
+    def _summary(self, value: Any) -> str:
+        if not isinstance(value, np.ndarray):
+            return summary(value)
+        if id(value) not in self.checksums:
+            self.checksums[id(value)] = summary(value)
+        return self.checksums[id(value)]
+
+    def _inside(self, label: str, value: Any) -> list[tuple[str, Any]]:
+        kind = type(value)
+        if kind is MethodType:
+            return [(label, value.__self__), ("", value.__func__)]
+        if kind is tuple and ATOMS.issuperset(map(type, value)):
+            return [(label, repr(value))]
+        if kind is tuple:
+            return [(label, item) for item in value]
+        if not self.attributes and kind not in (list, dict):
+            self._add(value)
+            return []
+        function = inputs.original(value)
+        if type(function) is FunctionType and (function is not value or sources.is_users(function)):
+            self._add(value)
+            return self._seen_by(function)
+        if isinstance(value, ModuleType | type) and sources.is_users(value):
+            self._add(value)
+            members = (
+                {n: inputs.of_class(value, n) for n in dir(value)} if isinstance(value, type) else vars(value)
+            )
+            used = [name for name in sorted(members) if name in self.names or name in _IMPLICIT]
+            if kind is ModuleType:
+                self._add(_Globals(vars(value), tuple(used)))
+            return [(f"{value.__name__}.{name}", members[name]) for name in used]
+        if kind in (property, staticmethod, classmethod):
+            return [("", getattr(value, name, None)) for name in ("fget", "fset", "__func__")]
+        if isinstance(value, np.ndarray | DistArray | set) or _is_generator(value):
+            self._add(value)
+            return []
+        if kind.__module__.startswith("scipy.sparse"):
+            self._add(value)
+            return [(label, part) for part in vars(value).values() if isinstance(part, np.ndarray | tuple)]
+        self._add(value)
+        if kind in _SEQUENCES and ATOMS.issuperset(map(type, value)):
+            return [(label, repr(value))] if self.compares else []
+        if isinstance(value, tuple | dict) or kind in _SEQUENCES:
+            return [(label, item) for item in (value.items() if isinstance(value, dict) else value)]
+        state = state_of(value)
+        if not isinstance(state, dict):
+            return []
+        named = [(f"{label}.{name}", item) for name, item in state.items() if name in self.names]
+        return [(label, state["cell_contents"])] if kind is CellType else [("", kind), *named]
+
+    def _seen_by(self, function: FunctionType) -> list[tuple[str, Any]]:
+        reads, stores, attributes = _mentions(function.__code__)
+        self.names |= attributes
+        space = function.__globals__
+        self._add(_Globals(space, (*reads, *stores)))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        defaults = [(f"a default of {function.__name__}", function.__defaults__)]
+        return [*((name, space[name]) for name in reads if name in space), *cells, *defaults]
+
+    def array_around(self, array: NDArray[Any]) -> int | None:
+        """The surveyed array of which this one is a view."""
+        owner, (low, high) = owner_of(array), Geometry.of(array).bounds
+        for k, other in enumerate(self.objects):
+            if isinstance(other, np.ndarray) and owner_of(other) is owner:
+                first, last = Geometry.of(other).bounds
+                if first <= low and high <= last:
+                    return k
+        return None
+
+    def changes(self) -> dict[int, Any]:
+        """The present states of the objects that have changed."""
+        changed: dict[int, Any] = {}
+        for k, (item, old) in enumerate(zip(self.objects, self.states, strict=True)):
+            if isinstance(item, np.ndarray):
+                if item.flags.writeable and summary(item) != self.checksums.get(id(item)):
+                    changed[k] = np.array(item)
+            elif not _is_same(old, new := state_of(item)):
+                changed[k] = new
+        return changed
+
+
+_IMPLICIT = frozenset(
+    f"__{name}__"
+    for name in (
+        "init",
+        "post_init",
+        "call",
+        "getitem",
+        "setitem",
+        "iter",
+        "next",
+        "len",
+        "bool",
+        "enter",
+        "exit",
+    )
+)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, dict):
+        return list(old) == list(new) and all(map(operator.is_, old.values(), new.values()))
+    return bool(old == new)

@@ -1,0 +1,62 @@
+"""Tracebacks that show the user's own files and lines, and none of ours."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import linecache
+import os
+from types import FrameType, TracebackType
+
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.rewriting import sources
+
+_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def located(error: Exception, frame: FrameType | None, routine: ast.AST) -> Exception:
+    """Let the traceback of an error in compiled code end at the line that the code came from."""
+    link, line, name = error.__traceback__, 0, ""
+    while link is not None:
+        if (code := link.tb_frame.f_code).co_filename.startswith("<hpfpy "):
+            line, name = trace.cited_line(code, link.tb_lineno), code.co_filename
+        link = link.tb_next
+    if not line:
+        return error
+    cited = {text.strip() for text in linecache.getlines(name)}
+    for unit in sources.units():
+        if f"# line {line}: {''.join(unit.text.splitlines()[line - 1 : line]).strip()}" in cited:
+            inner = unit.routine_at(line)
+            if inner is routine and frame is not None:
+                return error.with_traceback(TracebackType(None, frame, -1, line))
+            return error.with_traceback(_made_up(unit.file, line, getattr(inner, "name", "<module>")))
+    return error
+
+
+def _made_up(file: str, line: int, name: str) -> TracebackType | None:
+    """An entry for a function that was inlined, and so never had a frame."""
+    try:
+        exec(compile("1 / 0", file, "exec").replace(co_name=name, co_qualname=name), {})
+    except ZeroDivisionError as error:
+        assert error.__traceback__ and error.__traceback__.tb_next
+        return TracebackType(None, error.__traceback__.tb_next.tb_frame, -1, line)
+    return None
+
+
+def tidy(error: BaseException | None, seen: frozenset[int] = frozenset()) -> None:
+    """Drop the runtime's frames from an error, and from those that led to it."""
+    if error is None or id(error) in seen or os.environ.get("HPFPY_DEBUG"):
+        return
+    links, link = list[TracebackType](), error.__traceback__
+    while link is not None:
+        if not link.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<hpfpy ", "<frozen importlib")):
+            if links and links[-1].tb_frame is link.tb_frame and link.tb_lasti < 0:
+                links.pop()  # The gate's line gives way to the statement's.
+            links.append(link)
+        link = link.tb_next
+    for kept in reversed(links):
+        with contextlib.suppress(TypeError):
+            link = TracebackType(link, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    error.__traceback__ = link
+    for other in (error.__cause__, error.__context__):
+        tidy(other, seen | {id(error)})
