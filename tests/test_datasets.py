@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import h5py
 import numpy as np
@@ -180,3 +181,41 @@ def test_the_rest_of_a_zarr_store_stays(tmp_path, zarr_format):
 def test_no_rank_holds_the_whole(mpi, tmp_path):
     mpi(3, PEAK, cwd=tmp_path)
     (tmp_path / "a.h5").unlink()
+
+
+SCRIPT = """
+import sys, h5py, zarr, numpy as np
+
+def watch(kind, sizes):
+    read, write = kind.__getitem__, kind.__setitem__
+    kind.__getitem__ = lambda self, key: sizes.append((got := read(self, key)).nbytes) or got
+    kind.__setitem__ = lambda self, key, value: sizes.append(value.nbytes) or write(self, key, value)
+
+sizes = []
+watch(h5py.Dataset, sizes), watch(zarr.Array, sizes)
+u = np.arange(600.0)[:, None] + np.arange(600) / 4
+with h5py.File("a.h5", "w") as file:
+    file.create_dataset("u", data=u, chunks=(7, 30)).attrs["units"] = "K"
+    file["turned"] = u.T
+    file.create_dataset("steps", (2, 598, 600), "f8")[1] = u[1:-1]
+    v = np.asarray(file["turned"])
+    zarr.open_group("a.zarr", mode="w").create_array("v", data=v, chunks=(64, 100))
+    for w in (file["u"][1:, 2:], file["steps"][1], zarr.open("a.zarr")["v"][3:]):
+        print(w.shape, w[5, :3], w[-1, -1])
+    print(file["steps"][0, 0, :2], file["u"][[1, 2], 4])
+    del file["u"]
+with h5py.File("a.h5") as file:
+    try:
+        file["turned"][...] = v
+    except OSError:
+        print("read-only", list(file))
+print(max(sizes), file=sys.stderr)
+"""
+
+
+def test_a_scripts_slices_are_streamed(start, cli, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    expected = start([sys.executable, "script.py"], cwd=tmp_path).finish()
+    got = cli("run", "-n", 2, "script.py", cwd=tmp_path, env={"HPFPY_CFLAGS": "-O0"})
+    assert got.stdout == expected.stdout
+    assert int(got.stderr.splitlines()[0]) <= 1 << 20 < int(expected.stderr), got.stderr

@@ -21,6 +21,7 @@ from hpfpy_runtime.calls import (
     handover,
     inputs,
     reports,
+    streams,
     stretches,
     substitutes,
     tracebacks,
@@ -42,6 +43,7 @@ _FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "str
 _VIEWS = frozenset({"T", "mT", "real", "imag", "base"})
 _BASIC = (int, slice, type(None), type(...), np.int64, np.int32)
 _SILENT = ("ignore", "warn")
+_STORES = ("h5py", "zarr")
 _END = object()
 
 
@@ -299,27 +301,35 @@ class Hooks:
             self.read(position, operand)
         self.pending = None
 
-    def item(self, position: int, base: Any, key: Any) -> None:
+    def item(self, position: int, base: Any, key: Any) -> Any:
+        """Prepare for `base[key]`, and return what to subscript."""
         self.pending = None
         keys = key if type(key) is tuple else (key,)
         if type(base) in CONTAINERS:
             self.read(position, key)
         elif type(base) is not np.ndarray or not all(type(part) in _BASIC for part in keys):
+            if handover.package(type(base)) in _STORES and (read := streams.reader(base, key)):
+                return streams.Streamed(read)
             if type(base) not in ATOMS:
                 self.hand(position, Manner.READS, [base, key], type(base).__module__)
         elif session.mirrors and len(keys) == base.ndim:
             pairs = zip(keys, base.shape, strict=True)
             if all(isinstance(k, int | np.integer) and -n <= k < n for k, n in pairs):
                 handover.show(base[(*keys, ...)])
+        return base
 
-    def store_item(self, position: int, base: Any, value: Any, *keys: Any) -> None:
+    def store_item(self, position: int, base: Any, key: Any, value: Any) -> Any:
+        """Prepare for `base[key] = value`, and return what to subscript."""
         if type(base) in CONTAINERS:
-            self.read(position, *keys)
+            self.read(position, key)
+        elif handover.package(type(base)) in _STORES and (write := streams.writer(base, key, value)):
+            base = streams.Streamed(write)
         else:
             self.hand(position, Manner.WRITES, [base], type(base).__module__)
-            is_known = isinstance(base, np.ndarray) or handover.package(type(base)) in ("h5py", "zarr")
-            self.hand(position, Manner.READS if is_known else Manner.UNKNOWN, [value, *keys], "builtins")
+            is_known = isinstance(base, np.ndarray) or handover.package(type(base)) in _STORES
+            self.hand(position, Manner.READS if is_known else Manner.UNKNOWN, [value, key], "builtins")
         self.pending = None
+        return base
 
     def managed(self, position: int, manager: Any) -> None:
         if type(manager) is not np.errstate:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime import engine
-from hpfpy_runtime.calls import controller, handover, mirrors
+from hpfpy_runtime.calls import controller, handover, mirrors, streams
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES
 from hpfpy_runtime.calls.session import session
@@ -41,7 +41,9 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
         return partial(callee, *args, **keywords)
     if callee is np.load and len(args) == 1 and is_shared:
         return _loader(args[0])
-    return None
+    if (callee is np.array or callee is np.asarray) and len(args) == 1 and not keywords:
+        return streams.reader(args[0], ...)
+    return streams.creator(callee, args, keywords) if "data" in keywords else None
 
 
 def _in_module(names: dict[str, Any], callee: Any, args: tuple[Any, ...]) -> Callable[[], Any] | None:
@@ -72,11 +74,12 @@ def saver(path: Any, array: Any, key: str | None = None) -> Callable[[], None] |
     """`np.save`, with each rank writing its part, if the array is spread over them."""
     if type(array) is not np.ndarray:
         return None
+    if key is not None:
+        source = streams.spread(array)
+        return source and partial(controller.everywhere, _save_dataset, os.fspath(path), source, key)
     where, reverse = Geometry.of(array), tuple(reversed(range(array.ndim)))
     for mirror in session.mirrors.get(id(owner_of(array)), ()):
-        if mirror.stale and key is not None and mirror.where == where:
-            return partial(controller.everywhere, _save_dataset, os.fspath(path), mirror.number, key)
-        if mirror.stale and key is None and mirror.where in (where, where.transposed(reverse)):
+        if mirror.stale and mirror.where in (where, where.transposed(reverse)):
             options = (mirror.where != where, array.flags.f_contiguous and not array.flags.c_contiguous)
             return partial(controller.everywhere, _save, os.fspath(path), mirror.number, *options)
     return None
@@ -87,9 +90,8 @@ def _save(path: str, number: Hashable, transposed: bool, fortran_order: bool) ->
     npy.save_buffer(path, controller.shared[number], transposed, fortran_order)
 
 
-def _save_dataset(path: str, number: Hashable, key: str) -> None:
-    engine.flush()
-    files.save_dataset(path, controller.shared[number], key)
+def _save_dataset(path: str, source: streams.Spread, key: str) -> None:
+    files.save_dataset(path, source.buffer(), key)
 
 
 def _loader(path: Any) -> Callable[[], Any] | None:

@@ -245,7 +245,8 @@ class _Writer:
                 return [ast.Expr(ast.Call(call, [], []))]
             case ast.Assign(targets=[ast.Subscript() as target]) | ast.Delete([ast.Subscript() as target]):
                 stored = getattr(s, "value", ast.Constant(None))
-                return [self.tell("store_item", target.value, stored, *_atoms(target.slice)), s]
+                base = self.hook("store_item", target.value, _key(target), stored)
+                return [changed(s, targets=[changed(target, value=placed(base, target.value))])]
             case ast.AugAssign(target=ast.Name() as target):
                 return [self.tell("update", load(target.id), s.value), s]
             case ast.Continue():
@@ -294,8 +295,8 @@ class _Writer:
             case ast.Attribute():
                 return prepared(self.hook("attribute", value.value, self.attribute(value)))
             case ast.Subscript():
-                key = ast.Subscript(ast.Attribute(load(HOOKS), "key", ast.Load()), value.slice, ast.Load())
-                return [self.tell("item", value.value, key), s, made]
+                base = self.hook("item", value.value, _key(value))
+                return [changed(s, value=changed(value, value=placed(base, value.value))), made]
             case ast.BinOp() | ast.UnaryOp() | ast.Compare() | ast.Set():
                 return [self.tell("read", *_atoms(value)), s, made]
             case ast.JoinedStr():
@@ -312,6 +313,10 @@ class _Writer:
         if isinstance(s, ast.With):
             s.body = [ast.Try(s.body, [], [], before)]
         return [*before, s]
+
+
+def _key(node: ast.Subscript) -> ast.expr:
+    return ast.Subscript(ast.Attribute(load(HOOKS), "key", ast.Load()), node.slice, ast.Load())
 
 
 def _name(cursor: ast.expr) -> str:
