@@ -7,7 +7,6 @@ version of each stretch, beside the C source and library of those that have kern
 """
 
 import contextlib
-import hashlib
 import os
 import sys
 import threading
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from hpfpy.codegen import toolchain
 from hpfpy_runtime.calls import versions
@@ -38,12 +38,13 @@ Suits = Callable[[Version], bool]
 @cache
 def compiler_identity() -> str:
     """Changes whenever the code of the compiler or the runtime does, or the Python or NumPy that they ask."""
-    digest = hashlib.sha256(f"{FORMAT} {sys.version_info[:2]} {np.__version__} {__debug__}".encode())
+    digest = xxhash.xxh3_128(f"{FORMAT} {sys.version_info[:2]} {np.__version__} {__debug__}".encode())
     for root in (Path(__file__).parent, Path(versions.__file__).parents[1]):
         for folder, inner, names in os.walk(root):
             inner[:] = sorted(set(inner) - {"__pycache__", "benchmarks"})
             for name in sorted(names):
-                digest.update(Path(folder, name).read_bytes())
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
     return digest.hexdigest()
 
 

@@ -72,3 +72,12 @@ def test_doctor_names_what_is_broken(cli):
     assert result.returncode == 1
     assert "not working: trial job, C compiler" in result.stderr
     assert "install" in result.stdout
+
+
+def test_a_warm_run_loads_only_what_it_uses(cli, tmp_path):
+    (tmp_path / "short.py").write_text("import sys, numpy as np\nprint(np.arange(9.0).sum(), *sys.modules)\n")
+    cli("run", "short.py", cwd=tmp_path)
+    total, *loaded = cli("run", "short.py", cwd=tmp_path).stdout.split()
+    unused = ("mpi4py", "lark", "islpy", "sympy", "rich", "subprocess", "logging", "hpfpy.frontend")
+    unused += ("hpfpy_runtime.schedule", "hpfpy_runtime.library")
+    assert total == "36.0" and not [name for name in loaded if name.startswith(unused)]

@@ -1,6 +1,7 @@
 """`hpfpy run`: run a program in this process, or become the launcher of its ranks."""
 
 import ast
+import gc
 import os
 import sys
 from pathlib import Path
@@ -52,10 +53,13 @@ def run(ranks: int | None, threads: int | None, file: str, args: tuple[str, ...]
     if threads:
         os.environ["HPFPY_THREADS"] = str(threads)
 
+    gc.disable()  # Imports leave no garbage, and looking for it would take a tenth of a short run.
     from hpfpy_runtime.calls import modules, records, script
     from hpfpy_runtime.job import launch
     from hpfpy_runtime.rewriting.sources import Unit
 
+    gc.freeze()
+    gc.enable()
     if (job := launch.detect()) and job.size > 1:
         raise click.ClickException(
             "`hpfpy run` starts the ranks itself: run it without mpiexec or srun, "

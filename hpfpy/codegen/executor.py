@@ -1,16 +1,21 @@
 """The runtime's executor, which is C, as an object file to link into every library of kernels."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpfpy.codegen import probing
 from hpfpy_runtime.job import cache as store
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _HEADERS = ("driver.h", "executor.h")
 _SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "draws.c")
@@ -30,6 +35,8 @@ def digest() -> str:
 @cache
 def object_code(command: tuple[str, ...], identity: str) -> Future[bytes]:
     """The object that `command` makes, in the background. The cache knows `command` by `identity`."""
+    from concurrent.futures import ThreadPoolExecutor
+
     key = hashlib.sha256(repr((identity, digest())).encode()).hexdigest()[:16]
     pool = ThreadPoolExecutor(1)
     future = pool.submit(_find_or_compile, command, store.directory() / "toolchain" / f"executor-{key}.o")

@@ -1,19 +1,23 @@
 """Learning what a C compiler can do, which flags make it compute as NumPy does, and whether it then does."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import platform
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpfpy_runtime.job.library import missing_features
+
+if TYPE_CHECKING:
+    import subprocess
 
 FLAGS = (
     "-O2",
@@ -107,6 +111,8 @@ class Target:
 
 def probe(compiler: tuple[str, ...], cpu: str | None) -> Target:
     """Raises ToolchainError unless the compiler makes a real kernel, and that gives NumPy's results."""
+    from concurrent.futures import ThreadPoolExecutor
+
     version = run([*compiler, "--version"])
     if version.returncode or not version.stdout:
         raise ToolchainError(f"{compiler[0]} is not a working C compiler: {INSTALL_ADVICE}")
@@ -201,6 +207,8 @@ def _calls_variants(command: Sequence[str], variants: dict[str, str]) -> bool:
 
 
 def run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    import subprocess
+
     try:
         return subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

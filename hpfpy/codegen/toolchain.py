@@ -2,6 +2,7 @@
 
 What a compiler can do is probed once and recorded in the cache directory. A node without a compiler reads
 the record that another node left, so it derives the same cache keys and finds the code built there.
+A warm run imports this module too, so what only compiling needs is imported where it is used.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from hpfpy.codegen import executor, objects, probing
+from hpfpy.codegen import executor, probing
 from hpfpy.codegen.probing import FEATURES, FLAGS, INSTALL_ADVICE, Target
 from hpfpy.codegen.probing import RejectedCode as RejectedCode
 from hpfpy.codegen.probing import ToolchainError as ToolchainError
@@ -63,6 +64,8 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
 
     OSError means that `output` could not be written.
     """
+    from hpfpy.codegen import objects
+
     compiler = find_compiler()
     found = _target(compiler, cpu, cache.directory())
     command, key = _command(compiler, found), _identity(found)

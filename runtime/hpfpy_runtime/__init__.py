@@ -1,5 +1,8 @@
 """What compiled hpfpy modules run on."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from hpfpy_runtime.calls.built import Built as Built
 from hpfpy_runtime.calls.built import Program as Program
 from hpfpy_runtime.calls.function import distributed as distributed
@@ -30,12 +33,10 @@ from hpfpy_runtime.engine import Footprint as Footprint
 from hpfpy_runtime.engine import MayWrite as MayWrite
 from hpfpy_runtime.engine import Read as Read
 from hpfpy_runtime.engine import Region as Region
-from hpfpy_runtime.engine import TaskGraph as TaskGraph
 from hpfpy_runtime.engine import Write as Write
 from hpfpy_runtime.engine import cleared as cleared
 from hpfpy_runtime.engine import empty as empty
 from hpfpy_runtime.engine import flush as flush
-from hpfpy_runtime.engine import is_brief as is_brief
 from hpfpy_runtime.engine import is_small as is_small
 from hpfpy_runtime.engine import item as item
 from hpfpy_runtime.engine import release as release
@@ -47,10 +48,6 @@ from hpfpy_runtime.job.world import rank as rank
 from hpfpy_runtime.job.world import size as size
 from hpfpy_runtime.job.world import stats as stats
 from hpfpy_runtime.job.world import use as use
-from hpfpy_runtime.library.draws import draw as draw
-from hpfpy_runtime.library.shares import Usage as Usage
-from hpfpy_runtime.library.shares import call_library as call_library
-from hpfpy_runtime.library.warnings import warn as warn
 from hpfpy_runtime.machine.clock import clock as clock
 from hpfpy_runtime.machine.clock import synchronize as _synchronize
 
@@ -62,5 +59,23 @@ load = _collective(_files.load)
 save = _collective(_files.save)
 should_stop = _collective(_stopping.should_stop)
 synchronize = _collective(_synchronize)
+
+# Generated code finds these when it first needs them, so that other programs start sooner.
+_LATER = {
+    "TaskGraph": "execute.graph",
+    "is_brief": "execute.graph",
+    "draw": "library.draws",
+    "Usage": "library.shares",
+    "call_library": "library.shares",
+    "warn": "library.warnings",
+}
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'hpfpy_runtime' has no attribute {name!r}")
+    found = globals()[name] = getattr(_importlib.import_module(f"hpfpy_runtime.{_LATER[name]}"), name)
+    return found
+
 
 _faults.install()

@@ -16,7 +16,6 @@ from hpfpy_runtime.describe.footprint import (
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
 from hpfpy_runtime.describe.kernel import Hints
 from hpfpy_runtime.describe.nest import Part
-from hpfpy_runtime.execute.graph import TaskGraph, is_brief
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, orient, workers
 from hpfpy_runtime.execute.queue import (
     cleared,
@@ -49,14 +48,12 @@ __all__ = [
     "Region",
     "Scatter",
     "Solved",
-    "TaskGraph",
     "Transfer",
     "Write",
     "cleared",
     "empty",
     "end_call",
     "flush",
-    "is_brief",
     "is_queued",
     "is_small",
     "is_spread",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence, Set
-from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
 from hpfpy_runtime.job import launch
@@ -45,5 +44,7 @@ def survey(everyone: MPI.Intracomm) -> None:
 
 def share(mine: Set[int], bindings: Sequence[Set[int]]) -> int:
     """How many CPUs fall to a rank bound to `mine`, if each is divided among the ranks that may use it."""
+    from fractions import Fraction
+
     users = Counter(cpu for binding in bindings for cpu in binding)
     return max(1, int(sum(Fraction(1, users[cpu]) for cpu in mine)))

@@ -8,7 +8,6 @@ Ranks are numbered node by node in the order of `nodes`, and within a node in th
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import json
 import math
 import typing
@@ -256,6 +255,8 @@ def _check_references(profile: Profile) -> None:
 
 
 def _suggest(word: str, known: list[str]) -> str:
+    import difflib
+
     if close := difflib.get_close_matches(word, known, n=1):
         return f"did you mean `{close[0]}`?"
     return "expected one of: " + ", ".join(known)
