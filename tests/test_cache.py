@@ -71,3 +71,28 @@ def test_a_second_maker_waits_for_the_first():
         order.append("first")
     rival.join()
     assert order == ["first", "second"]
+
+
+def test_without_locks_one_rank_compiles_for_all(mpi, tmp_path):
+    spy = tmp_path / "cc"
+    spy.write_text(
+        f'#!/bin/sh\necho $PMI_RANK >> {tmp_path}/ranks\nexec {toolchain.find_compiler()[0]} "$@"\n'
+    )
+    spy.chmod(0o755)
+    script = """
+        import fcntl, numpy as np, hpfpy, hpfpy_runtime as rt
+
+        def refuse(*arguments):
+            raise OSError(524, "Unknown error 524")
+
+        fcntl.flock = fcntl.lockf = refuse
+
+        @hpfpy.jit(strict=True)
+        def total(u):
+            return u.sum()
+
+        rt.synchronize()
+        assert total(rt.distribute(np.arange(10))) == 45
+    """
+    assert mpi(3, script, env={"CC": spy, "HPFPY_CFLAGS": "-O0"}, timeout=60).stderr == ""
+    assert set((tmp_path / "ranks").read_text().split()) == {"0"}

@@ -36,6 +36,7 @@ def calibrate(
     Every rank gets the same profile.
     """
     comm = world.comm
+    native.prepare(world)
     node = comm.Split_type(MPI.COMM_TYPE_SHARED)
     host = node.bcast(world.rank)
     leaders = sorted(set(comm.allgather(host)))

@@ -176,6 +176,9 @@ def of(ranks: world.World) -> Clock:
     if Clock not in ranks.caches:
         from mpi4py import MPI
 
+        from hpfpy_runtime.machine import native
+
+        native.prepare(ranks)
         model = (_last_used.rate, _last_used.offset) if _last_used else (1.0, _calendar_offset())
         ranks.caches[Clock] = Clock(ranks.comm, MPI.MAX, system_timer(), *model)
     found: Clock = ranks.caches[Clock]

@@ -10,7 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from hpfpy_runtime.job import cache
+from hpfpy_runtime.job import agreement, cache
+from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import hardware
 
 _SOURCE = Path(__file__).with_name("native.c")
@@ -36,6 +37,11 @@ def library() -> ctypes.CDLL | None:
     loaded.hp_triad.argtypes = [address, address, address, count, count]
     loaded.hp_recurrence.argtypes = [address, count]
     return loaded
+
+
+def prepare(world: World) -> None:
+    """Have rank 0 build the library first, so that the others find it even without locks. Collective."""
+    agreement.on_first_rank(world, lambda: library() is not None)
 
 
 def _build(name: str) -> Path | None:

@@ -46,6 +46,7 @@ class Builder:
         return count + len(self.locals) - 1
 
     def staging(self, nbytes: int) -> int:
+        assert nbytes < 1 << 31, "MPI's counts have 32 bits, so planners must split long messages"
         self.stagings.append(nbytes)
         return len(self.stagings) - 1
 
