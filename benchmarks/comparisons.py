@@ -8,6 +8,7 @@ from typing import Any
 
 from hpfpy.benchmarks import harness, report
 from hpfpy.benchmarks.harness import Options
+from hpfpy.benchmarks.measure import THREADS
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.suite import KERNELS
 
@@ -80,6 +81,28 @@ def optimizations(session: Session, options: Options) -> list[Row]:
         for row in sorted(_ours(rows), key=lambda row: list(KERNELS).index(row["kernel"]))
     ]
     return table + _failures(rows)
+
+
+def solvers(session: Session, options: Options) -> list[Row]:
+    """µs for a step of two solvers, from small grids to large, beside C with MPI"""
+    most, table = max(options.ranks), []
+    for name, steps in ("jacobi_converging", 2000), ("cg_stencil", 150):
+        for n in (17,) if options.preset == "tiny" else (64, 128, 192, 256, 512, 1024):
+            size = (n, min(steps, 2 * n**2 // 20, 100_000_000 // n**2))
+            kernel = replace(KERNELS[name], sizes={options.preset: size})
+            wanted = Options(options.preset, (1, most), ("c-mpi", "hpfpy", THREADS), arguments=("distarray",))
+            cases = [case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1]
+            table.append((name, size, cases))
+    found = dict(harness.run(session, [case for *_, cases in table for case in cases], options.isolated))
+    lines = []
+    for name, (n, steps), cases in table:
+        line: Row = {"kernel": name, "n": n, "steps": steps}
+        for case in cases:
+            if case.implementation != "numpy" and "time" in (row := found[case][0]):
+                who = "C" if case.implementation == "c-mpi" else THREADS if case.threaded else "ranks"
+                line[f"{who}: {case.ranks}"] = 1e6 * row["time"] / steps
+        lines.append(line)
+    return lines + _failures([row for rows in found.values() for row in rows])
 
 
 def streaming(session: Session, options: Options) -> list[Row]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpfpy.benchmarks import peers
-from hpfpy.benchmarks.measure import Case
+from hpfpy.benchmarks.measure import THREADS, Case
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.suite import Kernel
 from hpfpy.codegen import toolchain
@@ -22,7 +22,8 @@ from hpfpy_runtime.job.launch import cores
 from hpfpy_runtime.machine import hardware
 
 VERSION = 2
-IMPLEMENTATIONS = ("numpy", *peers.IMPLEMENTED, "hpfpy")
+IMPLEMENTATIONS = ("numpy", *peers.IMPLEMENTED, "hpfpy", THREADS)
+"""The last is hpfpy as plain `python` runs it: one rank, with a thread for each of the others' ranks."""
 
 _SECONDS = {"tiny": 0.0, "quick": 0.4, "full": 0.8}
 
@@ -53,7 +54,10 @@ class Options:
 
 
 def installed(implementation: str) -> bool:
-    return implementation not in ("numba", "scipy") or importlib.util.find_spec(implementation) is not None
+    return (
+        implementation not in ("numba", "scipy", "devito")
+        or importlib.util.find_spec(implementation) is not None
+    )
 
 
 def plan(kernels: Sequence[Kernel], options: Options) -> list[Case]:
@@ -70,8 +74,10 @@ def _cases(kernel: Kernel, options: Options) -> Iterator[Case]:
         yield case
         for name, implemented in peers.IMPLEMENTED.items():
             if name in options.implementations and kernel.name in implemented and installed(name):
-                workers = {"scipy": case.ranks, "numba": min(ranks, cores()), "c-mpi": ranks}[name]
+                workers = {"scipy": case.ranks, "c-mpi": ranks}.get(name, min(ranks, cores()))
                 yield replace(case, implementation=name, ranks=workers)
+        if THREADS in options.implementations and ranks <= cores():
+            yield replace(case, implementation="hpfpy", ranks=ranks, arguments=("numpy",), threaded=True)
         if "hpfpy" in options.implementations:
             has_arrays = any(hasattr(argument, "shape") for argument in kernel.inputs("tiny"))
             usual = ("numpy", "distarray") if has_arrays and not kernel.is_program else ("numpy",)
@@ -91,10 +97,11 @@ def run(session: Session, cases: Sequence[Case], isolated: bool = False) -> Iter
         if (stored := _stored(session, case)).exists():
             yield case, [row | {"reused": True} for row in json.loads(stored.read_text())]
         else:
-            batches[IMPLEMENTATIONS.index(case.implementation), case.ranks, number * isolated].append(case)
+            kind = IMPLEMENTATIONS.index(THREADS if case.threaded else case.implementation)
+            batches[kind, case.ranks, number * isolated].append(case)
     for _, waiting in sorted(batches.items()):
         while waiting:  # A crash ends the process, and costs only the case that it was at.
-            with_mpi = waiting[0].implementation in ("hpfpy", "c-mpi")
+            with_mpi = waiting[0].implementation in ("hpfpy", "c-mpi") and not waiting[0].threaded
             before = len(waiting)
             outcomes = session.stream(
                 "measure.measure",
@@ -127,7 +134,7 @@ def _record(session: Session, case: Case, measured: list[Row]) -> list[Row]:
 def describe_machine() -> Row:
     """The node that the command runs on, and the software."""
     versions = {}
-    for package in ("hpfpy", "numpy", "scipy", "numba", "mpi4py"):
+    for package in ("hpfpy", "numpy", "scipy", "numba", "devito", "mpi4py"):
         if importlib.util.find_spec(package):
             versions[package] = importlib.metadata.version(package)
     return {

@@ -46,6 +46,19 @@ def heat3d(n: int, steps: int) -> Arguments:
     return a, a.copy(), 0.125, steps
 
 
+def wave3d(n: int, steps: int) -> Arguments:
+    a = _random(0, n, n, n)
+    return a, a.copy(), 0.1 * _random(1, n, n, n), steps
+
+
+def jacobi_converging(n: int, steps: int) -> Arguments:
+    """The tolerance is never met, so that every implementation takes all the steps."""
+    return np.pad(_random(0, n - 2, n - 2), 1), np.zeros((n, n)), 0.0, steps
+
+
+cg_stencil = jacobi_converging
+
+
 def fdtd2d(n: int, steps: int) -> Arguments:
     return (
         _random(0, n, n + 3),

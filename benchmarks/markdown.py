@@ -8,11 +8,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.filesize import decimal
 
 from hpfpy.benchmarks import report
+from hpfpy.benchmarks.measure import THREADS
 from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 
-_PEERS = {"numpy": "NumPy", "numba": "Numba", "c-mpi": "C+MPI", "scipy": "SciPy"}
-_FIGURES = ("× NumPy", "× Numba", "× C", "× SciPy", "× 1 rank", "compile s", "sent", "peak", "form")
+_PEERS = {"numpy": "NumPy", "numba": "Numba", "c-mpi": "C+MPI", "devito": "Devito", "scipy": "SciPy"}
+_FIGURES = (
+    "× NumPy",
+    "× Numba",
+    "× C",
+    "× Devito",
+    "× SciPy",
+    "× 1 rank",
+    "compile s",
+    "sent",
+    "peak",
+    "form",
+)
 
 
 def page(results: Row, titles: Mapping[str, str]) -> str:
@@ -26,7 +38,7 @@ def page(results: Row, titles: Mapping[str, str]) -> str:
     if rows:
         parts.append(
             "Times are in ms, and `~` marks those extrapolated from a smaller size. The speed-ups and what "
-            "follows them are for DistArrays where those have a time, and else for NumPy arguments."
+            "follows them are for the last of hpfpy's times in the line."
         )
     for group, some in itertools.groupby(rows, key=lambda row: KERNELS[row["kernel"]].group):
         parts += [f"## {group.capitalize()}", table(list(_lines(list(some))))]
@@ -40,7 +52,7 @@ def _lines(rows: Sequence[Row]) -> Iterator[Row]:
     ours = [row for row in rows if row["implementation"] == "hpfpy"] or rows
     several = len({row["ranks"] for row in ours}) > 1
     for (kernel, variant, ranks), group in itertools.groupby(
-        ours, lambda r: (r["kernel"], r["variant"], r["ranks"])
+        ours, lambda r: (r["kernel"], r["variant"].removeprefix(THREADS), r["ranks"])
     ):
         own = list(group)
         line = {
@@ -52,9 +64,13 @@ def _lines(rows: Sequence[Row]) -> Iterator[Row]:
             other = report.counterpart(own[0], rows, peer)
             line[heading] = report.milliseconds(other) if other else ""
         times = {
-            row.get("arguments"): report.milliseconds(row) for row in own if row["implementation"] == "hpfpy"
+            THREADS if row["variant"] == THREADS else row.get("arguments"): report.milliseconds(row)
+            for row in own
+            if row["implementation"] == "hpfpy"
         }
         line |= {"hpfpy": times.get("numpy", times.get(None)), "on DistArrays": times.get("distarray")}
+        line |= {"on threads": times.get(THREADS)}
+        own.sort(key=lambda row: row["variant"] == THREADS)
         cells = report.cells_of(own[-1], rows)
         interpreted = own[-1].get("interpreted") or ""
         yield line | {heading: cells.get(heading) for heading in _FIGURES} | {"interpreted": interpreted}

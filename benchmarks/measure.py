@@ -13,7 +13,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from hpfpy.benchmarks.suite import KERNELS, Kernel, Size
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import agreement, world
 
+THREADS = "threads"
 _FEWEST_RUNS, _MOST_RUNS = 3, 7
 _PATIENCE = 5
 """A first run also pays for fresh pages, so it stands alone only if it is this many times too long."""
@@ -34,7 +35,7 @@ _PATIENCE = 5
 
 @dataclass(frozen=True)
 class Case:
-    """One implementation of one kernel. For peers without MPI, `ranks` counts threads.
+    """One implementation of one kernel. For peers without MPI, and if `threaded`, `ranks` counts threads.
 
     `arguments` lists how hpfpy gets its arrays, "numpy" or "distarray"; each gives a row. `directives` is
     a key of `Kernel.directives`. Runs repeat for about `seconds`.
@@ -48,9 +49,12 @@ class Case:
     arguments: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
     directives: str | None = None
+    threaded: bool = False
 
     @property
     def variant(self) -> str:
+        if self.threaded:
+            return THREADS
         return f"no {', '.join(self.disable)}" if self.disable else self.directives or ""
 
 
@@ -88,6 +92,13 @@ class Subject:
             if self.leads and whole is not None:
                 prints.append(fingerprint.take(whole))
         return prints
+
+
+class SelfTimed(Subject):
+    """A function that returns the seconds that count, and has no other result."""
+
+    def run(self, arguments: Arguments) -> tuple[float, Any]:
+        return self.function(*arguments), None
 
 
 def resident(field: str = "VmRSS") -> int:
@@ -166,7 +177,7 @@ def _rows(case: Case, directory: Path, references: Path) -> Iterator[Row]:
         seconds += next(iter(subjects.values())).run(kernel.inputs("tiny"))[0]
     if case.implementation == "hpfpy":
         # On another number of ranks the code is in the cache, so the first time counts.
-        noted = directory / f"{case.kernel}-{case.variant}.seconds"
+        noted = directory / f"{case.kernel}-{replace(case, threaded=False).variant}.seconds"
         if rt.rank() == 0:
             seconds = float(noted.read_text()) if noted.exists() else seconds
             noted.write_text(str(seconds))
@@ -174,7 +185,7 @@ def _rows(case: Case, directory: Path, references: Path) -> Iterator[Row]:
 
     for passed, subject in subjects.items():
         row: Row = {"arguments": passed}
-        if case.implementation not in ("numpy", "scipy"):
+        if case.implementation not in ("numpy", "scipy", "devito"):
             row["compile_time"] = seconds
         try:
             row |= _time(case, subject, size, pristine, references)
@@ -190,18 +201,20 @@ def _prepare(case: Case, directory: Path) -> tuple[dict[str, Subject], float]:
     kernel = KERNELS[case.kernel]
     if case.implementation == "numpy":
         return {"numpy": Subject(kernel.function())}, 0
-    if case.implementation in ("scipy", "numba"):
+    if case.implementation in ("scipy", "numba", "devito"):
         peers = importlib.import_module(f"hpfpy.benchmarks.peers.with_{case.implementation}")
-        return {"numpy": Subject(getattr(peers, case.kernel))}, 0
+        return {
+            "numpy": (SelfTimed if case.implementation == "devito" else Subject)(getattr(peers, case.kernel))
+        }, 0
 
-    comm = world.current().comm
+    comm = None if case.threaded else world.current().comm
     start = time.perf_counter()
     if case.implementation == "c-mpi":
         from hpfpy.benchmarks.peers import with_mpi
 
         library = directory / "with_mpi.so"
         with agreement.shared_errors(world.current()):
-            if comm.rank == 0:
+            if rt.rank() == 0:
                 with_mpi.build(library)
         subjects = {"rows": Subject(with_mpi.load(library, case.kernel), comm, with_mpi.Rows)}
     else:

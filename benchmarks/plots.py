@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hpfpy.benchmarks.measure import THREADS
 from hpfpy.benchmarks.report import label, speedup
 from hpfpy.benchmarks.session import Row
 
 _PEERS = {
     "numba": ("Numba loops", "o", "#d9730d"),
     "c-mpi": ("C and MPI", "s", "#222222"),
+    "devito": ("Devito", "D", "#8e44ad"),
     "scipy": ("SciPy", "^", "#2e8b57"),
 }
 
@@ -30,12 +32,12 @@ def plot(rows: Sequence[Row], directory: Path, weak: bool) -> list[Path]:
 
 
 def _speedups(timed: Sequence[Row], rows: Sequence[Row]) -> Any:
-    """A bar for hpfpy on the most ranks, on DistArrays where it was given them, and a mark for each peer."""
+    """A bar for hpfpy on the most cores, by preference on threads or else DistArrays, and a mark for each peer."""
     from matplotlib.figure import Figure
 
     points: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in sorted(timed, key=lambda row: (row["ranks"], row["arguments"] == "distarray")):
-        if not row["variant"] and (ratio := speedup(row, rows, "numpy")):
+    for row in sorted(timed, key=lambda row: (row["ranks"], row["variant"], row["arguments"] == "distarray")):
+        if row["variant"] in ("", THREADS) and (ratio := speedup(row, rows, "numpy")):
             points[row["implementation"]][row["kernel"]] = ratio
     if not points:
         return None
@@ -47,7 +49,7 @@ def _speedups(timed: Sequence[Row], rows: Sequence[Row]) -> Any:
     heights = [ratio - 1 for ratio in ours.values()]
     ranks = max(row["ranks"] for row in timed)
     axes.bar(
-        list(map(kernels.index, ours)), heights, bottom=1, color="#3b78b8", label=f"hpfpy on {ranks} ranks"
+        list(map(kernels.index, ours)), heights, bottom=1, color="#3b78b8", label=f"hpfpy on {ranks} cores"
     )
     for peer, ratios in points.items():
         name, marker, colour = _PEERS[peer]

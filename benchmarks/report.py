@@ -15,8 +15,20 @@ from rich.text import Text
 from hpfpy.benchmarks.session import Row
 from hpfpy.benchmarks.suite import KERNELS
 
+_PEERS = {"× NumPy": "numpy", "× Numba": "numba", "× C": "c-mpi", "× Devito": "devito", "× SciPy": "scipy"}
 _HEADINGS = (
-    *("kernel", "implementation", "ranks", "ms", "× NumPy", "× Numba", "× C", "× SciPy", "× 1 rank"),
+    *(
+        "kernel",
+        "implementation",
+        "ranks",
+        "ms",
+        "× NumPy",
+        "× Numba",
+        "× C",
+        "× Devito",
+        "× SciPy",
+        "× 1 rank",
+    ),
     *("interpreted", "compile s", "first ms", "sent", "messages", "peak", "form"),
 )
 
@@ -46,7 +58,7 @@ def summarize(rows: Sequence[Row]) -> list[Row]:
     measured = [row for row in rows if "extrapolated_from" not in row]
     ratios: dict[tuple[str, int, str, str], dict[str, float]] = defaultdict(dict)
     for row in rows:
-        for peer in ("numpy", "numba", "c-mpi") if row["implementation"] == "hpfpy" else ():
+        for peer in ("numpy", "numba", "c-mpi", "devito") if row["implementation"] == "hpfpy" else ():
             if ratio := speedup(row, measured, peer):
                 kernel = KERNELS[row["kernel"]]
                 group = kernel.group if kernel.is_program else "kernels"
@@ -109,7 +121,7 @@ def cells_of(row: Row, rows: Sequence[Row]) -> dict[str, str]:
         ):
             cells["× 1 rank"] = text(other["time"] / row["time"]) if "time" in other else ""
     measured = [other for other in rows if "extrapolated_from" not in other]
-    for heading, peer in ("× NumPy", "numpy"), ("× Numba", "numba"), ("× C", "c-mpi"), ("× SciPy", "scipy"):
+    for heading, peer in _PEERS.items():
         compared = row["implementation"] == "hpfpy" or peer == "numpy" != row["implementation"]
         if compared and (ratio := speedup(row, rows, peer)):
             cells[heading] = ("" if speedup(row, measured, peer) else "~") + text(ratio)

@@ -20,7 +20,13 @@ from hpfpy.cli import launcher
 
 Row = dict[str, Any]
 
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+_THREADS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "HPFPY_THREADS",
+)
 
 _POLL = 0.1
 

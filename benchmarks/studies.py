@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hpfpy.benchmarks.comparisons import layouts, optimizations, streaming
+from hpfpy.benchmarks.comparisons import layouts, optimizations, solvers, streaming
 from hpfpy.benchmarks.compiling import compiling
 from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.prediction import prediction
@@ -88,7 +88,7 @@ def balance(session: Session, options: Options) -> list[Row]:
 STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     study.__name__: study
     for study in (
-        *(layouts, optimizations, streaming, overhead, compiling, memory, bandwidth),
+        *(layouts, optimizations, solvers, streaming, overhead, compiling, memory, bandwidth),
         *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction),
     )
 }

@@ -1,7 +1,7 @@
 """What hpfpy is measured against, beside NumPy. A peer is a function named after its kernel.
 
 It takes the kernel's arguments and has its effects. The names are listed here so that planning a run
-need not import Numba, SciPy or MPI.
+need not import Numba, SciPy, Devito or MPI.
 """
 
 IMPLEMENTED = {
@@ -11,5 +11,6 @@ IMPLEMENTED = {
         *("matvec", "softmax", "adi", "lu", "lu_loops", "gauss_seidel", "shortest_paths", "edit_distance"),
         *("nbody", "mandelbrot", "csr_matvec", "packed_triangle"),
     ),
-    "c-mpi": ("jacobi2d", "heat3d", "transpose"),
+    "c-mpi": ("jacobi2d", "heat3d", "transpose", "jacobi_converging", "cg_stencil"),
+    "devito": ("jacobi2d", "heat3d", "wave3d"),
 }

@@ -1,10 +1,12 @@
-/* Two stencils and a transpose in C and MPI, tuned by hand in the usual ways: nonblocking halo
+/* Stencils, solvers and a transpose in C and MPI, tuned by hand in the usual ways: nonblocking halo
  * exchange behind the interior, vectorized inner loops, and blocking for the cache in space.
  *
  * Rank r owns rows [r * n / P, (r + 1) * n / P), of which there must be at least one. The stencils'
  * arrays have a ghost row on each side. */
+#include <math.h>
 #include <mpi.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #ifdef __AVX__
 #include <immintrin.h>
@@ -69,6 +71,90 @@ void jacobi2d(double *a, double *b, index_t rows, index_t n, index_t steps) {
 
 void heat3d(double *a, double *b, index_t rows, index_t n, double r, index_t steps) {
     iterate(conduct, a, b, rows, n, (int)(n * n), r, 2 * steps);
+}
+
+/* The local rows that are not on the boundary, and the neighbours. */
+typedef struct { index_t first, last; int up, down; } block_t;
+
+static block_t block_of(index_t rows) {
+    int rank, size;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    return (block_t){rank > 0 ? 1 : 2, rank < size - 1 ? rows + 1 : rows, rank > 0 ? rank - 1 : MPI_PROC_NULL,
+                     rank < size - 1 ? rank + 1 : MPI_PROC_NULL};
+}
+
+static void exchange(double *u, block_t block, index_t rows, int n) {
+    MPI_Request requests[4];
+    MPI_Status statuses[4];
+    MPI_Irecv(u, n, MPI_DOUBLE, block.up, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Irecv(u + (rows + 1) * n, n, MPI_DOUBLE, block.down, 0, MPI_COMM_WORLD, &requests[1]);
+    MPI_Isend(u + n, n, MPI_DOUBLE, block.up, 0, MPI_COMM_WORLD, &requests[2]);
+    MPI_Isend(u + rows * n, n, MPI_DOUBLE, block.down, 0, MPI_COMM_WORLD, &requests[3]);
+    MPI_Waitall(4, requests, statuses);
+}
+
+static double over_all(double value, MPI_Op op) {
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, op, MPI_COMM_WORLD);
+    return value;
+}
+
+/* A loop over the interior, in vector lanes that reduce into a variable. */
+#define PRAGMA(text) _Pragma(#text)
+#define INTERIOR(how) \
+    for (index_t i = block.first; i < block.last; ++i) \
+        PRAGMA(omp simd how) for (index_t k = i * n + 1; k < (i + 1) * n - 1; ++k)
+
+double jacobi_converging(double *u, double *new, index_t rows, index_t n, double tolerance, index_t most) {
+    const block_t block = block_of(rows);
+    double change = INFINITY;
+    for (index_t step = 0; change > tolerance && step < most; ++step) {
+        exchange(u, block, rows, (int)n);
+        double largest = 0;
+        INTERIOR(reduction(max : largest)) {
+            new[k] = 0.25 * (u[k - n] + u[k + n] + u[k - 1] + u[k + 1]);
+            const double difference = fabs(new[k] - u[k]);
+            largest = difference > largest ? difference : largest;
+        }
+        change = over_all(largest, MPI_MAX);
+        double *swap = u;
+        u = new;
+        new = swap;
+    }
+    return change;
+}
+
+/* Three passes a step, with each sum in the pass that makes its terms. */
+void cg_stencil(double *b, double *x, index_t rows, index_t n, double tolerance, index_t most) {
+    const block_t block = block_of(rows);
+    const index_t length = (rows + 2) * n;
+    double *r = calloc(3 * length, sizeof *r), *p = r + length, *q = p + length, rho = 0;
+    exchange(x, block, rows, (int)n);
+    INTERIOR(reduction(+ : rho)) {
+        p[k] = r[k] = b[k] - (4 * x[k] - x[k - n] - x[k + n] - x[k - 1] - x[k + 1]);
+        rho += r[k] * r[k];
+    }
+    rho = over_all(rho, MPI_SUM);
+    for (index_t step = 0; step < most; ++step) {
+        double curvature = 0, next = 0;
+        exchange(p, block, rows, (int)n);
+        INTERIOR(reduction(+ : curvature)) {
+            q[k] = 4 * p[k] - p[k - n] - p[k + n] - p[k - 1] - p[k + 1];
+            curvature += p[k] * q[k];
+        }
+        const double alpha = rho / over_all(curvature, MPI_SUM);
+        INTERIOR(reduction(+ : next)) {
+            x[k] += alpha * p[k];
+            r[k] -= alpha * q[k];
+            next += r[k] * r[k];
+        }
+        next = over_all(next, MPI_SUM);
+        if (sqrt(next) < tolerance) break;
+        const double beta = next / rho;
+        INTERIOR() p[k] = r[k] + beta * p[k];
+        rho = next;
+    }
+    free(r);
 }
 
 enum { STRIP = 32 };

@@ -40,22 +40,34 @@ def build(output: Path) -> None:
     """Compile with MPICC, else the `mpicc` beside this Python, else the one on the PATH."""
     compiler = os.environ.get("MPICC") or shutil.which("mpicc", path=sysconfig.get_path("scripts")) or "mpicc"
     source = Path(__file__).with_suffix(".c")
-    command = [compiler, "-O3", "-march=native", "-fPIC", "-shared", str(source), "-o", str(output)]
+    command = [
+        compiler,
+        "-O3",
+        "-march=native",
+        "-fopenmp-simd",
+        "-fPIC",
+        "-shared",
+        str(source),
+        "-o",
+        str(output),
+        "-lm",
+    ]
     if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise RuntimeError(f"{compiler} failed: {result.stderr.strip()}")
 
 
-def load(library: Path, name: str) -> Callable[..., None]:
+def load(library: Path, name: str) -> Callable[..., Any]:
     """The peer of kernel `name`, which takes `Rows` for arrays."""
     function = getattr(ctypes.CDLL(str(library)), name)
+    function.restype = ctypes.c_double if name == "jacobi_converging" else None
     buffers: dict[int, NDArray[np.float64]] = {}
 
-    def call(*values: Any) -> None:
+    def call(*values: Any) -> Any:
         scalars = {int: ctypes.c_int64, float: ctypes.c_double}
-        function(*(v.ctypes if isinstance(v, np.ndarray) else scalars[type(v)](v) for v in values))
+        return function(*(v.ctypes if isinstance(v, np.ndarray) else scalars[type(v)](v) for v in values))
 
-    def stencil(a: Rows, b: Rows, *scalars: float) -> None:
-        call(a.padded, b.padded, len(a.owned), a.n, *scalars)
+    def stencil(a: Rows, b: Rows, *scalars: float) -> Any:
+        return call(a.padded, b.padded, len(a.owned), a.n, *scalars)
 
     def transpose(a: Rows, out: Rows) -> None:
         if a.n not in buffers:

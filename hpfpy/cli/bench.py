@@ -52,7 +52,7 @@ class Several(click.ParamType[Any]):
     "--only",
     type=Several(click.Choice(harness.IMPLEMENTATIONS)),
     metavar="NAME,...",
-    help="Of hpfpy, numba, scipy and c-mpi. NumPy always runs, as the reference.",
+    help="Of hpfpy (on ranks), threads, numba, scipy, devito and c-mpi. NumPy always runs, as the reference.",
 )
 @click.option(
     "--arguments",
@@ -96,7 +96,7 @@ class Several(click.ParamType[Any]):
     show_default=True,
 )
 def bench(names: tuple[str, ...], listing: bool, output: Path, keep: Path | None, **given: Any) -> int:
-    """Verify and time kernels beside NumPy, Numba, LAPACK and C with MPI.
+    """Verify and time kernels beside NumPy, Numba, Devito, LAPACK and C with MPI.
 
     NAMES are kernels, groups of them, studies, `all` (kernels) or `studies`.
     """
@@ -126,7 +126,7 @@ def bench(names: tuple[str, ...], listing: bool, output: Path, keep: Path | None
         return 0
     for name in options.implementations:
         if kernels and not harness.installed(name):
-            console.print(f"{name} is left out: install it, or the extra `hpfpy[bench]`")
+            console.print(f"{name} is left out: install it to compare with it")
 
     for directory in filter(None, (output, keep)):
         directory.mkdir(parents=True, exist_ok=True)
