@@ -32,7 +32,7 @@ def plot(rows: Sequence[Row], directory: Path, weak: bool) -> list[Path]:
 
 
 def _speedups(timed: Sequence[Row], rows: Sequence[Row]) -> Any:
-    """A bar for hpfpy on the most cores, by preference on threads or else DistArrays, and a mark for each peer."""
+    """A bar for hpfpy on the most cores, on threads if it ran so, and a mark for each peer."""
     from matplotlib.figure import Figure
 
     points: dict[str, dict[str, float]] = defaultdict(dict)

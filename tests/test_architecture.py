@@ -1,13 +1,13 @@
 """Imports run one way: down the pipeline, and up the runtime's layers."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 COMPILER = [
-    "scheduling",
     "diagnostics",
     "ir",
     "frontend",
@@ -16,7 +16,7 @@ COMPILER = [
     "decomposition",
     "codegen",
 ]
-COMPILER += ["scheduling", "driver", "recovery", "loading", "specialize", "report", "build", "cli"]
+COMPILER += ["scheduling", "driver", "recovery", "loading", "specialize", "report", "emit", "build", "cli"]
 RUNTIME = ["schedule", "job", "machine", "data", "describe", "place", "program", "plan", "execute"]
 RUNTIME += ["engine", "library", "rewriting", "calls", "operations"]
 
@@ -42,6 +42,22 @@ def test_no_layer_imports_a_later_one(folder, layers):
                 (path.name, name) for name in imports(path) if name[0] == folder.name and name[1] in later
             ]
     assert not backwards
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    """Not even inside functions, or for the sake of types."""
+    paths = {
+        path.relative_to(root).with_suffix("").parts: path
+        for root, package in ((ROOT, "hpfpy"), (ROOT / "runtime", "hpfpy_runtime"))
+        for path in (root / package).rglob("*.py")
+    }
+    graph = {
+        module: {tuple(name[:end]) for name in imports(path) for end in range(1, len(name) + 1)}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    assert sum(map(len, graph.values())) > len(graph)
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_runtime_needs_no_compiler():

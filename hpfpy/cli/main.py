@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "Build what is stale, and run a program on several ranks.",
     "explain": "Show how each line will run, and what it will cost.",
     "predict": "Predict the time on any number of ranks of a machine.",
+    "emit": "Write one call as a plain mpi4py module.",
     "calibrate": "Measure this machine's ranks and links.",
     "bench": "Run the benchmark suite.",
     "doctor": "Check the MPI library, its launcher and the C compiler.",

@@ -1,13 +1,13 @@
 """The Python side of one version of a function: its regions, its guard, and the code that steers them."""
 
 from collections.abc import Iterator
-from itertools import chain, count
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
-from hpfpy.codegen.kernels import Interface, result_slots
+from hpfpy.codegen.calls import receipt, scalar_arguments
+from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
 from hpfpy.codegen.regions import Context, describe_region
@@ -16,7 +16,6 @@ from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.ir import algebra
-from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import (
     Alloc,
     Assign,
@@ -34,15 +33,13 @@ from hpfpy.ir.nodes import (
     Load,
     Op,
     Place,
-    Python,
     Stmt,
     Store,
     Tasks,
     Var,
     While,
 )
-from hpfpy.ir.operations import REDUCTIONS
-from hpfpy.ir.printing import Printer, class_name
+from hpfpy.ir.printing import Printer
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, statements
 
@@ -57,7 +54,7 @@ def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic:
     body = list(emitter.block(function.body))
     parameters = ["call", *(parameter.name for parameter in function.parameters)]
     arrays = {k: p for k, p in enumerate(function.parameters) if isinstance(p, Buffer)}
-    stored, touched = _stored(function.body), effects(*function.body).touched
+    stored, touched = stored_buffers(function.body), effects(*function.body).touched
     fields = {
         "run": emitter.name,
         "stores": str(tuple(k for k, buffer in arrays.items() if buffer in stored)),
@@ -73,7 +70,7 @@ def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic:
     return edges.binder(stretch, run, fields)
 
 
-def _stored(body: Block) -> set[Buffer]:
+def stored_buffers(body: Block) -> set[Buffer]:
     """The buffers that are stored into, under their own name or another."""
     stored = {s.target.buffer for s in statements(body) if isinstance(s, Store)}
     binds = [
@@ -98,19 +95,9 @@ class _Emitter:
         self.body = function.body
         self.sites: dict[int, Site] = {}
         self.weighed: set[int] = set()
-        done = effects(*function.body)
-        self.taken = {name.name for name in (*done.reads, *done.writes, *function.parameters)}
+        self.context = Context(function, aliases, library, symbolic)
+        self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
-        self.scratch = aliases.private - {s.buffer for s in statements(function.body) if isinstance(s, Place)}
-        self.scratch -= {s.buffer for s in statements(function.body) if isinstance(s, Alloc) and s.zeroed}
-        self.context = Context(library, aliases, self.scratch, symbolic, self.fresh)
-
-    def fresh(self, stem: str) -> str:
-        suffixes = chain(("", *"bcdefghijklmnopqrstuvwxyz"), map("_{}".format, count()))
-        candidates = (stem + suffix for suffix in suffixes)
-        name = next(name for name in candidates if name not in self.taken and name not in RESERVED)
-        self.taken.add(name)
-        return name
 
     def block(self, block: Block) -> Iterator[str]:
         own = {s.buffer for s in block if isinstance(s, Alloc)} & self.scratch
@@ -219,22 +206,12 @@ class _Emitter:
 
     def call(self, name: str, launch: Launch, interface: Interface) -> Iterator[str]:
         """Call what `name` is bound to, and fold its results into their variables."""
-        arguments = [n.name for n in interface.buffers + interface.sizes] + [
-            text for v in interface.scalars for text in _passed(v)
+        arguments = [
+            *(buffer.name for buffer in interface.buffers),
+            *scalar_arguments(interface, self.python),
         ]
-        parts = [[self.fresh(f"{v.name}_part") for _ in result_slots(v, op)] for v, op in launch.results]
-        targets = [part for group in parts for part in group]
-        assigned = f"{', '.join(targets)}{',' if len(targets) == 1 else ''} = " if targets else ""
-        yield from Listing(f"{assigned}{name}(", arguments, ")").lines(self.margin)
-        for (variable, op), group in zip(launch.results, parts, strict=True):
-            value = f"{class_name(variable.type)}({group[0]})" if variable.type.weak else group[0]
-            if op in REDUCTIONS:
-                value = f"({value} << 32) + int({group[1]})" if group[1:] else value
-                yield from self.statement(Assign(variable, Python(value, (), variable.type), launch.span, op))
-            elif op == "same":
-                yield f"{variable.name} = {value}"
-            else:
-                yield from (f"if {group[0]} is not None:", f"{INDENT}{variable.name} = {value}")
+        assignment, lines = receipt(launch, self.python, self.fresh)
+        yield from (*Listing(f"{assignment}{name}(", arguments, ")").lines(self.margin), *lines)
 
     def _weigh(self, name: str, launch: Launch) -> Iterator[str]:
         """Count the inner iterations of rows whose lengths are data, so that the ranks get equal work."""
@@ -253,9 +230,3 @@ class _Emitter:
         steps = (chunk_width(loop, width, CHUNKS_PER_RANK), weighing, counting)
         yield f"if {name}.needs_weights({tuple_of(buffers)}, {tuple_of(values)}):"
         yield from indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
-
-
-def _passed(variable: Var) -> list[str]:
-    if variable.type.kind == "c":
-        return [f"{variable.name}.real", f"{variable.name}.imag"]
-    return [f"int({variable.name})" if variable.type.kind == "b" else variable.name]

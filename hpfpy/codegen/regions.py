@@ -1,7 +1,8 @@
 """A region's kernels, and the `rt.Region` that describes it to the runtime."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import replace
+from itertools import chain, count
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -14,22 +15,33 @@ from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, emit_measure, 
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Expr, Launch, Product, Store, Var
+from hpfpy.ir.naming import RESERVED
+from hpfpy.ir.nodes import Alloc, Buffer, Expr, Function, Launch, Place, Product, Store, Var
 from hpfpy.ir.printing import Printer
-from hpfpy.ir.walk import effects, loads, names, perfect_nest, trips
+from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
 
 Fields = Iterator[str | Listing]
 
 
-@dataclass(frozen=True)
 class Context:
-    """What the kernels of one function share. `fresh` makes a name for host code from a stem."""
+    """What the kernels of one function share. `taken` has the names in its host code."""
 
-    library: Library
-    aliases: Aliases
-    scratch: frozenset[Buffer]
-    symbolic: bool
-    fresh: Callable[[str], str]
+    def __init__(self, function: Function, aliases: Aliases, library: Library, symbolic: bool) -> None:
+        self.aliases, self.library, self.symbolic = aliases, library, symbolic
+        self.taken = {name.name for name in (*effects(*function.body).touched, *function.parameters)}
+        kept = (
+            s
+            for s in statements(function.body)
+            if isinstance(s, Place) or (isinstance(s, Alloc) and s.zeroed)
+        )
+        self.scratch = aliases.private - {s.buffer for s in kept}
+
+    def fresh(self, stem: str) -> str:
+        suffixes = chain(("", *"bcdefghijklmnopqrstuvwxyz"), map("_{}".format, count()))
+        candidates = (stem + suffix for suffix in suffixes)
+        name = next(name for name in candidates if name not in self.taken and name not in RESERVED)
+        self.taken.add(name)
+        return name
 
     def add_kernel(self, name: str, launch: Launch, interface: Interface) -> tuple[str, Kernel]:
         kernel = emit_kernel(launch, interface, self.scratch, self.aliases, self.library.vector_math)

@@ -1,10 +1,8 @@
 """What a dry run and the compiler's own notes say about each source line."""
 
-import contextlib
 import os
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +14,10 @@ from hpfpy.ir.walk import statements
 from hpfpy.report import timing
 from hpfpy.report.loops import BUDGET
 from hpfpy.report.rehearsal import Array, Rehearsal
-from hpfpy_runtime.calls import stretches
-from hpfpy_runtime.calls.function import Function
-from hpfpy_runtime.calls.hooks import Hooks
-from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.reports import ADVICE
 from hpfpy_runtime.calls.routines import routine_of
-from hpfpy_runtime.calls.versions import Version
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.job import units, world
+from hpfpy_runtime.job import units
 from hpfpy_runtime.machine import cost, profile
 
 Place = tuple[str, int]
@@ -98,15 +91,6 @@ def machine_for(ranks: int, described: profile.Profile | None = None) -> cost.Ma
     return cost.Machine(profile.extended(described, ranks) if described else profile.default(ranks), ranks)
 
 
-def explain(function: Function, arguments: Mapping[str, Any], ranks: int | None = None) -> str:
-    """What `Function.explain` returns."""
-    from hpfpy.report.text import Explanation
-
-    if ranks is not None and (not isinstance(ranks, int) or ranks < 1):
-        raise ValueError(f"`ranks` must be a positive whole number, not {ranks!r}")
-    return Explanation(report(Rehearsal(function, arguments), machine_for(ranks or world.size())))
-
-
 def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) -> Report:
     outcome = rehearsal.run(machine, budget)
     shown = ", ".join(map(_shown, rehearsal.arguments.values()))
@@ -158,32 +142,6 @@ def _extent(rehearsal: Rehearsal) -> Span:
 def _title(rehearsal: Rehearsal) -> str:
     span = _extent(rehearsal)
     return f"{os.path.basename(span.file)}, from line {span.line}"
-
-
-class Commentary:
-    """For `--explain`: explains each stretch of a script before its first run, which `then` makes."""
-
-    def __init__(self, then: Any) -> None:
-        self.then, self.seen = then, set[object]()
-
-    def __call__(self, hooks: Hooks, version: Version, found: Inputs, position: int) -> Any:
-        from hpfpy.report.text import Explanation
-
-        if (
-            not hooks.declared
-            and (hooks.routine, position) not in self.seen
-            and version.artifact
-            and version.artifact.library
-        ):
-            self.seen.add((hooks.routine, position))
-            rehearsal = Rehearsal(
-                Function(hooks.function, hooks.options), dict(found.variables), (hooks, position)
-            )
-            with contextlib.suppress(Exception):  # The run itself reports its mistakes.
-                print(Explanation(report(rehearsal, machine_for(world.size()))), file=sys.stderr)
-        if self.then is not None:
-            return self.then(hooks, version, found, position)
-        return stretches.run(version, found, hooks.options.disable)
 
 
 def _shown(value: Any) -> str:

@@ -10,40 +10,7 @@ from hpfpy_runtime.job import units
 
 JSON_VERSION = 1
 HEADINGS = ("form", "runs", "messages", "bytes", "memory", "time")
-_COUNTS = ("runs", "messages", "bytes", "reorganizations")
-
-
-class Explanation(str):
-    """The table, with the totals over all ranks as attributes. A notebook shows it with pictures."""
-
-    report: Report
-    messages: int
-    bytes: int
-    reorganizations: int
-    memory: int
-    seconds: float
-
-    def __new__(cls, report: Report) -> "Explanation":
-        self = super().__new__(cls, table(report))
-        self.report, self.memory, self.seconds = report, report.memory, report.seconds
-        self.messages, self.bytes, self.reorganizations = map(report.total, _COUNTS[1:])
-        return self
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def json(self) -> dict[str, Any]:
-        return document([self.report])
-
-    def html(self) -> str:
-        from hpfpy.report.page import page
-
-        return page([self.report])
-
-    def _repr_html_(self) -> str:
-        from hpfpy.report.page import framed
-
-        return framed(self.html())
+COUNTS = ("runs", "messages", "bytes", "reorganizations")
 
 
 def headline(report: Report) -> str:
@@ -118,12 +85,12 @@ def _call(report: Report) -> dict[str, Any]:
         "ranks": report.machine.size,
         "machine": report.machine.profile.name,
         "exact": report.exact,
-        **{name: report.total(name) for name in _COUNTS[1:]},
+        **{name: report.total(name) for name in COUNTS[1:]},
         "memory": report.memory,
         "seconds": report.seconds,
         "notes": report.notes,
         "lines": [
-            asdict(line) | {name: round(getattr(line, name)) for name in _COUNTS} for line in report.lines
+            asdict(line) | {name: round(getattr(line, name)) for name in COUNTS} for line in report.lines
         ],
         "traffic": [{"from": a, "to": b, "bytes": round(n)} for (a, b), n in sorted(report.traffic.items())],
     }

@@ -36,7 +36,7 @@ from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting.steps import RESULT
 
 # Like the compiler, it is called upon if it is there.
-EXPLAINER = "hpfpy.report.explanation"
+EXPLAINER = "hpfpy.report.interactive"
 
 _distributing: list[None] = []
 

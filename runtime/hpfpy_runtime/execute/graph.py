@@ -69,7 +69,7 @@ class TaskGraph(Kernel):
         values, executor = self.pack(arguments[given:]), pending.executor
         pending.flush()
         started, sizes = executor.start_timing(), arguments[given : given + len(self.sizes)]
-        planned = self._plan(tuple(buffer.state.facts for buffer in arguments[:given]), sizes)
+        planned = self.plan(tuple(buffer.state.facts for buffer in arguments[:given]), sizes)
         way, buffers = planned.way, [*arguments[:given], *self._temporaries(sizes)]
         if isinstance(way, Everywhere):
             _make_whole(way, buffers)
@@ -102,7 +102,7 @@ class TaskGraph(Kernel):
             if each.home
             and any(dims[axis] not in (None, *self.parallel) for axis, _ in each.home.mapping.split)
         )
-        if not crossed or not isinstance(run := self._plan(facts, arguments[given:]).way, Scheduled):
+        if not crossed or not isinstance(run := self.plan(facts, arguments[given:]).way, Scheduled):
             return False
         size = pending.world.size
         # Each rank packs, sends and unpacks its share, and later the arrays must come back.
@@ -112,7 +112,7 @@ class TaskGraph(Kernel):
     def _temporaries(self, sizes: Sequence[int]) -> list[Buffer]:
         return [Buffer.zeros(*each) for each in self.temporaries(*sizes)] if self.temporaries else []
 
-    def _plan(self, facts: tuple[Facts, ...], sizes: tuple[int, ...]) -> _Planned:
+    def plan(self, facts: tuple[Facts, ...], sizes: tuple[int, ...]) -> _Planned:
         """The way to run at these sizes and layouts, which is found once."""
         pending = queue.current()
         cache, policy = pending.graphs, pending.root().policy

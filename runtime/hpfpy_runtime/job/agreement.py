@@ -14,10 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from hpfpy_runtime.job.world import World
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -25,6 +22,14 @@ _ABSENT = -(2**62)
 
 # How long a rank waits for the one that should report a fault and end the job.
 PATIENCE = 10.0
+
+
+class Ranks(Protocol):
+    """What these functions need of a World."""
+
+    comm: Any
+    rank: int
+    size: int
 
 
 @cache
@@ -42,7 +47,7 @@ class RollCall:
 
     __slots__ = ("_votes", "request", "world")
 
-    def __init__(self, world: World, topic: bytes, leaving: bool = False, raised: bool = False) -> None:
+    def __init__(self, world: Ranks, topic: bytes, leaving: bool = False, raised: bool = False) -> None:
         mpi = _mpi()
         self.world = world
         digest = int.from_bytes(blake2b(topic, digest_size=7).digest())
@@ -71,7 +76,7 @@ class RollCall:
         return bool(self._votes[4])
 
 
-def call_roll(world: World, topic: bytes, raised: bool = False) -> RollCall:
+def call_roll(world: Ranks, topic: bytes, raised: bool = False) -> RollCall:
     """Wait for all ranks of a World with a communicator. Collective."""
     roll = RollCall(world, topic, raised=raised)
     roll.request.Wait()
@@ -82,17 +87,17 @@ def call_roll(world: World, topic: bytes, raised: bool = False) -> RollCall:
     return roll
 
 
-def same(world: World, topic: bytes) -> bool:
+def same(world: Ranks, topic: bytes) -> bool:
     """Whether all ranks passed the same bytes. Collective: one small reduction, none on a single rank."""
     return world.size == 1 or world.comm is None or call_roll(world, topic).unanimous
 
 
-def require_same(world: World, operation: str) -> None:
+def require_same(world: Ranks, operation: str) -> None:
     """Raise ValueError on every rank unless all describe their `operation` alike. Collective."""
     any_rank(world, operation, False)
 
 
-def any_rank(world: World, operation: str, condition: bool) -> bool:
+def any_rank(world: Ranks, operation: str, condition: bool) -> bool:
     """`require_same`, which also tells whether `condition` holds on any rank. Collective."""
     if world.size == 1 or world.comm is None:
         return condition
@@ -108,7 +113,7 @@ def any_rank(world: World, operation: str, condition: bool) -> bool:
 
 
 @contextmanager
-def shared_errors(world: World) -> Iterator[None]:
+def shared_errors(world: Ranks) -> Iterator[None]:
     """Raise on every rank the exception of the lowest rank whose block raised one. Collective.
 
     The block itself must not communicate.
@@ -130,7 +135,7 @@ def shared_errors(world: World) -> Iterator[None]:
     raise world.comm.bcast(None, root=culprit)
 
 
-def on_first_rank(world: World, action: Callable[[], T]) -> T:
+def on_first_rank(world: Ranks, action: Callable[[], T]) -> T:
     """Run `action` once, and give every rank its result or its exception. Collective."""
     if world.size == 1 or world.comm is None:
         return action()
@@ -140,7 +145,7 @@ def on_first_rank(world: World, action: Callable[[], T]) -> T:
     return shared
 
 
-def broadcast(world: World, value: Any, root: int = 0) -> Any:
+def broadcast(world: Ranks, value: Any, root: int = 0) -> Any:
     """`root`'s value on every rank; on `root` the very object. Collective.
 
     Unlike `comm.bcast`, this passes 2 GiB on an MPI with 32-bit counts, and sends arrays without a copy.
