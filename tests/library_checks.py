@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import oracle
+import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
@@ -47,7 +48,52 @@ def filter_sends_only_its_halo():
     assert stats.bytes <= 2 * 5 * 50 * 8 + 1000, stats
 
 
+def draws_are_numpys(make, shape):
+    ours, theirs = make(5), make(5)
+    for generator in (ours, theirs):
+        generator.random(1, np.float32)  # Leaves half a word over.
+    with rt.stats() as stats:
+        oracle.assert_same(COMPILED["draws"](ours, shape), SOURCE["draws"](theirs, shape))
+    assert not stats.interpreted
+    assert repr(ours.bit_generator.state) == repr(theirs.bit_generator.state)
+
+
+def draws_in_a_loop():
+    def make():
+        np.random.seed(3)
+        return np.random.default_rng(4), 5000, 40
+
+    oracle.assert_same(COMPILED["walk"](*make()), SOURCE["walk"](*make()))
+    after = np.random.random()
+    COMPILED["walk"](*make())
+    assert np.random.random() == after
+
+
+def sparse(kind, rows=23, columns=17):
+    """With empty rows, and elements that are given twice."""
+    i, j = np.random.default_rng(0).integers((rows - 3, columns), size=(60, 2)).T
+    return kind((normal(60), (i, j)), (rows, columns)), normal(17, 3), normal(rows, 3).astype(np.float32)
+
+
+def sparse_product_sends_only_ghosts():
+    n = 6000
+    matrix = scipy.sparse.diags_array([1.0, 4.0, 1.0], offsets=[-1, 0, 1], shape=(n, n), format="csr")
+    few, many = (matches("iterate", lambda steps=steps: (matrix, normal(n), steps)) for steps in (2, 12))
+    assert many.bytes - few.bytes <= 10 * 4 * 8, (few, many)
+
+
 def checks():
+    for shape in (1, (3, 7), 100_003):
+        yield "PCG64", partial(draws_are_numpys, np.random.default_rng, shape)
+    yield (
+        "Philox",
+        partial(draws_are_numpys, lambda seed: np.random.Generator(np.random.Philox(seed)), (3, 7)),
+    )
+    yield "draws in a loop", draws_in_a_loop
+    for kind in (scipy.sparse.csr_array, scipy.sparse.csc_matrix, scipy.sparse.coo_array):
+        yield kind.__name__, partial(matches, "products", partial(sparse, kind))
+    yield "sparse mismatch", partial(matches, "products", partial(sparse, scipy.sparse.csr_array, 23, 18))
+    yield "ghosts", sparse_product_sends_only_ghosts
     for m, n in ((2, 3), (13, 7), (67, 130)):
         yield "transforms", partial(matches, "transforms", lambda m=m, n=n: (normal(m, n), normal(3, m, n)))
         yield "along axes", partial(matches, "along_axes", lambda m=m, n=n: (normal(m, n), normal(m, 3, n)))

@@ -26,6 +26,7 @@ from hpfpy.ir.walk import (
     statements,
     subexpressions,
     substitute,
+    trips,
 )
 
 Shifts = dict[Var, Expr]
@@ -170,7 +171,8 @@ class Splitter:
         index, reads = self.root.index, [a for a in self.accesses if not a.writes and a.loops[1:]]
         tests = (e for e in subexpressions(*expressions(self.root.body)) if isinstance(e, Op))
         outside = [a for a in reads if a.buffer not in allocated(self.root)]
-        shared = [a.element for a in outside if index not in names(a.element)]
+        steady = (a for a in outside if not names(*map(trips, a.loops)) & self.test.variant)
+        shared = [a.element for a in steady if index not in names(a.element)]
         deepest = max((len(a.loops) for a in outside), default=0)
         return all(a.element in shared for a in outside if len(a.loops) == deepest) and any(
             e.name == "equal" and index in names(e) and any(load in shared for load in loads(e))

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers, control, operators, sequences
+from hpfpy.frontend.lowering import containers, control, objects, operators, sequences
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.definitions import prelude
 from hpfpy.frontend.lowering.memory import Location
@@ -143,6 +143,10 @@ def attribute(cx: Context, base: Value, name: str) -> Value:
             return lift(getattr(base.value, name))
         case Items() if base.kind is slice and name in _BOUNDS:
             return base.items[_BOUNDS.index(name)]
+        case Items() if issubclass(base.kind, tuple) and name in base.keys:
+            return base.items[base.keys.index(name)]
+        case Ref() if objects.is_sparse(base):
+            return objects.attribute(cx, base, name)
         case Ref() if base.form in containers.HOLDERS:
             value = containers.attribute(cx, base, name)
             if isinstance(value, Ref) and value.form == "property" and base.form in ("record", "fields"):

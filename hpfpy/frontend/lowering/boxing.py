@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers
+from hpfpy.frontend.lowering import containers, objects
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
@@ -51,6 +51,8 @@ def _display(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...]) -> Pyth
         return Python(f"{{{', '.join(pairs)}}}", items)
     if kind is list:
         return Python(f"[{', '.join(slots(len(items)))}]", items)
+    if kind not in (tuple, slice):
+        raise Unsupported(f"a `{kind.__name__}` is handed to Python")
     return tuple_of(*items) if kind is tuple else invoke("slice", *items)
 
 
@@ -69,6 +71,8 @@ class Boxer:
         match value:
             case Scalar():
                 return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
+            case Ref(objects.TRANSPOSED):
+                raise Unsupported("the transpose of a sparse matrix is handed to Python")
             case Static(read=int(read)) | Ref(read=int(read)) if self.shares:
                 return Python(f"call.input({read})")
             case Static():

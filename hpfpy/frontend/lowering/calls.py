@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import access, containers, operators, pybuiltins, sequences
+from hpfpy.frontend.lowering import access, containers, objects, operators, pybuiltins, sequences
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.definitions import Definition, prelude, unit_of
 from hpfpy.frontend.numpy import dispatch
@@ -61,6 +61,8 @@ def call(cx: Context, node: ast.Call) -> Value:
     is_text = isinstance(receiver, Static) and isinstance(receiver.value, str)
     if isinstance(receiver, Static) and not is_text or getattr(receiver, "form", "") in containers.HOLDERS:
         return apply(cx, _callable(access.attribute(cx, receiver, name)), *arguments(cx, node))
+    if isinstance(receiver, Ref) and objects.has_method(receiver, name):
+        return objects.method(cx, receiver, name, *_plain(cx, *arguments(cx, node)))
     if isinstance(receiver, Ref) and not containers.is_container(receiver):
         raise Unsupported(f"`.{name}()` is not compiled")
     args, keywords = arguments(cx, node)

@@ -24,7 +24,7 @@ from hpfpy_runtime.calls.versions import Exit, Request
 class Stretch:
     """`function` takes the parts that the `inputs` give. `work` is None if it does nothing worth compiling.
 
-    It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists as it goes.
+    It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes.
     """
 
     function: Function
@@ -97,7 +97,8 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         and request.address != (0, 0)
         and all(isinstance(end, ast.Return) for end in ends)
     )
-    return Stretch(function, tuple(cx.reader.log), tuple(cx.exits), estimate, is_whole, bool(cx.appended))
+    appends = bool(cx.appended) or build.draws
+    return Stretch(function, tuple(cx.reader.log), tuple(cx.exits), estimate, is_whole, appends)
 
 
 def _receive_annotated(cx: Context, node: ast.FunctionDef) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers, sequences
+from hpfpy.frontend.lowering import containers, objects, sequences
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.symbolic.values import (
@@ -79,6 +79,8 @@ def fold(cx: Context, function: Callable[..., Any], *operands: Value) -> Value:
 
 
 def operate(cx: Context, op: type, *operands: Value) -> Value:
+    if any(map(objects.is_sparse, operands)):
+        return objects.operate(cx, op, *operands)
     name, python = OPERATORS[op]
     has_array, has_other = (
         any(isinstance(o, kinds) for o in operands) for kinds in (Array | Selection, _OTHER)

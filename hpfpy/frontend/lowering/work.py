@@ -73,7 +73,11 @@ class _Estimator:
         expr = self.build.assumptions.canonical(substitute(expr, self.known))
         operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e.name not in _SAFE)
         is_safe = all(e.name == "floor_divide" and algebra.constant(e.args[1]) for e in operations)
-        return expr if is_safe and expr.type == INT and names(expr) <= self.parameters else None
+        return (
+            expr
+            if is_safe and expr.type == INT and not loads(expr) and names(expr) <= self.parameters
+            else None
+        )
 
     def _block(self, block: Block, in_kernel: bool, in_array: bool) -> Terms:
         terms = Terms()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy.frontend.lowering.definitions import Definition, prelude
-from hpfpy.frontend.numpy import arrays, einsum, intrinsics, libraries
+from hpfpy.frontend.numpy import arrays, draws, einsum, intrinsics, libraries
 from hpfpy.frontend.numpy.conformity import Call, conform
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context
 from hpfpy.frontend.symbolic.values import (
@@ -55,7 +55,8 @@ def knows(callee: Any) -> bool:
     """Whether some form of a call of it may be compiled."""
     is_ufunc = isinstance(callee, np.ufunc) or isinstance(getattr(callee, "__self__", None), np.ufunc)
     is_intrinsic = isinstance(callee, Hashable) and callee in INTRINSICS
-    return is_ufunc or is_intrinsic or bool(_in_prelude(callee) or libraries.look_up(callee))
+    is_library = draws.is_global_draw(callee) or libraries.look_up(callee)
+    return is_ufunc or is_intrinsic or bool(_in_prelude(callee) or is_library)
 
 
 def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
@@ -84,6 +85,8 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
         result = intrinsic(cx, *args, **keywords)
         checked = intrinsic in (einsum.einsum, intrinsics.nonzero)
         return conform(cx.build, Call(callee, args, keywords), result) if checked else result
+    if draws.is_global_draw(callee):
+        return draws.global_draw(cx, callee, args, keywords)
     if libraries.look_up(callee):
         return libraries.by_library(cx, Static(callee), *args, **keywords)
     raise Unsupported(f"`{title(callee)}` is not compiled")

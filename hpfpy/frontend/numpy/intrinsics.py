@@ -49,7 +49,7 @@ class Context(Protocol):
 Intrinsic = TypeVar("Intrinsic", bound=Callable[..., Value])
 INTRINSICS: dict[Any, Callable[..., Value]] = {}
 _BUILTINS = (range, len, enumerate, zip, reversed, isinstance, tuple, list, slice, int, float, complex, str)
-_ERRORS = (ZeroDivisionError, ValueError, IndexError, TypeError)
+_ERRORS = (ZeroDivisionError, ValueError, IndexError, TypeError, OverflowError)
 _VERSION = tuple(map(int, np.__version__.split(".")[:2]))
 PRELUDE_NAMES: dict[str, Value] = {
     "np": Static(np),

@@ -85,6 +85,7 @@ class Builder:
         self.at_entry = False
         self.undecided: set[Buffer] = set()
         self.in_prelude = False
+        self.draws = False
 
     def count_statement(self) -> None:
         self.lowered += 1

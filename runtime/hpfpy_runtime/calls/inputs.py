@@ -82,6 +82,7 @@ _FORMS = {
 }
 _OPAQUE, _UNBOUND, _RUNNING = Kind("opaque"), Kind("unbound"), Kind("function")
 _SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
+_SPARSE = {f"{form}_{sort}" for form in ("csr", "csc", "coo") for sort in ("array", "matrix")}
 _LIBRARY_CODE = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum), type(np.random.default_rng), type)
 _PLAIN_ACCESS: set[object] = {kind.__getattribute__ for kind in (object, SimpleNamespace, tuple)}
 _PLAIN_STORES: set[object] = {kind.__setattr__ for kind in (object, SimpleNamespace, ModuleType)}
@@ -193,6 +194,7 @@ _STEPS: dict[str, Any] = {
     "cell": _cell,
     "default": _default,
     "item": _item,
+    "sparse": getattr,
     "size": lambda container, _: len(container),
 }
 QUESTIONS: dict[str, Any] = {
@@ -290,6 +292,8 @@ class Inputs:
             identity = id(getattr(value, "__dict__", value))
             form = "fields" if isinstance(value, tuple) and hasattr(value, "_fields") else "record"
             return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self._slot(identity))
+        if sort := _library_object(value):
+            return Kind(sort, kind.__name__, self._slot(id(value)))
         return _library_kind(value)
 
     def _locate(self, array: Any) -> Any:
@@ -328,6 +332,14 @@ class Inputs:
 
 def is_permutation(view: tuple[int, tuple[tuple[int | None, int], ...]], ndim: int) -> bool:
     return view[0] == ndim and all(k is not None and step == 1 for k, step in view[1])
+
+
+def _library_object(value: Any) -> str | None:
+    """The form of a random generator or a sparse matrix, if it is of the library's own class."""
+    home, name = type(value).__module__, type(value).__name__
+    if home.startswith("numpy.random.") and name in ("Generator", "RandomState"):
+        return "generator"
+    return "sparse" if home.startswith("scipy.sparse.") and name in _SPARSE and value.ndim == 2 else None
 
 
 def _library_kind(value: Any) -> Kind:

@@ -57,6 +57,10 @@ class Call:
 
     input = Given
 
+    def held(self, read: int) -> Any:
+        """What a read gave, on the ranks that have it."""
+        return None if self.inputs is None else self.inputs.values[read]
+
     def append(self, read: int, item: Any) -> None:
         if self.inputs is not None:
             self.inputs.values[read].append(item)

@@ -67,7 +67,9 @@ def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tup
     for array in found.arrays:
         handover.show(array)
     arrays = [array for array in found.arrays if array.flags.writeable]
-    holders = [value for value in found.values if isinstance(state_of(_holder(value)), dict)]
+    holders = [value for value in found.values if isinstance(state_of(_holder(value)), dict | bytes)]
+    if version.appends:  # It may draw from the functions of `np.random`.
+        holders.append(np.random)
     before = [array.copy() for array in arrays], [state_of(_holder(holder)) for holder in holders]
     stop = _run_plainly(hooks, version, found, position)
     taken = next((e for e in version.exits if stop and e.position == stop.position), None)
@@ -101,7 +103,7 @@ def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tup
 
 
 def _holder(value: Any) -> Any:
-    return vars(value) if type(value) is type(sys) else value
+    return vars(value) if type(value) is type(sys) and value is not np.random else value
 
 
 def _run_plainly(hooks: Hooks, version: Version, found: Inputs, position: int) -> _Stop | None:

@@ -48,6 +48,9 @@ def new_rows(buffer: Buffer) -> NDArray[Any]:
 
 def whole(buffer: Buffer) -> NDArray[Any]:
     """All of a buffer with no work queued on it. Collective."""
+    held = buffer.storage
+    if held is not None and held.complete and (buffer.replicated or worlds.current().size == 1):
+        return held.array
     return buffer.view(boxes.whole(buffer.shape)) if worlds.current().size == 1 else buffer.replicate()
 
 

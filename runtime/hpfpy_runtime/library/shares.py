@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpfpy_runtime.data import boxes
+from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.data.boxes import Block
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.footprint import Footprint, Read, Write, span
@@ -29,7 +29,10 @@ from hpfpy_runtime.library import blocks, table
 from hpfpy_runtime.library.team import Team, serial_blas
 
 PIECE_BYTES = 1 << 20
-"""Threads take about this much of the arrays at a time, so that a library's temporaries stay in cache."""
+"""Threads take about this much of an array at a time, so that a library's temporaries stay in cache."""
+
+SMALL = 512
+"""With fewer elements in each array, every rank makes the whole call."""
 
 THREAD_ELEMENTS = 1 << 13
 WORK = 40
@@ -105,21 +108,32 @@ class _Invocation:
         world, shapes = worlds.current(), tuple([buffer.shape for buffer in self.buffers])
         if self.entry.blas:
             threads.limit_blas()
-        if not self.space or not all(map(all, shapes)):
-            self._unshared(can_cooperate=all(map(all, shapes)))
+        sizes = list(map(math.prod, shapes))
+        is_small = max(sizes) < SMALL and not world.force_parallel
+        if is_small or not self.space or not all(sizes):
+            self._unshared(can_cooperate=not self.space and all(sizes))
             return
+        if world.size == 1 and world.comm is not None and not trace.recordings:  # Nothing to plan.
+            for result in self.results:
+                result.reserve([boxes.whole(result.shape)], padded=True)
+                result.touch()
+            self.run_box(boxes.whole(self.space), self.buffers)
+        else:
+            self._launch(shapes)
+        with agreement.shared_errors(world):
+            if self.failure:
+                raise self.failure
+
+    def _launch(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         _running.invocation = self
         try:
             _region(self.usage, len(self.results), shapes, self.space, self.halo, self.wraps)(*self.buffers)
             flush()
         finally:
             _running.invocation = None
-        with agreement.shared_errors(world):
-            if self.failure:
-                raise self.failure
 
     def _unshared(self, can_cooperate: bool) -> None:
-        """There is no batch. Unless the entry knows better, every rank makes the whole call."""
+        """There is no batch to speak of. Unless the entry knows better, every rank makes the whole call."""
         if self.entry.line and can_cooperate and worlds.current().comm is None:
             blocks.new_rows(self.results[0])
         elif self.entry.line and can_cooperate:
@@ -134,8 +148,9 @@ class _Invocation:
             with np.errstate(all="ignore"):
                 values = self._call(arrays)
             for result, axes, value in zip(self.results, self.usage.arrays, values, strict=False):
-                order = np.argsort([axis for axis, _ in axes]).tolist()
-                blocks.fill(result, value if order == sorted(order) else value.transpose(order))
+                blocks.fill(
+                    result, value if (order := _stored_order(axes)) is None else value.transpose(order)
+                )
 
     def _call(self, arrays: Sequence[NDArray[Any]], out: tuple[NDArray[Any], ...] = ()) -> tuple[Any, ...]:
         given = iter(arrays)
@@ -148,44 +163,65 @@ class _Invocation:
 
     def run_box(self, box: Block, buffers: Sequence[Buffer]) -> None:
         """This rank's share. An exception waits until the ranks can agree on it."""
-        elements = boxes.volume(box) * max(map(self._core_volume, buffers, self.usage.arrays))
-        order = max(self.buffers[len(self.results)].shape[axis] for axis, _ in self._core_axes())
-        count = self.team.size_for(elements * (order if self.entry.blas else 1), THREAD_ELEMENTS)
-        if self.entry.blas and order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
+        described, results = self.usage.arrays, len(self.results)
+        elements = boxes.volume(box) * max(map(math.prod, map(_core_shape, buffers, described)))
+        order = max(_core_shape(buffers[results], described[results])) if self.entry.blas else 1
+        count = self.team.size_for(elements * order, THREAD_ELEMENTS)
+        if order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
             count = 1
         # Halos are computed twice, so filters get as few pieces as may be.
-        rounds = 1 if self.halo else math.ceil(2 * elements * buffers[0].dtype.itemsize / PIECE_BYTES / count)
-        work = [self._prepared(piece, buffers) for piece in _pieces(box, count * rounds)]
+        rounds = 1 if self.halo else math.ceil(elements * buffers[0].dtype.itemsize / PIECE_BYTES / count)
+        pieces = _pieces(boxes.shape_of(box), count * rounds)
+        arrays = [
+            _seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in zip(buffers, described, strict=True)
+        ]
+        # Buffers are not for threads to touch, so all views are taken now.
+        halos = [
+            _with_halo(
+                buffers[1],
+                described[1],
+                tuple([own[part] for own, part in zip(box, piece, strict=True)]),
+                self.halo,
+                self.wraps,
+            )
+            for piece in pieces
+            if self.halo
+        ]
+
+        def work(number: int) -> None:
+            own = [_cut(array, axes, pieces[number]) for array, axes in zip(arrays, described, strict=True)]
+            if halos:
+                widened, inside = halos[number]
+                own[0][...] = self._call([widened()])[0][inside]
+                return
+            for target, value in zip(own, self._call(own[results:], tuple(own[:results])), strict=False):
+                target[...] = value
+
         try:
             with serial_blas() if self.entry.blas and count > 1 else contextlib.nullcontext():
-                self.team.map(lambda task: task(), work, count)
+                self.team.map(work, range(len(pieces)), count)
         except Exception as error:
             self.failure = self.failure or error
 
-    def _core_axes(self) -> Axes:
-        axes = self.usage.arrays[len(self.results)]
-        return tuple(pair for pair in axes if pair[1] is None) or axes
 
-    @staticmethod
-    def _core_volume(buffer: Buffer, axes: Axes) -> int:
-        return math.prod([buffer.shape[axis] for axis, dim in axes if dim is None])
+@cache
+def _stored_order(axes: Axes) -> list[int] | None:
+    """None if it is the order that the library sees."""
+    return None if list(axes) == sorted(axes) else sorted(range(len(axes)), key=axes.__getitem__)
 
-    def _prepared(self, box: Block, buffers: Sequence[Buffer]) -> Callable[[], None]:
-        """The task for a piece. Its views are taken now, since buffers are not for threads to touch."""
-        count = len(self.results)
-        described = list(zip(buffers, self.usage.arrays, strict=True))
-        out = tuple([_seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in described[:count]])
-        if self.halo:
-            source, axes = described[count]
-            wide, inside = _with_halo(source, axes, box, self.halo, self.wraps)
-            return lambda: np.copyto(out[0], self._call([wide()])[0][inside])
-        arrays = [_seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in described[count:]]
 
-        def task() -> None:
-            for target, value in zip(out, self._call(arrays, out), strict=False):
-                target[...] = value
+def _core_shape(buffer: Buffer, axes: Axes) -> list[int]:
+    return [buffer.shape[axis] for axis, dim in axes if dim is None]
 
-        return task
+
+def _cut(array: NDArray[Any], axes: Axes, piece: tuple[slice, ...]) -> NDArray[Any]:
+    """Core axes stay whole, and so do those that broadcast."""
+    key: Any = [
+        slice(None) if dim is None or n == 1 else piece[dim]
+        for n, (_, dim) in zip(array.shape, axes, strict=True)
+    ]
+    cut: NDArray[Any] = array[(*key, ...)]
+    return cut
 
 
 def _seen(stored: NDArray[Any], axes: Axes) -> NDArray[Any]:
@@ -197,15 +233,16 @@ def _part(shape: tuple[int, ...], axes: Axes, box: Sequence[Any]) -> tuple[Any, 
     return tuple([range(shape[k]) if dim is None or shape[k] == 1 else box[dim] for k, dim in sorted(axes)])
 
 
-def _pieces(box: Block, count: int) -> list[Block]:
+@lru_cache(maxsize=256)
+def _pieces(shape: tuple[int, ...], count: int) -> list[tuple[slice, ...]]:
     """At least `count` pieces of about one size, if there are enough positions. Outer dims are cut first."""
     cuts = []
-    for positions in box:
-        parts = min(count, len(positions))
+    for length in shape:
+        parts = min(count, length)
         count = -(-count // parts)
-        unit = 8 if len(positions) >= 32 * parts else 1  # Whole vectors and cache lines.
-        ends = [len(positions) * k // parts // unit * unit for k in range(parts)] + [len(positions)]
-        cuts.append([positions[start:stop] for start, stop in itertools.pairwise(ends)])
+        unit = 8 if length >= 32 * parts else 1  # Whole vectors and cache lines.
+        ends = [length * k // parts // unit * unit for k in range(parts)] + [length]
+        cuts.append([slice(*pair) for pair in itertools.pairwise(ends)])
     return list(itertools.product(*cuts))
 
 

@@ -1,0 +1,123 @@
+"""Arrays of random numbers, from a Generator, a RandomState or the functions of `np.random`."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hpfpy.frontend.numpy import arrays, conformity
+from hpfpy.frontend.numpy.intrinsics import Context, element_type, empty, primitive
+from hpfpy.frontend.numpy.libraries import Arguments
+from hpfpy.frontend.symbolic.values import NONE, Scalar, Static, Unsupported, Value, lift, pack, static
+from hpfpy.ir.nodes import Expr, LibraryCall, Python
+
+Keywords = dict[str, Value]
+
+# The parameters of each method that gives one number for each element of `size`.
+_SHARED = {
+    **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), "loc scale size"),
+    **dict.fromkeys(("exponential", "rayleigh"), "scale size"),
+    **dict.fromkeys(("weibull", "pareto", "power"), "a size"),
+    **dict.fromkeys(("chisquare", "standard_t"), "df size"),
+    "uniform": "low high size",
+    "lognormal": "mean sigma size",
+    "gamma": "shape scale size",
+    "beta": "a b size",
+    "triangular": "left mode right size",
+    "vonmises": "mu kappa size",
+    "standard_cauchy": "size",
+    "poisson": "lam size",
+    "binomial": "n p size",
+    "geometric": "p size",
+}
+_PARAMETERS: dict[type, dict[str, str]] = {
+    np.random.Generator: _SHARED
+    | dict.fromkeys(("random", "standard_normal"), "size dtype out")
+    | {"standard_exponential": "size dtype method out", "integers": "low high size dtype endpoint"},
+    np.random.RandomState: _SHARED
+    | dict.fromkeys(("random", "random_sample", "standard_normal", "standard_exponential"), "size")
+    | {"randint": "low high size dtype"},
+}
+# These take the extents as their arguments.
+_SHORTHANDS = {"rand": "random_sample", "randn": "standard_normal"}
+METHODS = frozenset(_SHORTHANDS).union(*_PARAMETERS.values())
+
+
+@dataclass(frozen=True)
+class Source:
+    """A generator of class `kind`, which host code gets from `code`."""
+
+    kind: type
+    code: Expr
+
+
+_GLOBAL = Source(np.random.RandomState, Python("np.random"))
+
+
+def is_global_draw(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    known = name in _PARAMETERS[np.random.RandomState] or name in _SHORTHANDS
+    return known and getattr(np.random, name) is function
+
+
+def global_draw(cx: Context, function: Any, args: list[Value], keywords: Keywords) -> Value:
+    return method(cx, _GLOBAL, function.__name__, args, keywords)
+
+
+def method(cx: Context, source: Source, name: str, args: list[Value], keywords: Keywords) -> Value:
+    if source.kind is np.random.RandomState and name in _SHORTHANDS and not keywords:
+        name, args = _SHORTHANDS[name], [pack(*args)] if args else []
+    names = _PARAMETERS[source.kind].get(name, "").split()
+    given = dict(zip(names, args, strict=False))
+    if not names or len(args) > len(names) or not keywords.keys() <= set(names) - given.keys():
+        raise Unsupported(f"`{name}` is not compiled with these arguments")
+    given |= keywords
+    size, out = given.pop("size", NONE), given.pop("out", NONE)
+    if out != NONE:
+        if size != NONE:
+            raise Unsupported("both `size` and `out` are given")
+        return cx.library("drawn_into", out, Static(source), lift(name), given.get("dtype", Static(float)))
+    if name in ("normal", "uniform") and _rounds_twice():
+        defaults = dict(zip(names, map(lift, (0.0, 1.0)), strict=False))
+        return cx.library(f"draw_{name}", Static(source), *(defaults | given).values(), size)
+    return drawn(cx, Static(source), lift(name), size, **given)
+
+
+@cache
+def _rounds_twice() -> bool:
+    """Whether NumPy scales and shifts its draws as kernels would, without a fused multiply-add."""
+    first, second = np.random.default_rng(0), np.random.default_rng(0)
+    return np.array_equal(first.normal(0.1, 0.7, 64), 0.1 + 0.7 * second.standard_normal(64))
+
+
+@primitive
+def is_legacy(cx: Context, source: Value) -> Value:
+    return lift(static(source).kind is np.random.RandomState)
+
+
+@primitive
+def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Value) -> Value:
+    """The array that a method gives for `size` and numbers."""
+    build, origin = cx.build, static(source)
+    if size == NONE:
+        raise Unsupported("single random numbers are drawn by Python")
+    if not all(isinstance(value, Scalar | Static) for value in options.values()):
+        raise Unsupported("this distribution is compiled for parameters that are numbers")
+    trial = origin.kind(np.random.PCG64(0))
+    # Numbers that only the run tells are checked then.
+    settled: Keywords = {key: value for key, value in options.items() if isinstance(value, Static)}
+    numbers = dict.fromkeys(options.keys() - settled.keys() - {"endpoint"}, 1)
+    numbers |= {key: value for key, value in {"high": 2, "right": 2}.items() if key in numbers}
+    expected = conformity.ask(
+        build,
+        conformity.Call(lambda **kept: getattr(trial, static(name))(size=1, **numbers, **kept), (), settled),
+    )
+    result = arrays.as_array(build, empty(cx, size, Static(element_type(Static(expected.dtype)).dtype)))
+    arguments = Arguments(build)
+    texts = [arguments.text(result), arguments.slot(origin.code), arguments.text(name)]
+    texts += [f"{key}={arguments.text(value)}" for key, value in options.items()]
+    code = Python(f"rt.draw(library, {', '.join(texts)})", tuple(arguments.operands))
+    build.draws = True
+    build.emit(LibraryCall((result.buffer,), code, build.span))
+    return result
