@@ -110,7 +110,7 @@ def _build(job: _Job, path: Path, signatures: tuple[str, ...]) -> Path:
 
 def _rehearsed(function: Function, arguments: Mapping[str, Any], library: Library) -> Rehearsal:
     """`arguments` has a `Declared` or a value for each parameter without a default."""
-    signature = inspect.signature(function.python)
+    signature = function.signature
     for name, parameter in signature.parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name not in arguments and parameter.default is parameter.empty and not is_variadic:

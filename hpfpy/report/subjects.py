@@ -78,7 +78,7 @@ def subjects(question: Question) -> Iterator[list[Subject]]:
 def _unknown(function: Function, known: Mapping[str, Any]) -> list[str]:
     return [
         name
-        for name, p in inspect.signature(function.python).parameters.items()
+        for name, p in function.signature.parameters.items()
         if name not in known and p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
 
@@ -99,7 +99,7 @@ def _how_to_ask(file: str, functions: Mapping[str, Function]) -> str:
 def _subject(
     function: Function, types: Mapping[str, Declared], given: tuple[Any, ...], question: Question
 ) -> Subject:
-    signature, called = inspect.signature(function.python), function.__name__
+    signature, called = function.signature, function.__name__
     function.types = {name: (np.dtype(each.dtype).name, each.extents) for name, each in types.items()}
     try:
         bound = signature.bind_partial(*given)

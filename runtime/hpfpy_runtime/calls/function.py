@@ -69,13 +69,12 @@ class Function:
     """Where every rank runs the program, calls are collective. `python` is the function as it was written."""
 
     is_compiled = True
-    __name__: str
 
     def __init__(
         self, python: FunctionType, options: Options, types: Mapping[str, Declared] | None = None
     ) -> None:
+        self.python, self.options, self.types, self.__name__ = python, options, types, python.__name__
         functools.update_wrapper(self, python)
-        self.python, self.options, self.types = python, options, types
         self._well_typed: object = None
         self._explained = False
         routine_of(python)  # Its file may be edited before the first call.
@@ -98,8 +97,24 @@ class Function:
         self.python.__defaults__ = defaults
 
     @property
+    def __annotations__(self) -> dict[str, Any]:
+        return self.python.__annotations__
+
+    @__annotations__.setter
+    def __annotations__(self, annotations: dict[str, Any]) -> None:
+        self.python.__annotations__ = annotations
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """Without annotations, which Python 3.14 would evaluate, and which may name what is undefined."""
+        python = self.python
+        bare = FunctionType(python.__code__, {}, None, python.__defaults__, python.__closure__)
+        bare.__kwdefaults__ = python.__kwdefaults__
+        return inspect.signature(bare)
+
+    @property
     def parameters(self) -> tuple[str, ...]:
-        return tuple(inspect.signature(self.python, follow_wrapped=False).parameters)
+        return tuple(self.signature.parameters)
 
     def bind(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """A value for each parameter."""
@@ -110,7 +125,7 @@ class Function:
         if is_plain and len(args) == code.co_argcount and not keywords:
             return dict(zip(code.co_varnames, args, strict=False))
         try:
-            bound = inspect.signature(self.python, follow_wrapped=False).bind(*args, **keywords)
+            bound = self.signature.bind(*args, **keywords)
         except TypeError as error:
             raise TypeError(f"{self.__name__}({', '.join(self.parameters)}): {error}") from None
         bound.apply_defaults()
@@ -240,7 +255,7 @@ class Function:
             handover.everything()
         elif not hooks.rests(hooks.routine):
             function = hooks.twin()
-        bound = inspect.BoundArguments(inspect.signature(self.python, follow_wrapped=False), variables)
+        bound = inspect.BoundArguments(self.signature, variables)
         return function(*bound.args, **bound.kwargs)
 
     def _report(self, hooks: Hooks | None, variables: dict[str, Any]) -> None:

@@ -367,7 +367,12 @@ class Hooks:
         """Run a statement that only the top level of a module may hold."""
         module = ast.Module([self.routine.steps.nodes[position]], [])
         flags = self.routine.code.co_flags & sources.FUTURES
-        exec(compile(module, self.routine.unit.file, "exec", flags, True), self.function.__globals__)
+        names, annotators = self.function.__globals__, self.routine.annotators
+        earlier = names.get("__annotate__")
+        exec(compile(module, self.routine.unit.file, "exec", flags, True), names)
+        if names.get("__annotate__") is not earlier:  # Python 3.14 has deferred this statement's annotation.
+            annotators[position] = names["__annotate__"]
+            names["__annotate__"] = lambda how: {k: v for f in annotators.values() for k, v in f(how).items()}
 
     # Attributes and calls, which are prepared here and made by the twin.
 

@@ -64,7 +64,8 @@ def execute(unit: Unit, namespace: dict[str, Any], options: Options, types: Type
     if session.is_script and not session.plain and routine.twin is not None:
         namespace.setdefault("__builtins__", vars(builtins))
         namespace["__doc__"] = ast.get_docstring(unit.tree, clean=False)
-        if any(isinstance(node, ast.AnnAssign) for node in routine.steps.nodes):
+        is_eager = sys.version_info < (3, 14) or code.co_flags & sources.FUTURES
+        if is_eager and any(isinstance(node, ast.AnnAssign) for node in routine.steps.nodes):
             namespace.setdefault("__annotations__", {})
         hooks = Hooks(routine, FunctionType(code, namespace), options, declared=False)
         hooks.declare = declare

@@ -68,6 +68,7 @@ class Routine:
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         self.sites: dict[Any, Site] = defaultdict(Site)
         self.calls = Site()
+        self.annotators: dict[int, Any] = {}
         self.latest: reports.Obstacle | None = None
 
     @cached_property
