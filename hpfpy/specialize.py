@@ -21,7 +21,7 @@ import xxhash
 
 from hpfpy.codegen import toolchain
 from hpfpy_runtime.calls import versions
-from hpfpy_runtime.calls.versions import FORMAT, Artifact, Request, Version
+from hpfpy_runtime.calls.versions import FORMAT, Artifact, Exit, Request, Version
 from hpfpy_runtime.job import cache as caches
 from hpfpy_runtime.job import library as libraries
 from hpfpy_runtime.rewriting.sources import Unit
@@ -166,11 +166,11 @@ def _keep(artifact: Artifact, request: Request, entry: Path, suits: Suits) -> Ve
     sort = "code" if version.run else "none"
     name = f"{request.position}-{sort}-{caches.checksum(artifact.python.encode())}.json"
     caches.store(entry, lambda folder: caches.write_record(folder / name, fields))
-    if not suits(version):
-        raise RuntimeError(
-            f"hpfpy has a bug: the code for {request.unit.file} does not fit what it was made for"
-        )
-    return version
+    if suits(version):
+        return version
+    # A guard can divide by zero, for values with which the program is about to fail.
+    request.inputs.restart()
+    return Version((), (Exit(request.position, reason="the code made for it does not apply"),), bool)
 
 
 @contextlib.contextmanager

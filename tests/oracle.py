@@ -41,7 +41,8 @@ def assert_same(actual, expected, tolerance=0.0, what="result"):
     elif isinstance(expected, (np.ndarray, np.generic, bool, int, float, complex)):
         a, b = np.asarray(actual), np.asarray(expected)
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{what}: {a.dtype}{a.shape} != {b.dtype}{b.shape}"
-        assert is_distributed or _flags(a) == _flags(b), f"{what}: flags {_flags(a)} != {_flags(b)}"
+        is_comparable = not is_distributed and (b.flags.forc or not a.flags.owndata)  # `nonzero` leaves gaps.
+        assert not is_comparable or _flags(a) == _flags(b), f"{what}: flags {_flags(a)} != {_flags(b)}"
         if tolerance and b.dtype.kind in "fc":
             tolerance = max(tolerance, 50 * np.finfo(b.dtype).eps)
             scale = np.abs(b[np.isfinite(b)]).max(initial=0)
@@ -59,7 +60,8 @@ def assert_same(actual, expected, tolerance=0.0, what="result"):
 
 
 def _flags(array):
-    return array.flags.c_contiguous, array.flags.f_contiguous, array.flags.writeable
+    with warnings.catch_warnings(action="ignore"):
+        return array.flags.c_contiguous, array.flags.f_contiguous, array.flags.writeable
 
 
 def _state(value):

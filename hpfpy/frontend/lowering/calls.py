@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import access, containers, objects, operators, pybuiltins, sequences
+from hpfpy.frontend.lowering import (
+    access,
+    comprehensions,
+    containers,
+    objects,
+    operators,
+    pybuiltins,
+    sequences,
+)
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.definitions import Definition, prelude, unit_of
 from hpfpy.frontend.numpy import dispatch
@@ -41,7 +49,9 @@ def elements(cx: Context, nodes: list[ast.expr]) -> list[Value]:
     values: list[Value] = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            values += sequences.unrolled(cx.build, access.iterable(cx, cx.evaluate(node.value)))
+            values += sequences.unrolled(
+                cx.build, access.iterable(cx, comprehensions.generated(cx, node.value))
+            )
         else:
             values.append(cx.evaluate(node))
     return values

@@ -82,8 +82,15 @@ def _evaluate(cx: Context, node: ast.expr) -> Value:
     raise Unsupported("`**` in a dict is not compiled")
 
 
+def iterated(cx: Context, node: ast.expr) -> Value:
+    """The value of what a loop is about to walk."""
+    return (
+        flat(cx, node.value) if isinstance(node, ast.Attribute) and node.attr == "flat" else cx.evaluate(node)
+    )
+
+
 def flat(cx: Context, node: ast.expr) -> Value:
-    """`node.flat`, which is compiled only where it is subscripted at once."""
+    """`node.flat`, which is compiled only where it is subscripted or walked at once."""
     if not isinstance(array := cx.evaluate(node), Array):
         raise Unsupported("`.flat` is not compiled")
     return cx.library("attribute_flat", array)

@@ -1,11 +1,13 @@
 """Which variables of a simplified function may still be read, at each statement."""
 
 import ast
+import builtins
 from collections.abc import Iterable
 
 from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, suites
 
 Names = frozenset[str]
+_ERRORS = (IndexError, ValueError, TypeError, ZeroDivisionError, OverflowError, UnboundLocalError)
 _NONE: Names = frozenset()
 
 
@@ -78,7 +80,7 @@ def _consumes(call: ast.Call) -> bool:
 class Liveness:
     """`before[s]` and `after[s]` are live around statement `s`, and `head[loop]` between its iterations.
 
-    For a statement inside `try` or `with`, `handled[s]` is live if it raises.
+    For a statement inside `try` or `with`, `handled[s]` is live if compiled code raises an error there.
     """
 
     def __init__(self, body: Suite, always: Iterable[str]) -> None:
@@ -127,11 +129,23 @@ class Liveness:
         anywhere = always | live | used(*handlers) | (jumps if has_jumps([s]) else _NONE)
         following = live | used(*getattr(s, "orelse", ()))
         blocks = [self._suite(getattr(*place), following, loop, anywhere) for place in suites(s)]
+        caught = anywhere if _catches(s) else used(*getattr(s, "finalbody", ()))
         for inner in own_nodes(*getattr(s, "body", ())):
-            if isinstance(inner, ast.stmt):
-                self.handled[inner] = self.handled.get(inner, _NONE) | anywhere
+            if isinstance(inner, ast.stmt) and caught:
+                self.handled[inner] = self.handled.get(inner, _NONE) | caught
         entered = frozenset().union(*blocks) - assigned(*getattr(s, "items", ()))
         return anywhere | entered | (used(s) if isinstance(s, ast.Match) else _NONE)
+
+
+def _catches(s: ast.stmt) -> bool:
+    """Whether the program may go on after an error of the built-in sorts that compiled code raises."""
+    if isinstance(s, ast.With):
+        return any(word in ast.unparse(s.items[0]).lower() for word in ("suppress", "raises"))
+    kinds = [handler.type for handler in getattr(s, "handlers", ())]
+    named = (getattr(builtins, name, None) for name in used(*filter(None, kinds)))
+    return None in kinds or any(
+        isinstance(kind, type) and issubclass(e, kind) for kind in named for e in _ERRORS
+    )
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:

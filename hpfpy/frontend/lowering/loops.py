@@ -3,13 +3,23 @@
 import ast
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 from hpfpy.frontend.directives.nodes import Independent, OnHome
 from hpfpy.frontend.lowering import access, control, exits, sequences
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import Flow
 from hpfpy.frontend.lowering.liveness import assigned, has_jumps, used
-from hpfpy.frontend.symbolic.values import Array, Scalar, Sequence, Unreachable, Unsupported, Value, number
+from hpfpy.frontend.symbolic.values import (
+    Array,
+    Scalar,
+    Sequence,
+    Unreachable,
+    Unsupported,
+    Value,
+    number,
+    pack,
+)
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Expr, For, Load, Var, While
 from hpfpy.ir.operations import UFUNCS
@@ -55,15 +65,14 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
     home = next((d.reference for d in directives if isinstance(d, OnHome)), None)
     sequence, homes = walked(cx, iterable), list[Load]()
 
-    def body(position: Expr) -> None:
+    def body(position: Expr, item: Value | None = None) -> None:
         if cx.frame is cx.root:  # If Python takes over inside the loop, it needs to know what is left.
             is_range = sequence.spelled[0] == "range"
-            at = cx.locate(getattr(node.iter, "id"))  # noqa: B009
-            cx.memory.env[at] = (
+            cx.memory.env[cursor] = (
                 sequences.rest_of(sequence, algebra.add(position, 1)) if is_range else sequence
             )
-            cx.memory.written[at] = cx.definition.steps.positions[node]
-        cx.store(node.target, sequence.item(position))
+            cx.memory.written[cursor] = cx.definition.steps.positions[node]
+        cx.store(node.target, item or sequence.item(position))
         if independent:
             _privatize(cx, independent)
         if isinstance(home, ast.Subscript):
@@ -72,16 +81,41 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
 
     flow = _flow(cx, node)
     if cx.frame is cx.root:
-        cursor = {cx.locate(getattr(node.iter, "id"))}  # noqa: B009
+        cursor = cx.locate(ast.unparse(node.iter))
         flow = Flow(
-            flow.assigned | cursor, flow.dead_between | cursor, flow.dead_after | cursor, flow.exposed
+            flow.assigned | {cursor}, flow.dead_between | {cursor}, flow.dead_after | {cursor}, flow.exposed
         )
+    if sequence.spelled[0] == "product" and not any(isinstance(s, ast.Break) for s in own_nodes(*node.body)):
+        _nest(cx, node, sequence.spelled[1], flow, partial(body, algebra.ZERO), bool(independent))
+        return
     limit = 0 if independent or has_jumps(_body(cx, node)) else _unroll_limit(cx, node, sequence)
     if not unroll(cx, sequence, body, limit):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
         loop, state = roll(cx, node, sequence, flow, body, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
+
+
+def _nest(
+    cx: Context,
+    node: ast.For,
+    factors: tuple[Value, ...],
+    flow: Flow,
+    body: Callable[[Value], None],
+    asserted: bool,
+    *outer: Value,
+) -> None:
+    """A loop for each factor of a product."""
+    if not factors:
+        body(pack(*outer))
+        return
+    walk, inner = walked(cx, factors[0]), flow._replace(dead_after=flow.dead_between)
+
+    def rest(position: Expr) -> None:
+        _nest(cx, node, factors[1:], inner, body, asserted, *outer, walk.item(position))
+
+    loop, state = roll(cx, (node, len(outer)), walk, flow, rest, "ijklmn"[min(len(outer), 5)])
+    exits.emit_loop(cx, replace(loop, asserted=asserted), state)
 
 
 def walked(cx: Context, iterable: Value) -> Sequence:

@@ -209,11 +209,7 @@ def truth(cx: Context, value: Value) -> Expr:
         case Items():
             return Const(bool(value.items), BOOL)
         case Sequence():
-            return (
-                algebra.TRUE
-                if value.spelled[0] in ("enumerate", "zip", "reversed")
-                else algebra.lt(0, value.length)
-            )
+            return algebra.TRUE if value.spelled[0] in sequences.ITERATORS else algebra.lt(0, value.length)
         case Static():
             return Const(bool(value.value), BOOL)
         case Ref("str"):

@@ -1,5 +1,6 @@
 """Python's built-in functions and its `math` module."""
 
+import itertools
 import math
 import numbers
 import operator
@@ -40,6 +41,8 @@ _ITERATORS: dict[Any, Callable[..., Sequence]] = {
     enumerate: sequences.make_enumerate,
     reversed: sequences.make_reversed,
     zip: sequences.make_zip,
+    itertools.product: sequences.make_product,
+    np.ndindex: sequences.make_ndindex,
 }
 STRUCTURAL = (*_ITERATORS, dict, tuple, list, super, isinstance)
 _FORMS = {"list": list, "dict": dict, "str": str, "tuple": tuple, "range": range}

@@ -24,6 +24,7 @@ from hpfpy.ir.nodes import Expr
 
 # The most iterations that are ever unrolled, and the longest tuple that is built item by item.
 MAX_UNROLL = 64
+ITERATORS = ("enumerate", "zip", "reversed", "product")
 
 
 def pick(items: tuple[Value, ...], index: Expr) -> Value:
@@ -104,7 +105,7 @@ def make_enumerate(build: Builder, iterable: Value, start: Value | None = None) 
 
 
 def make_reversed(build: Builder, iterable: Value, /) -> Sequence:
-    if isinstance(iterable, Sequence) and iterable.spelled[0] in ("enumerate", "zip", "reversed"):
+    if isinstance(iterable, Sequence) and iterable.spelled[0] in ITERATORS:
         raise Unsupported("an iterator is reversed")
     inner = _required(build, iterable)
     last = algebra.sub(inner.length, 1)
@@ -121,6 +122,32 @@ def make_zip(build: Builder, *iterables: Value, strict: Value | None = None) -> 
         elif not build.assumptions.unify(length, inner.length):
             length = algebra.least(length, inner.length)
     return Sequence(length, lambda k: pack(*(inner.item(k) for inner in inners)), ("zip", iterables))
+
+
+def make_product(build: Builder, *iterables: Value) -> Sequence:
+    """`itertools.product` of ranges. A loop over it becomes a nest where it can."""
+    factors = [_required(build, iterable) for iterable in iterables]
+    if not factors or any(factor.spelled[0] != "range" for factor in factors):
+        raise Unsupported("a product of more than ranges is walked")
+    lengths = [algebra.size(factor.length) for factor in factors]
+
+    def item(position: Expr) -> Value:
+        parts: list[Value] = []
+        for factor, length in zip(factors[:0:-1], lengths[:0:-1], strict=True):
+            parts.insert(0, factor.item(algebra.mod(position, length)))
+            position = algebra.floordiv(position, length)
+        return pack(factors[0].item(position), *parts)
+
+    return Sequence(algebra.product(lengths), item, ("product", tuple(factors)))
+
+
+def make_ndindex(build: Builder, *shape: Value) -> Sequence:
+    extents = shape[0].items if len(shape) == 1 and isinstance(shape[0], Items) else shape
+    for extent in extents:
+        build.require(
+            algebra.le(0, scalars.as_integer(extent)), "ValueError", "negative dimensions are not allowed"
+        )
+    return make_product(build, *(make_range(build, extent) for extent in extents))
 
 
 def subscript(build: Builder, sequence: Sequence, key: Value) -> Expr:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,18 +26,21 @@ from hpfpy.frontend.lowering.mappings import Mappings
 from hpfpy.frontend.numpy import arrays, indexing
 from hpfpy.frontend.symbolic.values import (
     Array,
+    Items,
     Ref,
     Scalar,
     Selection,
     Static,
     Suspend,
     Unsupported,
+    Unsure,
     Value,
     is_static,
+    leaves,
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Check, Const, Expr
+from hpfpy.ir.nodes import Alloc, Check, Const, Expr
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.walk import expressions as evaluated
 from hpfpy.ir.walk import may_fail, names
@@ -81,14 +85,18 @@ def begin(cx: Context, node: ast.stmt, obeys: bool = True) -> None:
 def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
     """An error in compiled code loses what the stretch has assigned. Outside loops, nobody may miss that."""
     build, mark = cx.build, len(cx.build.block)
-    is_pending = not cx.loops and cx.frame.function is not None and exits.would_be_missed(cx)
+    is_watched = not cx.loops and cx.frame.function is not None and not isinstance(node, ast.If | ast.With)
+    position, is_pending = cx.checkpoint.position, is_watched and exits.would_be_missed(cx)
     yield
-    if is_pending and not isinstance(node, ast.If | ast.With):
-        added = build.block[mark:]
-        if any(isinstance(s, Check) and s.error != "RuntimeWarning" for s in inside(added)) or may_fail(
-            *evaluated(added)
-        ):
+    added = build.block[mark:] if is_watched else []
+    if any(isinstance(s, Check) and "Warning" not in s.error for s in inside(added)) or may_fail(
+        *evaluated(added)
+    ):
+        if is_pending:
             raise Suspend("an error here would undo an assignment")
+        handled = cx.definition.liveness.handled.get(cx.definition.steps.nodes[position], frozenset())
+        if cx.frame is cx.root and isinstance(node, ast.For | ast.While) and assigned(node) & handled:
+            raise Unsupported("a handler needs to know how far the loop got")
 
 
 def lower(cx: Context, node: ast.stmt) -> None:
@@ -114,7 +122,7 @@ def lower(cx: Context, node: ast.stmt) -> None:
         case ast.If():
             branch(cx, node, expressions.test(cx, node.test), lambda arm: _arm_of_helper(cx, arm))
         case ast.For():
-            loops.lower_for(cx, node, cx.evaluate(node.iter))
+            loops.lower_for(cx, node, expressions.iterated(cx, node.iter))
         case ast.While():
             loops.lower_while(cx, node)
         case ast.Break() | ast.Continue():
@@ -154,10 +162,10 @@ def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], No
 
 def _is_settled(cx: Context, node: ast.If, condition: Expr) -> bool:
     """Whether the test is of a switch or of the arguments' validity, and not of a counter."""
-    leaves = any(isinstance(s, ast.Raise | ast.Assert | ast.Return) for s in (*node.body, *node.orelse))
+    ends = any(isinstance(s, ast.Raise | ast.Assert | ast.Return) for s in (*node.body, *node.orelse))
     is_switch = all(name.type.kind == "b" for name in names(condition))
     return cx.frame.function is not None and (
-        leaves or is_switch or cx.frame is not cx.root and not cx.loops and cx.request.position == 0
+        ends or is_switch or cx.frame is not cx.root and not cx.loops and cx.request.position == 0
     )
 
 
@@ -249,10 +257,31 @@ def _store_item(cx: Context, base: Value, key: Value, value: Value) -> None:
 def _store_attribute(cx: Context, base: Value, name: str, value: Value) -> None:
     if isinstance(base, Array) and (name == "real" or (name == "imag" and base.element.kind == "c")):
         _store_item(cx, access.attribute(cx, base, name), Static(...), value)
+    elif isinstance(base, Array) and name == "shape":
+        _reshape_in_place(cx, base, value)
     elif isinstance(base, Ref) and base.read is not None:
         containers.store_attribute(cx, base, name, value)
     else:
         raise Unsupported(f"`.{name}` is assigned")
+
+
+def _reshape_in_place(cx: Context, array: Array, shape: Value) -> None:
+    """Rebind all that holds the array, which Python must not have seen yet."""
+    is_new = any(isinstance(s, Alloc) and s.buffer == array.buffer for s in cx.build.block)
+    reshaped = is_new and cx.apply(Static(np.reshape), [array, shape], {})
+    if not isinstance(reshaped, Array) or reshaped.buffer != array.buffer or cx.frame is not cx.root:
+        raise Unsupported("the shape of an array is assigned")
+
+    def renewed(value: Value) -> Value:
+        if isinstance(value, Items):
+            return replace(value, items=tuple(map(renewed, value.items)))
+        return reshaped if value is array else value
+
+    for at, value in list(cx.memory.env.items()):
+        if any(part is array for part in leaves(value)):
+            if isinstance(value, Unsure):
+                raise Unsupported("the shape of an array is assigned")
+            cx.memory.bind(at, renewed(value))
 
 
 def _update(cx: Context, node: ast.AugAssign) -> None:

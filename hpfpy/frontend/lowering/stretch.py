@@ -118,8 +118,8 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
         if (site := ("blocked", steps.positions.get(step))) in build.hosted:
             raise Unsupported(build.hosted[site])
     earlier = len(cx.exits)
+    cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
     with cx.attempt(_Reentered), statements.watched(cx, last):
-        cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
         cx.memory.position = steps.positions[last]
         if parts[0] in steps.openers:
             statements.begin(cx, steps.origins[parts[0]])
@@ -150,7 +150,7 @@ def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
         if isinstance(whole, ast.If) and isinstance(last, ast.If):
             statements.branch(cx, last, expressions.test(cx, whole.test), lambda arm: _arm(cx, arm))
         elif isinstance(whole, ast.For) and isinstance(last, ast.For):
-            loops.lower_for(cx, last, cx.evaluate(whole.iter))
+            loops.lower_for(cx, last, expressions.iterated(cx, whole.iter))
         elif isinstance(whole, ast.With) and isinstance(last, ast.With):
             statements.lower(cx, ast.With(whole.items, last.body))
         else:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import sys
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -26,6 +25,7 @@ from hpfpy.frontend.symbolic.values import (
     lift,
 )
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
+from hpfpy_runtime.calls.inputs import exported
 
 Keywords = dict[str, Value]
 # The prefix that the prelude gives to the functions of each module.
@@ -117,9 +117,7 @@ def _is_inlined(function: Any) -> bool:
 
 def _in_prelude(function: Any) -> Definition | None:
     name = getattr(function, "__name__", "")
-    homes = (
-        prefix for prefix, home in _HOMES.items() if getattr(sys.modules.get(home), name, None) is function
-    )
+    homes = (prefix for prefix, home in _HOMES.items() if exported(home, name) is function)
     found = (f"{prefix}_{name}" for prefix in homes)
     return next(filter(None, map(prelude, found)), None)
 

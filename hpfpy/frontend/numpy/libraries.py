@@ -29,6 +29,7 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, LibraryCall, Python
+from hpfpy_runtime.calls.inputs import exported
 from hpfpy_runtime.library import ordering
 from hpfpy_runtime.library.table import ENTRIES, Entry, ufunc_entry
 
@@ -54,7 +55,7 @@ def look_up(function: Any) -> tuple[str, Entry] | None:
     """The name by which the runtime finds a function, and its entry in the table."""
     name = str(getattr(function, "__name__", ""))
     for home in _HOMES:
-        if getattr(sys.modules.get(home), name, None) is function:
+        if exported(home, name) is function:
             full = f"{home}.{name}"
             if isinstance(function, np.ufunc) and function.signature is None:
                 return full, ufunc_entry(function)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls.handover import ATOMS
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.rewriting.sources import is_users
 
 
 class Manner(enum.Enum):
@@ -66,6 +68,7 @@ _STRUCTURE = frozenset(
     {"append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "reverse", "rotate", "copy"}
     | {"get", "setdefault", "keys", "values", "items", "extend", "update"}
 )
+_LOGGING = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log"})
 _OVER_CONTAINERS = (enumerate, zip, reversed, iter, list, tuple, dict)
 _BUILTINS = {
     **dict.fromkeys(("print", "str", "repr", "format", "int", "float", "complex", "bool"), Manner.SHOWS),
@@ -106,6 +109,13 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
             return _BUILTINS.get(name, Manner.HOLDS)
     if name in REFLECTING:
         return Manner.REFLECTS
+    if module.startswith("logging"):  # A handler may format its records much later.
+        session.logs_objects |= not ATOMS.issuperset(map(type, args)) and name in _LOGGING
+        if session.logs_objects:
+            return Manner.UNKNOWN
+    session.finalizes |= (
+        name == "finalize" or (module == "weakref" and len(args) > 1) or _has_finalizer(callee)
+    )
     if module in ("time", "datetime"):
         return Manner.TIMES
     if type(owner) in ATOMS and owner is not None:
@@ -113,6 +123,12 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
     if module.partition(".")[0] not in _KEEPING_NOTHING or name.startswith(("fork", "exec", "spawn")):
         return Manner.UNKNOWN
     return Manner.READS if _only_reads(callee, name, owner, module, args, keywords) else Manner.WRITES
+
+
+def _has_finalizer(callee: Any) -> bool:
+    return isinstance(callee, type) and any(
+        "__del__" in vars(base) and is_users(base) for base in callee.__mro__
+    )
 
 
 def _only_reads(

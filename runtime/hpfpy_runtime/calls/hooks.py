@@ -173,6 +173,8 @@ class Hooks:
                 raise
             return position, position + 1
         stretches.store(taken, values, found, partial(assign, frame))
+        if session.finalizes:
+            handover.publish()
         return self._stop(taken.position, taken)
 
     def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:

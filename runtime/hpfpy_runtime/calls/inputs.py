@@ -342,6 +342,11 @@ def _library_object(value: Any) -> str | None:
     return "sparse" if home.startswith("scipy.sparse.") and name in _SPARSE and value.ndim == 2 else None
 
 
+def exported(module: str, name: str) -> Any:
+    """A name of a module that is loaded. Asking the module itself might give a warning."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
 def _library_kind(value: Any) -> Kind:
     """A function or class of a library is known by the name under which the library has it."""
     if isinstance(value, np.dtype):
@@ -355,7 +360,7 @@ def _library_kind(value: Any) -> Kind:
         return _OPAQUE
     name = str(getattr(value, "__name__", ""))
     homes = (str(getattr(value, "__module__", "")), "numpy", "numpy.random", "scipy.special")
-    home = next((home for home in homes if getattr(sys.modules.get(home), name, None) is value), None)
+    home = next((home for home in homes if exported(home, name) is value), None)
     if home is None:
         return _OPAQUE
     _library_kinds[id(value)] = (value, kind := Kind("library", f"{home}.{name}"))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class Mirror:
 
     def __init__(self, owner: NDArray[Any], where: Geometry) -> None:
         self.key, self.where = id(owner), where
-        self.owner = weakref.ref(owner, lambda _: self.drop())
+        self.owner: Callable[[], Any] = weakref.ref(owner, lambda _: self.drop())
         self.is_owner = where[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
         self.number: Hashable = next(controller.numbers)
@@ -110,7 +110,11 @@ class Mirror:
             if not self.registry[self.key]:
                 del self.registry[self.key]
             controller.forget(self.number)
-            self.buffer = None
+            self.buffer, self.owner = None, _nothing
+
+
+def _nothing() -> None:
+    """In place of a weak reference, which would keep NumPy from resizing the array."""
 
 
 def _walked(start: int, step: int, length: int) -> range:
@@ -124,6 +128,8 @@ def everyone() -> list[Mirror]:
 
 def meeting(array: NDArray[Any], owner: NDArray[Any]) -> Iterator[Mirror]:
     """The mirrors that may share memory with the array."""
+    if not array.size and array is not owner:
+        return
     if owner.base is None:
         found = session.mirrors.get(id(owner), ())
         if array is owner or (len(found) == 1 and found[0].is_owner):
@@ -153,6 +159,8 @@ def locate(
             return mirror, None
         if (walks := where.within(mirror.where)) is not None:
             return mirror, walks
+    if type(owner) is np.memmap and any(_maps_too(mirror, owner) for mirror in used):
+        return None
     order = where.memory_order
     dense = where.transposed(order)
     if dense.repeats and array.flags.writeable:
@@ -174,6 +182,12 @@ def locate(
     if order == tuple(range(array.ndim)):
         return Mirror(owner, where), None
     return Mirror(owner, dense), tuple([(k, 0, 1) for k in order])
+
+
+def _maps_too(mirror: Any, owner: np.memmap[Any, Any]) -> bool:
+    """Whether it is of another mapping of the same file, which no address gives away."""
+    other = mirror.owner() if type(mirror) is Mirror else None
+    return type(other) is np.memmap and other is not owner and other.filename == owner.filename
 
 
 def _clear_and_mirror(owner: NDArray[Any], whole: Geometry) -> None:

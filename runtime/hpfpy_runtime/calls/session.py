@@ -25,6 +25,8 @@ class Session(threading.local):
         self.busy = self.plain = False
         #: Whether the program has a signal handler, which must get a turn in each step of a time loop.
         self.stepwise = False
+        #: Whether the program has code that runs when an object dies, and has given objects to a logger.
+        self.finalizes = self.logs_objects = False
         self.postponed: list[Any] = []
         #: Runs each stretch in place of the gate, to check or explain it.
         self.observer: Any = None

@@ -168,6 +168,9 @@ def run(
     if version.exits[taken].is_side:
         version.brief = version.brief + 1 if values.pop(0) < 5 * MIN_WORK else 0
     values = _Export(inputs, holders, serial, distributed).all(values)
+    for holder in holders.values():
+        if type(holder) is Mirror and holder.stale and type(holder.owner()) is np.memmap:
+            holder.settle()  # A file can be read in other ways.
     if not is_leading and len(session.mirrors) > len(holders):
         mirrors.sweep()
     return version.exits[taken], values

@@ -28,6 +28,12 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
     if hooks.routine.is_module and (made := _in_module(hooks.function.__globals__, callee, args)):
         handover.everything()
         return made
+    if getattr(callee, "__name__", "") == "resize" and isinstance(
+        array := getattr(callee, "__self__", None), np.ndarray
+    ):
+        handover.keep([array])  # NumPy counts the references to it, so ours must go.
+        handover.lend(handover.reach([array]))
+        return partial(callee, *args, **keywords)
     if callee is signal.signal and len(args) == 2 and callable(args[1]):
         session.stepwise = True
         handover.keep(args[1:])

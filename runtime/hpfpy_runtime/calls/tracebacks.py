@@ -10,6 +10,7 @@ from types import FrameType, TracebackType
 
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.rewriting import sources
+from hpfpy_runtime.rewriting.control import own_nodes
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -29,8 +30,23 @@ def located(error: Exception, frame: FrameType | None, routine: ast.AST) -> Exce
             inner = unit.routine_at(line)
             if inner is routine and frame is not None:
                 return error.with_traceback(TracebackType(None, frame, -1, line))
-            return error.with_traceback(_made_up(unit.file, line, getattr(inner, "name", "<module>")))
+            helper = getattr(inner, "name", "<module>")
+            link = _made_up(unit.file, line, helper)
+            if frame is not None:
+                link = TracebackType(link, frame, -1, _call_of(helper, routine, frame.f_lineno))
+            return error.with_traceback(link)
     return error
+
+
+def _call_of(helper: str, routine: ast.AST, first: int) -> int:
+    """The line, from `first` on, that is most likely to have led to the helper."""
+    calls = [
+        n for n in own_nodes(*ast.iter_child_nodes(routine)) if isinstance(n, ast.Call) and n.lineno >= first
+    ]
+    named = (
+        call.lineno for call in calls if getattr(call.func, "id", getattr(call.func, "attr", "")) == helper
+    )
+    return min(named, default=first)
 
 
 def _made_up(file: str, line: int, name: str) -> TracebackType | None:

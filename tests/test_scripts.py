@@ -1,0 +1,212 @@
+"""A script under `hpfpy run` does what it does under `python`, once, on any number of ranks."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import MPIEXEC, SETTINGS
+
+CASES = Path(__file__).parent / "cases"
+SCRIPTS = sorted([*(CASES / "scripts").glob("*.hpy"), *(CASES / "corners").glob("[!_]*.py")])
+QUICK = {"HPFPY_CFLAGS": "-O0", "MPLBACKEND": "Agg", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def outcome(command, folder):
+    """The status, the output, and the files made in an empty folder."""
+    folder.mkdir()
+    environment = os.environ | SETTINGS | QUICK
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=environment,
+        input="5\n",
+        text=True,
+        capture_output=True,
+        timeout=300,
+    )
+    files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    return done, files
+
+
+def run(ranks, *words):
+    return [sys.executable, "-m", "hpfpy", "run", "-n", ranks, *words]
+
+
+@pytest.mark.parametrize("case", SCRIPTS, ids=lambda path: path.stem)
+def test_script_prints_and_writes_what_python_does(case, tmp_path):
+    home = shutil.copytree(case.parent, tmp_path / "home")
+    script = home / case.name
+    script.write_text(re.sub(r"\b1[25]00\b", "41", case.read_text()))
+    before = sorted(home.rglob("*"))
+    expected, wanted = outcome([sys.executable, script], tmp_path / "python")
+    for ranks in (1, 3) if case.suffix == ".py" else (1, 2, 3):
+        actual, made = outcome(run(ranks, script), tmp_path / str(ranks))
+        assert (actual.returncode, actual.stdout) == (expected.returncode, expected.stdout), actual.stderr
+        assert "hpfpy has a bug" not in actual.stderr and made.keys() == wanted.keys()
+        for name, path in made.items():
+            if path.suffix == ".npy":
+                np.testing.assert_allclose(np.load(path), np.load(wanted[name]), rtol=1e-12, atol=1e-13)
+            elif path.suffix in (".txt", ".log", ".bak"):
+                assert path.read_text() == wanted[name].read_text()
+    assert sorted(home.rglob("*")) == before
+
+
+FAILING = """
+import sys
+import numpy as np
+
+def pick(u, k):
+    total = 0.0
+    for i in range(len(k)):
+        total += u[k[i]]
+    return total
+
+def check(u):
+    if u.max() > 3:
+        raise FloatingPointError(f"blew up at {u.max()}")
+
+u = np.ones(50)
+print(sys.argv[1:])
+if sys.argv[1] == "index":
+    print(pick(u, np.arange(51)))
+for step in range(9):
+    u += 1
+    if sys.argv[1] == "raise":
+        check(u)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_tracebacks_and_exit_status(tmp_path, ranks):
+    (script := tmp_path / "FAILING.HPY").write_text(FAILING)
+    for how, error in [
+        ("index", "IndexError"),
+        ("raise", "FloatingPointError: blew up at 4.0"),
+        ("exit", ""),
+    ]:
+        expected, _ = outcome([sys.executable, script, how, "-n"], tmp_path / f"python-{how}")
+        actual, _ = outcome(run(ranks, script, how, "-n"), tmp_path / how)
+        assert (actual.returncode, actual.stdout) == (expected.returncode, expected.stdout)
+        ours, theirs = (
+            re.findall(r'File "(.*)", line (\d+), in (\S+)', done.stderr) for done in (actual, expected)
+        )
+        assert error in actual.stderr and actual.stderr.count("Traceback") == bool(error)
+        # A kernel knows only the first line of its loop.
+        assert (
+            ours == theirs
+            if how != "index"
+            else [(f, n) for f, _, n in ours] == [(f, n) for f, _, n in theirs]
+        )
+
+
+def test_a_built_script_runs_once_under_mpiexec(cli, tmp_path):
+    script = shutil.copy(CASES / "scripts" / "keeps_a_backup.hpy", tmp_path)
+    cli("build", script)
+    expected, wanted = outcome([sys.executable, script], tmp_path / "python")
+    actual, made = outcome(
+        [MPIEXEC, "-n", 3, sys.executable, Path(script).with_suffix(".py")], tmp_path / "built"
+    )
+    assert actual.returncode == 0, actual.stderr
+    assert {name: path.read_text() for name, path in made.items()} == {
+        n: p.read_text() for n, p in wanted.items()
+    }
+
+
+def test_a_serial_script_that_comes_to_use_mpi_is_stopped(cli, tmp_path):
+    (script := tmp_path / "sly.py").write_text(
+        "import importlib\nprint(importlib.import_module('mpi4py.MPI').COMM_WORLD.allreduce(1))"
+    )
+    stopped = cli("run", "-n", 2, script, check=False, timeout=60)
+    assert stopped.returncode == 1 and stopped.stderr.count("--spmd") == 1
+    assert cli("run", "-n", 2, "--spmd", script, timeout=60).stdout == "2\n"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("handler", ["KeyboardInterrupt", "ZeroDivisionError"])
+def test_ctrl_c_is_caught_or_ends_the_job(start, tmp_path, ranks, handler):
+    text = f"""
+        import numpy as np
+        u, steps = np.zeros(40), 0
+        try:
+            for steps in range(1, 10**13):
+                u += 1
+                if steps == 3:
+                    print("ready", flush=True)
+        except {handler}:
+            print(abs(u.max() - steps) <= 1)
+    """
+    (script := tmp_path / "endless.py").write_text(textwrap.dedent(text))
+    job = start(run(ranks, script), QUICK)
+    assert job.stdout.readline() == "ready\n", job.finish().stdout
+    time.sleep(0.3)
+    os.killpg(job.pid, signal.SIGINT)
+    done = job.finish(60, check=False)
+    assert "True" in done.stdout if handler == "KeyboardInterrupt" else done.returncode != 0
+
+
+SOLVER = """
+import dataclasses, logging, sys
+import numpy as np, pytest, hpfpy, hpfpy_runtime as rt
+
+LIMITS = np.ones(500)
+
+@dataclasses.dataclass
+class Grid:
+    u: np.ndarray
+    time: float = 0.0
+
+    @property
+    def peak(self):
+        return np.abs(self.u).max()
+
+class Heat(Grid):
+    @staticmethod
+    def laplacian(u):
+        return u[:-2] - 2 * u[1:-1] + u[2:]
+
+    def step(self, dt):
+        self.u[1:-1] += dt * self.laplacian(self.u)
+        self.time += dt
+
+def advance(solver, steps, on_step):
+    peaks = []
+    for k, dt in enumerate([0.1] * steps):
+        solver.step(dt * LIMITS[0])
+        on_step(solver, peaks)
+        if k % 50 == 0:
+            logging.info("step %d", k)
+    return peaks
+
+def note(solver, peaks):
+    peaks.append(solver.peak)
+
+def fresh():
+    return Heat(np.sin(np.arange(60_000.0)))
+
+compiled, ours, theirs = hpfpy.jit(advance), fresh(), fresh()
+with rt.stats() as few:
+    compiled(fresh(), 70, note)
+with rt.stats() as many:
+    assert compiled(ours, 170, note) == advance(theirs, 170, note)
+assert np.array_equal(ours.u, theirs.u) and ours.time == theirs.time
+assert many.interpreted == 0 and 0 < many.bytes - few.bytes < 100 * 100, (few, many)
+
+for name, spoil in [("solver.u", ours.u), ("LIMITS", LIMITS)]:
+    spoil[317] += rt.rank()
+    with pytest.raises(ValueError, match=f"`{name}` differs"):
+        compiled(ours, 1, note)
+    spoil[317] = 0
+"""
+
+
+def test_a_class_keeps_its_state_distributed_and_its_inputs_are_compared(mpi):
+    mpi(2, SOLVER, env=QUICK | {"HPFPY_DEBUG": 1})
