@@ -20,6 +20,7 @@ from hpfpy_runtime.calls import (
     callees,
     handover,
     inputs,
+    mirrors,
     reports,
     streams,
     stretches,
@@ -357,6 +358,10 @@ class Hooks:
             self.pending = None
             if sys.version_info < (3, 13):
                 variables.clear()
+
+    def deleted(self, position: int) -> None:
+        self.pending = None
+        mirrors.sweep()
 
     def decorated(self, function: Any) -> Any:
         handover.keep([function])

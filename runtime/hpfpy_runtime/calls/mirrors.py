@@ -150,6 +150,8 @@ def locate(
     If those `may_merge` into one that covers the array too, they do, and `Overlap` is raised.
     """
     owner = owner_of(array)
+    if type(owner) is np.memmap and any(_maps_too(mirror, owner) for mirror in used):
+        return None
     known = session.mirrors.get(id(owner), ())
     if array is owner and known and known[0].where[1:] == (array.shape, array.strides, array.dtype):
         return known[0], None
@@ -159,8 +161,6 @@ def locate(
             return mirror, None
         if (walks := where.within(mirror.where)) is not None:
             return mirror, walks
-    if type(owner) is np.memmap and any(_maps_too(mirror, owner) for mirror in used):
-        return None
     order = where.memory_order
     dense = where.transposed(order)
     if dense.repeats and array.flags.writeable:

@@ -265,7 +265,9 @@ class _Writer:
             case ast.FunctionDef() if self.wrapped and s in self.steps.body:
                 wrap = ast.Assign([ast.Name(s.name, ast.Store())], self.hook("compiled", load(s.name)))
                 return [self.tell("anything"), s, wrap]
-            case ast.Return() | ast.Raise() | ast.Break() | ast.Delete([ast.Name()]):
+            case ast.Delete([ast.Name()]):
+                return [s, self.tell("deleted")]
+            case ast.Return() | ast.Raise() | ast.Break():
                 return [s]
         return [self.tell("anything"), s]
 
