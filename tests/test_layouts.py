@@ -94,9 +94,16 @@ def test_thin_slabs_give_way_to_a_grid(module, ranks, axes):
     assert {len(operand.layout.mapping.split) for operand in last.operands} == {axes}
 
 
-def test_without_merging_every_region_ends_in_a_gather(module, tmp_path):
+def test_without_merging_nothing_is_gathered_for_its_own_sake(tmp_path):
     apart = compiled(SOURCE, tmp_path, "merge")
-    assert per_step(apart.twisted, ROWS, ROWS, ROWS) > 100 * per_step(module.twisted, ROWS, ROWS, ROWS)
+    assert per_step(apart.twisted, ROWS, ROWS, ROWS) < 1
+
+
+@pytest.mark.parametrize(("ranks", "axes"), [(8, 1), (128, 2)])
+def test_arguments_in_slivers_of_rows_move_to_a_grid(module, ranks, axes):
+    events, _ = dry_run(module.twisted, ROWS, ROWS, ROWS, 2, ranks=ranks)
+    last = [event for event in events if isinstance(event, trace.Launch)][-2]
+    assert {len(operand.layout.mapping.split) for operand in last.operands} == {axes}
 
 
 def planned(name, count, *disable):

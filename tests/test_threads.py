@@ -65,6 +65,20 @@ def test_threads_survive_fork_and_calls_from_python_threads(python):
     assert python(program) == ["True", "True"]
 
 
+def test_blas_gets_the_whole_node_while_other_ranks_wait(start):
+    program = """
+from unittest import mock
+from hpfpy_runtime.job import launch, node, threads
+launch.cores, node.current = lambda: 12, lambda: node.Node(ranks=3, cores=4)
+with mock.patch("threadpoolctl.ThreadpoolController") as controller:
+    for change in (threads.limit_blas, threads.limit_blas, threads.widen_blas, threads.limit_blas):
+        change()
+print(*(call.kwargs["limits"] for call in controller().select().limit.call_args_list))
+"""
+    unset = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"])
+    assert start([sys.executable, "-c", program], unset | {"HPFPY_THREADS": 4}).finish().stdout == "4 12 4\n"
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "cores"),
     [

@@ -18,6 +18,7 @@ import numpy as np
 
 from hpfpy_runtime.calls import (
     callees,
+    controller,
     handover,
     inputs,
     mirrors,
@@ -36,6 +37,7 @@ from hpfpy_runtime.calls.routines import Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
 from hpfpy_runtime.data import trace
+from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting import sources
 from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
@@ -57,6 +59,10 @@ class _Cursor:
         self.source = source
         self.plain = callees.is_structure(source) or (type(source) is np.ndarray and source.ndim > 1)
         self.iterator = itertools.chain(iter(source))  # Once exhausted, the source is not asked again.
+
+
+LIBRARY_BYTES = 256 << 10
+"""A library that gets this much from the controller may use the cores of the ranks that wait for it."""
 
 
 class _Keys:
@@ -236,6 +242,8 @@ class Hooks:
             handover.publish()
         handover.lend(found, only_read=manner in (Manner.SHOWS, Manner.READS))
         if manner is Manner.UNKNOWN or found.arrays or home.startswith(("numpy", "scipy", "h5py", "zarr")):
+            if controller.is_leading() and sum(array.nbytes for array in found.arrays) >= LIBRARY_BYTES:
+                threads.widen_blas()
             self.pending = (manner, values, obstacle, time.perf_counter())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:

@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hpfpy_runtime.job import launch, node
 
@@ -52,15 +54,41 @@ def _control_groups(root: Path) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
 
 
-@cache
-def limit_blas() -> None:
-    """Give BLAS as many threads as kernels have, unless the user chose a number. Not collective."""
-    threads = count()
-    if threads >= launch.cores() or any(os.environ.get(name) for name in _SETTINGS):
-        return
-    import numpy  # noqa: F401  (threadpoolctl sees only libraries that are loaded)
-    from threadpoolctl import threadpool_limits
+class _Blas:
+    """`threads` is the number last asked for. If the user chose one, that is `theirs`, and stands."""
 
-    threadpool_limits(threads, user_api="blas")
+    theirs = any(os.environ.get(name) for name in _SETTINGS)
+    threads: int | None = None
+    libraries: Any = None
+    modules = 0
+
+
+def _set_blas(threads: int) -> None:
+    if _Blas.theirs or threads == (_Blas.threads or launch.cores()):
+        _Blas.threads = _Blas.threads or threads
+        return
+    if _Blas.modules != len(sys.modules):  # Looking for libraries is slow, and only an import brings more.
+        import numpy  # noqa: F401  (threadpoolctl sees only libraries that are loaded)
+        from threadpoolctl import ThreadpoolController
+
+        _Blas.libraries, _Blas.modules = ThreadpoolController().select(user_api="blas"), len(sys.modules)
+    _Blas.libraries.limit(limits=threads)
+    _Blas.threads = threads
     # For a BLAS that is loaded later, such as SciPy's own.
     os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+@cache
+def _own_share() -> int:
+    return min(count(), launch.cores())
+
+
+def limit_blas() -> None:
+    """Give BLAS as many threads as kernels have. Not collective."""
+    if _Blas.threads != _own_share():
+        _set_blas(_own_share())
+
+
+def widen_blas() -> None:
+    """Give BLAS the threads of all the node's ranks, while the others wait, until `limit_blas`."""
+    _set_blas(min(_own_share() * node.current().ranks, launch.cores()))

@@ -17,7 +17,10 @@ Direction = tuple[Tie, ...]
 
 MIN_LAYERS = 32
 MIN_GRID = 8
-"""From `MIN_GRID` ranks on, slabs thinner than `MIN_LAYERS` give way to a grid with one more axis."""
+"""From `MIN_GRID` ranks on, slabs of up to `MIN_LAYERS` give way to a grid with one more axis."""
+
+SLIVER = 16
+"""Slabs thinner than this send so much of themselves in each step that even moving them to a grid pays."""
 
 
 @lru_cache(maxsize=256)
@@ -29,7 +32,8 @@ def changes(
         return []
     leaders = [(k, one.layout) for k, one in enumerate(facts) if one.layout and (one.home or one.pinned)]
     leaders = [(k, placed) for k, placed in leaders if facts[k].pinned] or leaders
-    if not leaders and (grid := _grid(facts[0].shape, directions, size)):
+    thin = all(not facts[k].pinned and _is_sliver(placed, size) for k, placed in leaders)
+    if thin and (grid := _grid(facts[0].shape, directions, size)):
         leaders = [(0, grid)]
     options = []
     for leader, placed in leaders:
@@ -44,12 +48,17 @@ def changes(
     return min(options, key=lambda new: sum(facts[k].nbytes for k, _ in new if facts[k].home), default=[])
 
 
+def _is_sliver(placed: Layout, size: int) -> bool:
+    split = placed.mapping.split
+    return len(split) == 1 and not split[0][1].deal.cyclic and placed.shape[split[0][0]] < SLIVER * size
+
+
 def _grid(shape: tuple[int, ...], directions: tuple[Direction, ...], size: int) -> Layout | None:
     """A layout of several axes for the first array, if slabs would be too thin."""
     axes = [direction[0][0] for direction in directions]
     axes = [axis for axis in axes if shape[axis] >= MIN_LAYERS]
     count = 1
-    while count < len(axes) and size >= MIN_GRID and shape[axes[0]] < MIN_LAYERS * size ** (1 / count):
+    while count < len(axes) and size >= MIN_GRID and shape[axes[0]] <= MIN_LAYERS * size ** (1 / count):
         count += 1
     formats = [layout.Format("BLOCK" if axis in axes[:count] else "*") for axis in range(len(shape))]
     return layout.distribute(formats, shape, size) if count > 1 else None

@@ -48,11 +48,6 @@ class Transfers:
         written = {slot: self.facts[slot]._replace(layout=last.layouts[slot]) for slot, _, _ in last.returns}
         sources = [written.get(slot, facts) for slot, facts in enumerate(self.facts)]
         self._move(self.after, "write-back", last, last.returns, sources)
-        if "merge" in chain.policy.disabled:
-            everything: dict[int, list[Box]] = {
-                slot: [boxes.whole(last.facts[slot].shape)] for slot in last.written
-            }
-            self._gather(self.after, [(last, everything)], self.facts)
 
     def _move(
         self, stages: list[Stage], kind: str, step: Step, moves: list[Move], known: list[Facts]
