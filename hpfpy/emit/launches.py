@@ -99,6 +99,11 @@ class Launcher:
         )
         assert chain is not None
         plan = ChainPlan(chain)
+        if plan.last.streamed:
+            for slot in plan.last.streamed:
+                out.gather(arrays[slot])
+            self.region(launch)
+            return
         if plan.last.scheduled:
             self._everywhere(region, "its subscripts are not linear")
             return

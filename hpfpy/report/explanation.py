@@ -23,6 +23,7 @@ from hpfpy_runtime.machine import cost, profile
 Place = tuple[str, int]
 
 _TRANSFERS = {
+    "panels": "panels of the factors",
     "halo": "fetches neighbouring elements",
     "gather": "gathers on every rank",
     "reorganize": "changes the layout",

@@ -30,7 +30,12 @@ class Report:
         self.memory = {rank: self._memory(rank) for rank in self.ranks}
         later = [plan.transfers.accumulation(plan.last, p, p.slot) for p in plan.last.private]
         later += plan.transfers.after
-        self.before, self.after = self._transfers(plan.transfers.before), self._transfers(later)
+        panels = (
+            [Stage("panels", plan.last, tuple(plan.last.streamed), plan.panels.traffic)]
+            if plan.panels
+            else []
+        )
+        self.before, self.after = self._transfers(plan.transfers.before + panels), self._transfers(later)
         self.launches = [self._launch(number, step) for number, step in enumerate(plan.steps)]
         self.events: list[trace.Event] = [*self.before, *self.launches, *self.after]
 
@@ -109,7 +114,8 @@ class Report:
         )
 
     def _memory(self, rank: int) -> int:
-        plan, total = self.plan, 0
+        plan = self.plan
+        total = plan.panels.nbytes(rank) if plan.panels else 0
         room = plan.demands.room(rank, plan.initial)
         for slot, facts in enumerate(plan.initial):
             held = room.get(slot, [])

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.describe.kernel import Kernel
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import patterns
 from hpfpy_runtime.program import operations as ops
@@ -49,6 +50,15 @@ def free(buffer: Buffer, rows: range) -> None:
             storage.pages.map.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
+def _slots(operation: ops.Operation) -> list[int]:
+    match operation:
+        case ops.Run(callees):
+            return [slot for callee in callees for slot in callee.slots]
+        case ops.Pack(message) | ops.Receive(message) | ops.Unpack(message):
+            return [piece.slot for piece in message.pieces]
+    return []
+
+
 class Stepper:
     """One run of a program of library calls. It spent `computing` seconds in them, until `computed_until`."""
 
@@ -57,9 +67,7 @@ class Stepper:
     ) -> None:
         self.program, self.world, self.values = program, world, values
         self.buffers = [*buffers, *(Buffer(*program.operands[local.like]) for local in program.locals)]
-        for buffer, local in zip(self.buffers[len(buffers) :], program.locals, strict=True):
-            if boxes.volume(local.block):
-                buffer.reserve([local.block])
+        self.blocks = {slot: local.block for slot, local in enumerate(program.locals, len(buffers))}
         self.stagings: dict[int, Packed] = {}
         self.in_place: set[int] = set()
         self.requests: dict[int, list[Any]] = {}
@@ -70,8 +78,17 @@ class Stepper:
         last = {
             staging: k for k, operation in enumerate(operations) for staging in ops.stagings_of(operation)
         }
+        final = {slot: k for k, operation in enumerate(operations) for slot in _slots(operation)}
         for number, operation in enumerate(operations):
+            # The program's own arrays have memory only from their first use to their last.
+            own = self.blocks.keys() & _slots(operation)
+            for slot in own:
+                if self.buffers[slot].storage is None and boxes.volume(self.blocks[slot]):
+                    self.buffers[slot].reserve([self.blocks[slot]])
             self._step(operation)
+            for slot in own:
+                if final[slot] == number:
+                    self.buffers[slot].storage = None
             for staging in ops.stagings_of(operation):
                 if last[staging] == number:
                     self.stagings.pop(staging, None)
@@ -120,9 +137,10 @@ class Stepper:
         match kernel:
             case ops.Fill(value):
                 operands[0].view(box)[...] = value
-            case ops.Fold(op):
-                assert op is not None
+            case ops.Fold(None):
+                operands[0].view(box)[...] = operands[1].view(box)
+            case ops.Fold(str(op)):
                 with np.errstate(all="ignore"):
                     UFUNCS[op](target := operands[0].view(box), operands[1].view(box), out=target)
-            case _:
+            case Kernel():
                 kernel.function(box, operands, kernel.values.unpack(self.values[callee.launch]))

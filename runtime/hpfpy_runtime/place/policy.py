@@ -23,6 +23,9 @@ MIN_FETCHES, FETCH_SECONDS = 64, 60e-6
 MAX_GATHERED = 1 << 30
 """No array larger than this is made whole on every rank for the sake of speed."""
 
+PANEL_BYTES = 64 << 20
+"""A product never fetches its factors a panel at a time if that would save a rank less than this."""
+
 THREAD_WORK = 20_000
 """The fewest operations that are worth a thread."""
 
@@ -74,6 +77,10 @@ class Policy:
         """Whether moving all of an array costs less than finding what irregular subscripts touch of it."""
         short = nbytes <= ALLGATHER_BYTES // self.size and not self.force_parallel
         return self.is_tiny(nbytes) or positions >= (DENSE_SHORT if short else DENSE) * elements * self.size
+
+    def streams(self, fetched: int, operands: int) -> bool:
+        """Whether a rank that has its share of so many bytes of `operands` should not hold `fetched` more."""
+        return fetched > max(PANEL_BYTES, 2 * operands / self.size)
 
     def gathers(self, nbytes: int, fetches: int) -> bool:
         """Whether single elements of an array have cost as much as all of it would, as in a traceback."""

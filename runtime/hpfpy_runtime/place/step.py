@@ -60,6 +60,7 @@ class Step:
     reads      the other references that read live buffers
     writes     the references that write, but for those to `private` copies
     scheduled  the buffers with irregular subscripts, whose remote elements are left to `Ghosts`
+    streamed   the factors of a large matrix product, which are left to `Panels`
     moves      reorganizations beforehand; `returns` take written elements back to a layout that stays
     reach      for each buffer that is not aligned with the partition, by about how many layers
     after      the facts that change
@@ -97,6 +98,7 @@ class Step:
         self.writes: list[Reference] = []
         self.private: list[Private] = []
         self.scheduled: list[int] = []
+        self.streamed: list[int] = []
         self.moves: list[Move] = []
         self.returns: list[Move] = []
         self.reach: dict[int, float] = {}
@@ -215,9 +217,35 @@ class Step:
         )
         small = self.policy.is_small(self.operations, nbytes)
         best = choose(self, (pair for pair in self._candidates(small) if self._suits(*pair)))
-        if best is not None:
+        if best is not None and (grid := self._grid_for_panels(best[0])) is not None:
+            self.streamed = [slot for slot in self.by_slot if slot not in self.written and self.home_of(slot)]
+            self._arrange(grid, None)
+        elif best is not None:
             self._arrange(self._settled(*best), best[1])
         return best is not None
+
+    def _grid_for_panels(self, partition: Mapping) -> Mapping | None:
+        """A grid over a matrix product's result, if `partition` would fetch too much of its factors."""
+        region, size = self.region, self.policy.size
+        is_product = region.interpreted and region.dims == 3 and region.shared and region.shared[2]
+        if not is_product or any(len(found) > 1 for found in self.by_slot.values()) or len(self.space[2]) < 2:
+            return None
+        sample = partition.share(0, self.space) or ()
+        fetched = sum(
+            boxes.volume(box) * self.facts[r.slot].dtype.itemsize
+            for r in self.references
+            if sample and not r.writes
+            for box in self.facts[r.slot].missing(0, r.image([(axis,) for axis in sample]))
+        )
+        result = self.facts[self.written[0]]
+        if result.pinned or not self.policy.streams(fetched, sum(self.facts[s].nbytes for s in self.by_slot)):
+            return None
+        formats = [layout.Format("BLOCK")] * 2
+        grid = Mapping(
+            (*layout.distribute(formats, [axis.stop for axis in self.space[:2]], size).mapping.axes, None)
+        )
+        whole = self.extent(self.written[0]) == boxes.whole(result.shape)
+        return grid if whole and self._suits(grid, None) and self._runs_once(grid, None) else None
 
     def _candidates(self, small: bool) -> Iterator[Candidate]:
         """Best first."""
@@ -447,6 +475,9 @@ class Step:
     def _arrange(self, partition: Mapping, anchor: int | None) -> None:
         self.partition = partition
         for slot, found in self.by_slot.items():
+            if slot in self.streamed:
+                self.layouts[slot] = self.facts[slot].home or self._owners(slot)
+                continue
             if slot in self.written and self.is_private(partition, slot):
                 self._privatize(slot)
                 continue

@@ -19,6 +19,7 @@ from hpfpy_runtime.plan.axes import Numbering
 from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.chain import Chain
 from hpfpy_runtime.plan.demand import Demands
+from hpfpy_runtime.plan.panels import Panels
 from hpfpy_runtime.plan.table import Call
 from hpfpy_runtime.plan.tiling import Tiling
 from hpfpy_runtime.plan.transfers import Stage, Transfers
@@ -53,6 +54,7 @@ class ChainPlan:
         self.steps = self.demands.steps
         self.last = self.steps[-1]
         self.transfers = Transfers(chain, self.demands)
+        self.panels = Panels(self.last) if self.last.streamed else None
         stages = self.transfers.before + self.transfers.after
         self.reorganizations = sum([stage.reorganizations for stage in stages])
         self.written = {slot for step in self.steps for slot in step.written}
@@ -92,6 +94,9 @@ class ChainPlan:
             opening.exchange(exchange, meanwhile, pattern=self._pattern(stage, exchange))
         copies = {private.slot: accumulation.begin(main, self.last, private) for private in self.last.private}
         work = [part._replace(callee=_on(part.callee, copies)) for part in work]
+        if self.panels is not None:
+            self.panels.add(main)
+            work = []
         main.add(*(_tiled(main, work, tiles, room) if tiles and work else self._runs(main, work)))
         for private in self.last.private:
             accumulation.end(main, self.transfers, self.last, private, copies[private.slot])

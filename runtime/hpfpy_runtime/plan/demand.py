@@ -96,7 +96,7 @@ class Demands:
         room: dict[int, list[Box]] = {}
         done = set()
         for step, cover in zip(self.steps, self.of(rank).covers, strict=True):
-            apart = [*(entry.slot for entry in step.private), *step.scheduled]
+            apart = [*(entry.slot for entry in step.private), *step.scheduled, *step.streamed]
             for reference in step.references if cover is not None else ():
                 slot = reference.slot
                 if slot in done or slot in apart:
