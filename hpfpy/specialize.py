@@ -152,8 +152,9 @@ def _with_code(stretch: "Stretch", request: Request, entry: Path) -> Artifact:
 
     def fill(folder: Path) -> Path:
         caches.write(folder / f"{stem}.c", source.encode())
-        toolchain.compile_library(folder / f"{stem}.c", folder / f"{stem}.so", cpu)
-        return folder / f"{stem}.so"
+        toolchain.compile_library(folder / f"{stem}.c", built := folder / f"{stem}.{os.getpid()}", cpu)
+        # Another version may have the same C, and linking it again need not give the same bytes.
+        return built.replace(folder / f"{stem}-{libraries.checksum(built)[:8]}.so")
 
     path = caches.store(entry, fill)
     return Artifact(python, str(path), libraries.checksum(path), toolchain.cpu_features(cpu))

@@ -29,6 +29,8 @@ def assigned(*nodes: ast.AST) -> Names:
                 found.add(node.asname or node.name.partition(".")[0])
             case ast.FunctionDef() | ast.ClassDef() | ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
                 found.update(filter(None, [node.name]))
+            case ast.MatchMapping(rest=str(name)):
+                found.add(name)
     return frozenset(found)
 
 

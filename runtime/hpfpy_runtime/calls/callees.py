@@ -59,7 +59,7 @@ _READING_METHODS = frozenset(
         "nonzero",
         "copy",
     }
-    | {"tolist", "item", "tobytes", "flatten", "astype", "tofile", "round", "cumsum", "dot", "conj"}
+    | {"tolist", "item", "tobytes", "flatten", "astype", "tofile", "round", "cumsum", "dot"}
 )
 _READING_PAIRS = frozenset(
     {"save", "savetxt", "savez", "savez_compressed", "percentile", "quantile", "histogram"}

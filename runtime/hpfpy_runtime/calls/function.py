@@ -242,8 +242,10 @@ class Function:
                 artifact = hooks.version(0, found).artifact if world.rank == 0 else None
             if (artifact := world.comm.bcast(artifact)) is None:
                 return None
-            known.append(version := versions.spread(artifact))
-            stretches.suits(version, found, 0)
+            version = versions.spread(artifact)
+            if agreement.any_rank(world, call, not stretches.suits(version, found, 0)):
+                return None  # Rank 0 has merged other mirrors, or the inputs differ, as the survey will tell.
+            known.append(version)
             facts = []
         arguments.require_same(world, call, [*facts, *_outside(version, found)], found.variables)
         return version

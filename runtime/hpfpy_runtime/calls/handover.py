@@ -80,6 +80,9 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         found.arrays.append(value)
         members = np.asarray(value).flat if value.dtype.kind == "O" else ()
         return members if kind is np.ndarray else [*members, kind, *getattr(value, "__dict__", {}).values()]
+    if isinstance(value, np.void):  # A record is a view of its array.
+        return [value.base]
+    found.unknown_code |= isinstance(value, bytearray)  # Arrays may lie in it.
     if kind is FunctionType:
         return _seen_by(value, found) if sources.is_users(value) else ()
     if isinstance(value, type):
@@ -182,17 +185,18 @@ def _remember(value: Any) -> None:
 
 def _prune() -> None:
     """Containers take no weak references, so we let go of those that only we still hold."""
-    for key, held in list(session.kept.items()):
+    for key, held in reversed(list(session.kept.items())):  # The later may hold the earlier.
         if type(held) is list and sys.getrefcount(held[0]) <= 2:
-            del session.kept[key]
+            session.kept.pop(key, None)
+            held.clear()
 
 
 def publish() -> None:
     """Prepare for unknown code, which may read and write whatever it has ever been given."""
+    _prune()
     if is_idle():
         return
     if session.private and session.kept:
-        _prune()
         found = reach([held[0] if type(held) is list else held() for held in list(session.kept.values())])
         if found.everything:
             everything()

@@ -58,7 +58,7 @@ class _Cursor:
     def __init__(self, source: Any) -> None:
         self.source = source
         self.plain = callees.is_structure(source) or (type(source) is np.ndarray and source.ndim > 1)
-        self.iterator = itertools.chain(iter(source))  # Once exhausted, the source is not asked again.
+        self.iterator = itertools.chain(source)  # Once exhausted, the source is not asked again.
 
 
 LIBRARY_BYTES = 256 << 10
@@ -148,12 +148,13 @@ class Hooks:
             return self._stop(position, Exit(position, reason=reason, intended=True))
         frame = sys._getframe(1)
         variables = frame.f_locals
-        session.busy = True
+        found, session.busy = Inputs(self.function, variables, _cells(variables)), True
         try:
-            return self._pass(position, Inputs(self.function, variables, _cells(variables)), frame)
+            return self._pass(position, found, frame)
         except Exception as error:
             raise tracebacks.located(error, frame, self.routine.node) from error.__cause__
         finally:
+            found.restart()  # The compiler's garbage may refer to it for a while.
             session.busy = False
             if sys.version_info < (3, 13):
                 variables.clear()  # This copy of the variables would keep their old values alive.

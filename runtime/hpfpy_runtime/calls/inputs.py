@@ -81,6 +81,7 @@ _FORMS = {
     **{type(None): Kind("none"), type(...): Kind("ellipsis"), MethodType: Kind("method")},
 }
 _OPAQUE, _UNBOUND, _RUNNING = Kind("opaque"), Kind("unbound"), Kind("function")
+_ARRAYS = {"array", "transposed"}
 _SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
 _SPARSE = {f"{form}_{sort}" for form in ("csr", "csc", "coo") for sort in ("array", "matrix")}
 _LIBRARY_CODE = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum), type(np.random.default_rng), type)
@@ -236,7 +237,18 @@ class Inputs:
         """Make the reads afresh, for as long as they find what is expected. May raise `Overlap`."""
         self.restart()
         read = self.read
-        return all(read(how, key, of) == found for how, key, of, found in expected)
+        for how, key, of, found in expected:
+            if (kind := read(how, key, of)) != found:
+                if _is_alike(kind, found) and kind.form in _ARRAYS and found.view is not None:
+                    self._read_on(expected)
+                return False
+        return True
+
+    def _read_on(self, expected: tuple[Input, ...]) -> None:
+        """A view is expected in a larger mirror, which it gets once a later array overlaps it."""
+        for how, key, of, found in expected[len(self.values) :]:
+            if not _is_alike(self.read(how, key, of), found):
+                return
 
     def read(self, how: str, key: Any, of: int | None) -> Any:
         if of is None:
@@ -328,6 +340,13 @@ class Inputs:
                 return Kind("transposed", dtype, slot, len(shape), view, contiguous, writeable)
             self.parts += (*array.shape, *[start for _, start, _ in walks])
         return Kind("array", dtype, self._slot(identity), len(shape), view, contiguous, writeable)
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    """Whether two findings are equal but for the mirrors that arrays lie in."""
+    if type(a) is not Kind or type(b) is not Kind:
+        return bool(a == b)
+    return (a.form == b.form or {a.form, b.form} <= _ARRAYS) and a.name == b.name
 
 
 def is_permutation(view: tuple[int, tuple[tuple[int | None, int], ...]], ndim: int) -> bool:

@@ -34,11 +34,24 @@ class Mirror:
     The buffer is made when compiled code first needs it. It is `in_place` if it is that very memory.
     """
 
-    __slots__ = ("buffer", "in_place", "is_owner", "key", "number", "owner", "registry", "stale", "where")
+    __slots__ = (
+        "buffer",
+        "held",
+        "in_place",
+        "is_owner",
+        "key",
+        "number",
+        "owner",
+        "registry",
+        "stale",
+        "where",
+    )
 
     def __init__(self, owner: NDArray[Any], where: Geometry) -> None:
         self.key, self.where = id(owner), where
         self.owner: Callable[[], Any] = weakref.ref(owner, lambda _: self.drop())
+        # What is stored into a file's or a buffer's memory counts even after the array is gone.
+        self.held = owner if owner.base is not None and owner.flags.writeable else None
         self.is_owner = where[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
         self.number: Hashable = next(controller.numbers)
@@ -110,7 +123,7 @@ class Mirror:
             if not self.registry[self.key]:
                 del self.registry[self.key]
             controller.forget(self.number)
-            self.buffer, self.owner = None, _nothing
+            self.buffer, self.held, self.owner = None, None, _nothing
 
 
 def _nothing() -> None:
@@ -178,7 +191,7 @@ def locate(
         mirror.settle()
     alone = worlds.current().size == 1 and not session.mirrors.get(id(owner))
     if inside is not None and alone and whole.suits_kernels and owner.base is None:
-        return Mirror(owner, whole), inside
+        return Mirror(owner, whole), None if where == whole else inside
     if order == tuple(range(array.ndim)):
         return Mirror(owner, where), None
     return Mirror(owner, dense), tuple([(k, 0, 1) for k in order])
@@ -221,7 +234,7 @@ def adopt(buffer: Buffer, number: Hashable = None, order: tuple[int, ...] | None
     mirror = Mirror(owner_of(array), Geometry.of(array).transposed(order))
     mirror.number = mirror.number if number is None else number
     mirror.bind(buffer)
-    mirror.stale = True
+    mirror.stale, mirror.held = True, None
     return array
 
 

@@ -10,6 +10,7 @@ import functools
 import io
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -139,7 +140,8 @@ class _Outcome:
         self.changed = self.survey.changes()
         error = self.error if self.error is None or _can_send(self.error) else RuntimeError(repr(self.error))
         pickler = _Pickler(stream := io.BytesIO(), 5, buffer_callback=blocks.append)
-        pickler.outcome = self
+        arrays = handover.reach([self.result, error, self.changed]).arrays
+        pickler.outcome, pickler.views, pickler.memories = self, Counter(map(id, map(owner_of, arrays))), {}
         pickler.dump((self.result, error, self.changed))
         raw = [np.frombuffer(block.raw(), np.uint8) for block in blocks]
         agreement.broadcast(world, (stream.getvalue(), raw))
@@ -148,7 +150,7 @@ class _Outcome:
     def receive(self, world: worlds.World) -> None:
         message, blocks = agreement.broadcast(world, None)
         unpickler = _Unpickler(io.BytesIO(message), buffers=[np.require(b, requirements="W") for b in blocks])
-        unpickler.survey = self.survey
+        unpickler.survey, unpickler.views = self.survey, {}
         self.result, self.error, changed = unpickler.load()
         for k, state in changed.items():
             restore(self.survey.objects[k], state)
@@ -208,9 +210,14 @@ def _can_send(value: Any) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    """What every rank has goes by its number. What cannot be pickled, such as an open file, becomes None."""
+    """What every rank has goes by its number. What cannot be pickled, such as an open file, becomes None.
+
+    `views` counts the arrays in the message by their owners, and `memories` has those owners that are sent.
+    """
 
     outcome: _Outcome
+    views: Counter[int]
+    memories: dict[int, NDArray[Any]]
 
     def persistent_id(self, item: Any) -> Any:
         kind, survey = type(item), self.outcome.survey
@@ -222,17 +229,31 @@ class _Pickler(pickle.Pickler):
             return ("object", k)
         if kind is DistArray:
             return ("made", self.outcome.made[id(item)])
-        if kind is np.ndarray and (k := survey.array_around(item)) is not None:
-            where, whole = Geometry.of(item), Geometry.of(survey.objects[k])
-            return ("view", k, where._replace(address=where.address - whole.address))
+        if kind is np.ndarray and (whole := self._around(item)) is not None:
+            where = Geometry.of(item)
+            where = where._replace(address=where.address - Geometry.of(whole).address)
+            return ("view", id(item), whole, tuple(where), item.flags.writeable)
         is_plain = kind in (tuple, list, dict, np.ndarray, pickle.PickleBuffer) or (
             is_record(item) and _can_send(kind)
         )
         return None if is_plain or _can_send(item) else ("none",)
 
+    def _around(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        """What the array must be a view of, to keep its strides and to share memory with others."""
+        survey, owner = self.outcome.survey, owner_of(array)
+        if (k := survey.array_around(array)) is not None:
+            return survey.objects[k]  # type: ignore[no-any-return]
+        if array is self.memories.get(id(owner)) or array.dtype.hasobject or not array.size:
+            return None
+        dense = Geometry.of(owner).transposed(Geometry.of(owner).memory_order)
+        if (self.views[id(owner)] < 2 and array.flags.forc) or not dense.is_contiguous:
+            return None
+        return self.memories.setdefault(id(owner), dense.array(owner))
+
 
 class _Unpickler(pickle.Unpickler):
     survey: Survey
+    views: dict[int, NDArray[Any]]
 
     def persistent_load(self, reference: Any) -> Any:
         match reference:
@@ -240,11 +261,10 @@ class _Unpickler(pickle.Unpickler):
                 return self.survey.objects[k]
             case ("made", number):
                 return controller.shared[number]
-            case ("view", k, where):
-                whole = self.survey.objects[k]
-                return where._replace(address=where.address + Geometry.of(whole).address).view_of(
-                    owner_of(whole)
-                )
+            case ("view", key, whole, (offset, *form), writeable):
+                view = Geometry(Geometry.of(whole).address + offset, *form).view_of(owner_of(whole))
+                view.flags.writeable &= writeable
+                return self.views.setdefault(key, view)
         return UNBOUND if reference == ("unbound",) else None
 
 

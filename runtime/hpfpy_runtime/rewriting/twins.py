@@ -309,12 +309,19 @@ class _Writer:
         before = [self.tell("anything")] if isinstance(s, ast.Match) else []
         if isinstance(s, ast.With):
             before = [self.tell("managed", s.items[0].context_expr)]
-        s = detached(s)
+        s, after = detached(s), self._abandoned(s)
         for holder, field in suites(s):
-            setattr(holder, field, self.suite(getattr(holder, field)))
+            is_handler = isinstance(holder, ast.ExceptHandler)
+            setattr(holder, field, (after if is_handler else []) + self.suite(getattr(holder, field)))
         if isinstance(s, ast.With):
             s.body = [ast.Try(s.body, [], [], before)]
-        return [*before, s]
+        return [*before, s, *after]
+
+    def _abandoned(self, block: ast.stmt) -> Suite:
+        """Let go of the temporaries of a statement in the block that an exception has cut short."""
+        inside = self.steps.nodes[self.position + 1 : self.steps.end(block)]
+        names = sorted({name for step in inside for name in self.steps.spent.get(step, ())})
+        return [ast.Assign([ast.Name(n, ast.Store()) for n in names], ast.Constant(None))] if names else []
 
 
 def _key(node: ast.Subscript) -> ast.expr:

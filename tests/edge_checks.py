@@ -1,0 +1,132 @@
+"""Corners of the edge between Python and compiled code, against CPython, on any number of ranks."""
+
+import weakref
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import oracle
+
+import hpfpy
+from hpfpy_runtime.calls import versions
+
+
+class Countdown:
+    """An iterator need not be iterable."""
+
+    def __init__(self):
+        self.left = 3
+
+    def __next__(self):
+        self.left -= 1
+        if self.left < 0:
+            raise StopIteration
+        return self.left
+
+
+class Launch:
+    def __iter__(self):
+        return Countdown()
+
+
+rest = "a global"
+
+
+def iterator_without_iter(u):
+    return [k for k in Launch()]
+
+
+def rest_of_a_mapping_is_local(u):
+    match {"k": 1}:
+        case {**rest}:
+            pass
+    return rest
+
+
+def exception_frees_temporaries(u):
+    held = Countdown()
+    alive = weakref.ref(held)
+    try:
+        raise KeyError([held])
+    except KeyError:
+        held = None
+    return alive() is None
+
+
+def resized_in_place(u):
+    a = u + 1
+    a.resize(9)
+    return a + 1
+
+
+def record_is_a_view(u):
+    table = np.zeros(len(u), [("x", "f8"), ("y", "f8")])
+    x, first = table["x"], table[0]
+    x += u + 1
+    return first["x"]
+
+
+def array_in_a_bytearray(u):
+    memory = bytearray(u.nbytes)
+    a = np.frombuffer(memory)
+    a += 1
+    return memory[7]
+
+
+def conjugate_into_an_argument(u):
+    out = u + 5
+    u.conj(out)
+    return out + 1
+
+
+def handler_reads_the_counter(u):
+    count = 0
+    try:
+        for i in range(9):
+            count += u[i] > 0
+    except IndexError:
+        return count, i
+
+
+def new_views_share_memory(u):
+    a = np.outer(u, u)
+    row = u[1:]
+    print()
+    return a, a.T, a[1], (u + 1)[::-2], row, row
+
+
+def whole_after_a_part(u):
+    u[::2] += 1
+    part = u[::2]
+    print(end="")
+    part += 1
+    print(end="")
+    return u * 2
+
+
+def check_overlapping_arguments():
+    """The second argument gets the first a larger mirror, and a later call needs no other version."""
+
+    def add_column(column, a):
+        a += column
+        return a.sum()
+
+    def make():
+        return (a := np.arange(16.0).reshape(4, 4))[:, 1], a
+
+    oracle.check(compiled := hpfpy.jit(add_column), add_column, make)
+    with mock.patch.object(versions, "obtain", side_effect=AssertionError("compiled again")):
+        oracle.check(compiled, add_column, make)
+
+
+def check(function):
+    oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)], interpreted=None)
+
+
+if __name__ == "__main__":
+    cases = [f for f in list(globals().values()) if getattr(f, "__code__", None) and f.__module__ == __name__]
+    oracle.run_all(
+        (f.__name__, f if f.__name__.startswith("check") else partial(check, f))
+        for f in cases
+        if f is not check
+    )
