@@ -18,3 +18,9 @@ def test_generated_programs_match_cpython(mpi, tmp_path):
 
 def test_programs_that_once_failed(mpi, tmp_path):
     mpi(4, FUZZ / "regressions.py", tmp_path)
+
+
+def test_programs_that_mix_python_and_arrays(mpi, tmp_path):
+    env = {"HPFPY_CFLAGS": "-O0", "HPFPY_DEBUG": 1}
+    run = mpi(3, FUZZ / "mixed.py", "--programs", 10, "--folder", tmp_path, env=env, timeout=300)
+    assert "10 programs, of which 0 failed" in run.stdout

@@ -84,11 +84,11 @@ def gathered(value):
 class Ranks:
     """`folder` receives the programs, and in `latest.txt` the case in hand, in case it ends the job."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, compare=compare):
         rt.size()
         from mpi4py import MPI
 
-        self.folder, self.comm = Path(folder), MPI.COMM_WORLD
+        self.folder, self.comm, self.compare = Path(folder), MPI.COMM_WORLD, compare
         self.first = {k: self.comm.Split(self.comm.rank < k) for k in range(1, self.comm.size + 1)}
 
     def check(self, case):
@@ -135,7 +135,7 @@ class Ranks:
                 flags = {} if case.optimize else {"HPFPY_CFLAGS": "-O0"}
                 with rt.use(self.first[call.ranks]), mock.patch.dict(os.environ, flags):
                     try:
-                        compare(case, call, compiled, reference)
+                        self.compare(case, call, compiled, reference)
                     except Exception:
                         problem = f"{case.source}\n{call}, rank {self.comm.rank}\n{traceback.format_exc(-5)}"
             self.meet()
