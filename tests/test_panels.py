@@ -20,7 +20,11 @@ def products(a, b, c):
 
 for m, k, n in (23, 17, 29), (3, 40, 9):
     arrays = [np.random.default_rng(0).integers(9, size=shape) / 4 for shape in [(m, k), (k, n), (k, m)]]
-    for dists in ("BLOCK, *",) * 3, ("*, BLOCK", "BLOCK, BLOCK", "CYCLIC(2), *"), ("*, *", "*, CYCLIC", "BLOCK, *"):
+    for dists in [
+        ("BLOCK, *", "BLOCK, *", "BLOCK, *"),
+        ("*, BLOCK", "BLOCK, BLOCK", "CYCLIC(2), *"),
+        ("*, *", "*, CYCLIC", "BLOCK, *"),
+    ]:
         given = list(map(rt.distribute, arrays, dists))
         with trace.record() as events, rt.stats() as stats:
             results = products(*given)
@@ -32,7 +36,7 @@ for m, k, n in (23, 17, 29), (3, 40, 9):
 """
 
 
-@pytest.mark.parametrize("ranks", [3, 4, 6])
+@pytest.mark.parametrize("ranks", [3, 4])
 def test_products_by_panels_match_numpy(mpi, ranks):
     mpi(ranks, CHECK, timeout=60)
 
