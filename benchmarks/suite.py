@@ -160,6 +160,10 @@ _ALL = (
     _program("ising", 602, 598, 10, 3, group="fields", tolerance=1e-9),
     _program("spiking_network", 1001, 30, 3, group="fields", tolerance=1e-7),
     _program("tomography", 301, 16, 2, group="fields", tolerance=1e-9),
+    _program("spectral_ns", 256, 10, group="libraries", tolerance=1e-8),
+    _program("fem_cg", 150, 150, group="libraries", tolerance=1e-7),
+    _program("mc_heston", 100_003, 30, group="libraries", tolerance=1e-9),
+    _program("climate_anom", 20, 50, 100, 3, group="libraries", tolerance=1e-8),
 )
 
 KERNELS = {kernel.name: kernel for kernel in _ALL}

@@ -103,6 +103,8 @@ def checks():
         yield "filters", partial(matches, "filters", lambda m=m, n=n: (normal(m, n), 3))
     for n in (2, 41, 5003):
         yield "orders", partial(matches, "orders", partial(lines, n))
+    yield "long line", partial(matches, "long_line", lambda: (normal(256 * 257),))
+    yield "small products", partial(matches, "small_products", lambda: (normal(9, 3, 3), np.arange(9)[::-1]))
     yield "cyclic", partial(matches, "orders", partial(lines, 41), lambda ndim: "CYCLIC")
     yield (
         "cyclic filters",

@@ -19,7 +19,7 @@ from pathlib import Path
 from oracle import check_case, run_all
 
 built, folder = map(Path, sys.argv[1:])
-allowed = {"aliased_arguments": None, "american_option": None}  # Irregular overlap, and `linalg.solve`.
+allowed = {"aliased_arguments": None, "fem_cg": None}  # Irregular overlap, and making the sparse matrix.
 usual = None if folder.name == "semantics" else False
 run_all(
     (name, partial(check_case, folder / f"{name}.hpy", built / f"{name}.py", 1e-11, allowed.get(name, usual)))

@@ -197,6 +197,8 @@ class Reader:
             build.assumptions.contiguous[buffer] = kind.contiguous
             named = extents if kind.view is None and len(extents) == kind.ndim else (None,) * kind.ndim
             shape = tuple(extent(f"{hint}_n{k}", given) for k, given in enumerate(named))
+            if kind.ndim > 1 and build.assumptions.hints[shape[-1]] == algebra.ONE:
+                build.holds(algebra.eq(shape[-1], 1))  # A column is known for one, so that loops run down it.
             if is_baked:
                 build.constants[buffer] = site
             self._buffers[kind.slot] = Array.whole(

@@ -132,6 +132,11 @@ def likely(cx: Context, condition: Value) -> Value:
 
 
 @primitive
+def in_loop(cx: Context) -> Value:
+    return lift(cx.build.depth > 0)
+
+
+@primitive
 def is_selection(cx: Context, value: Value) -> Value:
     return lift(isinstance(value, Selection) and isinstance(arrays.as_operand(cx.build, value), Selection))
 

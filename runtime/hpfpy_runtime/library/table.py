@@ -98,7 +98,7 @@ ENTRIES: dict[str, Entry] = {
     **_each("numpy.fft", "fft ifft", _transform("m", "n")),
     **_each("numpy.fft", "rfft ihfft", _transform("m // 2 + 1", "n // 2 + 1")),
     **_each("numpy.fft", "irfft hfft", _transform("2 * (m - 1)", "n")),
-    **_each("scipy.fft", "fft ifft dct idct dst idst", _transform("m", "n", None)),
+    **_each("scipy.fft", "dct idct dst idst", _transform("m", "n", None)),
     **_each("scipy.fft", "rfft ihfft", _transform("m // 2 + 1", "n // 2 + 1", None)),
     **_each("scipy.fft", "irfft hfft", _transform("2 * (m - 1)", "n", None)),
     "numpy.sort": Entry("[n] -> [n]", along=True, local=ordering.sort_lines, line=ordering.sort),
