@@ -64,47 +64,49 @@ def test_open_mpi_moves_and_saves_arrays(cli, open_mpi, tmp_path):
 
 
 LARGE = """
-import numpy as np, hpfpy, hpfpy_runtime as rt
+import sys, numpy as np, hpfpy, hpfpy_runtime as rt
 
 N = 2**31 + 1001  # Past 32 bits in bytes, and in elements.
 
 def check(a, value):
-    assert a.shape == (N,) and a[0] == a[N // 2] == a[-1] == value == a.min() == a.max()
+    assert a.shape == (N,) and value == a.min() == a.max()
 
 @hpfpy.jit
 def add(a):
     a += 1
 
 @hpfpy.jit
-def through_python(a):
-    a += 1
+def from_python():
     #HPF$ SERIAL
-    b = np.frombuffer(bytearray(a), a.dtype)
-    rt.save("a.npy", b)
-    return b
+    return np.frombuffer(b"\\2" * N, np.int8)
 
-a = np.zeros(N, np.int8)
-add(a)
-check(a, 1)
-b = through_python(a)
-check(a, 2), check(b, 2)
-del a, b
-d = rt.load("a.npy", f"GEN_BLOCK(1, {N - 1})")
-assert d.sum() == 2 * N
-rt.save("a.npy", d + 1)
-check(rt.load("a.npy").gather(), 3)
-whole = d.gather(root=0)
-assert whole is None or whole[-1] == 2
-del whole
-check(rt.distribute(d, f"GEN_BLOCK({N - 1}, 1)"), 2)
+def argument():
+    add(a := np.zeros(N, np.int8))
+    check(a, 1)
+
+def result():
+    check(from_python(), 2)
+
+def distarray():
+    d = rt.zeros(N, np.int8, f"GEN_BLOCK(1, {N - 1})")
+    d += 3
+    rt.save("a.npy", d)
+    del d
+    d = rt.load("a.npy", f"GEN_BLOCK(1, {N - 1})")
+    assert d.sum() == 3 * N
+    if (whole := d.gather(root=0)) is not None:
+        check(whole, 3)
+
+globals()[sys.argv[1]]()
 """
 
 
-@pytest.mark.skipif("HPFPY_TEST_LARGE" not in os.environ, reason="takes 20 GiB: set HPFPY_TEST_LARGE")
-def test_open_mpi_moves_more_than_two_gibibytes(cli, open_mpi, tmp_path):
+@pytest.mark.skipif("HPFPY_TEST_LARGE" not in os.environ, reason="takes 12 GiB: set HPFPY_TEST_LARGE")
+@pytest.mark.parametrize("what", ["argument", "result", "distarray"])
+def test_open_mpi_moves_more_than_two_gibibytes(cli, open_mpi, tmp_path, what):
     (tmp_path / "driver.py").write_text(LARGE)
     try:
-        cli("run", "-n", 2, "driver.py", env=open_mpi[1], cwd=tmp_path, timeout=600)
+        cli("run", "-n", 2, "driver.py", what, env=open_mpi[1], cwd=tmp_path, timeout=600)
     finally:
         (tmp_path / "a.npy").unlink(missing_ok=True)
 

@@ -213,6 +213,25 @@ print(max(sizes), file=sys.stderr)
 """
 
 
+def test_compiled_functions_save_and_load_datasets(mpi, tmp_path):
+    script = """
+        import numpy as np, hpfpy, hpfpy_runtime as rt
+
+        @hpfpy.jit
+        def checkpoint(u, path):
+            u += 1
+            rt.save(path, u.T, key="spread")
+            rt.save(path, np.array([1, 2, 3]), key="plain")
+            rt.save("list.npy", [4, 5])
+            return rt.load(path, key="spread")[0].sum() + rt.load(path, key="plain").sum()
+
+        for path in ("a.h5", "a.zarr"):
+            assert checkpoint(rt.zeros((6, 4)), path) == 12
+        assert np.load("list.npy").tolist() == [4, 5]
+    """
+    mpi(2, script, cwd=tmp_path, env={"HPFPY_CFLAGS": "-O0"})
+
+
 def test_a_scripts_slices_are_streamed(start, cli, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     expected = start([sys.executable, "script.py"], cwd=tmp_path).finish()

@@ -72,8 +72,13 @@ def _send(world: worlds.World, action: Callable[..., Any] | None, args: tuple[An
     order = pickle.dumps((action, args, dropped), pickle.HIGHEST_PROTOCOL)
     message = len(order).to_bytes(8) + order
     world.comm.Ibcast(bytearray(message[:MESSAGE_BYTES].ljust(MESSAGE_BYTES))).Wait()
-    if len(message) > MESSAGE_BYTES:
-        world.comm.Bcast(bytearray(message[MESSAGE_BYTES:]))
+    _broadcast(world, bytearray(memoryview(message)[MESSAGE_BYTES:]))
+
+
+def _broadcast(world: worlds.World, rest: bytearray) -> None:
+    """In pieces, since MPI's counts may have only 32 bits."""
+    for start in range(0, len(rest), 1 << 30):
+        world.comm.Bcast(memoryview(rest)[start : start + (1 << 30)])
 
 
 @contextmanager
@@ -116,8 +121,7 @@ def follow(world: worlds.World) -> None:
                 time.sleep(min(waited / 20, 0.005))
         length = int.from_bytes(first[:8])
         rest = bytearray(max(8 + length - MESSAGE_BYTES, 0))
-        if rest:
-            world.comm.Bcast(rest)
+        _broadcast(world, rest)
         action, args, dropped = pickle.loads((first + rest)[8 : 8 + length])
         for number in dropped:
             shared.pop(number, None)

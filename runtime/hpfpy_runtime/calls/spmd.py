@@ -278,6 +278,9 @@ def collective(function: F) -> F:
         if function is files.save and (save := substitutes.saver(*args, **keywords)):
             return save()
         handover.lend(handover.reach([*args, *keywords.values()]), only_read=True)
+        if function is files.save and controller.is_leading():
+            with worlds.alone():  # The controller has the values, and no other rank needs them.
+                return function(*args, **keywords)
         if any(type(arg) is FunctionType for arg in args) and controller.is_leading():
             shape = args[1] if len(args) > 1 else keywords["shape"]
             return np.array(np.broadcast_to(np.fromfunction(args[0], shape), shape))

@@ -169,6 +169,13 @@ def pretend(size: int, rank: int = 0) -> Iterator[World]:
         world.close()
 
 
+@contextmanager
+def alone() -> Iterator[World]:
+    """Act as the only rank, unknown to the others."""
+    with enter(World(_Unstarted(), 0, 1, _counts)) as world:  # type: ignore[arg-type]
+        yield world
+
+
 def _position() -> tuple[int, int]:
     if not _entered and "mpi4py.MPI" in sys.modules:
         # A program that started MPI itself may ask on some ranks only, so nothing collective happens here.
