@@ -160,12 +160,13 @@ def _apply_basic(build: Builder, array: Array, keys: list[Value], keep: bool) ->
     subscripts: list[Expr] = []
     advanced: list[tuple[int, Array]] = []
     starts: list[int] = []
+    is_alone = not build.depth and not build.in_prelude  # Its check then comes before any store.
     for key in keys:
         extent = array.shape[len(subscripts)] if key != NONE else ONE
         starts.append(len(shape))
         if isinstance(key, Scalar):
             place = position(build, scalars.as_integer(key), extent)
-            subscripts.append(build.let(place, "at") if keep else place)
+            subscripts.append(build.let(place, "at") if keep or is_alone else place)
         elif isinstance(key, Items):
             first, length, step = resolve_slice(build, key, extent)
             subscripts.append(add(first, mul(axis(len(shape)), step)))

@@ -176,8 +176,12 @@ class Hooks:
             return self._stop(position, min(version.exits, key=lambda taken: taken.position))
         try:
             taken, values = self.run(version, found, position)
-        except OverflowError as error:
-            if not version.gives_way(error, self.declared):
+        except Exception as error:
+            is_cheap = work < stretches.COMPILING_WORK and not isinstance(
+                error, OverflowError | AssertionError
+            )
+            # If nothing has happened, Python can raise it too, in its own words and with all variables set.
+            if not version.gives_way(error, self.declared) and not (is_cheap and version.is_repeatable):
                 raise
             return position, position + 1
         stretches.store(taken, values, found, partial(assign, frame))

@@ -137,10 +137,15 @@ class Version:
         self.artifact: Artifact | None = None
         self.name = ""
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a run that fails has changed nothing."""
+        return not self.stores and not self.appends
+
     def gives_way(self, error: Exception, is_declared: bool) -> bool:
         """After an error that Python need not have: leave the stretch to it, if nothing has happened yet."""
         is_ours = isinstance(error, BeyondCompiledCode if is_declared else OverflowError)
-        if is_ours and not self.stores and not self.appends:
+        if is_ours and self.is_repeatable:
             self.run = self.work = None
         return self.run is None
 
