@@ -14,6 +14,7 @@ from hpfpy.analysis.permutations import permutable_dims
 from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, emit_measure, result_slots, slot_codes
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
+from hpfpy.codegen.products import emit_product
 from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import Alloc, Buffer, Expr, Function, Launch, Place, Product, Store, Var
@@ -24,9 +25,15 @@ Fields = Iterator[str | Listing]
 
 
 class Context:
-    """What the kernels of one function share. `taken` has the names in its host code."""
+    """What the kernels of one function share. `taken` has the names in its host code.
 
-    def __init__(self, function: Function, aliases: Aliases, library: Library, symbolic: bool) -> None:
+    Unless it `has_runtime`, no kernel can call BLAS.
+    """
+
+    def __init__(
+        self, function: Function, aliases: Aliases, library: Library, symbolic: bool, has_runtime: bool = True
+    ) -> None:
+        self.has_runtime = has_runtime
         self.aliases, self.library, self.symbolic = aliases, library, symbolic
         self.taken = {name.name for name in (*effects(*function.body).touched, *function.parameters)}
         kept = (
@@ -70,6 +77,7 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
     fields = [
         function,
         *kernel_fields(launch, interface, kernel),
+        *_native(context, name, launch, interface),
         *_decisions(launch, interface),
         *_inspector(context, name, launch, inspection, interface),
         _footprint(launch, interface, inspection.references, work),
@@ -82,6 +90,17 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
         fields.append(f"measure=library.{context.library.add_measure(body, f'{name}_measure')}")
     lines = Listing(f"{name} = rt.Region(", fields, ")").lines(len(INDENT))
     return RegionText(lines, interface, bool(inspection.notes))
+
+
+def _native(context: Context, name: str, launch: Launch, interface: Interface) -> Fields:
+    product, library = launch.body[0], context.library
+    if (
+        isinstance(product, Product)
+        and context.has_runtime
+        and (kernel := emit_product(product, interface, context.aliases))
+    ):
+        library.headers.add("blas.h")
+        yield f"library=library, native=library.{library.add(kernel, name, launch.span)}"
 
 
 def _interface(launch: Launch, references: Sequence[Reference], work: Expr) -> Interface:

@@ -26,7 +26,6 @@ from hpfpy.ir.nodes import (
     Jump,
     Launch,
     Op,
-    Product,
     Stmt,
     Sum,
     Var,
@@ -84,8 +83,6 @@ def _is_plain(block: Block) -> bool:
     for s in block:
         if isinstance(s, Launch):
             operands: list[Expr] = [*s.inputs, *(variable for variable, _ in s.results)]
-            if isinstance(s.body[0], Product):
-                return False
         elif isinstance(s, Assign | If | Check | Alloc):
             operands = [*evaluated(s)]
         elif isinstance(s, Bind) or (isinstance(s, Jump) and s.leaves):

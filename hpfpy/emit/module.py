@@ -81,7 +81,9 @@ class _Module:
         self.variables = {k: read.key for k, read in enumerate(self.stretch.inputs) if read.how == "variable"}
         names = {k: safe(name) for k, name in self.variables.items()}
         self.out = Writer(ranks, aliases, names, self.function.span)
-        self.launcher = Launcher(self.out, Context(self.function, aliases, library, True), self.function.name)
+        self.launcher = Launcher(
+            self.out, Context(self.function, aliases, library, True, has_runtime=False), self.function.name
+        )
         self.checks: dict[str, str] = {}
 
     def text(self, library_file: str) -> Emitted:

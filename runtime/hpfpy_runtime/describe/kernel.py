@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hpfpy_runtime.describe import blas
 from hpfpy_runtime.describe.footprint import Access, Footprint, Index
 from hpfpy_runtime.describe.irregular import Inspector
 
@@ -30,12 +31,15 @@ class Kernel:
     """`function` follows `driver.h`, and its `library` has the executor too.
 
     Or it is a Python function of a box (a range per dim), the Buffers, and the sizes followed by the
-    scalars, which works on views. It is launched on `buffers`, then `sizes`, then `scalars`, which are given
+    scalars, which works on views. A single rank may then run the C kernel `native` in its place.
+
+    It is launched on `buffers`, then `sizes`, then `scalars`, which are given
     with their dtypes. `results` are (op, dtype) pairs. A status of k raises `errors[k - 1]` on every rank.
     """
 
     function: Any
     _: KW_ONLY
+    native: Any = None
     library: Any = None
     source: str = ""
     line: int = 0
@@ -54,7 +58,11 @@ class Kernel:
 
     @cached_property
     def address(self) -> int:
-        return address_of(self.function)
+        return address_of(self.native if self.interpreted else self.function)
+
+    @cached_property
+    def is_native(self) -> bool:
+        return self.native is not None and blas.link(self.library)
 
     def pack(self, values: Sequence[Any]) -> bytes:
         """The sizes and scalars of a launch, as the kernel takes them."""

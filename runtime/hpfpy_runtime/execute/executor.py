@@ -75,6 +75,10 @@ class Executable:
         self.is_compiled = program.is_compiled
 
     @cached_property
+    def is_native(self) -> bool:
+        return all(kernel.is_native for kernel in self.program.launches)
+
+    @cached_property
     def code(self) -> Encoded:
         return Encoded(self.program, self.results)
 
@@ -128,7 +132,7 @@ class Executor:
             held = buffers[slot].storage
             if held is None or not held.complete:
                 buffers[slot].reserve(wanted, padded, request)
-        if not executable.is_compiled:
+        if not executable.is_compiled and not (self.world.size == 1 and executable.is_native):
             self._step(executable.program, buffers, values)
             return 0
         code, arena, job = executable.code, self.arena, self.job
