@@ -55,13 +55,15 @@ def twin_code(
     parameters = _no_parameters() if isinstance(routine, ast.Module) else _bare(routine.args)
     definition: ast.stmt = _function(".twin", parameters, body, first)
     if around:
-        definition = placed(
+        definition = ast.copy_location(
             changed(ast.parse("class C: pass").body[0], name=around, body=[definition]), first
         )
     outer = _no_parameters()
     outer.args = [ast.arg(name) for name in (HOOKS, *original.co_freevars)]
     hides = [placed(ast.Global([around]), first)] if around and around not in original.co_freevars else []
-    module = ast.Module([_function(".outer", outer, [*hides, definition], first)], [])
+    module = ast.fix_missing_locations(
+        ast.Module([_function(".outer", outer, [*hides, definition], first)], [])
+    )
     with warnings.catch_warnings(action="ignore"):
         compiled = compile(module, original.co_filename, "exec", original.co_flags & FUTURES, True)
     return _renamed(next(code for code in nested_code(compiled) if code.co_name == ".twin"), original)
@@ -108,7 +110,8 @@ def _bare(parameters: ast.arguments) -> ast.arguments:
 
 
 def _function(name: str, parameters: ast.arguments, body: Suite, at: ast.AST) -> ast.stmt:
-    return placed(changed(ast.parse("def f(): pass").body[0], name=name, args=parameters, body=body), at)
+    model = ast.parse("def f(): pass").body[0]
+    return ast.copy_location(changed(model, name=name, args=parameters, body=body), at)
 
 
 def _compare(name: str, op: ast.cmpop, position: int) -> ast.expr:
@@ -151,7 +154,7 @@ class _Writer:
             if step in self.steps.positions and not isinstance(step, _DECLARATIONS):
                 self.position = self.steps.positions[step]
                 written = self.step(step) + self._releases(step)
-                result += [placed(statement, step) for statement in written]
+                result += [ast.copy_location(statement, step) for statement in written]
         return result or [ast.Pass()]
 
     def _releases(self, step: ast.stmt) -> Suite:
