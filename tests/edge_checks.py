@@ -1,5 +1,7 @@
 """Corners of the edge between Python and compiled code, against CPython, on any number of ranks."""
 
+import contextlib
+import warnings
 import weakref
 from functools import partial
 from unittest import mock
@@ -8,6 +10,7 @@ import numpy as np
 import oracle
 
 import hpfpy
+import hpfpy_runtime as rt
 from hpfpy_runtime.calls import versions
 
 
@@ -102,6 +105,48 @@ def whole_after_a_part(u):
     part += 1
     print(end="")
     return u * 2
+
+
+def keys_keep_their_types(u):
+    table = {np.int64(1): u + 1}
+    table[np.int32(2)] = u + 2
+    return [type(key).__name__ for key in table]
+
+
+def patched_ufunc(u):
+    with mock.patch.object(np, "sin", lambda x: 5):
+        u += np.sin(u)
+
+
+def error_keeps_its_context(u):
+    try:
+        u[9] = 1
+    except IndexError as error:
+        return error.__suppress_context__
+
+
+def wrong_subscripts_store_nothing(u):
+    k = (u * 2).astype(int)
+    with contextlib.suppress(IndexError):
+        u[k[4]] = 7
+    with contextlib.suppress(IndexError):
+        u[:] = u[k[4]]
+
+
+def broadcast_array_warns_when_written(u):
+    stretched, _ = np.broadcast_arrays(u[:1] + 1, u)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        stretched.fill(0)
+    return [warning.category.__name__ for warning in caught if warning.category is DeprecationWarning]
+
+
+def check_messages_are_numpys():
+    def wrong(u, k):
+        return u[k] + u[:2] if k else u + u[:2]
+
+    for k in (0, 9) if rt.size() == 1 else ():
+        errors = [oracle.outcome(f, [np.arange(6.0), k])[1] for f in (hpfpy.jit(wrong), wrong)]
+        assert repr(errors[0]) == repr(errors[1]), errors
 
 
 def check_overlapping_arguments():

@@ -24,7 +24,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, Host, Python
 from hpfpy.ir.types import OBJECT, TYPES
-from hpfpy.ir.walk import substitute
+from hpfpy.ir.walk import names, substitute
 
 
 def slots(count: int, first: int = 0) -> list[str]:
@@ -114,6 +114,9 @@ class Boxer:
         shape = tuple_of(*map(algebra.size, array.shape))
         if array.is_whole and not array.derived and not array.read_only:
             return array.buffer
+        still = (extent for k, extent in enumerate(array.shape) if axis(k) not in names(*array.index))
+        if not array.read_only and not all(self.cx.build.holds(algebra.le(extent, 1)) for extent in still):
+            raise Unsupported("a broadcast array, which warns when it is written, is handed to Python")
         if not array.read_only and (strides := arrays.strides(array)) is not None:
             walks = (tuple_of(literal(k), start, algebra.integer(step)) for k, start, step in strides)
             return invoke("rt.View", array.buffer, shape, tuple_of(*walks), new=literal(array.derived))

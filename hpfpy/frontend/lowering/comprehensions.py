@@ -83,7 +83,7 @@ def _roll(
 
 
 def mapping(cx: Context, pairs: list[tuple[Value, Value]]) -> Value:
-    entries = {containers.key_of(cx, key): value for key, value in pairs}
+    entries = {containers.new_key(cx, key): value for key, value in pairs}
     return containers.make(cx, dict, tuple(entries.values()), tuple(entries))
 
 

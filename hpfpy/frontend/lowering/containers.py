@@ -124,6 +124,13 @@ def key_of(cx: Context, key: Value) -> Any:
     raise Unsupported("a key is neither a string nor an integer")
 
 
+def new_key(cx: Context, key: Value) -> Any:
+    """A key that a dict may come to hold, and so must keep its type."""
+    if isinstance(key, Scalar) and not key.expr.type.weak:
+        raise Unsupported("a dict's key is a NumPy scalar")
+    return key_of(cx, key)
+
+
 def _place(cx: Context, ref: Ref, key: Any) -> Location:
     if ref.form == "list":
         read = _inspect(cx, ref)
@@ -156,6 +163,8 @@ def _contents(cx: Context, made: Ref) -> Any:
 
 def store_item(cx: Context, ref: Ref, key: Value, value: Value) -> None:
     require_lasting(value)
+    if ref.form == "dict":
+        new_key(cx, key)
     if ref.read is None:
         change(cx, ref, "__setitem__", key, value)
         return

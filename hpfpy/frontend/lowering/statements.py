@@ -63,7 +63,7 @@ def _may_store(statement: ast.stmt) -> bool:
 def _is_harmless(call: ast.Call) -> bool:
     home, _, name = ast.unparse(call.func).rpartition(".")
     if home == "np" and name in UFUNCS:
-        return len(call.args) <= getattr(np, name).nin and not call.keywords
+        return len(call.args) <= getattr(getattr(np, name), "nin", 0) and not call.keywords
     return home == "math" or (not home and name in _HARMLESS)
 
 

@@ -31,6 +31,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO, add, le, lt, mul, sub
 from hpfpy.ir.nodes import Expr, Op
 from hpfpy.ir.types import INT
+from hpfpy.ir.walk import names
 
 EVERYTHING = lift(slice(None))
 ELLIPSIS = Static(...)
@@ -43,8 +44,12 @@ def position(build: Builder, index: Expr, extent: Expr) -> Expr:
         return index
     if build.holds(algebra.both(le(mul(extent, -1), index), lt(index, 0))):
         return add(index, extent)
-    if build.holds(algebra.both(le(mul(extent, -1), index), lt(index, extent))):
+    is_inside = algebra.both(le(mul(extent, -1), index), lt(index, extent))
+    if build.holds(is_inside):
         return algebra.mod(index, extent)
+    if not build.depth and not any(name.name.startswith("@") for name in names(index)):
+        # A kernel runs on past a wrong subscript, and outside loops nothing may be stored then.
+        build.require(is_inside, "IndexError", _OUT_OF_BOUNDS)
     build.require(lt(0, extent), "IndexError", _OUT_OF_BOUNDS)
     return Op("index", (index, extent), INT)
 

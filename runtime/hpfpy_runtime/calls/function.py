@@ -221,9 +221,11 @@ class Function:
         try:
             taken, values = stretches.run(version, found, self.options.disable, bool(_distributing))
         except Exception as error:
-            if version.gives_way(error, is_declared=True):
+            is_repeated = worlds.current().size == 1 and stretches.is_repeated(version, found, error)
+            if version.gives_way(error, is_declared=True) or is_repeated:
                 raise _GaveWay from None
-            raise tracebacks.located(error, None, routine.node) from error.__cause__
+            tracebacks.locate(error, None, routine.node)
+            raise
         result: dict[str, Any] = {}
         stretches.store(taken, values, found, result.update)
         return result[RESULT]

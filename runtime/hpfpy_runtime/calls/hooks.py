@@ -152,7 +152,8 @@ class Hooks:
         try:
             return self._pass(position, found, frame)
         except Exception as error:
-            raise tracebacks.located(error, frame, self.routine.node) from error.__cause__
+            tracebacks.locate(error, frame, self.routine.node)
+            raise
         finally:
             found.restart()  # The compiler's garbage may refer to it for a while.
             session.busy = False
@@ -177,11 +178,9 @@ class Hooks:
         try:
             taken, values = self.run(version, found, position)
         except Exception as error:
-            is_cheap = work < stretches.COMPILING_WORK and not isinstance(
-                error, OverflowError | AssertionError
-            )
-            # If nothing has happened, Python can raise it too, in its own words and with all variables set.
-            if not version.gives_way(error, self.declared) and not (is_cheap and version.is_repeatable):
+            if not version.gives_way(error, self.declared) and not stretches.is_repeated(
+                version, found, error
+            ):
                 raise
             return position, position + 1
         stretches.store(taken, values, found, partial(assign, frame))

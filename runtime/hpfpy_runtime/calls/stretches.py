@@ -93,6 +93,13 @@ def is_worthwhile(version: Version, inputs: Inputs, threshold: float) -> bool:
     return not threshold or version.work(*inputs.parts) >= threshold or is_resident(version, inputs)
 
 
+def is_repeated(version: Version, inputs: Inputs, error: Exception) -> bool:
+    """Whether Python should run a failed stretch again, to raise the error in its own words and with all
+    variables set. That is done if the stretch is short, and nothing has happened."""
+    is_cheap = version.work is None or version.work(*inputs.parts) < COMPILING_WORK
+    return is_cheap and version.is_repeatable and not isinstance(error, OverflowError | AssertionError)
+
+
 def is_resting(version: Version) -> bool:
     if version.brief >= MAX_BRIEF:
         version.brief = version.brief + 1 if version.brief < RETRY_BRIEF else MAX_BRIEF - 1

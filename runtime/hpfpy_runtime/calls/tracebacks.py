@@ -15,7 +15,7 @@ from hpfpy_runtime.rewriting.control import own_nodes
 _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def located(error: Exception, frame: FrameType | None, routine: ast.AST) -> Exception:
+def locate(error: Exception, frame: FrameType | None, routine: ast.AST) -> None:
     """Let the traceback of an error in compiled code end at the line that the code came from."""
     link, line, name = error.__traceback__, 0, ""
     while link is not None:
@@ -23,19 +23,20 @@ def located(error: Exception, frame: FrameType | None, routine: ast.AST) -> Exce
             line, name = trace.cited_line(code, link.tb_lineno), code.co_filename
         link = link.tb_next
     if not line:
-        return error
+        return
     cited = {text.strip() for text in linecache.getlines(name)}
     for unit in sources.units():
         if f"# line {line}: {''.join(unit.text.splitlines()[line - 1 : line]).strip()}" in cited:
             inner = unit.routine_at(line)
             if inner is routine and frame is not None:
-                return error.with_traceback(TracebackType(None, frame, -1, line))
+                error.__traceback__ = TracebackType(None, frame, -1, line)
+                return
             helper = getattr(inner, "name", "<module>")
             link = _made_up(unit.file, line, helper)
             if frame is not None:
                 link = TracebackType(link, frame, -1, _call_of(helper, routine, frame.f_lineno))
-            return error.with_traceback(link)
-    return error
+            error.__traceback__ = link
+            return
 
 
 def _call_of(helper: str, routine: ast.AST, first: int) -> int:
