@@ -23,6 +23,7 @@ from mixtures import VENDOR, Mixture, MixtureWriter
 from programs import Call
 
 import hpfpy_runtime as rt
+from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.job import world
 
 
@@ -34,7 +35,7 @@ def install_vendor():
 
 def draw(seed):
     chance = random.Random(seed)
-    sizes, forced = (chance.choice([5, 7, 8, 13]), chance.randrange(1000), 0), chance.random() < 0.8
+    sizes, forced = (chance.choice([5, 7, 8, 13]), chance.randrange(1000), 0), chance.random() < 0.6
     calls = tuple(Call(ranks, sizes, forced=forced) for ranks in sorted({1, rt.size()}))
     return Mixture(MixtureWriter(chance).program(), calls, chance.choice(["int64", "float64"]))
 
@@ -69,7 +70,11 @@ def observe(function, names, case, call):
 
 def compare(case, call, compiled, reference):
     expected, wanted, failure = observe(reference, reference.__globals__, case, call)
-    with mock.patch.object(world.current(), "force_parallel", call.forced):
+    with (
+        mock.patch.object(world.current(), "force_parallel", call.forced),
+        # Small arrays stand for large ones, so that Python and stretches take turns inside loops.
+        mock.patch.multiple(stretches, MIN_WORK=1500, RESIDENT_BYTES=100),
+    ):
         actual, printed, error = observe(compiled, reference.__globals__, case, call)
     if error and not isinstance(error, type(failure)):
         raise error
