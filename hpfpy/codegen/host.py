@@ -51,6 +51,8 @@ def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic:
     """A function `bind(library)` that returns the `rt.Version`. Kernels are added to `library`."""
     function = stretch.function
     emitter = _Emitter(function, aliases, library, symbolic)
+    if stretch.recurs:
+        emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
     body = list(emitter.block(function.body))
     parameters = ["call", *(parameter.name for parameter in function.parameters)]
     arrays = {k: p for k, p in enumerate(function.parameters) if isinstance(p, Buffer)}

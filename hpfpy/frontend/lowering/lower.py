@@ -22,9 +22,12 @@ from hpfpy_runtime.calls.versions import Exit, Request
 
 @dataclass(frozen=True)
 class Stretch:
-    """`function` takes the parts that the `inputs` give. `work` is None if it does nothing worth compiling.
+    """`function` takes the parts that the `inputs` give.
 
-    It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes.
+    `work` is None if it does nothing worth compiling.
+
+    It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes. If
+    it `recurs`, Python may enter it again and again, with other sizes each time.
     """
 
     function: Function
@@ -33,6 +36,7 @@ class Stretch:
     work: Expr | None
     is_whole: bool = False
     appends: bool = False
+    recurs: bool = False
 
 
 class _Lowering(Context):
@@ -98,7 +102,8 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         and all(isinstance(end, ast.Return) for end in ends)
     )
     appends = bool(cx.appended) or build.draws
-    return Stretch(function, tuple(cx.reader.log), tuple(cx.exits), estimate, is_whole, appends)
+    recurs = not (is_whole and request.is_declared)
+    return Stretch(function, tuple(cx.reader.log), tuple(cx.exits), estimate, is_whole, appends, recurs)
 
 
 def _receive_annotated(cx: Context, node: ast.FunctionDef) -> None:
