@@ -178,7 +178,10 @@ class Writer:
                 self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
             self._loop(loop)
         elif sums:
-            with self.braces(f"if ({self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION})"):
+            is_long = f"{self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION}"
+            if may_fail(*expressions(loop.body)):  # Sparse rows are mostly short: give them the registers.
+                is_long = f"__builtin_expect({is_long}, 0)"
+            with self.braces(f"if ({is_long})"):
                 self.c.in_lanes = True
                 self._vector_reduction(loop, sums)
                 self.c.in_lanes = False

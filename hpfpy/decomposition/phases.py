@@ -178,10 +178,10 @@ def _batch_uses(call: LibraryCall) -> list[Use]:
             tuple(dims.index(d) if d in dims else None for d in options),
             EXTENT**buffer.ndim,
             buffer.ndim,
-            needs=buffer not in call.targets,
-            writes=buffer in call.targets,
+            needs=k >= len(call.targets),
+            writes=k < len(call.targets),
         )
-        for buffer, dims in zip(buffers, call.dims, strict=False)
+        for k, (buffer, dims) in enumerate(zip(buffers, call.dims, strict=False))
         if options
     ]
 

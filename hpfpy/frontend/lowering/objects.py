@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays, draws
-from hpfpy.frontend.symbolic.values import Array, Items, Ref, Selection, Static, Unsupported, Value, pack
+from hpfpy.frontend.symbolic.values import Array, Items, Ref, Selection, Static, Unsupported, Value
 from hpfpy.ir.nodes import Python
 
 TRANSPOSED = "transposed sparse"
@@ -79,7 +79,7 @@ def _matrix(cx: Context, ref: Ref) -> Items:
     form = cx.reader.object(ref).format
     names = ("row", "col") if form == "coo" else ("indptr", "indices")
     shape = cx.reader.part("sparse", "shape", replace(ref, steady=False), "shape")
-    matrix: Value = pack(Static(form), shape, *(_array(cx, ref, name) for name in ("data", *names)))
+    matrix = cx.library("sparse_matrix", Static(form), shape, *(_array(cx, ref, n) for n in ("data", *names)))
     matrix = cx.library("sparse_transpose", matrix) if ref.form == TRANSPOSED else matrix
     assert isinstance(matrix, Items)
     return matrix

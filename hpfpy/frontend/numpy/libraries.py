@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -134,6 +135,9 @@ class _Caller:
             raise Unsupported(f"`{self.name}` of one large array cannot be shared out")
         answers = expected if isinstance(expected, tuple) else (expected,)
         results = [self._result(batch, *pair, options) for pair in zip(outputs, answers, strict=True)]
+        if self.entry.in_place and _can_serve(self.build, shaped[0][0], results[0]):
+            results[0] = shaped[0][0]
+            self.build.formulas.pop(results[0].buffer, None)
         cores = [*zip(results, outputs, strict=True), *shaped]
         self._emit(results, operands, options, [self._describe(a, len(core), dims) for a, core in cores])
         values = [
@@ -249,6 +253,20 @@ class _Caller:
         self.build.emit(LibraryCall(tuple(result.buffer for result in results), code, span, dims=dims))
 
 
+def _can_serve(build: Builder, operand: Array, result: Array) -> bool:
+    """Whether an operand that nothing else can see has just the form of the result."""
+    canonical = build.assumptions.canonical
+    extents = ([algebra.size(canonical(extent)) for extent in array.shape] for array in (operand, result))
+    is_alike = (operand.index, operand.element) == (result.index, result.element) and operator.eq(*extents)
+    return operand.fresh and is_alike and not operand.read_only and operand.buffer not in build.undecided
+
+
+@primitive
+def unnamed(cx: Context, value: Value) -> Value:
+    """An array of the prelude's own that it will not use again."""
+    return replace(arrays.as_array(cx.build, value), fresh=True)
+
+
 def stored(build: Builder, array: Array, in_c_order: bool = False) -> Array:
     """The array if it is all of a buffer, perhaps transposed, and otherwise a copy that is."""
     own = [axis(k) for k in range(array.ndim)]
@@ -258,7 +276,7 @@ def stored(build: Builder, array: Array, in_c_order: bool = False) -> Array:
     fits = fits and [canonical(array.shape[k]) for k in order] == list(map(canonical, array.extents))
     if fits and array.buffer.values is None and (not in_c_order or order == sorted(order)):
         return array
-    return replace(arrays.copy(build, array, range(array.ndim) if in_c_order else None), fresh=False)
+    return arrays.copy(build, array, range(array.ndim) if in_c_order else None)
 
 
 class Arguments:

@@ -55,7 +55,7 @@ def whole(buffer: Buffer) -> NDArray[Any]:
 
 
 def fill(buffer: Buffer, values: Any) -> None:
-    """Give an undefined buffer the values that every rank has. It takes over a new array of its own form."""
+    """Give a buffer the values that every rank has. It takes over a new array of its own form."""
     array = np.asarray(values)
     assert array.shape == buffer.shape, "the table of libraries gives another shape"
     if array.dtype == buffer.dtype and array.flags.c_contiguous and array.flags.owndata and array.size:
@@ -63,3 +63,4 @@ def fill(buffer: Buffer, values: Any) -> None:
         buffer.replicate()
     else:
         buffer.replicate()[...] = array
+    buffer.renew()

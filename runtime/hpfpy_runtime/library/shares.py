@@ -66,7 +66,7 @@ def _look_up(name: str) -> tuple[Callable[..., Any], table.Entry]:
 def call_library(
     library: ctypes.CDLL, usage: Usage, results: tuple[Buffer, ...], /, *operands: Any, **options: Any
 ) -> Buffer | tuple[Buffer, ...]:
-    """Fill the undefined `results`, and return them. Collective."""
+    """Fill the `results`, and return them. Collective."""
     flush()
     _Invocation(Team(library), usage, results, operands, options).run()
     return results if len(results) > 1 else results[0]
@@ -170,7 +170,8 @@ class _Invocation:
         if order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
             count = 1
         # Halos are computed twice, so filters get as few pieces as may be.
-        rounds = 1 if self.halo else math.ceil(elements * buffers[0].dtype.itemsize / PIECE_BYTES / count)
+        piece_bytes = math.inf if self.halo else PIECE_BYTES * (8 if self.entry.in_place else 1)
+        rounds = max(math.ceil(elements * buffers[0].dtype.itemsize / piece_bytes / count), 1)
         pieces = _pieces(boxes.shape_of(box), count * rounds)
         arrays = [
             _seen(b.view(_part(b.shape, axes, box)), axes) for b, axes in zip(buffers, described, strict=True)

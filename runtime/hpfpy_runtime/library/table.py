@@ -25,11 +25,12 @@ Options = Mapping[str, Any]
 class Entry:
     """`signature` may be a function of the arguments, which gives None for forms that Python must run.
 
-    along   the one core axis is where the argument `axis` says, not last
-    halo    from the arguments, how far a result's element reaches along each axis
-    local   does a share's work instead of the function, which it is given first, and stores it in `out`
-    line    does the work, on all ranks and threads, if the operand is a single line
-    blas    it calls BLAS, and its work grows faster than its data
+    along     the one core axis is where the argument `axis` says, not last
+    halo      from the arguments, how far a result's element reaches along each axis
+    local     does a share's work instead of the function, which it is given first, and stores it in `out`
+    line      does the work, on all ranks and threads, if the operand is a single line
+    in_place  `local` needs no temporaries, and its `out` may be its operand
+    blas      it calls BLAS, and its work grows faster than its data
     """
 
     signature: str | Callable[[Options], str | None]
@@ -37,6 +38,7 @@ class Entry:
     halo: Callable[[Options], ArrayLike] | None = None
     local: Callable[..., Any] | None = None
     line: Callable[..., Any] | None = None
+    in_place: bool = False
     blas: bool = False
 
 
@@ -50,7 +52,12 @@ def ufunc_entry(ufunc: np.ufunc) -> Entry:
 
 
 def _transform(natural: str, given: str, local: Callable[..., Any] | None = fourier.transform) -> Entry:
-    return Entry(lambda a: f"[m] -> [{natural if a.get('n') is None else given}]", along=True, local=local)
+    return Entry(
+        lambda a: f"[m] -> [{natural if a.get('n') is None else given}]",
+        along=True,
+        local=local,
+        in_place=bool(local),
+    )
 
 
 def _stack(signature: str | Callable[[Options], str | None]) -> Entry:
