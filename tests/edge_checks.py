@@ -1,6 +1,7 @@
 """Corners of the edge between Python and compiled code, against CPython, on any number of ranks."""
 
 import contextlib
+import inspect
 import warnings
 import weakref
 from functools import partial
@@ -131,6 +132,15 @@ def wrong_subscripts_store_nothing(u):
         u[k[4]] = 7
     with contextlib.suppress(IndexError):
         u[:] = u[k[4]]
+
+
+def many_axes(u):
+    return u[:1].reshape((1,) * 40)[u[:1] > -1].ndim, np.ones((len(u) // 6,) * 40).sum(axis=0).ndim
+
+
+def frame_begins_at_its_definition(u):
+    print(end="")
+    return inspect.currentframe().f_code.co_firstlineno
 
 
 def broadcast_array_warns_when_written(u):

@@ -1,5 +1,6 @@
 """Small NumPy arrays that lie in memory as the symbolic ones do, so that NumPy can be asked about order."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpfpy.frontend.symbolic.values import Array, axis
+from hpfpy.frontend.symbolic.values import Array, Unsupported, axis
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
 from hpfpy.ir.nodes import Const, Expr, Var
@@ -15,6 +16,7 @@ from hpfpy.ir.walk import names, substitute
 
 _TYPICAL = 101
 _ROW = 1 << 64
+_LARGEST = 1 << 22
 
 
 @lru_cache(maxsize=4096)
@@ -42,6 +44,8 @@ def stand_in(array: Array, length: int = 2, value: int = 1, gaps: bool = False) 
     shape = [1 if extent == ONE else length for extent in array.shape]
     order = _sorted_axes(distances, [extent > 1 for extent in shape])
     stored = [shape[k] + gaps if distances[k] else 1 for k in order]
+    if max(math.prod(stored), math.prod(shape)) > _LARGEST:
+        raise Unsupported("an array has too many axes")
     whole = np.full(stored, value, array.element.dtype).transpose(np.argsort(order))
     key: Any = (*map(slice, shape), ...)
     part: NDArray[Any] = whole[key]

@@ -54,6 +54,7 @@ def twin_code(
     body += writer.suite(steps.body)
     parameters = _no_parameters() if isinstance(routine, ast.Module) else _bare(routine.args)
     definition: ast.stmt = _function(".twin", parameters, body, first)
+    definition.lineno = min(original.co_firstlineno, first.lineno)
     if around:
         definition = ast.copy_location(
             changed(ast.parse("class C: pass").body[0], name=around, body=[definition]), first
