@@ -39,7 +39,9 @@ def _propagate(near: Near, speed: Any) -> Any:
 def _operator(formula: Callable[..., Any], shape: tuple[int, ...], halo: int, scalar: float | None) -> Any:
     """The operator, its field, its coefficient and its best blocks. The boundary is the field's halo."""
     grid = devito.Grid(tuple(n - 2 * halo for n in shape), dtype=np.float64)
-    field = devito.TimeFunction(name="u", grid=grid, space_order=(2 * halo, halo, halo))
+    field = devito.TimeFunction(
+        name="u", grid=grid, space_order=(2 * halo, halo, halo), save=devito.Buffer(2)
+    )
     factor = devito.Function(name="c", grid=grid, space_order=0) if scalar is None else scalar
 
     def near(t: int, axis: int = 0, distance: int = 0) -> Any:
@@ -59,7 +61,7 @@ def _run(formula: Callable[..., Any], a: Any, b: Any, factor: Any, steps: int, h
     if type(factor) is not float:
         own.data[:] = factor[(slice(halo, -halo),) * a.ndim]
     summary = operator.apply(time_m=0, time_M=2 * steps - 1, **blocks)
-    a[:], b[:] = field.data_with_halo
+    a[:], b[:] = np.asarray(field.data_with_halo)
     return float(sum(section.time for section in summary.values()))
 
 
