@@ -17,6 +17,10 @@ def smooth(u, steps):
         u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
     return u.sum()
 
+@hpfpy.jit
+def products(a, b, c, d):
+    return a @ b, c.T @ d.T[1:]
+
 def agrees(seed):
     u = np.random.default_rng(seed).random((300, 200))
     v = u.copy()
@@ -115,3 +119,18 @@ def test_a_wrong_number_of_threads_is_named(monkeypatch, setting):
     monkeypatch.setenv("HPFPY_THREADS", setting)
     with pytest.raises(ValueError, match=f"HPFPY_THREADS must be a whole number .* not '{setting}'"):
         threads.count()
+
+
+def test_products_are_shared_along_any_axis_and_leave_blas_as_it_was(python):
+    program = """
+        import threadpoolctl
+
+        before = [blas["num_threads"] for blas in threadpoolctl.threadpool_info()]
+        for dtype in np.float32, np.float64:
+            for m, k, n in (2001, 40, 50), (50, 40, 2001), (50, 2001, 40):
+                rng = np.random.default_rng(0)
+                arrays = [rng.integers(9, size=s).astype(dtype) for s in [(m, k), (k, n), (k, m), (n, k + 1)]]
+                print(all(map(np.array_equal, products(*arrays), products.__wrapped__(*arrays))))
+        print(before == [blas["num_threads"] for blas in threadpoolctl.threadpool_info()])
+    """
+    assert python(program) == ["True"] * 7

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _HEADERS = ("driver.h", "executor.h")
-_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "draws.c")
+_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "draws.c", "products.c")
 
 
 @cache

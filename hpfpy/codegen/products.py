@@ -34,7 +34,7 @@ def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Ke
         if element is not store.target:
             arguments.append("HP_AS_IS" if axis == first else "HP_TRANSPOSED")
         arguments += [f"&{corner}", f"&{below} - &{corner}"]
-    out.line(f"hp_gemm_{store.target.type.name}({', '.join(arguments)});")
+    out.line(f"hp_gemm(sizeof {c.value(substitute(store.target, origin))}, {', '.join(arguments)});")
     out.line("return 0;")
     return None if c.errors else Kernel("\n".join(out.lines), arrays, (), frozenset())
 

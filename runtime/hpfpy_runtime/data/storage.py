@@ -71,7 +71,9 @@ class Storage:
             for other in earlier:
                 fresh = boxes.subtract(fresh, other)
             for box in fresh:
-                self.view(box).fill(0)
+                part = self.view(box)
+                # As bytes, it is cleared by memset.
+                (part.view(np.uint8) if part.strides[-1] == part.itemsize else part).fill(0)
 
     def _axes(self, block: Block) -> zip[tuple[range, int, int]]:
         return zip(block, self.origin, self.array.strides, strict=True)

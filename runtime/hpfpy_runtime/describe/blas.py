@@ -11,17 +11,20 @@ from hpfpy_runtime.job.threads import limit_blas
 
 # The spellings of NumPy's wheels and of the usual system libraries, and whether their integers have 64 bits.
 _NAMES = (("scipy_cblas_{}gemm64_", True), ("cblas_{}gemm64_", True), ("cblas_{}gemm", False))
+_THREADS = ("scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads64_", "openblas_{}_num_threads")
 
 
 @cache
-def _entry_points() -> tuple[int, int, int] | None:
+def _entry_points() -> tuple[int, ...] | None:
     numpy = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
-    for pattern, is_wide in _NAMES:
-        if all(hasattr(numpy, pattern.format(kind)) for kind in "sd"):
-            single, double = (
-                ctypes.cast(numpy[pattern.format(kind)], ctypes.c_void_p).value for kind in "sd"
-            )
-            return single or 0, double or 0, is_wide
+
+    def addresses(pattern: str, *kinds: str) -> list[int]:
+        found = [getattr(numpy, pattern.format(kind), None) for kind in kinds]
+        return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found if function]
+
+    for (pattern, is_wide), threads in zip(_NAMES, _THREADS, strict=True):
+        if len(products := addresses(pattern, "s", "d")) == 2:
+            return (*products, is_wide, *(addresses(threads, "get", "set") or (0, 0)))
     return None
 
 
@@ -29,5 +32,5 @@ def link(library: Any) -> bool:
     """Fill in a library's `hp_blas`, and return whether that could be done."""
     if (found := _entry_points()) is not None:
         limit_blas()
-        (ctypes.c_int64 * 3).in_dll(library, "hp_blas")[:] = found
+        (ctypes.c_int64 * len(found)).in_dll(library, "hp_blas")[:] = found
     return found is not None

@@ -76,7 +76,11 @@ class Executable:
 
     @cached_property
     def is_native(self) -> bool:
-        return all(kernel.is_native for kernel in self.program.launches)
+        if not all(kernel.is_native for kernel in self.program.launches):
+            return False
+        for kernel in self.program.launches:
+            ctypes.c_void_p.in_dll(kernel.library, "hp_blas_pool").value = pool(kernel.library)
+        return True
 
     @cached_property
     def code(self) -> Encoded:

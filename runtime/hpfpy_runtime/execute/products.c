@@ -1,0 +1,107 @@
+/* Matrix products by NumPy's own BLAS, whose entry points the runtime fills in.
+
+   OpenBLAS's threads spin for a tenth of a second after a call, which takes the cores from the loops that
+   follow. So unless a product lasts longer than that, the pool's threads call it, each for a part. */
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "executor.h"
+
+/* `wide` says whether its integers have 64 bits. Other libraries than OpenBLAS have no `threads`. */
+struct { void (*gemm[2])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
+hp_pool *hp_blas_pool;
+
+enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
+enum { ROWS, COLUMNS, INNER };
+enum { NARROWEST = 16, ELEMENT_WORK = 8 };
+/* Multiplications: below which BLAS wakes no thread, that are worth a thread, and that outlast the spinning. */
+static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
+
+typedef struct { const char *start; int64_t pitch; int transposed; } hp_matrix;
+typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; } hp_product;
+typedef struct { hp_product whole; int axis, parts; char *partial; atomic_int next; } hp_parts;
+
+#define CALL(I, T)                                                                                           \
+    ((void (*)(int, int, int, I, I, I, T, const void *, I, const void *, I, T, const void *, I))gemm)(       \
+        ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IS, p->b.transposed ? TRANSPOSED : AS_IS,               \
+        p->extents[ROWS], p->extents[COLUMNS], p->extents[INNER], 1, p->a.start, p->a.pitch, p->b.start,     \
+        p->b.pitch, 0, p->c.start, p->c.pitch)
+
+static void multiply(const hp_product *p)
+{
+    void (*gemm)(void) = hp_blas.gemm[p->bytes == 8];
+    if (p->bytes == 8)
+        hp_blas.wide ? CALL(int64_t, double) : CALL(int, double);
+    else
+        hp_blas.wide ? CALL(int64_t, float) : CALL(int, float);
+}
+
+static void advance(hp_matrix *matrix, int axis, int64_t bytes)
+{
+    matrix->start += axis == matrix->transposed ? bytes * matrix->pitch : bytes;
+}
+
+static void multiply_parts(void *subject, int thread)
+{
+    hp_parts *all = subject;
+    (void)thread;
+    for (int number; (number = atomic_fetch_add(&all->next, 1)) < all->parts;) {
+        hp_product p = all->whole;
+        const int64_t extent = p.extents[all->axis], first = extent * number / all->parts;
+        const int64_t columns = p.extents[COLUMNS], bytes = first * p.bytes;
+        p.extents[all->axis] = extent * (number + 1) / all->parts - first;
+        if (all->axis != COLUMNS)
+            advance(&p.a, all->axis == INNER, bytes);
+        if (all->axis != ROWS)
+            advance(&p.b, all->axis == COLUMNS, bytes);
+        if (all->axis != INNER)
+            advance(&p.c, all->axis, bytes);
+        else if (number)
+            p.c = (hp_matrix){all->partial + (number - 1) * p.extents[ROWS] * columns * p.bytes, columns, 0};
+        multiply(&p);
+    }
+}
+
+static void add_partial(const hp_product *p, const char *partial, int count)
+{
+    const int64_t rows = p->extents[ROWS], columns = p->extents[COLUMNS];
+    for (int64_t i = 0; i < count * rows; ++i)
+        for (int64_t j = 0, at = i % rows * p->c.pitch; j < columns; ++j)
+            if (p->bytes == 8)
+                ((double *)p->c.start)[at + j] += ((const double *)partial)[i * columns + j];
+            else
+                ((float *)p->c.start)[at + j] += ((const float *)partial)[i * columns + j];
+}
+
+__attribute__((visibility("hidden")))
+void hp_gemm(int64_t bytes, int64_t m, int64_t n, int64_t k, void *c, int64_t ldc, int is_a_transposed,
+             const void *a, int64_t lda, int is_b_transposed, const void *b, int64_t ldb)
+{
+    if (k <= 0) {
+        for (int64_t i = 0; i < m; ++i)
+            memset((char *)c + i * ldc * bytes, 0, n * bytes);
+        return;
+    }
+    hp_parts all = {.whole = {bytes, {m, n, k}, {a, lda < 1 ? 1 : lda, is_a_transposed},
+                              {b, ldb < 1 ? 1 : ldb, is_b_transposed}, {c, ldc, 0}}};
+    const double work = (double)m * n * k;
+    const int threads = work >= SHORT && hp_blas.threads ? hp_blas.threads() : 1;
+    if (threads == 1 || work > LONG * threads) {
+        multiply(&all.whole);
+        return;
+    }
+    all.axis = k > 8 * m && k > 8 * n ? INNER : m >= n ? ROWS : COLUMNS;
+    const double worthwhile = (work + ELEMENT_WORK * ((double)(m + n) * k + (double)m * n)) / THREAD_WORK;
+    for (all.parts = threads; all.parts > 1; --all.parts)
+        if (all.parts <= worthwhile && all.parts * NARROWEST <= all.whole.extents[all.axis])
+            break;
+    if (all.axis == INNER && all.parts > 1 && !(all.partial = malloc((all.parts - 1) * m * n * bytes)))
+        all.parts = 1;
+    hp_blas.set_threads(1);
+    hp_share(all.parts > 1 ? hp_blas_pool : 0, &(hp_offer){multiply_parts, &all, all.parts});
+    hp_blas.set_threads(threads);
+    if (all.partial)
+        add_partial(&all.whole, all.partial, all.parts - 1);
+    free(all.partial);
+}
