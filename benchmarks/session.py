@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hpfpy.cli import launcher
+from hpfpy_runtime.job import startup
 
 Row = dict[str, Any]
 
@@ -106,8 +107,7 @@ def _serve(job: Path) -> None:
     function, arguments = pickle.loads(job.read_bytes())
     module, name = function.split(".")
     for row in getattr(importlib.import_module(f"hpfpy.benchmarks.{module}"), name)(*arguments):
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is None or mpi.COMM_WORLD.rank == 0:
+        if (everyone := startup.running()) is None or everyone.rank == 0:
             with job.with_suffix(".rows").open("a") as results:
                 results.write(json.dumps(row) + "\n")
 

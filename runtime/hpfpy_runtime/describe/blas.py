@@ -32,5 +32,5 @@ def link(library: Any) -> bool:
     """Fill in a library's `hp_blas`, and return whether that could be done."""
     if (found := _entry_points()) is not None:
         limit_blas()
-        (ctypes.c_int64 * len(found)).in_dll(library, "hp_blas")[:] = found
+        (ctypes.c_int64 * len(found)).in_dll(library, "hp_blas")[:] = list(found)
     return found is not None
