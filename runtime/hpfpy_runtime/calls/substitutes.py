@@ -6,6 +6,7 @@ import builtins
 import functools
 import os
 import signal
+import sys
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -33,7 +34,7 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
     ):
         handover.keep([array])  # NumPy counts the references to it, so ours must go.
         handover.lend(handover.reach([array]))
-        return partial(callee, *args, **keywords)
+        return partial(_resize, callee, args, keywords)
     if callee is signal.signal and len(args) == 2 and callable(args[1]):
         session.stepwise = True
         handover.keep(args[1:])
@@ -50,6 +51,14 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
     if (callee is np.array or callee is np.asarray) and len(args) == 1 and not keywords:
         return streams.reader(args[0], ...)
     return streams.creator(callee, args, keywords) if "data" in keywords else None
+
+
+def _resize(method: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """From Python 3.14 on, NumPy would take the bound method for a second holder of the array."""
+    model = np.empty(0)
+    bound: Any = model.resize
+    is_held_once = sys.getrefcount(method.__self__) <= sys.getrefcount(bound.__self__)
+    return method(*args, **{"refcheck": not is_held_once} | keywords)
 
 
 def _in_module(names: dict[str, Any], callee: Any, args: tuple[Any, ...]) -> Callable[[], Any] | None:
