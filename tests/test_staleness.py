@@ -118,7 +118,7 @@ def test_a_module_of_format_1_is_compiled_from_its_source(cli, start, tmp_path):
     command = [sys.executable, "-c", use]
     failed = start(command, NO_COMPILER | {"HPFPY_CACHE": tmp_path / "empty"}, tmp_path).finish(check=False)
     assert failed.returncode == 1 and "run `hpfpy build` again" in failed.stderr
-    assert re.match(r"0.125 .*interpreted=0", start(command, cwd=tmp_path).finish().stdout)
+    assert re.match(r"0.1875 .*interpreted=0", start(command, cwd=tmp_path).finish().stdout)
     assert cli("run", "-n", 2, "heat.py", cwd=tmp_path).stdout == "28.125\n"
 
 
@@ -149,6 +149,8 @@ def test_looking_at_a_file_runs_nothing_that_writes(cli, tmp_path, command):
     assert {name: (tmp_path / name).read_text() for name in files} == files
 
 
-def test_verify_repeats_no_side_effect(cli, tmp_path):
-    (source := tmp_path / "kernels.hpy").write_text(KERNELS)
+@pytest.mark.parametrize("says", ['if step == 0:\n            print("begun")', "announce(step)"])
+def test_verify_repeats_no_side_effect(cli, tmp_path, says):
+    helper = 'def announce(step):\n    if step == 0:\n        print("begun")\n'
+    (source := tmp_path / "kernels.hpy").write_text(helper + re.sub(r"if step.*\n.*", says, KERNELS))
     assert cli("run", "-n", 2, "--verify", source, env={"HPFPY_CFLAGS": "-O0"}).stdout == "begun\n72.0\n"

@@ -176,7 +176,7 @@ def _arm_of_helper(cx: Context, arm: Suite) -> None:
     """
     start = cx.checkpoint
     is_repeatable = (cx.build.effects, len(cx.loops)) == (start.effects, start.loops)
-    if cx.sealed or not is_repeatable:
+    if cx.sealed or not is_repeatable or cx.request.is_verified:
         cx.suite(arm)
         return
     try:

@@ -119,5 +119,6 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
     texts += [f"{key}={arguments.text(value)}" for key, value in options.items()]
     code = Python(f"rt.draw(library, {', '.join(texts)})", tuple(arguments.operands))
     build.draws = True
+    build.effects += 1  # The generator has moved on.
     build.emit(LibraryCall((result.buffer,), code, build.span))
     return result

@@ -130,12 +130,14 @@ class Hooks:
         request = Request(
             routine.unit, routine.address, position, found, self.options, threshold, session.stepwise
         )
-        return stretches.obtain(known, replace(request, is_declared=self.declared))
+        return stretches.obtain(
+            known, replace(request, is_declared=self.declared, is_verified=worlds.flag("HPFPY_VERIFY"))
+        )
 
     def versions(self, position: int) -> list[Version]:
         key = (position, self.options.disable, self.options.cpu, session.stepwise)
         known = self.routine.sites[key].versions
-        if not known and not session.stepwise:
+        if not known and not session.stepwise and not worlds.flag("HPFPY_VERIFY"):
             known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
         return known
 

@@ -52,7 +52,7 @@ class Request:
     With less work than `threshold`, it is left to Python. `history` has what the reads of earlier versions
     found. Unless `cautious`, the values at hand guide its assumptions; those of `invented` variables are only
     typical. If `stepwise`, Python must get a turn in each step of a time loop. The function `is_declared` if
-    the user asked for it to be compiled.
+    the user asked for it to be compiled. If it `is_verified`, nothing may be run again by Python.
     """
 
     unit: Unit
@@ -66,6 +66,7 @@ class Request:
     cautious: bool = False
     invented: frozenset[str] = frozenset()
     is_declared: bool = False
+    is_verified: bool = False
 
     @property
     def is_main(self) -> bool:
