@@ -25,12 +25,13 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import evaluated, loads, names, statements, subexpressions, substitute, trips
+from hpfpy_runtime.calls.stretches import UNKNOWN_TRIPS
 
 ARRAY_STATEMENT = 1000
 """What NumPy's call costs before its first element."""
 
 SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
-UNKNOWN_TRIPS, UNKNOWN_EXTENT = 50, 1000
+UNKNOWN_EXTENT = 1000
 MAX_TERMS = 6
 
 _SAFE = ("multiply", "greatest", "least", "cast", "promote")

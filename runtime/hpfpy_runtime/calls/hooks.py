@@ -141,7 +141,7 @@ class Hooks:
             known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
         return known
 
-    def gate(self, position: int) -> tuple[int, int]:
+    def gate(self, position: int) -> tuple[int, float]:
         """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
         if session.busy or session.plain:
             return position, position + 1
@@ -164,7 +164,7 @@ class Hooks:
             while session.postponed:
                 session.postponed.pop(0)()
 
-    def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, int]:
+    def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, float]:
         version, threshold = self.version(position, found), self.threshold(position)
         work = version.work(*found.parts) if version.work else 0
         is_resting = bool(threshold) and stretches.is_resting(version)
@@ -174,9 +174,11 @@ class Hooks:
             and (work >= stretches.MIN_WORK or worlds.current().force_parallel)
         ):
             session.gains += 1
-            self.routine.sites[position].work += work
+            turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
+            self.routine.sites[position].work += max(work / turns, stretches.MIN_WORK)
         if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
-            return self._stop(position, min(version.exits, key=lambda taken: taken.position))
+            at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
+            return at, until if is_resting or not version.work else self._reconsidered(position, until)
         try:
             taken, values = self.run(version, found, position)
         except Exception as error:
@@ -189,6 +191,13 @@ class Hooks:
         if session.finalizes:
             handover.publish()
         return self._stop(taken.position, taken)
+
+    def _reconsidered(self, position: int, until: int) -> float:
+        """Where gates open again after too little work: at each turn of a loop that may run for long."""
+        loops = self.routine.open_ended
+        if position in loops and until >= loops[position]:
+            return loops[position] - 0.5  # Past its last step, and yet within it.
+        return min([until, *(head for head in loops if head > position)])
 
     def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
         if observer := session.observer:

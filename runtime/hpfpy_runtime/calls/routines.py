@@ -82,6 +82,12 @@ class Routine:
         return frozenset(k for loop in loops for k in range(self.steps.positions[loop], self.steps.end(loop)))
 
     @cached_property
+    def open_ended(self) -> dict[int, int]:
+        """Where each `while` loop begins and ends. No estimate of work knows how long it runs."""
+        loops = (step for step in self.steps.nodes if isinstance(step, ast.While))
+        return {self.steps.positions[loop]: self.steps.end(loop) for loop in loops}
+
+    @cached_property
     def returns(self) -> frozenset[int]:
         return frozenset(k for step, k in self.steps.positions.items() if isinstance(step, ast.Return))
 

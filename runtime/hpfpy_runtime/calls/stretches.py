@@ -23,11 +23,14 @@ from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import world as worlds
 
-MIN_WORK = 20_000
+MIN_WORK = 100_000
 """With fewer operations than this, NumPy is done before a stretch has crossed its edges."""
 
 COMPILING_WORK = 30_000_000
 """What a step of a script must have had to do, in all its runs, to make up for compiling it."""
+
+UNKNOWN_TRIPS = 50
+"""The turns that an estimate of work assumes for a loop whose length only the run tells."""
 
 SPREADING_WORK = 1_000_000
 """The same on several ranks, where large arrays had better not be made on one."""
@@ -173,7 +176,7 @@ def run(
         )
     taken, *values = result
     if version.exits[taken].is_side:
-        version.brief = version.brief + 1 if values.pop(0) < 5 * MIN_WORK else 0
+        version.brief = version.brief + 1 if values.pop(0) < MIN_WORK else 0
     values = _Export(inputs, holders, serial, distributed).all(values)
     for holder in holders.values():
         if type(holder) is Mirror and holder.stale and type(holder.owner()) is np.memmap:
