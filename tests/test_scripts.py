@@ -210,3 +210,41 @@ for name, spoil in [("solver.u", ours.u), ("LIMITS", LIMITS)]:
 
 def test_a_class_keeps_its_state_distributed_and_its_inputs_are_compared(mpi):
     mpi(2, SOLVER, env=QUICK | {"HPFPY_DEBUG": 1})
+
+
+COMPONENTS = """
+import numpy as np
+import hpfpy, hpfpy_runtime as rt
+
+def advect(u, steps):
+    for _ in range(steps):
+        for axis in (1, 2):
+            flux = u * (u[axis] / u[0])
+            flux[axis] += u[0]
+            u = u - 0.01 * (flux - np.roll(flux, 1, axis))
+    return u
+
+u = 2 + np.sin(np.arange(3 * 120 * 100.0)).reshape(3, 120, 100)
+compiled = hpfpy.jit(advect)
+with rt.stats() as few:
+    compiled(u, 2)
+with rt.stats() as many:
+    np.testing.assert_allclose(compiled(u, 12), advect(u, 12), rtol=1e-12)
+assert many.reorganizations == few.reorganizations and many.bytes - few.bytes < u.nbytes, (few, many)
+"""
+
+
+def test_a_field_is_split_along_its_grid_and_not_its_components(mpi):
+    mpi(2, COMPONENTS, env=QUICK)
+
+
+def test_a_while_loop_is_compiled_once_it_has_run_for_long(cli, tmp_path):
+    script = tmp_path / "decay.py"
+    script.write_text(
+        "import numpy as np\nu, t = np.ones(3000), 0.0\n"
+        "while t < 2000:\n    u = u - 1e-3 * u * u\n    t += 1\nprint(round(u.sum(), 6))\n"
+    )
+    env = QUICK | {"HPFPY_CACHE": tmp_path / "cache", "HPFPY_FORCE_PARALLEL": None}
+    expected = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
+    assert cli("run", script, env=env).stdout == expected.stdout != ""
+    assert any("while" in path.read_text() for path in (tmp_path / "cache").rglob("*-code-*.json"))

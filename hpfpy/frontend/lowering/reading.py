@@ -1,5 +1,6 @@
 """What a stretch reads from Python. Each read is logged, to be made again and compared at every entry."""
 
+import math
 from collections.abc import Hashable
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,8 @@ MAX_ITEMS = 64
 
 MAX_VARIANTS = 3
 """What has had this many values, and must be a constant to be compiled, is left to Python."""
+
+MAX_COMPONENTS, LARGE_FIELD = 9, 1 << 15
 
 
 class Reader:
@@ -170,6 +173,15 @@ class Reader:
         how, name = self._routes[read][0]
         return how == "variable" and name in self.request.invented
 
+    def _count_components(self, shape: tuple[Var, ...]) -> None:
+        """Know how many components a large field has. An extent that is not known counts as long, and the
+        ranks would be set to split it."""
+        sizes = [int(algebra.constant(self.build.assumptions.hints[extent]) or 0) for extent in shape]
+        if math.prod(sizes) >= LARGE_FIELD:
+            for extent, size in zip(shape, sizes, strict=True):
+                if size <= MAX_COMPONENTS and extent not in self.build.assumptions.invented:
+                    self.build.holds(algebra.eq(extent, size))
+
     def _array(
         self, read: int, kind: Kind, hint: str, steady: bool, parts: list[Any], extents: tuple[Any, ...]
     ) -> Array:
@@ -199,6 +211,7 @@ class Reader:
             shape = tuple(extent(f"{hint}_n{k}", given) for k, given in enumerate(named))
             if kind.ndim > 1 and build.assumptions.hints[shape[-1]] == algebra.ONE:
                 build.holds(algebra.eq(shape[-1], 1))  # A column is known for one, so that loops run down it.
+            self._count_components(shape)
             if is_baked:
                 build.constants[buffer] = site
             self._buffers[kind.slot] = Array.whole(
