@@ -196,8 +196,8 @@ class Steps:
                 arms = self._arm(result, node.body), self._arm(result, node.orelse)
                 self._out.append(placed(ast.If(test, *arms), node))
                 return placed(load(result), node)
-            case ast.ListComp() if _is_loop(node):
-                return self._listed(node)
+            case ast.ListComp() | ast.DictComp() if _is_loop(node):
+                return self._collected(node)
         return self._temporary(self._operation(node), node)
 
     def _atoms(self, nodes: Sequence[ast.expr], kept: bool = False) -> list[ast.expr]:
@@ -319,8 +319,8 @@ class Steps:
         rest = changed(node, left=middle, ops=node.ops[1:], comparators=node.comparators[1:])
         return self._connect(placed(ast.BoolOp(ast.And(), [first, rest]), node), truths=False)
 
-    def _listed(self, node: ast.ListComp) -> ast.expr:
-        """The loop that fills the list, with hidden variables for those of the comprehension."""
+    def _collected(self, node: ast.ListComp | ast.DictComp) -> ast.expr:
+        """The loop that fills the list or dict, with hidden variables for those of the comprehension."""
         stem = f".{node.lineno}.{node.col_offset}."
         outermost, node = node.generators[0].iter, copy.deepcopy(node)
         stored = (n for clause in node.generators for n in ast.walk(clause.target))
@@ -329,12 +329,21 @@ class Steps:
             if isinstance(name, ast.Name) and name.id in own:
                 name.id = stem + name.id
         node.generators[0].iter = outermost
-        append = ast.Attribute(load(stem), "append", ast.Load())
-        body: Suite = [placed(ast.Expr(ast.Call(append, [node.elt], [])), node.elt)]
+        if isinstance(node, ast.ListComp):
+            append = ast.Attribute(load(stem), "append", ast.Load())
+            body: Suite = [placed(ast.Expr(ast.Call(append, [node.elt], [])), node.elt)]
+            empty: ast.expr = ast.List([], ast.Load())
+        else:
+            entry = ast.Subscript(load(stem), load(f"{stem}0"), ast.Store())
+            body = [
+                assign(f"{stem}0", node.key, node.key),
+                placed(ast.Assign([entry], node.value), node.value),
+            ]
+            empty = ast.Dict([], [])
         for clause in reversed(node.generators):
             skips = [unless(test, [placed(ast.Continue(), test)]) for test in clause.ifs]
             body = [placed(ast.For(clause.target, clause.iter, [*skips, *body], []), clause.iter)]
-        self._out.append(assign(stem, ast.List([], ast.Load()), node))
+        self._out.append(assign(stem, empty, node))
         for step in _numbered(loop := self._suite_within(body)):
             self.origins.pop(step, None)
         self._out += loop
@@ -383,10 +392,12 @@ def _may_assign(node: ast.expr) -> bool:
     return any(isinstance(part, running) for part in own_nodes(node))
 
 
-def _is_loop(node: ast.ListComp) -> bool:
-    """Whether a comprehension can be a loop: nothing inside it has a scope, or asks for one."""
+def _is_loop(node: ast.ListComp | ast.DictComp) -> bool:
+    """Whether a comprehension can be a loop: nothing inside it keeps its scope, or asks for one."""
     inside = [part for part in ast.walk(node) if part is not node]
     asks = any(
         getattr(part, "id", "") in ("locals", "vars", "dir", "eval", "exec", "super") for part in inside
     )
-    return not asks and not any(isinstance(part, (ast.Lambda, *COMPREHENSIONS)) for part in inside)
+    return not asks and not any(
+        isinstance(part, ast.Lambda | ast.GeneratorExp | ast.SetComp) for part in inside
+    )
