@@ -56,6 +56,13 @@ class Usage(NamedTuple):
     arrays: tuple[Axes, ...]
 
 
+class Reach(NamedTuple):
+    """How far a filter reads along an axis, and whether it goes round the ends."""
+
+    width: int
+    wraps: bool
+
+
 @cache
 def _look_up(name: str) -> tuple[Callable[..., Any], table.Entry]:
     home, _, last = name.rpartition(".")
@@ -93,16 +100,18 @@ class _Invocation:
         self.halo = self._halo() if self.entry.halo else ()
         self.failure: Exception | None = None
 
-    def _halo(self) -> tuple[int, ...]:
+    def _halo(self) -> tuple[Reach, ...]:
+        """For each dim. The arguments go by the axes that the library sees."""
         assert self.entry.halo
-        reach = np.broadcast_to(np.maximum(self.entry.halo(self.options), 0), len(self.space)).astype(int)
-        own = {dim: k for k, (_, dim) in enumerate(self.usage.arrays[0])}
-        skipped = [self.entry.along and own[dim] != self.options["axis"] for dim in range(len(self.space))]
-        return tuple(0 if skip else int(reach[own[dim]]) for dim, skip in enumerate(skipped))
-
-    @property
-    def wraps(self) -> bool:
-        return "wrap" in str(self.options.get("mode"))
+        widths = np.broadcast_to(np.maximum(self.entry.halo(self.options), 0), len(self.space))
+        modes = np.broadcast_to(self.options.get("mode", ""), len(self.space))
+        found = {
+            dim: Reach(
+                0 if self.entry.along and k != self.options["axis"] else int(widths[k]), "wrap" in modes[k]
+            )
+            for k, (_, dim) in enumerate(self.usage.arrays[0])
+        }
+        return tuple(found[dim] for dim in range(len(self.space)))
 
     def run(self) -> None:
         world, shapes = worlds.current(), tuple([buffer.shape for buffer in self.buffers])
@@ -127,7 +136,7 @@ class _Invocation:
     def _launch(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         _running.invocation = self
         try:
-            _region(self.usage, len(self.results), shapes, self.space, self.halo, self.wraps)(*self.buffers)
+            _region(self.usage, len(self.results), shapes, self.space, self.halo)(*self.buffers)
             flush()
         finally:
             _running.invocation = None
@@ -183,7 +192,6 @@ class _Invocation:
                 described[1],
                 tuple([own[part] for own, part in zip(box, piece, strict=True)]),
                 self.halo,
-                self.wraps,
             )
             for piece in pieces
             if self.halo
@@ -248,13 +256,13 @@ def _pieces(shape: tuple[int, ...], count: int) -> list[tuple[slice, ...]]:
 
 
 def _with_halo(
-    buffer: Buffer, axes: Axes, box: Block, halo: tuple[int, ...], wraps: bool
+    buffer: Buffer, axes: Axes, box: Block, halo: tuple[Reach, ...]
 ) -> tuple[Callable[[], NDArray[Any]], tuple[slice, ...]]:
     """What makes the elements around a box into one array, and where the box is in that."""
     runs, inside = [], {}
     for axis, dim in sorted(axes):
         assert dim is not None
-        own, n, reach = box[dim], buffer.shape[axis], halo[dim]
+        own, n, (reach, wraps) = box[dim], buffer.shape[axis], halo[dim]
         start, stop = own[0] - reach, own[-1] + 1 + reach
         if not wraps:
             start, stop = max(start, 0), min(stop, n)
@@ -280,11 +288,13 @@ def _region(
     results: int,
     shapes: tuple[tuple[int, ...], ...],
     space: tuple[int, ...],
-    halo: tuple[int, ...],
-    wraps: bool,
+    halo: tuple[Reach, ...],
 ) -> Region:
     def footprint(*at: Any) -> Footprint:
-        around = [span(i - h, i + h, n * wraps) if h else i for i, h, n in zip(at, halo, space, strict=False)]
+        around = [
+            span(i - h, i + h, n * wraps) if h else i
+            for i, (h, wraps), n in zip(at, halo, space, strict=False)
+        ]
         accesses = [
             Write(k, *_part(shape, axes, at)) if k < results else Read(k, *_part(shape, axes, around or at))
             for k, (shape, axes) in enumerate(zip(shapes, usage.arrays, strict=True))
