@@ -89,7 +89,7 @@ def solvers(session: Session, options: Options) -> list[Row]:
     for name, steps in ("jacobi_converging", 2000), ("cg_stencil", 150):
         for n in (17,) if options.preset == "tiny" else (64, 128, 192, 256, 512, 1024):
             size = (n, min(steps, 2 * n**2 // 20, 100_000_000 // n**2))
-            kernel = replace(KERNELS[name], sizes={options.preset: size})
+            kernel = replace(KERNELS[name], sizes={**KERNELS[name].sizes, options.preset: size})
             wanted = Options(options.preset, (1, most), ("c-mpi", "hpfpy", THREADS), arguments=("distarray",))
             cases = [case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1]
             table.append((name, size, cases))

@@ -248,7 +248,8 @@ def _time(case: Case, subject: Subject, size: Size, pristine: Arguments, referen
 
     times = [first]
     start = time.perf_counter()
-    fewest = _FEWEST_RUNS if first < _PATIENCE * case.seconds else 1
+    # hpfpy's first run at a new size may compile.
+    fewest = _FEWEST_RUNS if first < _PATIENCE * case.seconds else 1 + (case.implementation == "hpfpy")
     while len(times) < fewest or (
         len(times) < _MOST_RUNS and max(subject.everyone(time.perf_counter() - start)) + first < case.seconds
     ):
