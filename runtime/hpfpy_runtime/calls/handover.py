@@ -186,7 +186,7 @@ def _remember(value: Any) -> None:
 def _prune() -> None:
     """Containers take no weak references, so we let go of those that only we still hold."""
     for key, held in reversed(list(session.kept.items())):  # The later may hold the earlier.
-        if type(held) is list and sys.getrefcount(held[0]) <= 2:
+        if type(held) is list and held and sys.getrefcount(held[0]) <= 2:
             session.kept.pop(key, None)
             held.clear()
 
