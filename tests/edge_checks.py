@@ -36,6 +36,24 @@ class Launch:
 rest = "a global"
 
 
+def view_of_all_made_on_one_path(u):
+    items = [u, u]
+    for _ in range(4):
+        u += 1
+        if u[0] == 3:
+            items[1] = u[:]
+    kept = np.broadcast_to(u, u.shape) if u[0] > 0 else u
+    return items[1] is u, kept is u, kept.flags.writeable
+
+
+def grid_of_nothing(u):
+    return np.meshgrid(), np.broadcast_arrays(), u + 1
+
+
+def objects_on_many_axes(u):
+    return str(np.empty((1,) * 33, object).tolist()), u + 1
+
+
 def iterator_without_iter(u):
     return [k for k in Launch()]
 

@@ -94,7 +94,11 @@ class Former:
         if len({(g.kind, len(g.items), g.keys) for g in groups}) == 1:
             columns = zip(*(g.items for g in groups), strict=True)
             return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
-        if all(v is first or v == first for v in values) and all(map(self.visible, _exprs(first))):
+        if (
+            not views
+            and all(v is first or v == first for v in values)
+            and all(map(self.visible, _exprs(first)))
+        ):
             return first
         raise Suspend(f"what kind of value `{name}` has depends on the path taken")
 
@@ -102,7 +106,8 @@ class Former:
         first = views[0]
         if all(v is first for v in views) and all(map(self.visible, _exprs(first))):
             return first
-        if len({_sort(v) for v in views}) > 1:
+        derived = all(view.derived for view in views)
+        if len({_sort(v) for v in views}) > 1 or (not derived and any(map(_is_double, views))):
             return None
         if all(v.index == first.index for v in views) and all(self.visible(i) for i in first.index):
             index = first.index
@@ -128,7 +133,6 @@ class Former:
             shape = extents
         else:
             shape = tuple(self._index(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim))
-        derived = all(view.derived for view in views)
         return Array(
             buffer, extents, index, shape, part=first.part, read_only=first.read_only, derived=derived
         )
@@ -136,6 +140,11 @@ class Former:
 
 def _sort(array: Array) -> object:
     return (array.buffer.element, array.buffer.ndim, array.ndim, array.part, array.read_only)
+
+
+def _is_double(array: Array) -> bool:
+    """Whether only its identity tells it from the array that it views, as with `x[:]`."""
+    return array.derived and array.is_whole
 
 
 def _all(values: Sequence[object], kind: type[T]) -> list[T]:
@@ -217,6 +226,7 @@ class Moves:
         if _sort(form) != _sort(value) or (form.buffer not in self.targets and form.buffer != value.buffer):
             self.fits = False
             return
+        self.fits &= form.derived or not _is_double(value)
         if form.buffer != value.buffer:
             if value.buffer in self.build.constants:  # It may be written from now on.
                 raise Retry(self.build.constants[value.buffer])

@@ -95,7 +95,7 @@ def stretch(build: Builder, array: Array, shape: Subscripts, error: str = "Value
 
 
 def broadcast(build: Builder, arrays: Sequence[Array], error: str = "ValueError") -> list[Array]:
-    ndim = max(array.ndim for array in arrays)
+    ndim = max((array.ndim for array in arrays), default=0)
     shape: list[Expr] = [ONE] * ndim
     for array in arrays:
         for k, extent in enumerate(array.shape, ndim - array.ndim):

@@ -78,7 +78,7 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         return () if ATOMS.issuperset(map(type, value)) else value
     if isinstance(value, np.ndarray):
         found.arrays.append(value)
-        members = np.asarray(value).flat if value.dtype.kind == "O" else ()
+        members = iter(np.asarray(value).reshape(-1)) if value.dtype.kind == "O" else ()
         return members if kind is np.ndarray else [*members, kind, *getattr(value, "__dict__", {}).values()]
     if isinstance(value, np.void):  # A record is a view of its array.
         return [value.base]
