@@ -37,6 +37,8 @@ class Job(subprocess.Popen):
         environment = os.environ | SETTINGS | (env or {})
         super().__init__(
             [str(word) for word in command],
+            # Tests that run in the background of a shell ignore Ctrl-C, and so would their children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             env={name: str(value) for name, value in environment.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,

@@ -62,7 +62,8 @@ def checks(module_path):
         yield f"{name}, with and without a tape", partial(some_ranks_follow_no_tape, compiled, make)
     for limit in (500.0, 5000.0):  # A raise on the host, and an IndexError in a kernel.
         make = partial(lambda limit: [np.arange(70.0), np.arange(10), limit], limit)
-        yield f"failing, {limit}", partial(check, module.failing, source["failing"], make, 0, 30)
+        most = 30 if rt.size() == 1 else None  # Ranks inspect the changing indices in every round.
+        yield f"failing, {limit}", partial(check, module.failing, source["failing"], make, 0, most)
 
 
 if __name__ == "__main__":

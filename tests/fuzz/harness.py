@@ -67,12 +67,21 @@ def compare(case, call, compiled, reference):
     assert bool(error) == bool(failure), f"NumPy raises {failure!r}"
     if not failure:
         actual, ours = gathered(actual), gathered(tuple(ours.values()))
+        theirs = tuple(theirs.values())
+        if call.dists:  # A DistArray has no memory order.
+            actual, expected, ours, theirs = map(in_rows, (actual, expected, ours, theirs))
         oracle.assert_same(actual, expected, case.tolerance)
-        oracle.assert_same(ours, tuple(theirs.values()), case.tolerance, f"({', '.join(names)})")
+        oracle.assert_same(ours, theirs, case.tolerance, f"({', '.join(names)})")
 
 
 def twice(function):
     return lambda *args: (function(*args), function(*args))[1]
+
+
+def in_rows(value):
+    if isinstance(value, tuple):
+        return tuple(map(in_rows, value))
+    return value.copy("C") if isinstance(value, np.ndarray) else value
 
 
 def gathered(value):

@@ -40,8 +40,9 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Check, Const, Expr
+from hpfpy.ir.nodes import Alloc, Check, Const, Expr, Op
 from hpfpy.ir.operations import UFUNCS
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import expressions as evaluated
 from hpfpy.ir.walk import may_fail, names
 from hpfpy.ir.walk import statements as inside
@@ -143,6 +144,9 @@ def lower(cx: Context, node: ast.stmt) -> None:
 
 def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], None]) -> None:
     """If an arm would need Python, and the values on entry say which is taken, a guard makes sure of that."""
+    if not isinstance(condition, Const) and isinstance(node.body[-1], ast.Raise | ast.Assert):
+        _trust_shapes(cx, algebra.negate(condition))
+        condition = cx.build.assumptions.canonical(condition)
     if isinstance(condition, Const):
         cx.suite(node.body if condition.value else node.orelse)
         return
@@ -158,6 +162,14 @@ def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], No
             cx.suite(node.body if taken else node.orelse)
     else:
         control.branch(cx, condition, arms, dead)
+
+
+def _trust_shapes(cx: Context, valid: Expr) -> None:
+    """Extents that the user requires to be equal become one, so that the loops over them can be fused."""
+    if cx.build.assumptions.on_entry(valid):
+        for part in valid.args if isinstance(valid, Op) and valid.name == "and" else (valid,):
+            if isinstance(part, Op) and part.name == "equal" and all(a.type == INT for a in part.args):
+                cx.build.assumptions.unify(*part.args)
 
 
 def _is_settled(cx: Context, node: ast.If, condition: Expr) -> bool:

@@ -19,7 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpfpy_runtime import engine
-from hpfpy_runtime.calls import controller, handover, mirrors, shipping, stretches, substitutes, views
+from hpfpy_runtime.calls import (
+    controller,
+    handover,
+    mirrors,
+    replicas,
+    shipping,
+    stretches,
+    substitutes,
+    views,
+)
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES, UNBOUND, is_record
 from hpfpy_runtime.calls.session import session
@@ -70,6 +79,7 @@ class _Outcome:
         self.result: Any = None
         self.error: BaseException | None = None
         self.changed: dict[int, Any] = {}
+        self.interpreted_before = worlds.current().counts.interpreted
         self.made: dict[int, Hashable] = {}
         self.replaced: dict[int, tuple[Any, Any]] = {}
 
@@ -138,17 +148,19 @@ class _Outcome:
     def send(self, world: worlds.World) -> None:
         start, blocks = time.perf_counter(), list[pickle.PickleBuffer]()
         self.changed = self.survey.changes()
-        error = self.error if self.error is None or _can_send(self.error) else RuntimeError(repr(self.error))
+        error = self.error
         pickler = _Pickler(stream := io.BytesIO(), 5, buffer_callback=blocks.append)
         arrays = handover.reach([self.result, error, self.changed]).arrays
         pickler.outcome, pickler.views, pickler.memories = self, Counter(map(id, map(owner_of, arrays))), {}
         pickler.dump((self.result, error, self.changed))
         raw = [np.frombuffer(block.raw(), np.uint8) for block in blocks]
-        agreement.broadcast(world, (stream.getvalue(), raw))
+        interpreted = world.counts.interpreted - self.interpreted_before
+        agreement.broadcast(world, (stream.getvalue(), raw, interpreted))
         shipping.count("scatter", start, [block.nbytes for block in raw] * (world.size - 1))
 
     def receive(self, world: worlds.World) -> None:
-        message, blocks = agreement.broadcast(world, None)
+        message, blocks, interpreted = agreement.broadcast(world, None)
+        world.counts.interpreted += interpreted
         unpickler = _Unpickler(io.BytesIO(message), buffers=[np.require(b, requirements="W") for b in blocks])
         unpickler.survey, unpickler.views = self.survey, {}
         self.result, self.error, changed = unpickler.load()
@@ -201,14 +213,6 @@ def _copy_back(k: int, number: Hashable, shape: tuple[int, ...], walks: Any) -> 
     engine.flush()
 
 
-def _can_send(value: Any) -> bool:
-    try:
-        pickle.loads(pickle.dumps(value))
-    except Exception:
-        return False
-    return True
-
-
 class _Pickler(pickle.Pickler):
     """What every rank has goes by its number. What cannot be pickled, such as an open file, becomes None.
 
@@ -234,9 +238,12 @@ class _Pickler(pickle.Pickler):
             where = where._replace(address=where.address - Geometry.of(whole).address)
             return ("view", id(item), whole, tuple(where), item.flags.writeable)
         is_plain = kind in (tuple, list, dict, np.ndarray, pickle.PickleBuffer) or (
-            is_record(item) and _can_send(kind)
+            is_record(item) and replicas.can_send(kind)
         )
-        return None if is_plain or _can_send(item) else ("none",)
+        return None if is_plain or replicas.can_send(item) or replicas.recipe(item, survey) else ("none",)
+
+    def reducer_override(self, item: Any) -> Any:
+        return replicas.recipe(item, self.outcome.survey) or NotImplemented
 
     def _around(self, array: NDArray[Any]) -> NDArray[Any] | None:
         """What the array must be a view of, to keep its strides and to share memory with others."""

@@ -241,6 +241,11 @@ class Survey:
         defaults = [(f"a default of {function.__name__}", function.__defaults__)]
         return [*((name, space[name]) for name in reads if name in space), *cells, *defaults]
 
+    def home_of(self, function: FunctionType) -> _Globals | None:
+        """The surveyed object that stands for the function's module."""
+        homes = (item for item in self.objects if type(item) is _Globals)
+        return next((home for home in homes if home.space is function.__globals__), None)
+
     def array_around(self, array: NDArray[Any]) -> int | None:
         """The surveyed array of which this one is a view."""
         owner, (low, high) = owner_of(array), Geometry.of(array).bounds
