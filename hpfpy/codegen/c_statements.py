@@ -45,6 +45,7 @@ from hpfpy.transform.interchange import is_innermost, is_short
 
 # Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
 SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 24
+MIN_SUM_BLOCK = 64
 MAX_STACK_ELEMENTS = 1024
 # Further references to arrays that make a loop a stencil, and the operations that repay vector gathers.
 MIN_SHIFTED, MIN_GATHERING_COST = 3, 16
@@ -216,8 +217,9 @@ class Writer:
         parts = {v: Var(f"{v.name}.part", v.type) for v in sums}
         nans = {v: Var(f"{v.name}.nan", INT.strong) for v, op in sums.items() if op in _BLIND_TO_NAN}
         block, start, stop = c.value(first), c.index(loop.start), c.index(loop.stop)
-        with self.braces(f"for (int64_t {block} = {start}; {block} < {stop}; {block} += {SUM_BLOCK})"):
-            self.declare(end, c.index(algebra.least(algebra.add(first, SUM_BLOCK), loop.stop)))
+        length = max(SUM_BLOCK // max(_terms(loop.body, v) for v in sums), MIN_SUM_BLOCK)
+        with self.braces(f"for (int64_t {block} = {start}; {block} < {stop}; {block} += {length})"):
+            self.declare(end, c.index(algebra.least(algebra.add(first, length), loop.stop)))
             clauses = []
             for variable, part in parts.items():
                 self.declare(part, c.value(identity(sums[variable], part.type)))
@@ -232,6 +234,13 @@ class Writer:
                     nans.get(variable, algebra.FALSE), Const(float("nan"), part.type), part
                 )
                 self.statement(Assign(variable, total, loop.span, sums[variable]))
+
+
+def _terms(block: Block, total: Var) -> int:
+    """How many terms an iteration gives to a total, through its short loops."""
+    loops = (s for s in block if isinstance(s, For))
+    inner = sum(int(algebra.constant(trips(s)) or 1) * _terms(s.body, total) for s in loops)
+    return max(1, inner + sum(isinstance(s, Assign) and s.target == total for s in block))
 
 
 def _into_parts(block: Block, parts: dict[Var, Var], nans: dict[Var, Var]) -> Block:

@@ -77,13 +77,23 @@ def _reordered(original: Stmt, live: scalars.Vars, aliases: Aliases) -> Block | 
     long = [loop for loop in loops if not is_short(loop)]
     inner = min(reversed(long), key=lambda loop: stride_penalty(loop, body), default=None)
     outer = [loop for loop in long if loop is not inner]
+    totals = _totals(loops, inner, body) if inner else []
+    unrolled = [loop for loop in loops if is_short(loop) and loop not in totals]
     for order in (_in_memory_order(outer, body), outer):
-        order = [*order, *filter(None, [inner]), *filter(is_short, loops)]
+        order = [*order, *totals, *filter(None, [inner]), *unrolled]
         if order == loops:
             return None
         if _permutable(statement, loops, order, aliases):
             return enclose(order, body)
     return None
+
+
+def _totals(loops: list[For], inner: For, body: Block) -> list[For]:
+    """The short loops around `inner` that pick one of its sums. Inside it, they would make running sums."""
+    sums = (s.target for s in statements(body) if isinstance(s, Store) and s.op == "add")
+    targets = [names(*s.indices) for s in sums if s.type.kind in "fc"]
+    picking = {name for target in targets if inner.index not in target for name in target}
+    return [loop for loop in loops[: loops.index(inner)] if is_short(loop) and loop.index in picking]
 
 
 def _in_memory_order(loops: list[For], body: Block) -> list[For]:

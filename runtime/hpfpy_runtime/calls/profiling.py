@@ -165,7 +165,7 @@ def table(logs: Sequence[Log]) -> str:
             f"Profile of {calls} on {units.count(size, 'rank')}: {units.seconds(total)}, as a mean per rank",
             *units.columns(rows, "<>>>>>><"),
             f"Besides: {units.seconds(compiling)} compiling and loading, "
-            f"{units.seconds(max(total - compiling - accounted, 0))} steering, planning and agreeing.",
+            f"{units.seconds(max(total - compiling - accounted, 0))} in Python and planning.",
         ]
     )
 

@@ -240,6 +240,9 @@ class Steps:
                 return self._call(node)
             case ast.JoinedStr():
                 return changed(node, values=[self._field(part) for part in node.values])
+            case ast.GeneratorExp() | ast.SetComp() | ast.ListComp() | ast.DictComp():
+                first, *rest = node.generators  # Only its first iterable is evaluated outside its scope.
+                return changed(node, generators=[changed(first, iter=self._atom(first.iter)), *rest])
             case ast.Yield(value=ast.expr() as value) | ast.YieldFrom(value=value):
                 return changed(node, value=self._atom(value))
         return node

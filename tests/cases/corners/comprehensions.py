@@ -25,3 +25,5 @@ def sweep(k):
 rate = "outside"
 results = {named(rate): run(rate) for rate in (1, 2, 0) if rate}
 print(rate, {name: u.sum() for name, u in results.items()}, sweep(7))
+lazy = (f"{v:.3g}" for v in run(0.5)[:3])
+print("made", {int(v) for v in run(1)[:2]}, *lazy)
