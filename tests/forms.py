@@ -23,6 +23,8 @@ import numpy as np
 os.environ.setdefault("HPFPY_CFLAGS", "-O0")
 os.environ.setdefault("HPFPY_DEBUG", "1")
 
+import tables  # noqa: E402
+
 import hpfpy  # noqa: E402
 import hpfpy_runtime as rt  # noqa: E402
 
@@ -34,21 +36,9 @@ ARITHMETIC_WARNINGS = re.compile("invalid value|divide by zero|overflow|underflo
 
 def make_arguments():
     draw = np.random.default_rng(7)
-    shapes = {"a": (7, 6), "b": (7, 6), "s": (6, 6), "c": (4, 5, 6), "u": 7, "v": 6, "w": 6, "e": (0, 6)}
-    named = {name: draw.normal(size=shape) for name, shape in shapes.items()}
-    a, b = named["a"], named["b"]
-    return named | {
-        "f": draw.normal(size=a.shape).astype(np.float32),
-        "g": np.where(a > 1, np.inf, np.where(np.eye(7, 6), np.nan, a)),
-        "z": a + 1j * b,
-        "i": draw.integers(-9, 9, a.shape, np.int32),
-        "y": draw.integers(0, 256, a.shape, np.uint8),
-        "big": draw.integers(2**62, 2**64, a.shape, np.uint64),
-        "m": b > 0,
-        "k": np.array([3, 1, 0, 5, 1, 2]),
-        "n": 3,
-        "x": 0.75,
-        "fortran": np.asfortranarray(draw.normal(size=a.shape)),
+    return tables.arguments(draw) | {
+        "big": draw.integers(2**62, 2**64, (7, 6), np.uint64),
+        "fortran": np.asfortranarray(draw.normal(size=(7, 6))),
         "strided": draw.normal(size=(7, 9)),
     }
 

@@ -17,8 +17,8 @@ import hpfpy
 import hpfpy_runtime as rt
 
 
-def arguments():
-    random = np.random.default_rng(7)
+def arguments(random=None):
+    random = random or np.random.default_rng(7)
     shapes = {"a": (7, 6), "b": (7, 6), "s": (6, 6), "c": (4, 5, 6), "u": 7, "v": 6, "w": 6, "e": (0, 6)}
     named = {name: random.normal(size=shape) for name, shape in shapes.items()}
     a, b = named["a"], named["b"]

@@ -197,6 +197,10 @@ def both(*conditions: Expr) -> Expr:
     return _connect("and", conditions, neutral=True)
 
 
+def conjuncts(condition: Expr) -> tuple[Expr, ...]:
+    return condition.args if isinstance(condition, Op) and condition.name == "and" else (condition,)
+
+
 def either(*conditions: Expr) -> Expr:
     return _connect("or", conditions, neutral=False)
 

@@ -130,7 +130,7 @@ def _fold(block: Block) -> Block:
             result += s.body if s.condition.value else s.orelse
         elif isinstance(s, If) and (check := _raising(s)):
             holds = algebra.negate(s.condition)
-            parts = holds.args if isinstance(holds, Op) and holds.name == "and" else (holds,)
+            parts = algebra.conjuncts(holds)
             result += [*(replace(check, condition=part) for part in parts), *s.orelse]
         elif (
             isinstance(s, For)

@@ -167,7 +167,7 @@ def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], No
 def _trust_shapes(cx: Context, valid: Expr) -> None:
     """Extents that the user requires to be equal become one, so that the loops over them can be fused."""
     if cx.build.assumptions.on_entry(valid):
-        for part in valid.args if isinstance(valid, Op) and valid.name == "and" else (valid,):
+        for part in algebra.conjuncts(valid):
             if isinstance(part, Op) and part.name == "equal" and all(a.type == INT for a in part.args):
                 cx.build.assumptions.unify(*part.args)
 

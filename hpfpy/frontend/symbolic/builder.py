@@ -214,7 +214,7 @@ class Builder:
     @contextmanager
     def nested(self, *facts: Expr) -> Iterator[list[Stmt]]:
         """Collect a block, in which those of `facts` that cannot change are known."""
-        parts = [part for f in facts for part in (f.args if isinstance(f, Op) and f.name == "and" else (f,))]
+        parts = [part for f in facts for part in algebra.conjuncts(f)]
         outer, self.block = self.block, []
         memo = dict(self.memo)
         try:

@@ -9,7 +9,6 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -128,11 +127,17 @@ class Hooks:
         if (version := stretches.find(known, found, threshold)) is not None:
             return version
         request = Request(
-            routine.unit, routine.address, position, found, self.options, threshold, session.stepwise
+            routine.unit,
+            routine.address,
+            position,
+            found,
+            self.options,
+            threshold,
+            session.stepwise,
+            is_declared=self.declared,
+            is_verified=worlds.flag("HPFPY_VERIFY"),
         )
-        return stretches.obtain(
-            known, replace(request, is_declared=self.declared, is_verified=worlds.flag("HPFPY_VERIFY"))
-        )
+        return stretches.obtain(known, request)
 
     def versions(self, position: int) -> list[Version]:
         key = (position, self.options.disable, self.options.cpu, session.stepwise)

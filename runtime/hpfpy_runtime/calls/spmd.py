@@ -148,11 +148,10 @@ class _Outcome:
     def send(self, world: worlds.World) -> None:
         start, blocks = time.perf_counter(), list[pickle.PickleBuffer]()
         self.changed = self.survey.changes()
-        error = self.error
         pickler = _Pickler(stream := io.BytesIO(), 5, buffer_callback=blocks.append)
-        arrays = handover.reach([self.result, error, self.changed]).arrays
+        arrays = handover.reach([self.result, self.error, self.changed]).arrays
         pickler.outcome, pickler.views, pickler.memories = self, Counter(map(id, map(owner_of, arrays))), {}
-        pickler.dump((self.result, error, self.changed))
+        pickler.dump((self.result, self.error, self.changed))
         raw = [np.frombuffer(block.raw(), np.uint8) for block in blocks]
         interpreted = world.counts.interpreted - self.interpreted_before
         agreement.broadcast(world, (stream.getvalue(), raw, interpreted))
