@@ -1,10 +1,11 @@
-"""Compare programs that mix Python and arrays with CPython, on one rank and on three.
+"""Compare programs that mix Python and arrays with CPython, on one rank and on several.
 
 Values, what is printed and logged, exceptions, and which arrays share memory must all agree.
 """
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import random
@@ -23,6 +24,7 @@ from mixtures import VENDOR, Mixture, MixtureWriter
 from programs import Call
 
 import hpfpy_runtime as rt
+from hpfpy.codegen import objects
 from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.job import world
 
@@ -102,8 +104,17 @@ def shrink(ranks, case, problem):
     return case, problem
 
 
+def in_one_piece(source, command, identity, scratch):
+    """For the linking command to compile. Starting the compiler is most of what small kernels cost."""
+    (file := scratch / "whole.c").write_text(source, encoding="utf-8")
+    return [file]
+
+
 def search(options, folder):
     install_vendor()
+    gc.set_threshold(50_000)
+    if rt.size() == 1:
+        objects.compile_objects = in_one_piece
     ranks, failed = Ranks(folder, compare), []
 
     def lead():
@@ -120,7 +131,7 @@ def search(options, folder):
 
 
 def launch(options):
-    """Start this file again, on three ranks."""
+    """Start this file again, on its ranks."""
     folder = tempfile.mkdtemp(prefix="hpfpy-mixed-")
     settings = {
         "HPFPY_CFLAGS": "-O0",
@@ -135,13 +146,15 @@ def launch(options):
     print(f"The programs are in {folder}, and the one in hand in latest.txt there.", flush=True)
     mpiexec = Path(sysconfig.get_path("scripts")) / "mpiexec"
     words = [f"{name}={value}" for name, value in settings.items()]
-    os.execv(mpiexec, [mpiexec, "-n", "3", "env", *words, sys.executable, *sys.argv, "--folder", folder])
+    command = ["env", *words, sys.executable, *sys.argv, "--folder", folder]
+    os.execv(mpiexec, [mpiexec, "-n", str(options.ranks), *command])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the first program; the others follow it")
+    parser.add_argument("--ranks", type=int, default=3, help="each program runs on one, and on these")
     parser.add_argument("--sanitize", action="store_true", help="build the kernels under AddressSanitizer")
     parser.add_argument("--shrink", action="store_true", help="drop the statements that a failure can spare")
     parser.add_argument("--folder", help="put the programs here, and use the ranks of this job")
