@@ -3,6 +3,7 @@
 import runpy
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import oracle
@@ -10,6 +11,7 @@ import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
+from hpfpy_runtime.data import exchange
 
 SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
 COMPILED = {name: hpfpy.jit(value) for name, value in SOURCE.items() if type(value) is type(oracle.load)}
@@ -103,6 +105,8 @@ def checks():
         yield "filters", partial(matches, "filters", lambda m=m, n=n: (normal(m, n), 3))
     for n in (2, 41, 5003):
         yield "orders", partial(matches, "orders", partial(lines, n))
+    with mock.patch.object(exchange, "MESSAGE_BYTES", 64):  # It stands for the 32 bits of MPI's counts.
+        yield "orders in short messages", partial(matches, "orders", partial(lines, 203))
     yield "long line", partial(matches, "long_line", lambda: (normal(256 * 257),))
     yield "small products", partial(matches, "small_products", lambda: (normal(9, 3, 3), np.arange(9)[::-1]))
     yield "cyclic", partial(matches, "orders", partial(lines, 41), lambda ndim: "CYCLIC")

@@ -65,6 +65,9 @@ def test_open_mpi_moves_and_saves_arrays(cli, open_mpi, tmp_path):
 
 LARGE = """
 import sys, numpy as np, hpfpy, hpfpy_runtime as rt
+from hpfpy_runtime.calls import controller
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.library import ordering
 
 N = 2**31 + 1001  # Past 32 bits in bytes, and in elements.
 
@@ -97,12 +100,33 @@ def distarray():
     if (whole := d.gather(root=0)) is not None:
         check(whole, 3)
 
+def order():
+    world = worlds.current()
+    if world.rank:
+        controller.follow(world)
+    else:
+        with controller.leading(world):
+            controller.everywhere(take, b"\\4" * N)
+    assert taken == [N]
+
+taken = []
+
+def take(text):
+    taken.append(text.count(4))
+
+def sorted_block():
+    sent, received = ([0, 0], [N, 0]) if rt.rank() else ([0, N], [0, 0])
+    arrival = np.zeros(sum(received), np.int8)
+    ordering._deal(np.full(sum(sent), 5, np.int8), sent, arrival, received)
+    if rt.rank():
+        check(arrival, 5)
+
 globals()[sys.argv[1]]()
 """
 
 
 @pytest.mark.skipif("HPFPY_TEST_LARGE" not in os.environ, reason="takes 12 GiB: set HPFPY_TEST_LARGE")
-@pytest.mark.parametrize("what", ["argument", "result", "distarray"])
+@pytest.mark.parametrize("what", ["argument", "result", "distarray", "order", "sorted_block"])
 def test_open_mpi_moves_more_than_two_gibibytes(cli, open_mpi, tmp_path, what):
     (tmp_path / "driver.py").write_text(LARGE)
     try:

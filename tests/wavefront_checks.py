@@ -4,12 +4,13 @@ import runpy
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import oracle
 
 import hpfpy_runtime as rt
-from hpfpy_runtime.data import trace
+from hpfpy_runtime.data import exchange, trace
 
 SOURCE = Path(__file__).parent / "kernels" / "wavefronts.hpy"
 ROUNDING = 1e-11
@@ -84,6 +85,12 @@ def checks(module_path, *only):
                 yield f"{name}, {n}, {layout}", partial(check, *arguments, tiled)
     # One letter has no score. It is met by the last tile only.
     broken = lambda: [np.append(letters(20), np.uint8(9)), letters(20), scores(4)]  # noqa: E731
+    # What stands for messages past 2 GiB, which must go in pieces.
+    with mock.patch.object(exchange, "MESSAGE_BYTES", 200):
+        for name in ("eliminate", "seidel5"):
+            make, tolerance = CASES[name]
+            arguments = getattr(module, name), source[name], partial(make, 47), tolerance, LAYOUTS["rows"]
+            yield f"{name} in short messages", partial(check, *arguments, True)
     yield "an error", partial(oracle.check, module.align, source["align"], broken, dist=LAYOUTS["rows"])
 
 

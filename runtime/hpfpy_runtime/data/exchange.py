@@ -103,7 +103,7 @@ class Message(NamedTuple):
                     array[piece.index] = combine(array[piece.index], values)
 
 
-def _messages(peer: int, parcel: list[tuple[int, Box]], dtypes: Sequence[np.dtype[Any]]) -> list[Message]:
+def messages_of(peer: int, parcel: list[tuple[int, Box]], dtypes: Sequence[np.dtype[Any]]) -> list[Message]:
     messages: list[Message] = []
     pieces: list[Piece] = []
     length = 0
@@ -126,8 +126,8 @@ class Exchange:
     def __init__(
         self, rank: int, size: int, dtypes: Sequence[np.dtype[Any]], sends: Parcels, receives: Parcels
     ) -> None:
-        self.sends = [m for peer, parcel in sends.items() for m in _messages(peer, parcel, dtypes)]
-        self.receives = [m for peer, parcel in receives.items() for m in _messages(peer, parcel, dtypes)]
+        self.sends = [m for peer, parcel in sends.items() for m in messages_of(peer, parcel, dtypes)]
+        self.receives = [m for peer, parcel in receives.items() for m in messages_of(peer, parcel, dtypes)]
         self.bytes = sum(message.length for message in self.sends)
         self.batches = batches(rank, size, self.sends, self.receives)
         self.read, self.written = _by_slot(sends), _by_slot(receives)
@@ -216,7 +216,7 @@ class Collective(Exchange):
 
     def __init__(self, rank: int, size: int, dtypes: Sequence[np.dtype[Any]], parcels: Parcels) -> None:
         super().__init__(rank, size, dtypes, {}, {peer: parcels[peer] for peer in parcels if peer != rank})
-        self.own = next(iter(_messages(rank, parcels.get(rank, []), dtypes)), None)
+        self.own = next(iter(messages_of(rank, parcels.get(rank, []), dtypes)), None)
         self.lengths = [0] * size
         for message in self.receives:
             self.lengths[message.peer] = message.length

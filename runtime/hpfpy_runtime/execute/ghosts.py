@@ -230,7 +230,9 @@ class Ghosts:
 
     def _negotiate(self, asked: dict[Route, list[Reference]], marks: Marks) -> dict[Route, Sets]:
         """Tell the owners which of their elements are ghosts here. Collective."""
-        rank, size, comm = self.world.rank, self.world.size, self.world.comm
+        from mpi4py.util import pkl5  # Its messages may pass 2 GiB on any MPI.
+
+        rank, size, comm = self.world.rank, self.world.size, pkl5.Intracomm(self.world.comm)
         ghosts = {
             route: {peer: self._touched(found, rank, peer, marks) for peer in self._peers(route, rank)}
             for route, found in asked.items()

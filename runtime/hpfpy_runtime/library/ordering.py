@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpfpy_runtime.data import exchange, parts
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.library import blocks
@@ -127,6 +128,22 @@ def _values_at(own: Array, places: Array) -> Array:
     return values
 
 
+def _parcels(counts: list[int]) -> exchange.Parcels:
+    ends = itertools.accumulate(counts)
+    return {peer: [(0, (range(end - counts[peer], end),))] for peer, end in enumerate(ends) if counts[peer]}
+
+
+def _deal(array: Array, sent: list[int], arrival: Array, received: list[int]) -> None:
+    """As MPI's Alltoallv, whose counts may have only 32 bits. Collective."""
+    world = worlds.current()
+    sends, receives = _parcels(sent), _parcels(received)
+    if world.rank in sends:
+        source, target = (parts.index(side.pop(world.rank)[0][1]) for side in (sends, receives))
+        arrival[target] = array[source]
+    moving = exchange.Exchange(world.rank, world.size, [array.dtype], sends, receives)
+    moving.run(world, [Buffer.wrap(array)], into=[Buffer.wrap(arrival)])
+
+
 def _to_owners(result: Buffer, keys: Array, *others: Array) -> list[Array]:
     """Send sorted `keys`, and `others` with them, to their owners in `result`. Ties keep the ranks' order."""
     world = worlds.current()
@@ -140,11 +157,8 @@ def _to_owners(result: Buffer, keys: Array, *others: Array) -> list[Array]:
     sent = np.diff(below + np.clip(ends - all_below - (so_far - equal), 0, equal), prepend=0)
     world.comm.Alltoall(sent, received := np.empty_like(sent))
     arrivals = [np.empty(sizes[world.rank], array.dtype) for array in (keys, *others)]
-    away = np.delete(sent, world.rank)
     for array, arrival in zip((keys, *others), arrivals, strict=True):
-        world.comm.Alltoallv([array, sent], [arrival, received])
-        world.counts.messages += int(np.count_nonzero(away))
-        world.counts.bytes += int(away.sum()) * array.itemsize
+        _deal(array, sent.tolist(), arrival, received.tolist())
     return arrivals
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
-from hpfpy_runtime.data.exchange import Exchange, Message, Parcels, Piece
+from hpfpy_runtime.data.exchange import Exchange, Message, Parcels, messages_of
 from hpfpy_runtime.describe.nest import Nest, Tile
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.plan.builder import Builder
@@ -21,7 +21,7 @@ PLANNING_SECONDS = 1e-3
 """A nest that takes less than this is not worth scheduling."""
 
 FIRST_TAG = 1024
-"""A rank gets at most one message from a tile, so the tile's number makes a unique tag."""
+"""A rank gets at most one version from a tile, whose messages keep their order under the tile's own tag."""
 
 MAX_SENDING_BYTES = 16 << 20
 """With more than this under way, a rank waits for its oldest messages to leave."""
@@ -124,8 +124,9 @@ class Scheduled:
 
     def _follow(self, builder: Builder) -> None:
         """A receive is posted before its send, by the timetable, so waiting for a send cannot deadlock."""
-        stagings: dict[int, int] = {}
+        stagings: dict[int, list[int]] = {}
         sending: deque[int] = deque()
+        passed: set[int] = set()
         for action in self.timetable.actions(builder.rank):
             match action:
                 case actions.Run(tile):
@@ -133,30 +134,30 @@ class Scheduled:
                         wavefront.run(self.policy, self.nest, _callee(self.nest), self.plan.tiles[tile])
                     )
                 case actions.Post(version, peer):
-                    stagings[version.tile] = staging = builder.staging(version.nbytes)
-                    builder.add(ops.Receive(self._message(version, peer), staging, FIRST_TAG + version.tile))
+                    stagings[version.tile] = []
+                    for message in self._messages(version, peer):
+                        stagings[version.tile].append(staging := builder.staging(message.length))
+                        builder.add(ops.Receive(message, staging, FIRST_TAG + version.tile))
                 case actions.Unpack(version):
-                    staging = stagings[version.tile]
-                    if staging not in sending:  # Else it has arrived, and has been passed on.
-                        builder.add(ops.Wait((staging,)))
-                    builder.add(ops.Unpack(self._message(version, builder.rank), staging))
+                    parts = stagings[version.tile]
+                    if version.tile not in passed:  # Else it has arrived, and has been passed on.
+                        builder.add(ops.Wait(tuple(parts)))
+                    builder.add(*map(ops.Unpack, self._messages(version, builder.rank), parts))
                 case actions.Send(version, peers) | actions.Forward(version, peers):
                     while sending and sum(builder.stagings[k] for k in sending) > MAX_SENDING_BYTES:
                         builder.add(ops.Wait((sending.popleft(),)))
                     if isinstance(action, actions.Send):
-                        staging = builder.pack(self._message(version, builder.rank))
+                        parts = [builder.pack(message) for message in self._messages(version, builder.rank)]
                     else:
-                        builder.add(ops.Wait((staging := stagings[version.tile],)))
-                    builder.add(*(ops.Send(staging, peer, FIRST_TAG + version.tile) for peer in peers))
-                    sending.append(staging)
+                        builder.add(ops.Wait(tuple(parts := stagings[version.tile])))
+                        passed.add(version.tile)
+                    tag = FIRST_TAG + version.tile
+                    builder.add(*(ops.Send(staging, peer, tag) for peer in peers for staging in parts))
+                    sending += parts
                 case actions.Free(slot, rows):
                     builder.add(ops.Free(slot, rows))
         if sending:
             builder.add(ops.Wait(tuple(sending)))
 
-    def _message(self, version: actions.Version, peer: int) -> Message:
-        pieces, offset = [], 0
-        for slot, block in version.parcel:
-            pieces.append(Piece(slot, block, dtype := self.nest.facts[slot].dtype, offset))
-            offset += boxes.volume(block) * dtype.itemsize
-        return Message(peer, pieces, offset)
+    def _messages(self, version: actions.Version, peer: int) -> list[Message]:
+        return messages_of(peer, list(version.parcel), [facts.dtype for facts in self.nest.facts])
