@@ -25,13 +25,13 @@ from hpfpy_runtime.calls import (
     versions,
 )
 from hpfpy_runtime.calls.arguments import Declared
-from hpfpy_runtime.calls.hooks import Hooks, raises_floating_errors
+from hpfpy_runtime.calls.hooks import Hooks
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.routines import Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.survey import Survey, summary
 from hpfpy_runtime.calls.versions import Options, Version
-from hpfpy_runtime.job import agreement
+from hpfpy_runtime.job import agreement, floating
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting.steps import RESULT
 
@@ -201,7 +201,7 @@ class Function:
         found = Inputs(self.python, variables)
         try:
             usable = hooks is not None and _has_twin(hooks.routine) and not session.observer
-            usable = usable and not raises_floating_errors()
+            usable = usable and not floating.raises()
             version = self._agree(hooks if usable else None, found, call, world) if together else None
             self._check(variables)
             if hooks is not None and usable and (version or not together):

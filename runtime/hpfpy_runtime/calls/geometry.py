@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpfpy_runtime.calls.views import Reshaped, View, Walk
+from hpfpy_runtime.data.memory import address_of
 
 
 class Geometry(NamedTuple):
@@ -18,7 +19,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(array: NDArray[Any]) -> Geometry:
-        return Geometry(np.asarray(array).ctypes.data, array.shape, array.strides, array.dtype)
+        return Geometry(address_of(np.asarray(array)), array.shape, array.strides, array.dtype)
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -122,7 +123,7 @@ class Geometry(NamedTuple):
             return np.ndarray(self.shape, self.dtype, owner) if owner.flags.forc else self.array(owner)
         if not owner.flags.forc:
             return self.array(owner)
-        return np.ndarray(self.shape, self.dtype, owner, self.address - owner.ctypes.data, self.strides)
+        return np.ndarray(self.shape, self.dtype, owner, self.address - address_of(owner), self.strides)
 
 
 class _Memory:

@@ -36,7 +36,7 @@ from hpfpy_runtime.calls.routines import Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.job import threads
+from hpfpy_runtime.job import floating, threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting import sources
 from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
@@ -44,7 +44,6 @@ from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
 _FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
 _VIEWS = frozenset({"T", "mT", "real", "imag", "base"})
 _BASIC = (int, slice, type(None), type(...), np.int64, np.int32)
-_SILENT = ("ignore", "warn")
 _STORES = ("h5py", "zarr")
 _END = object()
 
@@ -67,10 +66,6 @@ LIBRARY_BYTES = 256 << 10
 class _Keys:
     def __getitem__(self, key: Any) -> Any:
         return key
-
-
-def raises_floating_errors() -> bool:
-    return not all(way in _SILENT for way in np.geterr().values())
 
 
 def assign(frame: FrameType, variables: dict[str, Any]) -> None:
@@ -150,7 +145,11 @@ class Hooks:
         """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
         if session.busy or session.plain:
             return position, position + 1
-        if raises_floating_errors():
+        if (site := self.routine.sites[position]).unasked and not session.mirrors:
+            site.unasked -= 1
+            gates, self.stopped = site.answer
+            return gates
+        if floating.raises():
             reason = "NumPy is set to raise or report floating-point errors"
             return self._stop(position, Exit(position, reason=reason, intended=True))
         frame = sys._getframe(1)
@@ -170,8 +169,10 @@ class Hooks:
                 session.postponed.pop(0)()
 
     def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, float]:
-        version, threshold = self.version(position, found), self.threshold(position)
+        threshold = self.threshold(position)
+        version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
         work = version.work(*found.parts) if version.work else 0
+        site = self.routine.sites[position]
         is_resting = bool(threshold) and stretches.is_resting(version)
         if (
             not is_resting
@@ -180,10 +181,16 @@ class Hooks:
         ):
             session.gains += 1
             turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
-            self.routine.sites[position].work += max(work / turns, stretches.MIN_WORK)
+            site.work += max(work / turns, stretches.MIN_WORK)
         if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
-            return at, until if is_resting or not version.work else self._reconsidered(position, until)
+            gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
+            if threshold and not is_resting and work < stretches.MIN_WORK:
+                site.decline(gates, self.stopped)
+            else:
+                site.declined = 0
+            return gates
+        site.declined = 0
         try:
             taken, values = self.run(version, found, position)
         except Exception as error:

@@ -24,7 +24,7 @@ import xxhash
 
 from hpfpy_runtime.calls import mirrors
 from hpfpy_runtime.calls.geometry import owner_of
-from hpfpy_runtime.calls.mirrors import Mirror
+from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.rewriting import sources
 
@@ -32,7 +32,6 @@ DTYPES = {
     np.dtype(name): np.dtype(name).name
     for name in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]
 }
-
 
 MAX_MERGES = 16
 """Two views that no one mirror serves could otherwise displace each other for ever."""
@@ -145,6 +144,15 @@ def attribute(value: Any, name: str) -> Any:
     return OPAQUE if hasattr(sort, "__get__") else member
 
 
+def field(record: Any, name: str) -> Any:
+    """`attribute` of a record, which is quick if its class has no such member."""
+    for base in type(record).__mro__:
+        if name in base.__dict__:
+            return attribute(record, name)
+    found = getattr(record, "__dict__", {}).get(name, UNBOUND)
+    return OPAQUE if type(found) is property else found
+
+
 def is_plain_store(value: Any, name: str) -> bool:
     """Whether assigning the attribute runs no code, and cannot fail."""
     kind = type(value)
@@ -162,6 +170,10 @@ def _global(names: dict[str, Any], name: str) -> Any:
 def _cell(function: Any, name: str) -> Any:
     function = original(function)
     return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+def super_of(function: Any, instance: Any) -> Any:
+    return super(_cell(function, "__class__").cell_contents, instance)
 
 
 def _default(function: Any, name: str) -> Any:
@@ -188,7 +200,7 @@ def _contents(array: Any, _: None) -> str:
     return f"{array.shape} {xxhash.xxh3_64_hexdigest(array.tobytes())}" if array.size <= 64 else ""
 
 
-_STEPS: dict[str, Any] = {
+STEPS: dict[str, Any] = {
     "attribute": attribute,
     "global": _global,
     "globals": lambda function, _: original(function).__globals__,
@@ -215,27 +227,41 @@ _library_kinds: dict[int, tuple[Any, Kind]] = {}
 class Inputs:
     """The reads made so far of one frame of `function`. `cells` names that frame's own cells, by their ids.
 
-    `values` has what each read gave, and `parts` the flat list of what compiled code is passed.
+    `values` has what each read gave, and `parts` the flat list of what compiled code is passed. An array is
+    there as its mirror, or as itself if it is a DistArray or is `lent`, by the id of its owner.
     """
 
-    __slots__ = ("arrays", "cells", "function", "merges", "parts", "slots", "values", "variables")
+    __slots__ = (
+        "arrays",
+        "cells",
+        "function",
+        "lent",
+        "may_lend",
+        "merges",
+        "parts",
+        "slots",
+        "values",
+        "variables",
+    )
 
     def __init__(
         self, function: FunctionType, variables: Mapping[str, Any], cells: Mapping[int, str] | None = None
     ) -> None:
-        self.function, self.variables, self.cells = function, variables, cells or {}
+        self.function, self.variables, self.cells = function, variables, cells
+        self.may_lend = session.observer is None and session.rehearsal is None
         self.merges = 0
         self.restart()
 
-    def restart(self) -> None:
+    def restart(self, lends: bool = False) -> None:
         self.values: list[Any] = []
         self.parts: list[Any] = []
         self.arrays: list[Any] = []
         self.slots: dict[Any, int] = {}
+        self.lent: dict[int, list[Any]] | None = {} if lends and self.may_lend else None
 
     def match(self, expected: tuple[Input, ...]) -> bool:
         """Make the reads afresh, for as long as they find what is expected. May raise `Overlap`."""
-        self.restart()
+        self.restart(lends=True)
         read = self.read
         for how, key, of, found in expected:
             if (kind := read(how, key, of)) != found:
@@ -257,23 +283,24 @@ class Inputs:
                 return _RUNNING
             value = self.variables.get(key, UNBOUND)
         elif how == "super":
-            value = super(_cell(self.values[key], "__class__").cell_contents, self.values[of])
+            value = super_of(self.values[key], self.values[of])
         elif how in QUESTIONS:
             self.values.append(None)
             return QUESTIONS[how](self.values[of], key)
         else:
-            value = _STEPS[how](self.values[of], key)
+            value = STEPS[how](self.values[of], key)
         self.values.append(value)
-        if found := _NUMBERS.get(type(value)):
-            self.parts.append(value)
-            return found
-        return self._describe(value)
+        return self.describe(value)
 
     def _slot(self, identity: Any) -> int:
         return self.slots.setdefault(identity, len(self.slots))
 
-    def _describe(self, value: Any) -> Kind:
+    def describe(self, value: Any) -> Kind:
+        """What a read has found, which joins the `parts` if it is a number or an array."""
         kind = type(value)
+        if found := _NUMBERS.get(kind):
+            self.parts.append(value)
+            return found
         if kind is np.ndarray or kind is np.memmap or kind is DistArray:
             return self._array(value)
         if found := _FORMS.get(kind):
@@ -287,7 +314,7 @@ class Inputs:
         if kind is range:
             return Kind("range")
         if kind is CellType:
-            return Kind("cell", self.cells.get(id(value), ""), self._slot(id(value)))
+            return Kind("cell", (self.cells or {}).get(id(value), ""), self._slot(id(value)))
         if kind is _Marker:
             return _UNBOUND if value is UNBOUND else _OPAQUE
         function = original(value)
@@ -308,7 +335,47 @@ class Inputs:
             return Kind(sort, kind.__name__, self._slot(id(value)))
         return _library_kind(value)
 
+    def takes(self, array: Any, dtype: np.dtype[Any], ndim: int, slot: int) -> bool:
+        """Take a dense array that is found as expected, if it needs no mirror. Otherwise do nothing."""
+        kind, slots = type(array), self.slots
+        if kind is DistArray:
+            whole = identity = array.buffer
+        elif kind is np.ndarray and self.lent is not None:
+            whole, identity = array, id(array)
+        else:
+            return False
+        shape = whole.shape
+        if whole.dtype != dtype or len(shape) != ndim or slots.get(identity, len(slots)) != slot:
+            return False
+        if identity not in slots:
+            if kind is np.ndarray and not self._lend(array):
+                return False
+            slots[identity] = slot
+            self.parts += (array, *shape)
+        self.arrays.append(array)
+        return True
+
+    def _lend(self, array: Any) -> bool:
+        """Whether kernels can simply work in the array, since nothing else that they touch lies in it."""
+        owner, lent = array.base, self.lent
+        if owner is None:
+            owner = array
+        elif type(owner) is not np.ndarray or owner.base is not None:
+            return False
+        if lent is None or (key := id(owner)) in session.mirrors or not array.flags.carray:
+            return False
+        if key not in lent:
+            lent[key] = [array]
+        elif any(np.may_share_memory(array, other) for other in lent[key]):
+            return False
+        else:
+            lent[key].append(array)
+        return True
+
     def _locate(self, array: Any) -> Any:
+        if self.lent and ((owner := owner_of(array)).base is not None or id(owner) in self.lent):
+            self.may_lend = False
+            raise mirrors.Overlap
         try:
             return mirrors.locate(array, self.slots, self.merges < MAX_MERGES)
         except mirrors.Overlap:
@@ -319,27 +386,25 @@ class Inputs:
         dtype = DTYPES.get(array.dtype)
         if dtype is None:
             return _OPAQUE
-        mirror: Mirror | DistArray
-        if type(array) is DistArray:
-            mirror, walks, shape, contiguous, writeable = array, None, array.shape, True, True
-            identity: Any = array.buffer
-        elif (found := self._locate(array)) is None:
+        slot = self.slots.get(array.buffer if type(array) is DistArray else id(array), len(self.slots))
+        if self.takes(array, array.dtype, array.ndim, slot):
+            return Kind("array", dtype, slot, array.ndim)
+        if (found := self._locate(array)) is None:
             return _OPAQUE
-        else:
-            (mirror, walks), writeable = found, array.flags.writeable
-            identity, shape, contiguous = mirror, found[0].where.shape, found[0].where.is_contiguous
+        (mirror, walks), writeable = found, array.flags.writeable
+        shape, contiguous = mirror.where.shape, mirror.where.is_contiguous
         self.arrays.append(array)
-        if identity not in self.slots:
+        if mirror not in self.slots:
             self.parts += (mirror, *shape)
         view = None
         if walks is not None:
             view = (array.ndim, tuple([(k, step) for k, _, step in walks]))
             lengths = (array.shape[k] for k, _, _ in walks)
             if is_permutation(view, len(shape)) and tuple(lengths) == shape:
-                slot = self._slot(identity)
+                slot = self._slot(mirror)
                 return Kind("transposed", dtype, slot, len(shape), view, contiguous, writeable)
             self.parts += (*array.shape, *[start for _, start, _ in walks])
-        return Kind("array", dtype, self._slot(identity), len(shape), view, contiguous, writeable)
+        return Kind("array", dtype, self._slot(mirror), len(shape), view, contiguous, writeable)
 
 
 def _is_alike(a: Any, b: Any) -> bool:

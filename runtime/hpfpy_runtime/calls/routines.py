@@ -19,7 +19,7 @@ from hpfpy_runtime.rewriting.control import own_nodes
 PATIENCE = 8
 """After this many turns in which no stretch ran, a loop or function begins to run as plain Python."""
 
-LONGEST_BURST = 16384
+LONGEST_BURST, MAX_UNASKED = 16384, 32
 BYTES_PER_TURN = 20_000
 """What could be gathered in the time that the hooks of one turn take."""
 
@@ -28,7 +28,8 @@ BYTES_PER_TURN = 20_000
 class Site:
     """A step at which stretches start. It has been `calm` for so many turns since the session's `gains`.
 
-    `work` is what Python has done from here that a stretch would have done faster.
+    `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
+    many times in a row to run anything, and gives that `answer` to its next `unasked` visits.
     """
 
     versions: list[Version] = field(default_factory=list)
@@ -36,6 +37,14 @@ class Site:
     calm: int = 0
     gains: int = 0
     resting: int = 0
+    declined: int = 0
+    unasked: int = 0
+    answer: tuple[tuple[int, float], tuple[int, reports.Obstacle] | None] = (0, 0), None
+
+    def decline(self, gates: tuple[int, float], stopped: tuple[int, reports.Obstacle] | None) -> None:
+        """Python is always right, so a gate that keeps leaving the work to it need look only now and then."""
+        self.declined += 1
+        self.unasked, self.answer = min(self.declined // PATIENCE, MAX_UNASKED), (gates, stopped)
 
     def burst(self) -> int:
         """How many turns to take as plain Python, for which all arrays are then current.

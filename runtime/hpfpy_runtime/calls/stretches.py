@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import CellType
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpfpy_runtime import engine
-from hpfpy_runtime.calls import controller, handover, mirrors, versions, views
+from hpfpy_runtime.calls import controller, mirrors, versions, views
+from hpfpy_runtime.calls.exports import Export, Given, Holders, buffers_in
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
-from hpfpy_runtime.calls.inputs import UNBOUND, Inputs, is_permutation
+from hpfpy_runtime.calls.inputs import UNBOUND, Inputs
 from hpfpy_runtime.calls.mirrors import Mirror, Overlap
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Exit, Request, Version
-from hpfpy_runtime.calls.views import Reshaped, View
+from hpfpy_runtime.calls.views import View
 from hpfpy_runtime.data import layout, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.job import floating
 from hpfpy_runtime.job import world as worlds
 
 MIN_WORK = 100_000
@@ -42,12 +44,6 @@ RESIDENT_BYTES = 128 << 10
 """Any work on an array of this size is compiled, if Python would first have to wait for its values."""
 
 CAUTIOUS_VERSIONS, MAX_VERSIONS = 12, 24
-
-
-class Given(NamedTuple):
-    """Stands for the value that a read gave."""
-
-    read: int
 
 
 class Call:
@@ -112,9 +108,11 @@ def is_resting(version: Version) -> bool:
 def suits(version: Version, inputs: Inputs, threshold: int) -> bool:
     """Whether the version applies, and is not a mere estimate of work that now deserves code."""
     while True:
-        with contextlib.suppress(Overlap):
+        try:
             fits = version.suits(inputs)
-            return fits and (version.run is not None or not is_worthwhile(version, inputs, threshold))
+        except Overlap:
+            continue
+        return fits and (version.run is not None or not is_worthwhile(version, inputs, threshold))
 
 
 def find(known: list[Version], inputs: Inputs, threshold: int) -> Version | None:
@@ -147,43 +145,78 @@ class _Shared(NamedTuple):
 def run(
     version: Version, inputs: Inputs, disable: frozenset[str], distributed: bool = False
 ) -> tuple[Exit, list[Any]]:
-    """Run a version that suits. Return the exit taken, and Python's values for its outputs. Collective."""
-    parts, is_leading = inputs.parts.copy(), controller.is_leading()
-    holders: dict[Buffer, Mirror | DistArray] = {}
-    for k, part in enumerate(parts):
+    """Run a version that suits. Return the exit taken, and Python's values for its outputs. Collective.
+
+    On a single rank, kernels work in the lent arrays, which get mirrors only if launches stay queued.
+    """
+    parts, holders, lent = inputs.parts.copy(), Holders(), list[tuple[int, Buffer, Any]]()
+    is_alone, is_leading = worlds.current().size == 1, controller.is_leading()
+    if version.arrays is None:
+        version.arrays = [k for k, part in enumerate(parts) if isinstance(part, _ARRAYS)]
+    for k in version.arrays:
+        kind = type(part := parts[k])
         if k in version.unused:
-            parts[k], distributed = None, distributed or type(part) is DistArray
-        elif type(part) is Mirror:
-            holders[buffer := part.upload()] = part
-            part.stale |= k in version.stores
-            parts[k] = _Shared(part.number) if is_leading else buffer
-        elif type(part) is DistArray:
+            parts[k], distributed = None, distributed or kind is DistArray
+        elif kind is DistArray:
             if session.borrowed.setdefault(part.buffer, None) is None:
                 part.sync()
                 session.borrowed[part.buffer] = part
             parts[k], holders[part.buffer], distributed = part.buffer, part, True
+        elif kind is np.ndarray and is_alone:
+            buffer = parts[k] = Buffer.wrap(part)
+            holders[buffer] = part
+            lent.append((k, buffer, buffer.storage))
+        else:
+            mirror = part if kind is Mirror else Mirror(owner_of(part), Geometry.of(part))
+            holders[buffer := mirror.upload()] = mirror
+            mirror.stale |= k in version.stores
+            parts[k] = _Shared(mirror.number) if is_leading else buffer
     serial = next(controller.numbers)
-    if is_leading:
-        _spread(version)
-        _in_hand.append(inputs)
-        try:
-            result = controller.everywhere(_execute_shared, version.name, parts, serial, disable)
-        finally:
-            _in_hand.pop()
-    else:
-        result = _execute(
-            version, Call(inputs) if session.rehearsal is None else session.rehearsal, parts, disable
-        )
-    taken, *values = result
-    if version.exits[taken].is_side:
-        version.brief = version.brief + 1 if values.pop(0) < MIN_WORK else 0
-    values = _Export(inputs, holders, serial, distributed).all(values)
-    for holder in holders.values():
-        if type(holder) is Mirror and holder.stale and type(holder.owner()) is np.memmap:
-            holder.settle()  # A file can be read in other ways.
-    if not is_leading and len(session.mirrors) > len(holders):
-        mirrors.sweep()
+    try:
+        if is_leading:
+            taken, *values = _lead(version, inputs, parts, serial, disable)
+        else:
+            taken, *values = _execute(version, session.rehearsal or Call(inputs), parts, disable)
+        if version.exits[taken].is_side:
+            version.brief = version.brief + 1 if values.pop(0) < MIN_WORK else 0
+        finishes = is_alone and inputs.may_lend and engine.is_light()
+        values = Export(inputs, holders, serial, distributed).all(values, finishes)
+    finally:
+        if lent:
+            _take_back(lent, holders, version.stores)
+    if session.mirrors:
+        _tidy([holder for holder in holders.values() if type(holder) is Mirror], is_leading)
     return version.exits[taken], values
+
+
+_ARRAYS = (np.ndarray, Mirror, DistArray)
+
+
+def _take_back(lent: list[tuple[int, Buffer, Any]], holders: Holders, stores: tuple[int, ...]) -> None:
+    """Give a mirror to each array that launches have yet to touch, or whose values have moved elsewhere."""
+    is_pending = engine.is_queued()
+    for k, buffer, storage in lent:
+        if buffer.storage is not storage or (is_pending and engine.is_queued(buffer)):
+            mirror = holders[buffer] = Mirror(owner_of(storage.array), Geometry.of(storage.array))
+            mirror.bind(buffer)
+            mirror.in_place, mirror.stale = True, k in stores
+
+
+def _tidy(used: list[Mirror], is_leading: bool) -> None:
+    for mirror in used:
+        if mirror.stale and type(mirror.owner()) is np.memmap:
+            mirror.settle()  # A file can be read in other ways.
+    if not is_leading and len(session.mirrors) > len(used):
+        mirrors.sweep()
+
+
+def _lead(version: Version, inputs: Inputs, parts: list[Any], serial: int, disable: frozenset[str]) -> Any:
+    _spread(version)
+    _in_hand.append(inputs)
+    try:
+        return controller.everywhere(_execute_shared, version.name, parts, serial, disable)
+    finally:
+        _in_hand.pop()
 
 
 _in_hand: list[Inputs] = []
@@ -207,141 +240,47 @@ def _execute_shared(name: str, parts: list[Any], serial: int, disable: frozenset
     parts = [controller.shared[part.number] if type(part) is _Shared else part for part in parts]
     result = _execute(versions.named[name], Call(_in_hand[-1] if _in_hand else None), parts, disable)
     given = {part for part in parts if type(part) is Buffer}
-    new = dict.fromkeys(buffer for buffer, _ in _handles(result, set()) if buffer not in given)
+    new = [buffer for buffer in buffers_in(result, {}, set()) if buffer not in given]
     controller.shared.update({(serial, k): buffer for k, buffer in enumerate(new)})
     return result
 
 
 def _execute(version: Version, call: Call, parts: list[Any], disable: frozenset[str]) -> Any:
     assert version.run is not None
+    handling = floating.HANDLING.set(floating.IGNORING)
     try:
-        with np.errstate(all="ignore"), engine.options(disable) if disable else contextlib.nullcontext():
+        if not disable:
+            return version.run(call, *parts)
+        with engine.options(disable):
             return version.run(call, *parts)
     except Exception:
         with contextlib.suppress(Exception):
             engine.flush()  # What came before the error has happened.
         raise
-
-
-def _handles(value: Any, seen: set[int]) -> Iterator[tuple[Buffer, Any]]:
-    kind = type(value)
-    if kind is Buffer:
-        yield value, value
-    elif kind is View or kind is Reshaped:
-        yield value.buffer, value
-    elif kind in (tuple, list, dict) and id(value) not in seen:
-        seen.add(id(value))
-        for item in value.values() if kind is dict else value:
-            yield from _handles(item, seen)
-
-
-class _Export:
-    """Turns what generated code returns into Python's own objects: DistArrays if `distributed`."""
-
-    def __init__(
-        self, inputs: Inputs, holders: dict[Buffer, Mirror | DistArray], serial: int, distributed: bool
-    ) -> None:
-        self.inputs, self.holders, self.serial, self.distributed = inputs, holders, serial, distributed
-        self.arrays = inputs.arrays
-        self.done: dict[int, Any] = {}
-
-    def all(self, values: list[Any]) -> list[Any]:
-        new: dict[Buffer, tuple[int, ...] | None] = {}
-        for buffer, handle in _handles(values, set()):
-            if buffer not in self.holders:
-                new[buffer] = new.get(buffer) or _order(handle)
-        for k, (buffer, order) in enumerate(new.items()):
-            if self.distributed and buffer.ndim:
-                engine.flush()
-                self.holders[buffer] = DistArray(buffer)
-            else:
-                array = mirrors.adopt(buffer, (self.serial, k), order)
-                handover.own(array)
-                self.holders[buffer] = session.mirrors[id(owner_of(array))][0]
-                self.arrays = [array, *self.arrays]
-        return [self.one(value) for value in values]
-
-    def one(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is Given:
-            return self.inputs.values[value.read]
-        if kind not in (tuple, list, dict, Buffer, View, Reshaped):
-            return value
-        if id(value) not in self.done:
-            self.done[id(value)] = value
-            if kind is tuple:
-                self.done[id(value)] = tuple([self.one(item) for item in value])
-            elif kind is list or kind is dict:
-                for key in list(value) if kind is dict else range(len(value)):
-                    value[key] = self.one(value[key])
-            else:
-                self.done[id(value)] = self.array(value)
-        return self.done[id(value)]
-
-    def array(self, handle: Buffer | View | Reshaped) -> Any:
-        holder = self.holders[handle if isinstance(handle, Buffer) else handle.buffer]
-        if isinstance(holder, DistArray):
-            return holder if isinstance(handle, Buffer) else _copied(holder, handle)
-        owner = holder.owner()
-        assert owner is not None
-        if isinstance(handle, Buffer) and holder.is_owner:
-            return owner
-        where = holder.where if isinstance(handle, Buffer) else holder.where.viewed(handle)
-        if isinstance(handle, Buffer) or (isinstance(handle, View) and not handle.new):
-            for array in self.arrays:
-                if type(array) is not DistArray and array.shape == where.shape and _is_at(array, where):
-                    return array
-        view = where.view_of(owner)
-        given = (a for a in self.inputs.arrays if type(a) is not DistArray and owner_of(a) is owner)
-        if not getattr(handle, "writeable", True) or not next(given, owner).flags.writeable:
-            view.flags.writeable = False
-        return view
-
-
-def _is_at(array: Any, where: Geometry) -> bool:
-    found = Geometry.of(array)
-    steps = zip(where.shape, where.strides, found.strides, strict=True)
-    return (found.address, found.dtype) == (where.address, where.dtype) and all(
-        n < 2 or a == b for n, a, b in steps
-    )
-
-
-def _order(handle: Any) -> tuple[int, ...] | None:
-    """The memory order of an array that was made with its axes in another order than its buffer's."""
-    if type(handle) is View and not handle.new:
-        order = tuple([k for k, _, _ in handle.walks])
-        if is_permutation((len(handle.shape), tuple([(k, step) for k, _, step in handle.walks])), len(order)):
-            return order if tuple([handle.shape[k] for k in order]) == handle.buffer.shape else None
-    return None
-
-
-def _copied(whole: DistArray, view: View | Reshaped) -> Any:
-    """A DistArray has no views, so it gives a copy."""
-    if isinstance(view, Reshaped) or not view.shape:
-        engine.flush()
-        values = whole.buffer.replicate()
-        copy = np.array(Geometry.of(values).viewed(view).array(values), order="C")
-        return DistArray(Buffer.wrap(copy)) if copy.ndim else copy
-    buffer = Buffer(view.shape, view.dtype)
-    views.copy(views.as_view(buffer), view)
-    engine.flush()
-    return DistArray(buffer)
+    finally:
+        floating.HANDLING.reset(handling)
 
 
 def store(taken: Exit, values: list[Any], inputs: Inputs, assign: Callable[[dict[str, Any]], None]) -> None:
     """Write back the outputs. `assign` sets variables of the frame."""
-    outputs = [pair for pair in zip(taken.outputs, values, strict=True) if pair[1] is not UNBOUND]
-    if variables := {output.key: value for output, value in outputs if output.of is None}:
+    variables, others = {}, []
+    for output, value in zip(taken.outputs, values, strict=True):
+        if value is UNBOUND:
+            continue
+        if output.of is None:
+            variables[output.key] = value
+        else:
+            others.append((output.how, output.key, output.of, value))
+    if variables:
         assign(variables)
-    for (how, key, of), value in outputs:
-        if of is not None:
-            holder = inputs.values[of]
-            if session.rehearsal is not None:
-                session.rehearsal.remember(holder)
-            if how == "item":
-                holder[key] = value
-            else:
-                setattr(holder, "cell_contents" if type(holder) is CellType else key, value)
+    for how, key, of, value in others:
+        holder = inputs.values[of]
+        if session.rehearsal is not None:
+            session.rehearsal.remember(holder)
+        if how == "item":
+            holder[key] = value
+        else:
+            setattr(holder, "cell_contents" if type(holder) is CellType else key, value)
 
 
 def finish() -> None:
@@ -349,10 +288,12 @@ def finish() -> None:
     try:
         session.private.clear()
         session.kept.clear()
-        mirrors.settle_all()
+        if session.mirrors:
+            mirrors.settle_all()
     finally:
-        for mirror in mirrors.everyone():
-            mirror.drop()
+        if session.mirrors:
+            for mirror in mirrors.everyone():
+                mirror.drop()
         controller.everywhere(engine.end_call)
         while session.borrowed:
             if (array := session.borrowed.popitem()[1]) is not None:

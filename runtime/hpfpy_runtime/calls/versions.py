@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpfpy_runtime.calls import matching
 from hpfpy_runtime.calls.inputs import Input, Inputs
 from hpfpy_runtime.job import agreement, library
 from hpfpy_runtime.job import cache as caches
@@ -29,6 +30,9 @@ OPTIMIZATIONS = ("merge", "fuse", "overlap", "time-tile", "symbolic", "tasks")
 
 # The runtime does not depend on the compiler; it calls upon it, if it is there, for what was not built.
 COMPILER = "hpfpy.specialize"
+
+OFTEN = 8
+"""A version whose inputs have been found this many times gets code of its own to read them."""
 
 Route = tuple[tuple[str, Any], ...]
 """The steps by which a read gets to its value."""
@@ -137,6 +141,10 @@ class Version:
         self.brief = 0
         self.artifact: Artifact | None = None
         self.name = ""
+        #: The places among its parameters of the arrays, once it has run.
+        self.arrays: list[int] | None = None
+        self._matches = 0
+        self._matcher: matching.Matcher | None = None
 
     @property
     def is_repeatable(self) -> bool:
@@ -152,7 +160,14 @@ class Version:
 
     def suits(self, inputs: Inputs) -> bool:
         try:
-            return inputs.match(self.inputs) and self.guard(*inputs.parts)
+            if self._matcher is not None:
+                return self._matcher(inputs) and self.guard(*inputs.parts)
+            if not inputs.match(self.inputs):
+                return False
+            self._matches += 1
+            if self._matches >= OFTEN:
+                self._matcher = matching.unrolled(self.inputs, inputs.values)
+            return self.guard(*inputs.parts)
         except ArithmeticError:
             return False
 

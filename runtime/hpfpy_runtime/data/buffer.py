@@ -50,10 +50,10 @@ class Buffer:
         "zeroed",
     )
 
-    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        self.state = initial_state(tuple(shape), np.dtype(dtype))
-        self.shape = self.state.facts.shape
-        self.dtype = self.state.facts.dtype
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike, replicated: bool = False) -> None:
+        self.state = initial_state(tuple(shape), np.dtype(dtype), replicated)
+        facts = self.state.facts
+        self.shape, self.dtype = facts.shape, facts.dtype
         self.storage: storage.Storage | None = None
         self.folded: tuple[Folding, Buffer] | None = None
         self.switches = 0
@@ -64,17 +64,15 @@ class Buffer:
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         """All zero, and so replicated without taking any memory."""
-        buffer = cls(shape, dtype)
-        buffer.state = initial_state(buffer.shape, buffer.dtype, replicated=True)
+        buffer = cls(shape, dtype, True)
         buffer.zeroed = True
         return buffer
 
     @classmethod
     def wrap(cls, array: NDArray[Any]) -> Buffer:
         """A replicated buffer whose storage is `array`: aligned, native, of unit stride in its last axis."""
-        buffer = cls(array.shape, array.dtype)
-        buffer.state = initial_state(buffer.shape, array.dtype, replicated=True)
-        buffer.storage = storage.around(array)
+        buffer = cls(array.shape, array.dtype, True)
+        buffer.storage = storage.Storage(array)
         buffer.wrapped = True
         return buffer
 

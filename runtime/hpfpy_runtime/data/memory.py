@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import resource
@@ -10,6 +11,7 @@ import sys
 import weakref
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +28,13 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 # Arrays start at different offsets into a page, so that equal subscripts fall in different cache sets.
 _offsets = itertools.cycle([64 * (17 * k % 64) for k in range(64)])
 _pool: list[Pages] = []
+_word_at = ctypes.c_ssize_t.from_address
+_DATA = object.__basicsize__
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """`array.ctypes.data` in a tenth of the time. By NumPy's ABI, it is the first field of the object."""
+    return _word_at(id(array) + _DATA).value
 
 
 class Pages:

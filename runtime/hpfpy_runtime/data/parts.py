@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,12 @@ PIECE = 1 << 17
 
 def layout_for(dist: str | None, shape: tuple[int, ...], size: int) -> Layout:
     """The layout that `dist` names; None means BLOCK on the first axis."""
-    if dist is None:
-        dist = ", ".join("*" if axis else "BLOCK" for axis in range(len(shape)))
-    return layout.parse(dist, shape, size)
+    return _by_rows(tuple(shape), size) if dist is None else layout.parse(dist, shape, size)
+
+
+@lru_cache(maxsize=256)
+def _by_rows(shape: tuple[int, ...], size: int) -> Layout:
+    return layout.parse(", ".join("*" if axis else "BLOCK" for axis in range(len(shape))), shape, size)
 
 
 def numeric(dtype: DTypeLike) -> np.dtype[Any]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ ADDRESS_SPACE = 1 << 38
 MAX_USED = 24
 MAX_SERVED = 32
 
+_WORD = struct.Struct("q")
+
 
 class Storage:
     """`array` holds the elements of `block`, of which those in `used` have been asked for.
@@ -30,25 +34,16 @@ class Storage:
 
     __slots__ = ("array", "block", "complete", "dirty", "origin", "pages", "served", "used", "words")
 
-    def __init__(self, array: NDArray[Any], block: Block, pages: memory.Pages | None = None) -> None:
-        self.array = array
-        self.block = block
-        self.origin = tuple([axis.start for axis in block])
-        self.pages = pages
-        self.complete = self.dirty = False
-        self.used: list[Box] = []
+    def __init__(
+        self, array: NDArray[Any], block: Block | None = None, pages: memory.Pages | None = None
+    ) -> None:
+        """With no `block`, it holds the whole array."""
+        self.array, self.pages = array, pages
+        self.block, self.origin, offset, strides = _form(block, array.shape, array.strides, array.itemsize)
+        self.complete, self.dirty = block is None, False
+        self.used: list[Box] = [self.block] if block is None else []
         self.served: set[object] = set()
-        self.words = self._describe()
-
-    def _describe(self) -> bytes:
-        array = self.array
-        address = array.ctypes.data
-        if any(self.origin):
-            address -= sum([first * stride for first, stride in zip(self.origin, array.strides, strict=True)])
-        if array.ndim < 2:
-            return struct.pack("Q", address % (1 << 64))
-        strides = [stride // array.itemsize for stride in array.strides[:-1]]
-        return struct.pack(f"Q{array.ndim}q", address % (1 << 64), -1, *strides)
+        self.words: bytes = _WORD.pack(memory.address_of(array) - offset) + strides
 
     def view(self, box: Box) -> NDArray[Any]:
         """The elements of a box inside `block`: a copy if an axis is unevenly spaced."""
@@ -84,12 +79,15 @@ class Storage:
         self.served.add(request)
 
 
-def around(array: NDArray[Any]) -> Storage:
-    """The storage that is all of `array`."""
-    storage = Storage(array, boxes.whole(array.shape))
-    storage.complete = True
-    storage.used = [storage.block]
-    return storage
+@lru_cache(maxsize=1024)
+def _form(
+    block: Block | None, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[Block, tuple[int, ...], int, bytes]:
+    """The block, its first element, the bytes from element zero to that, and the words after the address."""
+    block = boxes.whole(shape) if block is None else block
+    origin = tuple([axis.start for axis in block])
+    words = [-1, *[stride // itemsize for stride in strides[:-1]]] if len(shape) > 1 else []
+    return block, origin, sum(map(operator.mul, origin, strides)), b"".join(map(_WORD.pack, words))
 
 
 def allocate(
@@ -100,7 +98,7 @@ def allocate(
     Long rows of `padded` storage start on cache lines, and are not a large power of two apart.
     """
     if math.prod(shape) * dtype.itemsize <= memory.SMALL:
-        return around(np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype))
+        return Storage(np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype))
     first, *inner = boxes.hull(wanted)
     inner = [_widened(axis, min(len(axis) // 16, 32), n) for axis, n in zip(inner, shape[1:], strict=True)]
     strides = strides_of(boxes.shape_of((first, *inner)), dtype, padded)

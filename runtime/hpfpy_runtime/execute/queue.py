@@ -246,12 +246,15 @@ class Queue:
 
 def current() -> Queue:
     """The queue of the world in use. A single rank has one for each Python thread, so calls may overlap."""
-    world = worlds.current()
-    key = Queue if world.size > 1 else threading.get_ident()
-    queue: Queue | None = world.caches.get(key)
-    if queue is None:
-        queue = world.caches[key] = Queue(world)
-    return queue
+    try:
+        return worlds.current().caches[threading.get_ident()]  # type: ignore[no-any-return]
+    except KeyError:
+        world = worlds.current()
+        if world.size > 1 and Queue not in world.caches:
+            world.caches[Queue] = Queue(world)
+        queue: Queue = world.caches.get(Queue) or Queue(world)
+        world.caches[threading.get_ident()] = queue
+        return queue
 
 
 def flush() -> None:
@@ -263,6 +266,12 @@ def is_queued(buffer: Buffer | None = None) -> bool:
     """Whether any launch, or one that touches `buffer`, has yet to run."""
     queue = current()
     return queue.chain is not None and (buffer is None or buffer in queue.slots)
+
+
+def is_light() -> bool:
+    """Whether what is queued fits in a core's cache, and so gains nothing by waiting for more."""
+    queue = current()
+    return not queue.world.force_parallel and (queue.chain is None or queue.chain.nbytes <= queue.cache)
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Buffer:

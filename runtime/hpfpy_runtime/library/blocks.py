@@ -59,7 +59,7 @@ def fill(buffer: Buffer, values: Any) -> None:
     array = np.asarray(values)
     assert array.shape == buffer.shape, "the table of libraries gives another shape"
     if array.dtype == buffer.dtype and array.flags.c_contiguous and array.flags.owndata and array.size:
-        buffer.storage = storage.around(array)
+        buffer.storage = storage.Storage(array)
         buffer.replicate()
     else:
         buffer.replicate()[...] = array

@@ -41,6 +41,7 @@ class Chain:
         self.largest: Step | None = None
         self.head: RegionKernel | None = None
         self.rounds = 1
+        self.nbytes = 0
         self.closed = self.last_writes = False
         self.next: dict[Any, Chain | None] = {}
 
@@ -112,6 +113,7 @@ class Chain:
         vars(chain).update(vars(self))
         chain.links, chain.facts = (*self.links, link), tuple(facts)
         chain.lags, chain.depths = dict(self.lags), dict(self.depths)
+        chain.nbytes = sum([each.nbytes for each in facts])
         chain.next = {}
         return chain
 
@@ -144,7 +146,7 @@ class Chain:
         assert self.largest is not None
         largest = max(self.largest, step, key=lambda candidate: candidate.positions)
         limit = self.policy.depth(
-            sum(facts.nbytes for facts in self.facts),
+            self.nbytes,
             max((len(reference.shape) for reference in largest.references), default=0),
             largest.block or math.inf,
             (largest.operations or largest.positions) / self.policy.size,
