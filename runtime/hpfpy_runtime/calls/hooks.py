@@ -185,7 +185,8 @@ class Hooks:
         if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
             gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
-            if threshold and not is_resting and work < stretches.MIN_WORK:
+            has_loop = any(position <= head < until for head in self.routine.heads)
+            if threshold and work < stretches.MIN_WORK and not has_loop:
                 site.decline(gates, self.stopped)
             else:
                 site.declined = 0

@@ -91,6 +91,11 @@ class Routine:
         return frozenset(k for loop in loops for k in range(self.steps.positions[loop], self.steps.end(loop)))
 
     @cached_property
+    def heads(self) -> frozenset[int]:
+        loops = (step for step in self.steps.nodes if isinstance(step, ast.For | ast.While))
+        return frozenset(self.steps.positions[loop] for loop in loops)
+
+    @cached_property
     def open_ended(self) -> dict[int, int]:
         """Where each `while` loop begins and ends. No estimate of work knows how long it runs."""
         loops = (step for step in self.steps.nodes if isinstance(step, ast.While))
