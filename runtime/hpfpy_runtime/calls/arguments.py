@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import numbers
 from collections.abc import Container, Mapping, Sequence
 from itertools import zip_longest
@@ -9,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from hpfpy_runtime.calls.inputs import DTYPES, Inputs
+from hpfpy_runtime.calls.survey import Survey, summary
+from hpfpy_runtime.calls.versions import Version
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import agreement
 from hpfpy_runtime.job.world import World
@@ -25,6 +29,39 @@ _NUMBERS: dict[str, Any] = {
 }
 
 
+_MARSHALLED = frozenset({int, float, complex, bool, str, type(None), *(dtype.type for dtype in DTYPES)})
+_SIMPLE = _MARSHALLED | {DistArray}
+_ARRAYS = frozenset({np.ndarray, np.memmap})
+
+
+def compare(world: World, call: str, version: Version | None, found: Inputs) -> None:
+    """`require_same` for the arguments, and for all else that a version has found. Collective."""
+    given = found.variables.values()
+    if version and _SIMPLE.issuperset(map(type, given)) and _ARRAYS.isdisjoint(map(type, found.values)):
+        # Numbers and DistArrays need no survey, unless they turn out to differ.
+        topic: list[Any] = [call, version.name]
+        for value in (*given, *found.values):
+            if type(value) in _MARSHALLED:
+                topic.append(value)
+            elif type(value) is DistArray:
+                topic += value.buffer.shape, value.buffer.dtype.char
+        if not agreement.same(world, marshal.dumps(topic, 2)):
+            _tell_apart(world, call, _facts(version, found), found.variables)
+    else:
+        require_same(world, call, _facts(version, found), found.variables)
+
+
+def _facts(version: Version | None, found: Inputs) -> list[tuple[str, str]]:
+    facts = Survey(None, found.variables, compares=True, attributes=False).facts
+    if version is None:
+        return [*facts, ("", "")]
+    facts.append(("the program", version.name))
+    for read, value in zip(version.inputs, found.values, strict=False):
+        if value is not None and read.how in ("attribute", "global", "item", "default"):
+            facts.append((str(read.key), summary(value)))
+    return [*facts, ("the program", str(len(found.values)))]
+
+
 def require_same(
     world: World, call: str, facts: Sequence[tuple[str, str]], parameters: Container[str]
 ) -> None:
@@ -32,10 +69,17 @@ def require_same(
 
     Collective.
     """
-    if agreement.same(world, ascii((call, facts)).encode()):
-        return
+    if not agreement.same(world, ascii((call, facts)).encode()):
+        _tell_apart(world, call, facts, parameters)
+
+
+def _tell_apart(
+    world: World, call: str, facts: Sequence[tuple[str, str]], parameters: Container[str]
+) -> None:
     everyone = world.comm.allgather([("", call), *facts])
-    rank = next(rank for rank, theirs in enumerate(everyone) if theirs != everyone[0])
+    rank = next((rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]), None)
+    if rank is None:  # Equal values may have other bits, as NaNs do.
+        return
     pairs = zip_longest(everyone[0], everyone[rank], fillvalue=("", ""))
     (name, ours), (_, theirs) = next(pair for pair in pairs if pair[0] != pair[1])
     a, b = (text.partition(" (")[0] if "[" in text else text for text in (ours, theirs))

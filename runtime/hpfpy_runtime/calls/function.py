@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from hpfpy_runtime.calls import (
@@ -29,7 +29,7 @@ from hpfpy_runtime.calls.hooks import Hooks
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.routines import Routine, routine_of
 from hpfpy_runtime.calls.session import session
-from hpfpy_runtime.calls.survey import Survey, summary
+from hpfpy_runtime.calls.survey import Survey
 from hpfpy_runtime.calls.versions import Options, Version
 from hpfpy_runtime.job import agreement, floating
 from hpfpy_runtime.job import world as worlds
@@ -61,10 +61,6 @@ def explaining(then: Any) -> Any:
     return importlib.import_module(EXPLAINER).Commentary(then)
 
 
-class _GaveWay(Exception):
-    pass
-
-
 class Function:
     """Where every rank runs the program, calls are collective. `python` is the function as it was written."""
 
@@ -77,6 +73,7 @@ class Function:
         functools.update_wrapper(self, python)
         self._well_typed: object = None
         self._explained = False
+        self._latest: tuple[worlds.World, CodeType, Version] | None = None
         routine_of(python)  # Its file may be edited before the first call.
 
     def __repr__(self) -> str:
@@ -145,7 +142,7 @@ class Function:
             self._check(variables := self.bind(args, keywords))
             self._show(variables)
 
-    def _check(self, variables: dict[str, Any]) -> None:
+    def _check(self, variables: Mapping[str, Any]) -> None:
         if self.types:
             form = [
                 (type(v), getattr(v, "dtype", None), getattr(v, "shape", None)) for v in variables.values()
@@ -175,13 +172,17 @@ class Function:
 
     def run(self, variables: dict[str, Any], hooks_class: type[Hooks] = Hooks) -> Any:
         """Call with a value for each parameter."""
-        routine, nested = routine_of(self.python), session.depth > 0
-        hooks = hooks_class(routine, self.python, self.options, True, not nested) if routine else None
         session.depth += 1
         try:
-            return self._call_back(hooks, variables) if nested else self._enter(hooks, variables)
+            if session.depth > 1:
+                return self._call_back(self._hooks(hooks_class, entry=False), variables)
+            return self._enter(hooks_class, variables)
         finally:
             session.depth -= 1
+
+    def _hooks(self, kind: type[Hooks], entry: bool) -> Hooks | None:
+        routine = routine_of(self.python)
+        return kind(routine, self.python, self.options, True, entry) if routine else None
 
     def _call_back(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
         """A call by code that we did not rewrite, which rewritten code has called."""
@@ -193,51 +194,81 @@ class Function:
         finally:
             handover.publish()
 
-    def _enter(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
+    def _enter(self, hooks_class: type[Hooks], variables: dict[str, Any]) -> Any:
         """A call that is one stretch runs on every rank directly. Any other has a controller. Collective."""
-        world = worlds.current()
-        together = world.size > 1 and world.comm is not None
-        call = f"{self.__name__}(){' under rt.distributed()' if _distributing else ''}"
-        found = Inputs(self.python, variables)
+        world, found = worlds.current(), Inputs(self.python, variables)
         try:
-            usable = hooks is not None and _has_twin(hooks.routine) and not session.observer
-            usable = usable and not floating.raises()
-            version = self._agree(hooks if usable else None, found, call, world) if together else None
-            self._check(variables)
-            if hooks is not None and usable and (version or not together):
-                version = version or hooks.version(0, found)
-                if _is_whole(version, hooks.routine):
-                    with contextlib.suppress(_GaveWay):
-                        return self._directly(version, found, hooks.routine)
+            version = self._as_before(world, found) or self._whole(world, found, hooks_class)
+            if version is not None:
+                try:
+                    taken, values = stretches.run(version, found, self.options.disable, bool(_distributing))
+                except Exception as error:
+                    if not self._gives_way(version, found, error):
+                        raise
+                else:
+                    return stretches.store(taken, values, found)[RESULT]
         finally:
             del found
             stretches.finish()
+        together = world.size > 1 and world.comm is not None
         survey = Survey(self.python, variables, compares=together)
         if together:
-            arguments.require_same(world, call, survey.facts, variables)
+            arguments.require_same(world, self._call, survey.facts, variables)
+        hooks = self._hooks(hooks_class, entry=True)
         return spmd.call(survey, variables, lambda: self._call_back(hooks, variables), bool(_distributing))
 
-    def _directly(self, version: Version, found: Inputs, routine: Routine) -> Any:
-        try:
-            taken, values = stretches.run(version, found, self.options.disable, bool(_distributing))
-        except Exception as error:
-            is_repeated = worlds.current().size == 1 and stretches.is_repeated(version, found, error)
-            if version.gives_way(error, is_declared=True) or is_repeated:
-                raise _GaveWay from None
-            tracebacks.locate(error, None, routine.node)
-            raise
-        result: dict[str, Any] = {}
-        stretches.store(taken, values, found, result.update)
-        return result[RESULT]
+    @property
+    def _call(self) -> str:
+        return f"{self.__name__}(){' under rt.distributed()' if _distributing else ''}"
 
-    def _agree(self, hooks: Hooks | None, found: Inputs, call: str, world: worlds.World) -> Version | None:
+    def _as_before(self, world: worlds.World, found: Inputs) -> Version | None:
+        """The version that was all of the last call, if it suits this one too. Collective."""
+        if self._latest is None or not found.may_lend or floating.raises():
+            return None
+        before, code, version = self._latest
+        if before is not world or code is not self.python.__code__ or version.run is None:
+            return None
+        if not stretches.suits(version, found, 0):
+            return None
+        if world.size > 1:
+            arguments.compare(world, self._call, version, found)
+        if self.types:
+            self._check(found.variables)
+        return version
+
+    def _whole(self, world: worlds.World, found: Inputs, hooks_class: type[Hooks]) -> Version | None:
+        """A version that is all of the call, if there is one. Collective."""
+        hooks = self._hooks(hooks_class, entry=True)
+        if hooks is not None and (not _has_twin(hooks.routine) or session.observer or floating.raises()):
+            hooks = None
+        together = world.size > 1 and world.comm is not None
+        version = self._agree(hooks, found, world) if together else None
+        self._check(found.variables)
+        if hooks is not None and not together:
+            version = hooks.version(0, found)
+        if hooks is None or version is None or not _is_whole(version, hooks.routine):
+            return None
+        if session.rehearsal is None:
+            self._latest = world, self.python.__code__, version
+        return version
+
+    def _gives_way(self, version: Version, found: Inputs, error: Exception) -> bool:
+        """Whether Python should make the call after all. If not, the error gets its line."""
+        is_repeated = worlds.current().size == 1 and stretches.is_repeated(version, found, error)
+        if version.gives_way(error, is_declared=True) or is_repeated:
+            return True
+        routine = routine_of(self.python)
+        assert routine is not None
+        tracebacks.locate(error, None, routine.node)
+        return False
+
+    def _agree(self, hooks: Hooks | None, found: Inputs, world: worlds.World) -> Version | None:
         """The first stretch's version, once it is certain that all ranks have the same inputs for it."""
         # Kept by world, so that its ranks miss together.
         known: list[Version] = world.caches.setdefault((Function, hooks and hooks.routine, self.options), [])
-        facts = Survey(None, found.variables, compares=True, attributes=False).facts
-        version = stretches.find(known, found, 0)
+        call, version = self._call, stretches.find(known, found, 0)
         if version is None:
-            arguments.require_same(world, call, [*facts, ("", "")], found.variables)
+            arguments.compare(world, call, None, found)
             if hooks is None:
                 return None
             with agreement.shared_errors(world):
@@ -248,8 +279,7 @@ class Function:
             if agreement.any_rank(world, call, not stretches.suits(version, found, 0)):
                 return None  # Rank 0 has merged other mirrors, or the inputs differ, as the survey will tell.
             known.append(version)
-            facts = []
-        arguments.require_same(world, call, [*facts, *_outside(version, found)], found.variables)
+        arguments.compare(world, call, version, found)
         return version
 
     def _through_python(self, hooks: Hooks | None, variables: dict[str, Any]) -> Any:
@@ -287,16 +317,3 @@ def _has_twin(routine: Routine) -> bool:
 def _is_whole(version: Version, routine: Routine) -> bool:
     """Whether the stretch is all of the call."""
     return version.run is not None and all(taken.position in routine.returns for taken in version.exits)
-
-
-def _outside(version: Version, found: Inputs) -> list[tuple[str, str]]:
-    """The facts of what a stretch reads beyond its arguments."""
-    facts = [("the program", version.name)]
-    for read, value in zip(version.inputs, found.values, strict=False):
-        if (
-            read.of is not None
-            and value is not None
-            and read.how in ("attribute", "global", "item", "default")
-        ):
-            facts.append((str(read.key), summary(value)))
-    return [*facts, ("the program", str(len(found.values)))]

@@ -200,7 +200,8 @@ class Hooks:
             ):
                 raise
             return position, position + 1
-        stretches.store(taken, values, found, partial(assign, frame))
+        if variables := stretches.store(taken, values, found):
+            assign(frame, variables)
         if session.finalizes:
             handover.publish()
         return self._stop(taken.position, taken)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from types import CellType
 from typing import Any, NamedTuple
@@ -261,19 +261,15 @@ def _execute(version: Version, call: Call, parts: list[Any], disable: frozenset[
         floating.HANDLING.reset(handling)
 
 
-def store(taken: Exit, values: list[Any], inputs: Inputs, assign: Callable[[dict[str, Any]], None]) -> None:
-    """Write back the outputs. `assign` sets variables of the frame."""
-    variables, others = {}, []
-    for output, value in zip(taken.outputs, values, strict=True):
+def store(taken: Exit, values: list[Any], inputs: Inputs) -> dict[str, Any]:
+    """Write back the attributes and items among the outputs, and return the variables."""
+    variables = {}
+    for (how, key, of), value in zip(taken.outputs, values, strict=True):
         if value is UNBOUND:
             continue
-        if output.of is None:
-            variables[output.key] = value
-        else:
-            others.append((output.how, output.key, output.of, value))
-    if variables:
-        assign(variables)
-    for how, key, of, value in others:
+        if of is None:
+            variables[key] = value
+            continue
         holder = inputs.values[of]
         if session.rehearsal is not None:
             session.rehearsal.remember(holder)
@@ -281,6 +277,7 @@ def store(taken: Exit, values: list[Any], inputs: Inputs, assign: Callable[[dict
             holder[key] = value
         else:
             setattr(holder, "cell_contents" if type(holder) is CellType else key, value)
+    return variables
 
 
 def finish() -> None:

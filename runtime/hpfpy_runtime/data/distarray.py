@@ -186,15 +186,15 @@ class DistArray(ArrayProtocols):
         self.commit()
         if self._exposed is not None and self._exposed.view() is None:
             self._exposed = None
-        self._former = self._former or self.layout
-        self.buffer.switches = 0
-        if self.buffer.state.facts.serial:
+        facts = self.buffer.state.facts
+        self._former, self.buffer.switches = self._former or facts.layout, 0
+        if facts.serial:
             self.buffer.replicate()
 
     def restore(self) -> None:
         """Bring an old `local` up to date, once the work that followed `sync` has run. Collective."""
         former, self._former = self._former, None
-        if former is None:
+        if former is None or (self._exposed is None and former is self.buffer.state.facts.layout):
             return
         if self._exposed is not None and self._exposed.view() is None:
             self._exposed = None
@@ -223,7 +223,7 @@ class DistArray(ArrayProtocols):
                 f"({world.current().size} ranks): use it under the same rt.use(comm) as made it"
             )
         buffer = self.buffer
-        if self._former is None and (copy := self._detached_local()) is not None:
+        if self._exposed and self._former is None and (copy := self._detached_local()) is not None:
             parts.store(*parts.own_part(buffer, self.layout), copy)
         facts = buffer.state.facts
         if facts.replicated:
