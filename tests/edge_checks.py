@@ -1,7 +1,9 @@
 """Corners of the edge between Python and compiled code, against CPython, on any number of ranks."""
 
+import collections
 import contextlib
 import inspect
+import math
 import warnings
 import weakref
 from functools import partial
@@ -166,6 +168,105 @@ def broadcast_array_warns_when_written(u):
     with warnings.catch_warnings(record=True, action="always") as caught:
         stretched.fill(0)
     return [warning.category.__name__ for warning in caught if warning.category is DeprecationWarning]
+
+
+class Quiet:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        return True
+
+
+def any_handler_sees_what_came_before(u):
+    errors, k, first, second = (IndexError,), (u * 2).astype(int), 0, 0
+    try:
+        first = u.sum()
+        u[k] = 0
+    except errors as error:
+        words = str(error).partition(" for ")[0]
+    with Quiet():
+        second = u.max()
+        u[k[5]] = 0
+    return first, second, words[-16:]
+
+
+def closure_outlives_an_error(u):
+    def fail(kept):
+        kept.append(lambda: total)
+        total = u.sum()
+        u[int(total)] = 0
+
+    with contextlib.suppress(IndexError):
+        fail(kept := [])
+    return kept[0]()
+
+
+class Ticker:
+    count = 0
+
+    @property
+    def next(self):
+        self.count += 1
+        return self.count
+
+
+def property_stores_within_a_statement(u):
+    ticker = Ticker()
+    for k in range(len(u)):
+        u[k] = ticker.count * 10 + ticker.next
+
+
+class Odd(collections.namedtuple("Odd", "x y")):
+    def __iter__(self):
+        return iter((5.0, 6.0))
+
+
+def containers_behave_as_they_would(u):
+    x, _ = Odd(1.0, 2.0)
+    fields = {"a": u * x}
+    with contextlib.suppress(RuntimeError):
+        for key in fields:
+            fields[key + "b"] = u + 1
+        fields["finished"] = u
+    return fields, np.squeeze(u) is u
+
+
+def poles_and_overflow(u):
+    def each(function):
+        for k in range(len(u)):
+            u[k] = abs(function(k))
+
+    functions = [lambda k: math.gamma(k), lambda k: math.pow(k, -1), lambda k: complex(k) ** -1]
+    kinds = []
+    for function in [*functions, lambda k: (k + 9.0) ** 400]:
+        try:
+            each(function)
+        except (ValueError, ArithmeticError) as error:
+            kinds.append(type(error).__name__)
+    u[:] = 0
+    return kinds
+
+
+def library_stores_by_keyword(u):
+    w = u * 2
+    np.copyto(w, src=list("123456"), casting="unsafe")
+    return w + 1
+
+
+def views_that_name_no_owner(u):
+    w = u * 2
+    with np.nditer(w, op_flags=["readwrite"]) as elements:
+        for element in elements:
+            element[...] = element + w.sum()
+            w *= 0.5
+    return w
+
+
+def one_view_is_read_only(u):
+    part = u[1:]
+    part.flags.writeable = False
+    return part[1:], u[2:], part + u[1:]
 
 
 def check_messages_are_numpys():

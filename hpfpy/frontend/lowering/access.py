@@ -74,6 +74,8 @@ def iterable(cx: Context, value: Value) -> Value:
         cx.reader.pin("value", cx.reader.number("attribute", "step", value, "step"), "the step of a range")
         start, stop = (cx.reader.part("attribute", name, value, name) for name in _BOUNDS[:2])
         return sequences.make_range(cx.build, start, stop, lift(cx.reader.object(value).step))
+    if isinstance(value, Ref) and value.form == "dict":
+        return containers.method(cx, value, "keys", [])
     if not isinstance(held := containers.opened(cx, value), Items) or held is value or held.kind is not list:
         return held
 

@@ -24,6 +24,7 @@ from hpfpy.frontend.symbolic.values import (
     Closure,
     Items,
     Ref,
+    Retry,
     Scalar,
     Selection,
     Static,
@@ -197,6 +198,7 @@ def _inline(
         )
     if frame.function is not None:
         containers.require_lasting(*args, *keywords.values())
+    site, effects = ("eager", cx.build.span), cx.build.effects
     with cx.inside(frame):
         for name, value in _bind(cx, node, args, keywords, default).items():
             keeps = frame.function is None and isinstance(value, Array)  # The prelude keeps no argument.
@@ -204,8 +206,8 @@ def _inline(
         cx.inlining = (*outer, definition)
         try:
             if isinstance(node, ast.Lambda):
-                cx.eagerly = frame.function is not None and any(
-                    isinstance(n, ast.Call) for n in ast.walk(node)
+                cx.eagerly = frame.function is not None and (
+                    site in cx.build.hosted or any(isinstance(n, ast.Call) for n in ast.walk(node))
                 )
                 result = cx.evaluate(node.body)
             else:
@@ -214,6 +216,9 @@ def _inline(
                 result = access.variable(cx, RESULT)
         finally:
             cx.inlining = outer
+    # A property, or a helper with a built-in's name, has stored where the statement expected no stores.
+    if frame.function and not cx.eagerly and cx.build.effects != effects and site not in cx.build.hosted:
+        raise Retry(site)
     if not definition.shared:
         cx.memory.env = {at: value for at, value in cx.memory.env.items() if at.owner is not frame}
     return result

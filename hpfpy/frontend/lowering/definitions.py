@@ -85,7 +85,7 @@ class Root(Definition):
         is_imported = isinstance(self.node, ast.Module) and not self.is_main
         is_open = is_imported or not mentioned.isdisjoint(REFLECTING | {"locals", "vars", "dir", "modules"})
         exposed = {name for name in assigned(*self.body) if is_open and not is_hidden(name)}
-        return Liveness(self.body, self.shared | self.directive_names | exposed)
+        return Liveness(self.body, self.shared | self.directive_names | exposed, self.unit.bound)
 
     @cached_property
     def constants(self) -> Names:
@@ -140,6 +140,13 @@ class Unit:
     @cached_property
     def variables(self) -> Names:
         return assigned(*self.source.tree.body) - self.constants
+
+    @cached_property
+    def bound(self) -> Names:
+        """The names, in any scope, of what is neither defined nor imported."""
+        nodes = list(ast.walk(self.source.tree))
+        stored = (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        return frozenset(stored) | {n.arg for n in nodes if isinstance(n, ast.arg)}
 
     @cached_property
     def _routines(self) -> dict[texts.Address, Routine]:

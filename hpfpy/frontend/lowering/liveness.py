@@ -8,6 +8,8 @@ from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, sui
 
 Names = frozenset[str]
 _ERRORS = (IndexError, ValueError, TypeError, ZeroDivisionError, OverflowError, UnboundLocalError)
+_PASSING = ("errstate", "open", "File", "tqdm")
+_CONSUMERS = frozenset({"sum", "min", "max", "any", "all", "tuple", "list"})
 _NONE: Names = frozenset()
 
 
@@ -54,7 +56,9 @@ def captured(*nodes: ast.AST) -> Names:
     """The names that the functions, classes and generators made by `nodes` can use at any later time."""
     found: set[str] = set()
     inside = list(own_nodes(*nodes))
-    consumed = {n.args[0] for n in inside if isinstance(n, ast.Call) and _consumes(n)}
+    consumers = _CONSUMERS - assigned(*nodes)
+    calls = (n for n in inside if isinstance(n, ast.Call) and getattr(n.func, "id", "") in consumers)
+    consumed = {call.args[0] for call in calls if len(call.args) == 1}
     for node in inside:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             body = node.body if isinstance(node.body, list) else [node.body]
@@ -67,25 +71,16 @@ def captured(*nodes: ast.AST) -> Names:
     return frozenset(found)
 
 
-def _consumes(call: ast.Call) -> bool:
-    return bool(call.args) and getattr(call.func, "id", "") in (
-        "sum",
-        "min",
-        "max",
-        "any",
-        "all",
-        "tuple",
-        "list",
-    )
-
-
 class Liveness:
     """`before[s]` and `after[s]` are live around statement `s`, and `head[loop]` between its iterations.
 
-    For a statement inside `try` or `with`, `handled[s]` is live if compiled code raises an error there.
+    For a statement inside `try` or `with`, `handled[s]` is live if compiled code raises an error there, and
+    `exposed[s]` may be, if a context manager swallows it. The program's `variables` may hold exceptions.
     """
 
-    def __init__(self, body: Suite, always: Iterable[str]) -> None:
+    def __init__(self, body: Suite, always: Iterable[str], variables: Names = _NONE) -> None:
+        self.variables = variables
+        self.exposed: dict[ast.stmt, Names] = {}
         self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.head: dict[ast.stmt, Names] = {}
@@ -131,23 +126,31 @@ class Liveness:
         anywhere = always | live | used(*handlers) | (jumps if has_jumps([s]) else _NONE)
         following = live | used(*getattr(s, "orelse", ()))
         blocks = [self._suite(getattr(*place), following, loop, anywhere) for place in suites(s)]
-        caught = anywhere if _catches(s) else used(*getattr(s, "finalbody", ()))
+        caught = anywhere if _catches(s, self.variables) else used(*getattr(s, "finalbody", ()))
         for inner in own_nodes(*getattr(s, "body", ())):
-            if isinstance(inner, ast.stmt) and caught:
-                self.handled[inner] = self.handled.get(inner, _NONE) | caught
+            for table, names in ((self.handled, caught), (self.exposed, anywhere if _manages(s) else caught)):
+                if isinstance(inner, ast.stmt) and names:
+                    table[inner] = table.get(inner, _NONE) | names
         entered = frozenset().union(*blocks) - assigned(*getattr(s, "items", ()))
         return anywhere | entered | (used(s) if isinstance(s, ast.Match) else _NONE)
 
 
-def _catches(s: ast.stmt) -> bool:
+def _manages(s: ast.stmt) -> bool:
+    """Whether it is a `with` whose manager is not known to let errors pass."""
+    callee = getattr(s.items[0].context_expr, "func", None) if isinstance(s, ast.With) else None
+    return isinstance(s, ast.With) and getattr(callee, "attr", getattr(callee, "id", "")) not in _PASSING
+
+
+def _catches(s: ast.stmt, variables: Names) -> bool:
     """Whether the program may go on after an error of the built-in sorts that compiled code raises."""
     if isinstance(s, ast.With):
         return any(word in ast.unparse(s.items[0]).lower() for word in ("suppress", "raises"))
     kinds = [handler.type for handler in getattr(s, "handlers", ())]
-    named = (getattr(builtins, name, None) for name in used(*filter(None, kinds)))
-    return None in kinds or any(
-        isinstance(kind, type) and issubclass(e, kind) for kind in named for e in _ERRORS
-    )
+    names = used(*filter(None, kinds))
+    if None in kinds or names & variables or any("LinAlgError" in ast.unparse(k) for k in kinds):
+        return True
+    classes = (getattr(builtins, name, None) for name in names)
+    return any(isinstance(kind, type) and issubclass(e, kind) for kind in classes for e in _ERRORS)
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:

@@ -45,6 +45,8 @@ _ITERATORS: dict[Any, Callable[..., Sequence]] = {
     np.ndindex: sequences.make_ndindex,
 }
 STRUCTURAL = (*_ITERATORS, dict, tuple, list, super, isinstance)
+_TOTAL = ("tanh", "arctan", "arctan2", "arcsinh", "fabs", "copysign", "erf", "erfc", "cbrt", "hypot")
+"""The functions of `math` that never raise."""
 _FORMS = {"list": list, "dict": dict, "str": str, "tuple": tuple, "range": range}
 
 
@@ -201,6 +203,8 @@ def _real(value: Value) -> Expr:
 
 
 def _rounding(name: str, cx: Context, value: Value, /) -> Value:
+    if scalars.as_scalar(value).expr.type.name == "uint64":
+        raise Unsupported("whether a uint64 is rounded as a float depends on NumPy's version")
     if scalars.as_scalar(value).expr.type.kind in "biu":
         return Scalar(algebra.cast(scalars.as_scalar(value).expr, INT))
     return Scalar(scalars.to_integer(cx.build, Op(name, (_real(value),), FLOAT.strong)))
@@ -217,25 +221,20 @@ def _function(name: str, arity: int, cx: Context, *args: Value) -> Value:
     def test(predicate: str, *values: Expr) -> Expr:
         return algebra.either(*(Op(predicate, (value,), BOOL) for value in values))
 
-    if name not in (
-        "tanh",
-        "arctan",
-        "arctan2",
-        "arcsinh",
-        "fabs",
-        "copysign",
-        "erf",
-        "erfc",
-        "cbrt",
-        "hypot",
-    ):
+    if name not in _TOTAL:
         finite = algebra.both(*(test("isfinite", operand) for operand in operands))
         blows = algebra.both(finite, test("isinf", result))
         invalid = algebra.both(test("isnan", result), algebra.negate(test("isnan", *operands)))
         if name.startswith(("log", "arctanh")):
             invalid, blows = algebra.either(invalid, blows), algebra.FALSE
+        elif name in ("gamma", "lgamma", "power"):
+            x = operands[0]
+            pole = Op(
+                "less_equal", (Op("fabs", (x,), FLOAT) if name == "power" else x, Const(0.0, FLOAT)), BOOL
+            )
+            invalid = algebra.either(invalid, algebra.both(blows, pole))
         build.require(algebra.negate(invalid), "ValueError", "math domain error")
-        if name.startswith(("exp", "sinh", "cosh", "power", "gamma")):
+        if name.startswith(("exp", "sinh", "cosh", "power", "gamma", "lgamma")):
             build.require(algebra.negate(blows), "OverflowError", "math range error")
     return Scalar(result)
 

@@ -53,7 +53,7 @@ _HARMLESS = ("min", "max", "abs", "int", "float", "len", "range", "round")
 
 
 def _may_store(statement: ast.stmt) -> bool:
-    """Whether a number that the statement reads might change before its value is used."""
+    """Whether it looks as if a number that the statement reads might change before its value is used."""
     headers = [getattr(statement, f) for f in ("test", "iter") if hasattr(statement, f)] or [statement]
     return any(
         isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Call) and not _is_harmless(node))
@@ -71,7 +71,8 @@ def _is_harmless(call: ast.Call) -> bool:
 def begin(cx: Context, node: ast.stmt, obeys: bool = True) -> None:
     """What comes before each statement: if it `obeys`, its directives."""
     build, frame = cx.build, cx.frame
-    build.span, cx.eagerly = frame.span(node), _may_store(node)
+    build.span = frame.span(node)
+    cx.eagerly = ("eager", build.span) in build.hosted or _may_store(node)
     build.count_statement()
     if frame.function is not None:
         stored = getattr(node, "targets", [getattr(node, "target", None)])[0]

@@ -29,7 +29,7 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO, add, le, lt, mul, sub
-from hpfpy.ir.nodes import Expr, Op
+from hpfpy.ir.nodes import Expr, Host, Op, Python
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import names
 
@@ -49,9 +49,26 @@ def position(build: Builder, index: Expr, extent: Expr) -> Expr:
         return algebra.mod(index, extent)
     if not build.depth and not any(name.name.startswith("@") for name in names(index)):
         # A kernel runs on past a wrong subscript, and outside loops nothing may be stored then.
+        if build.is_handled:
+            _name_if_outside(build, algebra.negate(is_inside), index, extent)
         build.require(is_inside, "IndexError", _OUT_OF_BOUNDS)
     build.require(lt(0, extent), "IndexError", _OUT_OF_BOUNDS)
     return Op("index", (index, extent), INT)
+
+
+def _name_if_outside(build: Builder, condition: Expr, index: Expr, extent: Expr) -> None:
+    """For a handler, which may read it, the message says which index is wrong."""
+    with build.when(condition):
+        build.emit(Host((), Python("rt.position(__0, __1)", (index, extent)), build.span))
+
+
+def _check_first(build: Builder, indices: Array, extent: Expr) -> None:
+    """NumPy stores nothing unless all the indices are in range."""
+    for op in ("maximum", "minimum"):
+        axes = tuple(range(indices.ndim))
+        end = arrays.reduce(build, op, indices, axes, INT.strong, may_be_empty=True)
+        with build.when(algebra.both(*(lt(0, length) for length in indices.shape))):
+            position(build, build.let(scalars.as_integer(end)), extent)
 
 
 def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr, Expr]:
@@ -334,6 +351,10 @@ def put(build: Builder, target: Array | Selection, key: Value, value: Operand, o
         arrays.assign_selected(build, selected, value)
         return
     shape, inserted, locate = _gathered(build, parts)
+    if build.is_handled and not build.depth:
+        for first, indices in parts.advanced:
+            if indices.element.kind != "b":
+                _check_first(build, indices, parts.view.shape[first])
     source = arrays.stretch(build, arrays.readable(build, value, array.element), shape)
     build.forall(shape, lambda at: build.store(parts.view, locate(at), source.at(at), op), ordered=inserted)
 

@@ -96,6 +96,14 @@ def apply_loop(build: Builder, name: str, args: Sequence[Expr], loop: Loop) -> E
         build.require(algebra.le(0, last), "ValueError", "negative shift count")
     if result == FLOAT and name == "power":
         _check_power(build, args[0], args[1])
+    if result == COMPLEX and name == "power":
+        real, imag = (Op(part, (last,), FLOAT) for part in ("real", "imag"))
+        is_plain = algebra.both(
+            algebra.negate(truth(imag)), Op("less_equal", (Const(0.0, FLOAT), real), BOOL)
+        )
+        if not (isinstance(args[1], Const) and args[1].type.kind != "c" and args[1].value >= 0):
+            message = "zero to a negative or complex power"
+            build.require(algebra.either(truth(converted[0]), is_plain), "ZeroDivisionError", message)
     if name == "power" and not result.weak and result.kind == "i":
         negative = "Integers to negative integer powers are not allowed."
         build.require(algebra.le(0, algebra.cast(args[-1], INT)), "ValueError", negative)
@@ -118,6 +126,10 @@ def _check_power(build: Builder, base: Expr, exponent: Expr) -> None:
         whole = Op("equal", (Op("floor", (y,), FLOAT), y), BOOL)
         real = algebra.either(algebra.negate(Op("less", (x, zero), BOOL)), whole)
         build.require(real, BEYOND, "a negative float to a fractional power is complex: use complex(x)")
+    if known is None or not 0 <= known <= 2:  # A check of each square would keep loops from vector code.
+        finite = algebra.both(*(Op("isfinite", (operand,), BOOL) for operand in (x, y)))
+        blows = algebra.both(finite, Op("isinf", (algebra.apply("power", (x, y), FLOAT),), BOOL))
+        build.require(algebra.negate(blows), "OverflowError", "Numerical result out of range")
 
 
 def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: bool) -> Scalar:
@@ -189,7 +201,11 @@ def extreme(name: str, a: Scalar, b: Scalar, in_loop: bool = True) -> Scalar:
     value = algebra.apply(name, (first, second), stored)
     if in_loop and len({t.name for t in types}) == 1:
         return Scalar(value)  # Telling float from float64 here would hide every running maximum.
-    beats = Op("greater" if name == "greatest" else "less", (second, first), BOOL)
+    comparison = "greater" if name == "greatest" else "less"
+    beats = Op(comparison, (second, first), BOOL)
+    if not in_loop and set(types) == {FLOAT, single := Type("float32")}:  # Compared in single precision.
+        beats = Op(comparison, (algebra.cast(second, single), algebra.cast(first, single)), BOOL)
+        value = algebra.select(beats, second, first)
     return union(value, types, algebra.select(beats, b.tagged, a.tagged))
 
 

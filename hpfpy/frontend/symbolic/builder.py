@@ -85,6 +85,7 @@ class Builder:
         self.at_entry = False
         self.undecided: set[Buffer] = set()
         self.in_prelude = False
+        self.is_handled = False  # Whether the function would go on after an error in the present statement.
         self.draws = False
 
     def count_statement(self) -> None:

@@ -42,7 +42,10 @@ _KEEPING_NOTHING = frozenset(
     }
 )
 _ONLY_READING = ("numpy.linalg", "numpy.fft", "scipy.fft", "math", "cmath", "logging", "tqdm", "_io", "h5py")
-_WRITING = frozenset({"readinto", "readinto1", "read_direct", "shuffle", "put", "place", "putmask"})
+_WRITING = frozenset(
+    {"readinto", "readinto1", "read_direct", "shuffle", "put", "place", "putmask", "put_along_axis"}
+    | {"copyto", "fill_diagonal", "assign_fields_by_name", "recursive_fill_fields"}
+)
 _READING_METHODS = frozenset(
     {
         "sum",

@@ -119,8 +119,8 @@ class Export:
                 if type(array) is not DistArray and array.shape == where.shape and _is_at(array, where):
                     return array
         view = where.view_of(owner)
-        given = (a for a in self.inputs.arrays if type(a) is not DistArray and owner_of(a) is owner)
-        if not getattr(handle, "writeable", True) or not next(given, owner).flags.writeable:
+        given = [a for a in self.inputs.arrays if type(a) is not DistArray and owner_of(a) is owner]
+        if not getattr(handle, "writeable", True) or not any(a.flags.writeable for a in given or [owner]):
             view.flags.writeable = False
         return view
 

@@ -84,6 +84,7 @@ _ARRAYS = {"array", "transposed"}
 _SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
 _SPARSE = {f"{form}_{sort}" for form in ("csr", "csc", "coo") for sort in ("array", "matrix")}
 _LIBRARY_CODE = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum), type(np.random.default_rng), type)
+_ITEMWISE = [f"__{name}__" for name in ("iter", "getitem", "len", "eq", "ne", "contains", "bool", "array")]
 _PLAIN_ACCESS: set[object] = {kind.__getattribute__ for kind in (object, SimpleNamespace, tuple)}
 _PLAIN_STORES: set[object] = {kind.__setattr__ for kind in (object, SimpleNamespace, ModuleType)}
 
@@ -105,6 +106,13 @@ def is_record(value: Any) -> bool:
     if kind.__getattribute__ not in _PLAIN_ACCESS or isinstance(value, np.ndarray | list | dict):
         return False
     return kind is SimpleNamespace or kind.__module__ == "argparse" or sources.is_users(kind)
+
+
+def _is_named_tuple(kind: type) -> bool:
+    """Whether it is one that behaves as any tuple does."""
+    return hasattr(kind, "_fields") and all(
+        of_class(kind, name) is of_class(tuple, name) for name in _ITEMWISE
+    )
 
 
 def of_class(kind: type, name: str) -> Any:
@@ -329,7 +337,7 @@ class Inputs:
             return Kind("class", value.__qualname__, self._slot(id(value)))
         if is_record(value):
             identity = id(getattr(value, "__dict__", value))
-            form = "fields" if isinstance(value, tuple) and hasattr(value, "_fields") else "record"
+            form = "fields" if _is_named_tuple(kind) else "record"
             return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self._slot(identity))
         if sort := _library_object(value):
             return Kind(sort, kind.__name__, self._slot(id(value)))

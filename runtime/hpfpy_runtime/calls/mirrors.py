@@ -52,6 +52,7 @@ class Mirror:
         self.owner: Callable[[], Any] = weakref.ref(owner, lambda _: self.drop())
         # What is stored into a file's or a buffer's memory counts even after the array is gone.
         self.held = owner if owner.base is not None and owner.flags.writeable else None
+        session.is_tangled |= owner.base is not None and type(owner) is not np.memmap
         self.is_owner = where[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
         self.number: Hashable = next(controller.numbers)
@@ -143,7 +144,7 @@ def meeting(array: NDArray[Any], owner: NDArray[Any]) -> Iterator[Mirror]:
     """The mirrors that may share memory with the array."""
     if not array.size and array is not owner:
         return
-    if owner.base is None:
+    if owner.base is None and not (session.is_tangled and array.size):
         found = session.mirrors.get(id(owner), ())
         if array is owner or (len(found) == 1 and found[0].is_owner):
             yield from list(found)
@@ -178,7 +179,7 @@ def locate(
     dense = where.transposed(order)
     if dense.repeats and array.flags.writeable:
         return None
-    others = list(meeting(array, owner)) if known or owner.base is not None else []
+    others = list(meeting(array, owner)) if known or owner.base is not None or session.is_tangled else []
     whole = Geometry.of(owner)
     whole = whole.transposed(whole.memory_order)
     inside = where.within(whole) if others or not dense.suits_kernels else None

@@ -11,6 +11,8 @@ class Session(threading.local):
     def __init__(self) -> None:
         #: The mirrors of each array that owns memory, by its id. Those of one owner share no memory.
         self.mirrors: dict[int, list[Any]] = {}
+        #: Whether an array has had a mirror though no array owns its memory, which may yet be another's.
+        self.is_tangled = False
         #: The owners that only rewritten code can reach, and the objects that other code may hold.
         self.private: dict[int, weakref.ref[Any]] = {}
         self.kept: dict[int, Any] = {}
