@@ -23,6 +23,7 @@ import numpy as np
 os.environ.setdefault("HPFPY_CFLAGS", "-O0")
 os.environ.setdefault("HPFPY_DEBUG", "1")
 
+import oracle  # noqa: E402
 import tables  # noqa: E402
 
 import hpfpy  # noqa: E402
@@ -234,6 +235,7 @@ def main():
         if draw.random() < options.share and any(span[0] <= form.line <= span[-1] for span in spans)
     ]
     failed = 0
+    oracle.compile_in_one_piece()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HPFPY_CACHE"] = folder
         for batch in batches(forms, folder):

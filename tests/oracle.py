@@ -10,6 +10,7 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +23,17 @@ def load(module_path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def compile_in_one_piece():
+    """From now on, start the C compiler once for each library: starting it is most of what -O0 costs."""
+    from hpfpy.codegen import objects
+
+    def leave_to_the_linking_command(source, command, identity, scratch):
+        (file := scratch / "whole.c").write_text(source, encoding="utf-8")
+        return [file]
+
+    mock.patch.object(objects, "compile_objects", leave_to_the_linking_command).start()
 
 
 def assert_same(actual, expected, tolerance=0.0, what="result"):

@@ -24,7 +24,6 @@ from mixtures import VENDOR, Mixture, MixtureWriter
 from programs import Call
 
 import hpfpy_runtime as rt
-from hpfpy.codegen import objects
 from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.job import world
 
@@ -104,17 +103,11 @@ def shrink(ranks, case, problem):
     return case, problem
 
 
-def in_one_piece(source, command, identity, scratch):
-    """For the linking command to compile. Starting the compiler is most of what small kernels cost."""
-    (file := scratch / "whole.c").write_text(source, encoding="utf-8")
-    return [file]
-
-
 def search(options, folder):
     install_vendor()
     gc.set_threshold(50_000)
     if rt.size() == 1:
-        objects.compile_objects = in_one_piece
+        oracle.compile_in_one_piece()
     ranks, failed = Ranks(folder, compare), []
 
     def lead():

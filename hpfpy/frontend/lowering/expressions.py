@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hpfpy.frontend.lowering import access, calls, comprehensions, constructs, containers, control, operators
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.memory import clock
-from hpfpy.frontend.numpy import scalars
+from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
@@ -64,7 +64,7 @@ def _evaluate(cx: Context, node: ast.expr) -> Value:
                 cx, test(cx, node.test), lambda: cx.evaluate(node.body), lambda: cx.evaluate(node.orelse)
             )
         case ast.Subscript(value=ast.Attribute(value=source, attr="flat")):
-            return cx.library("copied", access.subscript(cx, flat(cx, source), cx.evaluate(node.slice)))
+            return cx.library("copied", access.subscript(cx, flat(cx, source), flat_key(cx, node.slice)))
         case ast.Subscript():
             return access.subscript(cx, cx.evaluate(node.value), cx.evaluate(node.slice))
         case ast.Attribute():
@@ -94,6 +94,17 @@ def flat(cx: Context, node: ast.expr) -> Value:
     if not isinstance(array := cx.evaluate(node), Array):
         raise Unsupported("`.flat` is not compiled")
     return cx.library("attribute_flat", array)
+
+
+def flat_key(cx: Context, node: ast.expr) -> Value:
+    """A subscript of `.flat`, which has rules of its own for all but integers and slices."""
+    key = access.subscripts(cx, cx.evaluate(node))
+    if isinstance(key, Items) and key.kind is list:
+        key = arrays.as_operand(cx.build, key)
+    is_slice = isinstance(key, Items) and key.kind is slice
+    if not is_slice and not (isinstance(key, Scalar | Array) and arrays.types_of(key)[0].kind in "iu"):
+        raise Unsupported("`.flat` is not compiled with this subscript")
+    return key
 
 
 def _compare(cx: Context, left: Value, ops: list[ast.cmpop], rest: list[ast.expr]) -> Value:

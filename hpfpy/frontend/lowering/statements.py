@@ -235,14 +235,22 @@ def store(cx: Context, target: ast.expr, value: Value) -> None:
             for part, item in zip(target.elts, _parts(cx, target.elts, value), strict=True):
                 store(cx, part.value if isinstance(part, ast.Starred) else part, item)
         case ast.Subscript():
-            _store_item(cx, _base(cx, target), cx.evaluate(target.slice), value)
+            _store_item(cx, *_place(cx, target, value), value)
         case ast.Attribute():
             _store_attribute(cx, cx.evaluate(target.value), target.attr, value)
 
 
-def _base(cx: Context, target: ast.Subscript) -> Value:
-    is_flat = isinstance(target.value, ast.Attribute) and target.value.attr == "flat"
-    return expressions.flat(cx, getattr(target.value, "value")) if is_flat else cx.evaluate(target.value)  # noqa: B009
+def _place(cx: Context, target: ast.Subscript, value: Value | None = None) -> tuple[Value, Value]:
+    """What is subscripted, and by what."""
+    match target.value:
+        case ast.Attribute(value=source, attr="flat"):
+            base, key = expressions.flat(cx, source), expressions.flat_key(cx, target.slice)
+            if value is not None and not isinstance(value, Scalar):
+                ours, theirs = (getattr(v, "shape", ()) for v in (access.subscript(cx, base, key), value))
+                if not len(ours) == len(theirs) == 1 or not cx.build.assumptions.unify(*ours, *theirs):
+                    raise Unsupported("`.flat` repeats or drops the values that it is given")
+            return base, key
+    return cx.evaluate(target.value), cx.evaluate(target.slice)
 
 
 def _parts(cx: Context, targets: list[ast.expr], value: Value) -> list[Value]:
@@ -303,7 +311,7 @@ def _update(cx: Context, node: ast.AugAssign) -> None:
         old = cx.evaluate(target)
         store(cx, target, _updated(cx, op, old, cx.evaluate(node.value)))
     elif isinstance(target, ast.Subscript):
-        base, key = _base(cx, target), cx.evaluate(target.slice)
+        base, key = _place(cx, target)
         old = access.taken(cx, access.subscript(cx, base, key))
         new = _updated(cx, op, old, cx.evaluate(node.value))
         if not (isinstance(base, Array) and isinstance(old, Array) and old.buffer == base.buffer):
