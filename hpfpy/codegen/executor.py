@@ -1,4 +1,4 @@
-"""The runtime's executor, which is C, as an object file to link into every library of kernels."""
+"""The runtime's executor, which is C, as object files to link into libraries of kernels."""
 
 from __future__ import annotations
 
@@ -17,8 +17,19 @@ from hpfpy_runtime.job import cache as store
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-_HEADERS = ("driver.h", "executor.h")
-_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "draws.c", "products.c")
+_HEADERS = ("driver.h", "executor.h", "fourier.h")
+_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "products.c")
+_PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
+"""Every library has the first. The others are compiled when a program first needs them."""
+
+
+def note(part: str) -> str:
+    """How a library's source asks for a part."""
+    return f"/* Linked with the runtime's {part}. */\n"
+
+
+def parts_for(source: str) -> list[str]:
+    return [part for part in _PARTS if part == "executor" or note(part) in source]
 
 
 @cache
@@ -29,31 +40,33 @@ def text(name: str) -> str:
 
 @cache
 def digest() -> str:
-    return hashlib.sha256("".join(map(text, _HEADERS + _SOURCES)).encode()).hexdigest()[:16]
+    names = sum(_PARTS.values(), _HEADERS)
+    return hashlib.sha256("".join(map(text, names)).encode()).hexdigest()[:16]
 
 
 @cache
-def object_code(command: tuple[str, ...], identity: str) -> Future[bytes]:
+def object_code(command: tuple[str, ...], identity: str, part: str) -> Future[bytes]:
     """The object that `command` makes, in the background. The cache knows `command` by `identity`."""
     from concurrent.futures import ThreadPoolExecutor
 
     key = hashlib.sha256(repr((identity, digest())).encode()).hexdigest()[:16]
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(_find_or_compile, command, store.directory() / "toolchain" / f"executor-{key}.o")
+    kept = store.directory() / "toolchain" / f"{part}-{key}.o"
+    future = pool.submit(_find_or_compile, command, _PARTS[part], kept)
     pool.shutdown(wait=False)
     return future
 
 
-def _find_or_compile(command: Sequence[str], kept: Path) -> bytes:
+def _find_or_compile(command: Sequence[str], sources: tuple[str, ...], kept: Path) -> bytes:
     with contextlib.suppress(OSError):
         content = kept.read_bytes()
         if store.checksum(content) == kept.with_suffix(".sum").read_text(encoding="ascii"):
             return content
     with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
         whole, built = Path(folder) / "whole.c", Path(folder) / "whole.o"
-        for name in _HEADERS + _SOURCES:
+        for name in _HEADERS + sources:
             whole.with_name(name).write_text(text(name), encoding="utf-8")
-        whole.write_text("".join(f'#include "{name}"\n' for name in _SOURCES), encoding="utf-8")
+        whole.write_text("".join(f'#include "{name}"\n' for name in sources), encoding="utf-8")
         result = probing.run([*command, "-pthread", "-c", str(whole), "-o", str(built)])
         if result.returncode:
             raise probing.ToolchainError(

@@ -13,6 +13,7 @@ from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
 from hpfpy.codegen.regions import Context, describe_region
 from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
 from hpfpy.codegen.tasks import describe_tasks
+from hpfpy.codegen.transforms import describe_transform, launch_transforms
 from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.ir import algebra
@@ -36,6 +37,7 @@ from hpfpy.ir.nodes import (
     Stmt,
     Store,
     Tasks,
+    Transform,
     Var,
     While,
 )
@@ -53,7 +55,7 @@ def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic:
     emitter = _Emitter(function, aliases, library, symbolic)
     if stretch.recurs:
         emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
-    body = list(emitter.block(function.body))
+    body = list(emitter.block(emitter.body))
     parameters = ["call", *(parameter.name for parameter in function.parameters)]
     arrays = {k: p for k, p in enumerate(function.parameters) if isinstance(p, Buffer)}
     stored, touched = stored_buffers(function.body), effects(*function.body).touched
@@ -94,12 +96,12 @@ class _Emitter:
         self.cited: object = None
         self.margin = len(INDENT)
         self.variant: frozenset[Var] = frozenset()
-        self.body = function.body
         self.sites: dict[int, Site] = {}
-        self.weighed: set[int] = set()
+        self.weighed: dict[int, frozenset[Var | Buffer]] = {}
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
+        self.body = launch_transforms(function.body, self.fresh)
 
     def block(self, block: Block) -> Iterator[str]:
         own = {s.buffer for s in block if isinstance(s, Alloc)} & self.scratch
@@ -151,7 +153,7 @@ class _Emitter:
                 yield f"call.place({s.buffer.name}, {text(s.layout)})"
             case Host():
                 if isinstance(s, LibraryCall):
-                    self.context.library.link_executor()
+                    self.context.library.link(s.part)
                 targets = ", ".join(target.name for target in s.targets)
                 yield f"{targets} = {text(s.code)}" if targets else text(s.code)
             case Launch():
@@ -171,8 +173,9 @@ class _Emitter:
             bounds = (loop.stop,) if loop.start == algebra.ZERO else (loop.start, loop.stop)
             rounds = f"range({', '.join(map(self.python.text, bounds))})"
             head = f"for {loop.index.name} in {rounds}:"
-        # A region whose rows are weighed asks the runtime each time whether they must be weighed again.
-        if not steady or any(id(s) in self.weighed for s in statements(loop.body)):
+        # Only Python can weigh a region's rows again, which is needed if what their lengths come from changes.
+        weighed = [name for s in statements(loop.body) for name in self.weighed.get(id(s), ())]
+        if not steady or not self.aliases.close(effects(loop).writes).isdisjoint(weighed):
             yield from (head, *indented(body))
             return
         name, watch = self.fresh(f"{self.name}_{loop.span.line}_loop"), self.fresh("rounds")
@@ -187,7 +190,10 @@ class _Emitter:
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        region = describe_region(self.context, name, launch, self.variant)
+        if isinstance(launch.body[0], Transform):
+            region = describe_transform(self.context.library, name, launch)
+        else:
+            region = describe_region(self.context, name, launch, self.variant)
         self.sites[id(launch)] = Site(name, region.interface)
         self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
         if region.irregular:
@@ -224,7 +230,7 @@ class _Emitter:
         loop = weigher(launch, Load(weights, (chunk,)), self.aliases)
         if loop is None or not self.taken.isdisjoint((weights.name, chunk.name, width.name)):
             return
-        self.weighed.add(id(launch))
+        self.weighed[id(launch)] = effects(loop).reads - effects(loop).writes
         counting = chunked(loop, chunk, width, (), ())
         buffers = sorted(n.name for n in effects(loop).reads if isinstance(n, Buffer) and n != weights)
         values = [variable.name for variable in counting.inputs if variable != width]

@@ -45,9 +45,10 @@ class Library:
             self.vector |= kernel.vector_math
         return self.symbols[key]
 
-    def link_executor(self) -> None:
-        """Have a library made even without a kernel, for calls of NumPy to use the executor's threads."""
-        self.functions = self.functions or ["/* The executor is linked in. */\n"]
+    def link(self, part: str) -> None:
+        """Link a part of the runtime's C. Then a library is made even without a kernel."""
+        if (note := executor.note(part)) not in self.functions:
+            self.functions.insert(0, note)
 
     def add_measure(self, body: str, name: str) -> str:
         """Return the symbol of an `hp_measure`."""
@@ -73,4 +74,6 @@ class Library:
             declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
         banner = f"/* {MARK}; do not edit. The kernels follow the support code. */\n"
         support = [executor.text("driver.h"), *map(_header, ["kernel.h", *sorted(self.headers)])]
+        if executor.note("fourier") in self.functions:
+            support.append(executor.text("fourier.h"))
         return "\n".join([banner, *support, "".join(declarations), objects.DIVIDER, *self.functions])

@@ -69,20 +69,20 @@ def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> Non
     compiler = find_compiler()
     found = _target(compiler, cpu, cache.directory())
     command, key = _command(compiler, found), _identity(found)
-    executor_code = executor.object_code(command, key)
+    source = c_source.read_text(encoding="utf-8")
+    parts = {part: executor.object_code(command, key, part) for part in executor.parts_for(source)}
     with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
-        built, linked = Path(folder) / output.name, Path(folder) / "executor.o"
+        built, linked = Path(folder) / output.name, [Path(folder) / f"{part}.o" for part in parts]
         try:
-            kernels = objects.compile_objects(
-                c_source.read_text(encoding="utf-8"), command, key, Path(folder)
-            )
+            kernels = objects.compile_objects(source, command, key, Path(folder))
         except RejectedCode as error:
             raise RejectedCode(f"{compiler[0]} could not compile {c_source}:\n{error}") from None
-        linked.write_bytes(executor_code.result())
+        for path, code in zip(linked, parts.values(), strict=True):
+            path.write_bytes(code.result())
         # A cached object may hold the kernels of other libraries too.
         prune = "-Wl,-dead_strip" if platform.system() == "Darwin" else "-Wl,--gc-sections"
         result = probing.run(
-            [*command, *map(str, (*kernels, linked)), "-o", str(built), prune, "-pthread", "-lm"]
+            [*command, *map(str, (*kernels, *linked)), "-o", str(built), prune, "-pthread", "-lm"]
         )
         if result.returncode:
             raise RejectedCode(f"{compiler[0]} could not link {c_source}:\n{probing.excerpt(result)}")
@@ -139,7 +139,7 @@ def _target(compiler: Command, cpu: str | None, directory: Path) -> Target:
         return found
     found = probing.probe(compiler, cpu)
     # A first compilation is under way, whose Python leaves a core free for this.
-    executor.object_code(_command(compiler, found), _identity(found))
+    executor.object_code(_command(compiler, found), _identity(found), "executor")
     # A read-only cache only costs the next process another probe.
     with contextlib.suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)

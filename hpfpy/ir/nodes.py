@@ -218,11 +218,25 @@ class LibraryCall(Host):
     """NumPy or SciPy fills the allocated `targets` from the other arrays in `code`, and keeps none.
 
     The work is a batch that ranks may split. For each array, in the order of `code`, `dims` has the dim of
-    the batch that each of its axes follows, or None if that axis must be whole.
+    the batch that each of its axes follows, or None if that axis must be whole. It needs this
+    `part` of the runtime's C.
     """
 
     pure: bool = True
     dims: tuple[tuple[int | None, ...], ...] = ()
+    part: str = "executor"
+
+
+@dataclass(frozen=True, slots=True)
+class Transform(LibraryCall):
+    """The Fourier transform that the table of libraries has as `function`, which needs no Python.
+
+    `code` has the arguments of the runtime's `Transform`, and `axes` are the arrays of its `Usage`.
+    """
+
+    function: str = ""
+    norm: str | None = None
+    axes: tuple[tuple[tuple[int, int | None], ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

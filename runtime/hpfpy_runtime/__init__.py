@@ -65,6 +65,7 @@ _LATER = {
     "TaskGraph": "execute.graph",
     "is_brief": "execute.graph",
     "draw": "library.draws",
+    "Transform": "library.transforms",
     "Usage": "library.shares",
     "call_library": "library.shares",
     "warn": "library.warnings",

@@ -120,5 +120,5 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
     code = Python(f"rt.draw(library, {', '.join(texts)})", tuple(arguments.operands))
     build.draws = True
     build.effects += 1  # The generator has moved on.
-    build.emit(LibraryCall((result.buffer,), code, build.span))
+    build.emit(LibraryCall((result.buffer,), code, build.span, part="draws"))
     return result

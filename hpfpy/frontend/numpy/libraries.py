@@ -29,16 +29,17 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Expr, LibraryCall, Python
+from hpfpy.ir.nodes import Expr, LibraryCall, Python, Transform
 from hpfpy_runtime.calls.inputs import exported
 from hpfpy_runtime.library import ordering
-from hpfpy_runtime.library.table import ENTRIES, Entry, ufunc_entry
+from hpfpy_runtime.library.table import ENTRIES, Axes, Entry, ufunc_entry
 
 Keywords = dict[str, Value]
 Signature = list[list[ast.expr]]
 _HOMES = (*dict.fromkeys(name.rpartition(".")[0] for name in ENTRIES), "scipy.special")
 # These ask for what the runtime decides, and never change a result.
 _HINTS = ("workers", "overwrite_x")
+_TRANSFORMED = ("float32", "float64", "complex64", "complex128")
 _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
     ast.Add: algebra.add,
     ast.Sub: algebra.sub,
@@ -129,7 +130,7 @@ class _Caller:
         sizes = (algebra.product(array.shape) for array, _ in shaped)
         if (
             not batch
-            and not self.entry.line
+            and not (self.entry.line or self.entry.fourier)
             and any(self.build.holds(algebra.lt(MAX_REPEATED, n)) for n in sizes)
         ):
             raise Unsupported(f"`{self.name}` of one large array cannot be shared out")
@@ -139,7 +140,12 @@ class _Caller:
             results[0] = shaped[0][0]
             self.build.formulas.pop(results[0].buffer, None)
         cores = [*zip(results, outputs, strict=True), *shaped]
-        self._emit(results, operands, options, [self._describe(a, len(core), dims) for a, core in cores])
+        described = tuple(self._describe(a, len(core), dims) for a, core in cores)
+        if self.entry.fourier and shaped[0][0].element.name in _TRANSFORMED:
+            space = [batch[dims.index(dim)] for dim in range(len(dims))]
+            self._emit_transform(results[0], shaped[0][0], space, options, described)
+        else:
+            self._emit(results, operands, options, described)
         values = [
             result if isinstance(answer, np.ndarray) else Scalar(result.at(()))
             for result, answer in zip(results, answers, strict=True)
@@ -227,30 +233,45 @@ class _Caller:
             tuple(shape), element_type(Static(sample.dtype)), standins.order_of(sample)
         )
 
-    def _describe(self, array: Array, count: int, dims: list[int]) -> tuple[tuple[int, int | None], ...]:
-        """The runtime's `Axes`."""
+    def _describe(self, array: Array, count: int, dims: list[int]) -> Axes:
         core = self._core(array.ndim, count)
         others = [k for k in range(array.ndim) if k not in core]
         own = dict(zip(others[::-1], dims[::-1], strict=False))
         return tuple((array.index.index(axis(k)), own.get(k)) for k in range(array.ndim))
 
     def _emit(
-        self,
-        results: list[Array],
-        operands: Sequence[Value],
-        options: Keywords,
-        described: list[tuple[tuple[int, int | None], ...]],
+        self, results: list[Array], operands: Sequence[Value], options: Keywords, described: tuple[Axes, ...]
     ) -> None:
         span, arguments = self.build.span, Arguments(self.build)
         texts = [
-            f"rt.Usage({self.name!r}, {span.file.rpartition('/')[2]!a}, {span.line}, {tuple(described)})",
+            f"rt.Usage({self.name!r}, {span.file.rpartition('/')[2]!a}, {span.line}, {described})",
             arguments.text(pack(*results)),
             *map(arguments.text, operands),
             *(f"{name}={arguments.text(value)}" for name, value in options.items()),
         ]
         code = Python(f"rt.call_library(library, {', '.join(texts)})", tuple(arguments.operands))
-        dims = tuple(tuple(dim for _, dim in sorted(axes)) for axes in described)
-        self.build.emit(LibraryCall(tuple(result.buffer for result in results), code, span, dims=dims))
+        targets = tuple(result.buffer for result in results)
+        self.build.emit(LibraryCall(targets, code, span, dims=_dims_of(described)))
+
+    def _emit_transform(
+        self, result: Array, operand: Array, space: list[Expr], options: Keywords, described: tuple[Axes, ...]
+    ) -> None:
+        assert self.entry.fourier and self.axis is not None
+        given = self.extents["m"]
+        n = result.shape[self.axis] if self.entry.fourier.result == "real" else given
+        if options.get("n", NONE) != NONE:
+            n = scalars.as_integer(options["n"])
+        sizes = [self.build.let(size, "n") for size in (*map(algebra.size, space), given, n)]
+        args = (result.buffer, operand.buffer, *sizes)
+        code = Python(f"{self.name}({', '.join(f'__{k}' for k in range(len(args)))})", args)
+        norm, dims = static(options.get("norm", NONE)), _dims_of(described)
+        self.build.emit(
+            Transform((result.buffer,), code, self.build.span, dims=dims, function=self.name, norm=norm, axes=described)
+        )
+
+
+def _dims_of(described: tuple[Axes, ...]) -> tuple[tuple[int | None, ...], ...]:
+    return tuple(tuple(dim for _, dim in sorted(axes)) for axes in described)
 
 
 def _can_serve(build: Builder, operand: Array, result: Array) -> bool:

@@ -81,6 +81,8 @@ class Kernel:
         return accesses
 
     def failure(self, status: int) -> BaseException:
+        if status < 0:
+            return MemoryError(f"no memory for the work of {self.source}:{self.line}")
         kind, message = self.errors[status - 1]
         return kind(message)
 

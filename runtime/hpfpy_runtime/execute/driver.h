@@ -15,6 +15,7 @@ typedef struct { _Alignas(16) char value[16]; int64_t stamp; } hp_result;
    scalars follow. Element (i, j, k) of a scratch buffer is p[(i & mask) * s0 + j * s1 + k]. */
 #define HP_PARAMETERS const int64_t *box, const hp_slot *args, hp_result *results
 typedef int64_t (*hp_kernel)(HP_PARAMETERS);
+enum { HP_NO_MEMORY = -1 }; /* An error number that any kernel may return. */
 
 /* The box of a region whose sizes keep changing, from those sizes. Returns the operations of a position. */
 typedef int64_t (*hp_measure)(int64_t *box, const hp_slot *sizes);

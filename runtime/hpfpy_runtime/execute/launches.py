@@ -35,7 +35,7 @@ class Region(RegionKernel):
             return False
         if self in pending.cuts and pending.cuts[self][0] == (pending.stamp(buffers), values):
             return False
-        pending.flush()
+        queue.interrupt()
         pending.cuts[self] = (pending.stamp(buffers), values), None
         return True
 

@@ -262,6 +262,15 @@ def flush() -> None:
     current().flush()
 
 
+def interrupt() -> None:
+    """Make all buffers current for work that Python does on them, and that no tape can repeat. Collective."""
+    queue = current()
+    queue.flush()
+    queue.executor.unrepeatable()
+    if queue.recycler is not None:
+        queue.recycler.finish()
+
+
 def is_queued(buffer: Buffer | None = None) -> bool:
     """Whether any launch, or one that touches `buffer`, has yet to run."""
     queue = current()

@@ -21,11 +21,13 @@ from numpy.typing import NDArray
 from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.data.boxes import Block
 from hpfpy_runtime.data.buffer import Buffer
-from hpfpy_runtime.describe.footprint import Footprint, Read, Write, span
+from hpfpy_runtime.describe.footprint import Access, Footprint, Read, Write, span
 from hpfpy_runtime.engine import Region, flush
+from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import agreement, threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.library import blocks, table
+from hpfpy_runtime.library.table import Axes
 from hpfpy_runtime.library.team import Team, serial_blas
 
 PIECE_BYTES = 1 << 20
@@ -40,9 +42,6 @@ WORK = 40
 
 LARGE_MATRIX = 256
 """From this order on, BLAS makes good use of several threads for one matrix."""
-
-Axes = tuple[tuple[int, int | None], ...]
-"""For each axis that the library sees: the buffer's axis, and the batch's dim or None for a core axis."""
 
 _running = threading.local()
 
@@ -74,7 +73,7 @@ def call_library(
     library: ctypes.CDLL, usage: Usage, results: tuple[Buffer, ...], /, *operands: Any, **options: Any
 ) -> Buffer | tuple[Buffer, ...]:
     """Fill the `results`, and return them. Collective."""
-    flush()
+    queue.interrupt()
     _Invocation(Team(library), usage, results, operands, options).run()
     return results if len(results) > 1 else results[0]
 
@@ -282,6 +281,16 @@ def _with_halo(
     )
 
 
+def accesses(
+    usage: Usage, results: int, shapes: Sequence[tuple[int, ...]], at: Sequence[Any], around: Sequence[Any]
+) -> list[Access]:
+    """The position `at` writes its part of the results, and reads the operands' parts `around` it."""
+    return [
+        Write(k, *_part(shape, axes, at)) if k < results else Read(k, *_part(shape, axes, around))
+        for k, (shape, axes) in enumerate(zip(shapes, usage.arrays, strict=True))
+    ]
+
+
 @lru_cache(maxsize=256)
 def _region(
     usage: Usage,
@@ -295,12 +304,8 @@ def _region(
             span(i - h, i + h, n * wraps) if h else i
             for i, (h, wraps), n in zip(at, halo, space, strict=False)
         ]
-        accesses = [
-            Write(k, *_part(shape, axes, at)) if k < results else Read(k, *_part(shape, axes, around or at))
-            for k, (shape, axes) in enumerate(zip(shapes, usage.arrays, strict=True))
-        ]
         work = WORK * max(map(math.prod, shapes)) / math.prod(space)
-        return Footprint(tuple(map(range, space)), work, accesses)
+        return Footprint(tuple(map(range, space)), work, accesses(usage, results, shapes, at, around or at))
 
     return Region(
         lambda box, buffers, sizes: _running.invocation.run_box(box, buffers),

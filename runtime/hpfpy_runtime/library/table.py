@@ -17,8 +17,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpfpy_runtime.library import fourier, ordering
+from hpfpy_runtime.library.fourier import Form
 
 Options = Mapping[str, Any]
+
+Axes = tuple[tuple[int, int | None], ...]
+"""For each axis that the library sees: the buffer's axis, and the batch's dim or None for a core axis."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Entry:
     local     does a share's work instead of the function, which it is given first, and stores it in `out`
     line      does the work, on all ranks and threads, if the operand is a single line
     in_place  `local` needs no temporaries, and its `out` may be its operand
+    fourier   the runtime's own transform does the work, unless the length has a large prime factor
     blas      it calls BLAS, and its work grows faster than its data
     """
 
@@ -39,6 +44,7 @@ class Entry:
     local: Callable[..., Any] | None = None
     line: Callable[..., Any] | None = None
     in_place: bool = False
+    fourier: Form | None = None
     blas: bool = False
 
 
@@ -51,12 +57,17 @@ def ufunc_entry(ufunc: np.ufunc) -> Entry:
     return Entry(f"{'[], ' * ufunc.nin}-> {'[], ' * ufunc.nout}", local=_into)
 
 
-def _transform(natural: str, given: str, local: Callable[..., Any] | None = fourier.transform) -> Entry:
+_LENGTHS = {"complex": ("m", "n"), "half": ("m // 2 + 1", "n // 2 + 1"), "real": ("2 * (m - 1)", "n")}
+
+
+def _transform(form: Form | None) -> Entry:
+    natural, given = _LENGTHS[form.result if form else "complex"]
     return Entry(
         lambda a: f"[m] -> [{natural if a.get('n') is None else given}]",
         along=True,
-        local=local,
-        in_place=bool(local),
+        local=fourier.transform,
+        in_place=True,
+        fourier=form,
     )
 
 
@@ -102,12 +113,9 @@ def _each(home: str, names: str, entry: Entry) -> dict[str, Entry]:
 
 
 ENTRIES: dict[str, Entry] = {
-    **_each("numpy.fft", "fft ifft", _transform("m", "n")),
-    **_each("numpy.fft", "rfft ihfft", _transform("m // 2 + 1", "n // 2 + 1")),
-    **_each("numpy.fft", "irfft hfft", _transform("2 * (m - 1)", "n")),
-    **_each("scipy.fft", "dct idct dst idst", _transform("m", "n", None)),
-    **_each("scipy.fft", "rfft ihfft", _transform("m // 2 + 1", "n // 2 + 1", None)),
-    **_each("scipy.fft", "irfft hfft", _transform("2 * (m - 1)", "n", None)),
+    **{f"numpy.fft.{name}": _transform(form) for name, form in fourier.FORMS.items()},
+    **{f"scipy.fft.{name}": _transform(fourier.FORMS[name]) for name in ("rfft", "irfft", "hfft", "ihfft")},
+    **_each("scipy.fft", "dct idct dst idst", _transform(None)),
     "numpy.sort": Entry("[n] -> [n]", along=True, local=ordering.sort_lines, line=ordering.sort),
     "numpy.argsort": Entry("[n] -> [n]", along=True, line=ordering.argsort),
     "numpy.partition": Entry("[n] -> [n]", along=True, line=ordering.partition),

@@ -1,0 +1,441 @@
+/* Fourier transforms of four lines at a time, one in each lane of a vector, in double precision.
+
+   Lines are gathered into a workspace, transformed in place by decimation in frequency, and scattered from the
+   places where that leaves them. So any strides serve, and the result may be the operand. Only the forward
+   transform is here: the backward one conjugates what goes in and what comes out. See library/fourier.py. */
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver.h"
+#include "fourier.h"
+
+#pragma GCC diagnostic ignored "-Wpsabi" /* No vector is passed to a function that is not inlined. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 4")
+
+enum { LANES = 4, MAX_RADIX = 128, MAX_GROUPS = 4, NEAR = 2080, KEPT_PLANS = 64, LONG_LINE = 1 << 16 };
+
+typedef double reals __attribute__((vector_size(8 * LANES)));
+typedef double pair __attribute__((vector_size(16), aligned(8), may_alias));
+typedef struct { reals re, im; } lanes;
+
+INLINE lanes plus(lanes a, lanes b) { return (lanes){a.re + b.re, a.im + b.im}; }
+INLINE lanes minus(lanes a, lanes b) { return (lanes){a.re - b.re, a.im - b.im}; }
+INLINE lanes plus_i(lanes a, lanes b) { return (lanes){a.re - b.im, a.im + b.re}; }
+INLINE lanes minus_i(lanes a, lanes b) { return (lanes){a.re + b.im, a.im - b.re}; }
+INLINE lanes conjugate(lanes a) { return (lanes){a.re, -a.im}; }
+INLINE lanes scaled(lanes a, double by) { return (lanes){a.re * by, a.im * by}; }
+#define TIMES(a, x, y) ((lanes){(a).re * (x) - (a).im * (y), (a).re * (y) + (a).im * (x)})
+INLINE lanes turned(lanes a, const pair *by) { return TIMES(a, (*by)[0], (*by)[1]); }
+
+/* Plans. `roots` are those of unity, of this `order`. Element k of a transform of `length` ends at `places[k]`. */
+
+typedef struct { int64_t order, length, radices[64]; int32_t *places; pair roots[]; } plan;
+
+/* Each is the product of two in extended precision, which is as exact as a sine and much quicker. */
+static void find_roots(pair *roots, int64_t order)
+{
+    enum { BLOCK = 64 };
+    const long double step = -6.283185307179586476925286766559L / order;
+    long double near[BLOCK][2], re = 1, im = 0;
+    for (int64_t k = 0; 2 * k <= order; ++k) {
+        long double *rest = near[k % BLOCK];
+        if (k < BLOCK)
+            rest[0] = cosl(step * k), rest[1] = sinl(step * k);
+        else if (k % BLOCK == 0)
+            re = cosl(step * k), im = sinl(step * k);
+        roots[k][0] = 4 * k == order ? 0 : re * rest[0] - im * rest[1];
+        roots[k][1] = 2 * k == order ? 0 : re * rest[1] + im * rest[0];
+        if (k)
+            roots[order - k] = (pair){roots[k][0], -roots[k][1]};
+    }
+}
+
+static plan *new_plan(int64_t order, int64_t length)
+{
+    plan *p = malloc(sizeof *p + order * sizeof(pair) + (length + 1) * sizeof(int32_t));
+    if (!p)
+        return 0;
+    p->order = order, p->length = length, p->places = (int32_t *)(p->roots + order);
+    find_roots(p->roots, order);
+    p->places[0] = 0, p->places[length] = length;
+    for (int64_t left = length, done = 1, *radix = p->radices; left > 1; done *= *radix++) {
+        const int64_t odd = left >> __builtin_ctzll(left);
+        for (*radix = odd > 1 ? 3 : left > 2 ? 4 : 2; odd > 1 && odd % *radix;)
+            *radix += 2;
+        left /= *radix;
+        for (int64_t k = done; k < done * *radix; ++k)
+            p->places[k] = p->places[k - done] + left;
+    }
+    return p;
+}
+
+/* The first plans are kept for good, so threads need no lock. A later one is also put in `own`, to be freed. */
+static const plan *find_plan(int64_t order, int64_t length, plan **own)
+{
+    static _Atomic(plan *) kept[KEPT_PLANS];
+    for (int k = 0; k < KEPT_PLANS; ++k) {
+        plan *found = atomic_load(kept + k);
+        if (!found && !*own && !(*own = new_plan(order, length)))
+            return 0;
+        if (!found && atomic_compare_exchange_strong(kept + k, &found, *own))
+            found = *own, *own = 0;
+        if (found->order == order && found->length == length)
+            return found;
+    }
+    return *own ? *own : (*own = new_plan(order, length));
+}
+
+/* Butterflies, on elements `gap` apart. Output j is turned by root j * `turn`. */
+
+INLINE void butterfly_4(lanes *x, int64_t gap, const pair *roots, int64_t turn)
+{
+    const lanes a = plus(x[0], x[2 * gap]), b = minus(x[0], x[2 * gap]);
+    const lanes c = plus(x[gap], x[3 * gap]), d = minus(x[gap], x[3 * gap]);
+    x[0] = plus(a, c);
+    x[gap] = turn ? turned(minus_i(b, d), roots + turn) : minus_i(b, d);
+    x[2 * gap] = turn ? turned(minus(a, c), roots + 2 * turn) : minus(a, c);
+    x[3 * gap] = turn ? turned(plus_i(b, d), roots + 3 * turn) : plus_i(b, d);
+}
+
+INLINE void butterfly_odd(int64_t radix, lanes *x, int64_t gap, const pair *own, const pair *roots, int64_t turn)
+{
+    lanes sums[MAX_RADIX / 2], differences[MAX_RADIX / 2], first = x[0], total = first;
+    UNROLLED for (int64_t k = 1; 2 * k < radix; ++k) {
+        sums[k] = plus(x[k * gap], x[(radix - k) * gap]), differences[k] = minus(x[k * gap], x[(radix - k) * gap]);
+        total = plus(total, sums[k]);
+    }
+    x[0] = total;
+    UNROLLED for (int64_t j = 1; 2 * j < radix; ++j) {
+        lanes even = plus(first, scaled(sums[1], own[j][0])), odd = scaled(differences[1], own[j][1]);
+        UNROLLED for (int64_t k = 2, at = j; 2 * k < radix; ++k) {
+            at += at + j < radix ? j : j - radix;
+            even = plus(even, scaled(sums[k], own[at][0])), odd = plus(odd, scaled(differences[k], own[at][1]));
+        }
+        x[j * gap] = turn ? turned(plus_i(even, odd), roots + j * turn) : plus_i(even, odd);
+        x[(radix - j) * gap] = turn ? turned(minus_i(even, odd), roots + (radix - j) * turn) : minus_i(even, odd);
+    }
+}
+
+/* One pass over `count` elements, which are transforms of `span` each. A radix of 2 comes only last. */
+INLINE void pass(int64_t radix, const plan *p, lanes *x, int64_t count, int64_t span, int is_odd)
+{
+    const int64_t gap = span / radix, step = p->order / span;
+    pair own[MAX_RADIX];
+    for (int64_t k = 0; is_odd && k < radix; ++k)
+        own[k] = p->roots[k * gap * step];
+    for (lanes *end = x + count; x < end; x += span)
+        if (is_odd) {
+            for (int64_t k = 0; k < gap; ++k)
+                butterfly_odd(radix, x + k, gap, own, p->roots, k * step);
+        } else if (radix == 4) {
+            for (int64_t k = 0; k < gap; ++k)
+                butterfly_4(x + k, gap, p->roots, k * step);
+        } else {
+            const lanes first = x[0];
+            x[0] = plus(first, x[1]), x[1] = minus(first, x[1]);
+        }
+}
+
+/* Depth first, until the parts fit in the nearest cache. */
+static void decimate(const plan *p, const int64_t *radix, lanes *x, int64_t count)
+{
+    for (int64_t span = count; span > 1; span /= *radix++) {
+        if (span < count && count > 256) {
+            for (int64_t start = 0; start < count; start += span)
+                decimate(p, radix, x + start, span);
+            return;
+        }
+        switch (*radix) {
+        case 2: pass(2, p, x, count, span, 0); break;
+        case 3: pass(3, p, x, count, span, 1); break;
+        case 4: pass(4, p, x, count, span, 0); break;
+        case 5: pass(5, p, x, count, span, 1); break;
+        default: pass(*radix, p, x, count, span, 1);
+        }
+    }
+}
+
+/* Between the spectrum of real numbers, and that of half as many complex ones that hold them in pairs. */
+INLINE void fold(const plan *p, lanes *x, int is_forward)
+{
+    const int64_t half = p->length, step = p->order / (2 * half);
+    for (int64_t k = 0; 2 * k <= half; ++k) {
+        lanes *low = x + (is_forward ? p->places[k] : k), *high = x + (is_forward ? p->places[half - k] : half - k);
+        const lanes even = plus(*low, conjugate(*high));
+        const lanes odd = turned(minus(*low, conjugate(*high)), p->roots + k * step);
+        *low = is_forward ? minus_i(even, odd) : plus_i(even, odd);
+        *high = conjugate(is_forward ? plus_i(even, odd) : minus_i(even, odd));
+    }
+}
+
+/* Transform `n` numbers, of which real ones are in pairs if `n` is even. Their spectrum then comes out doubled. */
+static void transform(const plan *p, int kind, int64_t n, lanes *x)
+{
+    if (kind == HP_TO_REAL) {
+        x[0].im = (reals){0};
+        if (n % 2 == 0)
+            x[n / 2].im = (reals){0}, fold(p, x, 0);
+        for (int64_t k = 1; n % 2 && 2 * k < n; ++k)
+            x[n - k] = conjugate(x[k]);
+    }
+    decimate(p, p->radices, x, p->length);
+    if (kind == HP_TO_HALF && n % 2 == 0) {
+        x[n / 2] = x[0];
+        fold(p, x, 1);
+        x[0].im = x[n / 2].im = (reals){0};
+    }
+}
+
+/* Moving numbers. In the `groups` of lines at `starts`, elements are `step` bytes apart. An element's second
+   part is `gap` bytes after its first, or is ABSENT. Each part is multiplied by its `factor`. */
+
+enum { ABSENT = 1 };
+typedef struct { char *starts[MAX_GROUPS][LANES]; int64_t groups, step, gap, bytes; pair factor; } lines;
+
+INLINE pair get(const char *at, int64_t gap, int64_t bytes)
+{
+    if (bytes == 8)
+        return gap == 8 ? *(const pair *)at : (pair){*(const double *)at, gap == ABSENT ? 0 : *(const double *)(at + gap)};
+    return (pair){*(const float *)at, gap == ABSENT ? 0 : *(const float *)(at + gap)};
+}
+
+INLINE void put(char *at, int64_t gap, int64_t bytes, pair value)
+{
+    char *second = gap == ABSENT ? at : at + gap;
+    if (bytes == 4)
+        *(float *)second = value[1], *(float *)at = value[0];
+    else if (gap == 8)
+        *(pair *)at = value;
+    else
+        *(double *)second = value[1], *(double *)at = value[0];
+}
+
+INLINE void gather_as(const lines *from, int64_t gap, int64_t bytes, lanes *x, int64_t room, int64_t first, int64_t end)
+{
+    const int64_t step = from->step, groups = from->groups;
+    const double sign = from->factor[1];
+    for (int64_t k = first; k < end; ++k)
+        for (int64_t group = 0; group < groups; ++group) {
+            pair e[LANES];
+            UNROLLED for (int lane = 0; lane < LANES; ++lane)
+                e[lane] = get(from->starts[group][lane] + k * step, gap, bytes);
+            const reals a = {e[0][0], e[0][1], e[2][0], e[2][1]}, b = {e[1][0], e[1][1], e[3][0], e[3][1]};
+            x[group * room + k] = (lanes){{a[0], b[0], a[2], b[2]}, (reals){a[1], b[1], a[3], b[3]} * sign};
+        }
+}
+
+INLINE void scatter_as(const lines *to, int64_t gap, int64_t bytes, const lanes *x, int64_t room,
+                       const int32_t *places, int64_t first, int64_t end)
+{
+    const int64_t step = to->step, groups = to->groups;
+    const pair factor = to->factor;
+    for (int64_t k = first; k < end; ++k)
+        for (int64_t group = 0; group < groups; ++group) {
+            const reals re = x[group * room + places[k]].re * factor[0], im = x[group * room + places[k]].im * factor[1];
+            const reals a = {re[0], im[0], re[2], im[2]}, b = {re[1], im[1], re[3], im[3]};
+            const pair e[LANES] = {{a[0], a[1]}, {b[0], b[1]}, {a[2], a[3]}, {b[2], b[3]}};
+            UNROLLED for (int lane = 0; lane < LANES; ++lane)
+                put(to->starts[group][lane] + k * step, gap, bytes, e[lane]);
+        }
+}
+
+/* Each group has `room` in `x`. */
+static void gather(const lines *from, lanes *x, int64_t room, int64_t first, int64_t end)
+{
+    if (from->bytes == 4)
+        gather_as(from, from->gap, 4, x, room, first, end);
+    else if (from->gap == 8)
+        gather_as(from, 8, 8, x, room, first, end);
+    else
+        gather_as(from, from->gap, 8, x, room, first, end);
+}
+
+static void scatter(const lines *to, const lanes *x, int64_t room, const int32_t *places, int64_t first, int64_t end)
+{
+    if (to->bytes == 4)
+        scatter_as(to, to->gap, 4, x, room, places, first, end);
+    else if (to->gap == 8)
+        scatter_as(to, 8, 8, x, room, places, first, end);
+    else
+        scatter_as(to, to->gap, 8, x, room, places, first, end);
+}
+
+/* A transform of `n` numbers, from lines of which `given` are there. A spectrum of real numbers is `mirrored`
+   if both its halves are wanted. */
+typedef struct { const plan *plan; int kind, mirrored; int64_t n, given, room; lanes *x; } job;
+
+static void load(const job *j, lines from)
+{
+    const int64_t wanted = j->kind == HP_TO_REAL ? j->n / 2 + 1 : j->plan->length;
+    const int is_paired = j->kind == HP_TO_HALF && j->n % 2 == 0;
+    int64_t count = j->given >> is_paired < wanted ? j->given >> is_paired : wanted;
+    if (is_paired)
+        from.gap = from.step, from.step *= 2, from.factor[1] = 1;
+    gather(&from, j->x, j->room, 0, count);
+    if (is_paired && count < wanted && j->given % 2)
+        from.gap = ABSENT, gather(&from, j->x, j->room, count, count + 1), ++count;
+    for (int64_t group = 0; group < from.groups; ++group)
+        memset(j->x + group * j->room + count, 0, (wanted - count) * sizeof(lanes));
+}
+
+static void store(const job *j, lines to)
+{
+    if (j->kind == HP_TO_REAL && j->n % 2 == 0)
+        to.gap = to.step, to.step *= 2, to.factor[1] = to.factor[0];
+    scatter(&to, j->x, j->room, j->plan->places, 0, j->kind == HP_TO_HALF ? j->n / 2 + 1 : j->plan->length);
+    if (!j->mirrored)
+        return;
+    for (int64_t k = 0; k < to.groups * LANES; ++k)
+        to.starts[k / LANES][k % LANES] += j->n * to.step;
+    to.step = -to.step, to.factor[1] = -to.factor[1];
+    scatter(&to, j->x, j->room, j->plan->places, 1, (j->n + 1) / 2);
+}
+
+/* A line by itself. Each lane takes every fourth of its numbers, and one more butterfly goes across the lanes. */
+
+INLINE lanes across(lanes x)
+{
+    const reals signs = {1, -1, 1, -1}, re = x.re, im = x.im;
+    const lanes even = {re[0] + signs * re[2], im[0] + signs * im[2]}, odd = {re[1] + signs * re[3], im[1] + signs * im[3]};
+    return plus(even, (lanes){{odd.re[0], odd.im[1], -odd.re[2], -odd.im[3]}, {odd.im[0], -odd.re[1], -odd.im[2], odd.re[3]}});
+}
+
+INLINE lanes twisted(lanes x, const pair *roots, int64_t k)
+{
+    const pair a = roots[k], b = roots[2 * k], c = roots[3 * k];
+    return TIMES(x, ((reals){1, a[0], b[0], c[0]}), ((reals){0, a[1], b[1], c[1]}));
+}
+
+static lines interleaved(lines line)
+{
+    for (int lane = 1; lane < LANES; ++lane)
+        line.starts[0][lane] = line.starts[0][0] + lane * line.step;
+    line.step *= LANES;
+    return line;
+}
+
+static void line_to_spectrum(job j, const lines *from, const lines *to)
+{
+    const int64_t n = LANES * j.n, last = j.kind == HP_TO_HALF ? j.n / 2 : j.n - 1;
+    char *start = to->starts[0][0];
+    load(&j, interleaved(*from));
+    transform(j.plan, j.kind, j.n, j.x);
+    for (int64_t k = 0; k <= last; ++k) {
+        const lanes y = across(twisted(j.x[j.plan->places[k]], j.plan->roots, k));
+        UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += j.n) {
+            const pair value = (pair){y.re[lane], y.im[lane]} * to->factor;
+            if (j.kind == HP_TO_HALF && at && (j.mirrored || 2 * at > n))
+                put(start + (n - at) * to->step, to->gap, to->bytes, (pair){value[0], -value[1]});
+            if (j.kind != HP_TO_HALF || j.mirrored || 2 * at <= n)
+                put(start + at * to->step, to->gap, to->bytes, value);
+        }
+    }
+}
+
+static void spectrum_to_line(job j, const lines *from, const lines *to)
+{
+    const int64_t n = LANES * j.n;
+    for (int64_t k = 0; 2 * k <= j.n; ++k) {
+        pair e[LANES];
+        UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += j.n) {
+            const int64_t stored = 2 * at > n ? n - at : at;
+            e[lane] = stored < j.given ? get(from->starts[0][0] + stored * from->step, from->gap, from->bytes) : (pair){0};
+            e[lane][1] = at == 0 || 2 * at == n ? 0 : e[lane][1] * (stored == at ? from->factor[1] : -from->factor[1]);
+        }
+        const lanes y = {{e[0][0], e[1][0], e[2][0], e[3][0]}, {e[0][1], e[1][1], e[2][1], e[3][1]}};
+        j.x[k] = twisted(across(y), j.plan->roots, k);
+    }
+    transform(j.plan, j.kind, j.n, j.x);
+    store(&j, interleaved(*to));
+}
+
+/* The arrays, as driver.h describes them. */
+
+static int64_t stride_of(int ndim, const hp_side *side, const hp_slot *words, int axis)
+{
+    return (axis == ndim - 1 ? 1 : words[2 + axis].i) * side->parts * side->bytes;
+}
+
+static lines lines_of(int ndim, const hp_side *side, const hp_slot *words, pair factor)
+{
+    const int gap = side->parts == 2 ? side->bytes : ABSENT;
+    int along = 0;
+    while (side->dims[along] != HP_ALONG)
+        ++along;
+    return (lines){{{0}}, 1, stride_of(ndim, side, words, along), gap, side->bytes, factor};
+}
+
+static char *line_at(int ndim, const hp_side *side, const hp_slot *words, const int64_t *position)
+{
+    uint64_t address = words[0].u;
+    for (int axis = 0; axis < ndim; ++axis)
+        if (side->dims[axis] != HP_ALONG)
+            address += (position[side->dims[axis]] & (axis ? -1 : words[1].i)) * stride_of(ndim, side, words, axis);
+    return (char *)(uintptr_t)address;
+}
+
+/* Take up to `most` lines of the box, from `position` on. Spare lanes repeat the last. False if none is left. */
+static int take_lines(const hp_fourier *form, const int64_t *box, const hp_slot *const words[2], int64_t *position,
+                      int most, lines *to, lines *from)
+{
+    int taken = 0, dim = 0;
+    for (; taken < most ? dim >= 0 || taken % LANES : 0; ++taken) {
+        const int line = dim < 0 ? taken - 1 : taken;
+        char **target = &to->starts[line / LANES][line % LANES], **source = &from->starts[line / LANES][line % LANES];
+        if (dim < 0) {
+            target[1] = *target, source[1] = *source;
+            continue;
+        }
+        *target = line_at(form->ndim, &form->to, words[0], position);
+        *source = line_at(form->ndim, &form->from, words[1], position);
+        for (dim = form->ndim - 2; dim >= 0 && ++position[dim] == box[2 * dim + 1]; --dim)
+            position[dim] = box[2 * dim];
+    }
+    to->groups = from->groups = (taken + LANES - 1) / LANES;
+    return dim >= 0;
+}
+
+int64_t hp_transform(const hp_fourier *form, const int64_t *box, const hp_slot *args)
+{
+    const int ndim = form->ndim, width = ndim > 1 ? ndim + 1 : 1;
+    const hp_slot *const words[2] = {args, args + width}, *sizes = args + 2 * width;
+    const int64_t given = sizes[ndim - 1].i, n = sizes[ndim].i;
+    int64_t position[HP_MAX_AXES], count = 1;
+    for (int dim = 0; dim < ndim - 1; ++dim)
+        position[dim] = box[2 * dim], count *= sizes[dim].i;
+
+    job j = {.mirrored = form->kind == HP_TO_COMPLEX && form->from.parts == 1};
+    j.kind = j.mirrored ? HP_TO_HALF : form->kind;
+    /* The whole batch decides, so that the bits do not depend on who has which lines. */
+    const int is_alone = (count < 3 || n >= LONG_LINE) && n % LANES == 0 && (given >= n || j.kind == HP_TO_REAL);
+    j.n = is_alone ? n / LANES : n, j.given = is_alone && j.kind != HP_TO_REAL ? j.n : given;
+    const int64_t length = j.kind != HP_TO_COMPLEX && j.n % 2 == 0 ? j.n / 2 : j.n;
+    const double scale = (j.kind == HP_TO_HALF && length < j.n ? 0.5 : 1) / pow(n, form->power);
+    lines to = lines_of(ndim, &form->to, words[0], (pair){scale, -form->sign * scale});
+    lines from = lines_of(ndim, &form->from, words[1], (pair){1, -form->sign});
+
+    /* Lines that lie side by side are moved many at a time, so that memory is read in long runs. */
+    const int groups = !is_alone && form->from.dims[ndim - 1] != HP_ALONG && length <= 4096 ? MAX_GROUPS : 1;
+    lanes near[NEAR];
+    plan *own = 0;
+    j.room = length + 1, j.plan = find_plan(n, length, &own);
+    j.x = groups * j.room <= NEAR ? near : aligned_alloc(sizeof(lanes), groups * j.room * sizeof(lanes));
+    for (int any_left = j.plan && j.x; any_left;) {
+        any_left = take_lines(form, box, words, position, is_alone ? 1 : groups * LANES, &to, &from);
+        if (is_alone) {
+            (j.kind == HP_TO_REAL ? spectrum_to_line : line_to_spectrum)(j, &from, &to);
+            continue;
+        }
+        load(&j, from);
+        for (int64_t group = 0; group < from.groups; ++group)
+            transform(j.plan, j.kind, j.n, j.x + group * j.room);
+        store(&j, to);
+    }
+    const int64_t status = j.plan && j.x ? 0 : HP_NO_MEMORY;
+    free(j.x == near ? 0 : j.x);
+    free(own);
+    return status;
+}

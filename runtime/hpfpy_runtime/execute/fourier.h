@@ -1,0 +1,13 @@
+/* Fourier transforms along one axis of an array, which the runtime's fourier.c makes. */
+enum { HP_TO_COMPLEX, HP_TO_HALF, HP_TO_REAL };
+enum { HP_ALONG = -1, HP_MAX_AXES = 32 };
+
+/* Each element of an array is `parts` numbers of `bytes`. Each axis follows a dim of the box, or is HP_ALONG. */
+typedef struct { int parts, bytes, dims[HP_MAX_AXES]; } hp_side;
+
+/* The transform has `sign` in its exponent, and is divided by this `power` of its length. */
+typedef struct { int ndim, kind, sign; double power; hp_side to, from; } hp_fourier;
+
+/* After the result and the operand, `args` has the extents of the dims, the operand's length and the transform's. */
+__attribute__((visibility("hidden"))) int64_t hp_transform(const hp_fourier *form, const int64_t *box,
+                                                           const hp_slot *args);

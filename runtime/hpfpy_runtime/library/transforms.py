@@ -1,0 +1,68 @@
+"""Launching the transforms of execute/fourier.c, which join the queue and steady loops like any kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from functools import lru_cache
+from typing import Any
+
+from hpfpy_runtime.describe.footprint import Footprint
+from hpfpy_runtime.engine import Region
+from hpfpy_runtime.library import shares, table
+
+MAX_RADIX, MAX_LENGTH = 128, 1 << 30
+"""A larger prime factor takes another algorithm, which the libraries have."""
+
+WORK_PER_LEVEL = 2
+"""The operations for an element in each halving of a line."""
+
+
+class Transform(Region):
+    """It takes the result, the operand, the extents of the batch, the operand's length and its own."""
+
+    def __init__(self, function: Any, library: ctypes.CDLL, usage: shares.Usage, norm: str | None) -> None:
+        self.usage, self.norm = usage, norm
+        dims = len(usage.arrays[0]) - 1
+        super().__init__(
+            function,
+            library=library,
+            source=usage.source,
+            line=usage.line,
+            buffers=("result", "operand"),
+            sizes=(*(f"extent {dim}" for dim in range(dims)), "given", "length"),
+            footprint=self._footprint,
+            dims=dims,
+        )
+
+    def __call__(self, *arguments: Any) -> None:
+        if _suits(arguments[2:]):
+            super().__call__(*arguments)
+            return
+        result, operand, *_, n = arguments
+        axis = [dim for _, dim in self.usage.arrays[0]].index(None)
+        shares.call_library(self.library, self.usage, (result,), operand, n=n, axis=axis, norm=self.norm)
+
+    def _footprint(self, *arguments: Any) -> Footprint:
+        at, (*space, given, n) = arguments[: self.dims], arguments[self.dims :]
+        form = table.ENTRIES[self.usage.function].fourier
+        assert form is not None
+        lengths = (n // 2 + 1 if form.result == "half" else n, given)
+        shapes = [
+            tuple([length if dim is None else space[dim] for _, dim in sorted(axes)])
+            for axes, length in zip(self.usage.arrays, lengths, strict=True)
+        ]
+        work = WORK_PER_LEVEL * n * math.log2(2 * n) / (1 if form.result == "complex" else 2)
+        return Footprint(tuple(map(range, space)), work, shares.accesses(self.usage, 1, shapes, at, at))
+
+
+@lru_cache(maxsize=256)
+def _suits(sizes: tuple[int, ...]) -> bool:
+    """Whatever is empty or invalid is the library's too."""
+    left = sizes[-1]
+    if min(sizes) < 1 or left > MAX_LENGTH:
+        return False
+    for factor in range(2, MAX_RADIX):
+        while left % factor == 0:
+            left //= factor
+    return left == 1
