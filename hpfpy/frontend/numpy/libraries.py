@@ -266,7 +266,15 @@ class _Caller:
         code = Python(f"{self.name}({', '.join(f'__{k}' for k in range(len(args)))})", args)
         norm, dims = static(options.get("norm", NONE)), _dims_of(described)
         self.build.emit(
-            Transform((result.buffer,), code, self.build.span, dims=dims, function=self.name, norm=norm, axes=described)
+            Transform(
+                (result.buffer,),
+                code,
+                self.build.span,
+                dims=dims,
+                function=self.name,
+                norm=norm,
+                axes=described,
+            )
         )
 
 

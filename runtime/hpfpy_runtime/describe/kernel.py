@@ -112,6 +112,7 @@ class RegionKernel(Kernel):
     best first, and `cyclic` asks for a cyclic split. `inspector` serves the footprint's `Found` subscripts.
     Positions along the `permutable` dims serve only as subscripts.
     If the sizes may change from round to round of a loop, `measure` is an `hp_measure` of the space.
+    A kernel that is `batched` needs many positions at a time, and so is slow on tiles.
     `reasons` and `notes` tell users why it is split so, and how irregular subscripts are handled.
     """
 
@@ -124,6 +125,7 @@ class RegionKernel(Kernel):
     hints: Hints = Hints()  # noqa: RUF009
     inspector: Inspector | None = None
     measure: Any = None
+    batched: bool = False
     reasons: Sequence[str] = ()
     notes: Sequence[str] = ()
 

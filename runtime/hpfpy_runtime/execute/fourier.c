@@ -15,11 +15,22 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 4")
 
-enum { LANES = 4, MAX_RADIX = 128, MAX_GROUPS = 4, NEAR = 2080, KEPT_PLANS = 64, LONG_LINE = 1 << 16 };
+enum { LANES = 4, MAX_RADIX = 128, MAX_GROUPS = 4, ROWS_IN_TURN = 8, AHEAD = 24 };
+enum { NEAR = 2080, KEPT_PLANS = 64, LONG_LINE = 1 << 16 };
 
 typedef double reals __attribute__((vector_size(8 * LANES)));
 typedef double pair __attribute__((vector_size(16), aligned(8), may_alias));
 typedef struct { reals re, im; } lanes;
+
+/* Compilers make poor code of the second spelling. */
+#if defined __clang__ || __GNUC__ >= 12
+#define PICK __builtin_shufflevector
+#define HALF(a, k) __builtin_shufflevector(a, a, k, k + 1)
+#else
+#define LANE(a, b, k) (k < sizeof(a) / 8 ? (a)[k % (sizeof(a) / 8)] : (b)[k % (sizeof(a) / 8)])
+#define PICK(a, b, i, j, k, l) ((reals){LANE(a, b, i), LANE(a, b, j), LANE(a, b, k), LANE(a, b, l)})
+#define HALF(a, k) ((pair){a[k], a[k + 1]})
+#endif
 
 INLINE lanes plus(lanes a, lanes b) { return (lanes){a.re + b.re, a.im + b.im}; }
 INLINE lanes minus(lanes a, lanes b) { return (lanes){a.re - b.re, a.im - b.im}; }
@@ -131,7 +142,8 @@ INLINE void pass(int64_t radix, const plan *p, lanes *x, int64_t count, int64_t 
             for (int64_t k = 0; k < gap; ++k)
                 butterfly_odd(radix, x + k, gap, own, p->roots, k * step);
         } else if (radix == 4) {
-            for (int64_t k = 0; k < gap; ++k)
+            butterfly_4(x, gap, 0, 0);
+            for (int64_t k = 1; k < gap; ++k)
                 butterfly_4(x + k, gap, p->roots, k * step);
         } else {
             const lanes first = x[0];
@@ -213,54 +225,56 @@ INLINE void put(char *at, int64_t gap, int64_t bytes, pair value)
         *(double *)second = value[1], *(double *)at = value[0];
 }
 
-INLINE void gather_as(const lines *from, int64_t gap, int64_t bytes, lanes *x, int64_t room, int64_t first, int64_t end)
+INLINE void gather_as(const lines *from, int group, int64_t gap, int64_t bytes, lanes *x, int64_t first, int64_t end)
 {
-    const int64_t step = from->step, groups = from->groups;
+    const char *a = from->starts[group][0], *b = from->starts[group][1];
+    const char *c = from->starts[group][2], *d = from->starts[group][3];
     const double sign = from->factor[1];
-    for (int64_t k = first; k < end; ++k)
-        for (int64_t group = 0; group < groups; ++group) {
-            pair e[LANES];
-            UNROLLED for (int lane = 0; lane < LANES; ++lane)
-                e[lane] = get(from->starts[group][lane] + k * step, gap, bytes);
-            const reals a = {e[0][0], e[0][1], e[2][0], e[2][1]}, b = {e[1][0], e[1][1], e[3][0], e[3][1]};
-            x[group * room + k] = (lanes){{a[0], b[0], a[2], b[2]}, (reals){a[1], b[1], a[3], b[3]} * sign};
-        }
+    for (int64_t k = first, step = from->step, at = k * step; k < end; ++k, at += step) {
+        const reals even = PICK(get(a + at, gap, bytes), get(c + at, gap, bytes), 0, 1, 2, 3);
+        const reals odd = PICK(get(b + at, gap, bytes), get(d + at, gap, bytes), 0, 1, 2, 3);
+        x[k] = (lanes){PICK(even, odd, 0, 4, 2, 6), PICK(even, odd, 1, 5, 3, 7) * sign};
+    }
 }
 
-INLINE void scatter_as(const lines *to, int64_t gap, int64_t bytes, const lanes *x, int64_t room,
-                       const int32_t *places, int64_t first, int64_t end)
+INLINE void scatter_as(const lines *to, int group, int64_t gap, int64_t bytes, const lanes *x, const int32_t *places,
+                       int64_t first, int64_t end)
 {
-    const int64_t step = to->step, groups = to->groups;
+    char *a = to->starts[group][0], *b = to->starts[group][1], *c = to->starts[group][2], *d = to->starts[group][3];
     const pair factor = to->factor;
-    for (int64_t k = first; k < end; ++k)
-        for (int64_t group = 0; group < groups; ++group) {
-            const reals re = x[group * room + places[k]].re * factor[0], im = x[group * room + places[k]].im * factor[1];
-            const reals a = {re[0], im[0], re[2], im[2]}, b = {re[1], im[1], re[3], im[3]};
-            const pair e[LANES] = {{a[0], a[1]}, {b[0], b[1]}, {a[2], a[3]}, {b[2], b[3]}};
-            UNROLLED for (int lane = 0; lane < LANES; ++lane)
-                put(to->starts[group][lane] + k * step, gap, bytes, e[lane]);
-        }
+    for (int64_t k = first, step = to->step, at = k * step; k < end; ++k, at += step) {
+        const reals re = x[places[k]].re * factor[0], im = x[places[k]].im * factor[1];
+        const reals even = PICK(re, im, 0, 4, 2, 6), odd = PICK(re, im, 1, 5, 3, 7);
+        put(a + at, gap, bytes, HALF(even, 0)), put(b + at, gap, bytes, HALF(odd, 0));
+        put(c + at, gap, bytes, HALF(even, 2)), put(d + at, gap, bytes, HALF(odd, 2));
+    }
 }
 
-/* Each group has `room` in `x`. */
+/* Each group has `room` in `x`. Groups that lie side by side take turns, a few rows at a time. */
+#define FOR_EACH_RUN(side)                                                                                       \
+    for (int64_t run = (side)->groups > 1 ? ROWS_IN_TURN : end, stop; first < end; first = stop)                 \
+        for (int group = 0; stop = first + run < end ? first + run : end, group < (side)->groups; ++group)
+
 static void gather(const lines *from, lanes *x, int64_t room, int64_t first, int64_t end)
 {
-    if (from->bytes == 4)
-        gather_as(from, from->gap, 4, x, room, first, end);
-    else if (from->gap == 8)
-        gather_as(from, 8, 8, x, room, first, end);
-    else
-        gather_as(from, from->gap, 8, x, room, first, end);
+    FOR_EACH_RUN(from)
+        if (from->bytes == 4)
+            gather_as(from, group, from->gap, 4, x + group * room, first, stop);
+        else if (from->gap == 8)
+            gather_as(from, group, 8, 8, x + group * room, first, stop);
+        else
+            gather_as(from, group, from->gap, 8, x + group * room, first, stop);
 }
 
 static void scatter(const lines *to, const lanes *x, int64_t room, const int32_t *places, int64_t first, int64_t end)
 {
-    if (to->bytes == 4)
-        scatter_as(to, to->gap, 4, x, room, places, first, end);
-    else if (to->gap == 8)
-        scatter_as(to, 8, 8, x, room, places, first, end);
-    else
-        scatter_as(to, to->gap, 8, x, room, places, first, end);
+    FOR_EACH_RUN(to)
+        if (to->bytes == 4)
+            scatter_as(to, group, to->gap, 4, x + group * room, places, first, stop);
+        else if (to->gap == 8)
+            scatter_as(to, group, 8, 8, x + group * room, places, first, stop);
+        else
+            scatter_as(to, group, to->gap, 8, x + group * room, places, first, stop);
 }
 
 /* A transform of `n` numbers, from lines of which `given` are there. A spectrum of real numbers is `mirrored`
@@ -298,15 +312,16 @@ static void store(const job *j, lines to)
 
 INLINE lanes across(lanes x)
 {
-    const reals signs = {1, -1, 1, -1}, re = x.re, im = x.im;
-    const lanes even = {re[0] + signs * re[2], im[0] + signs * im[2]}, odd = {re[1] + signs * re[3], im[1] + signs * im[3]};
-    return plus(even, (lanes){{odd.re[0], odd.im[1], -odd.re[2], -odd.im[3]}, {odd.im[0], -odd.re[1], -odd.im[2], odd.re[3]}});
+    const reals signs = {1, 1, -1, -1};
+    const reals re = PICK(x.re, x.re, 2, 3, 0, 1) + signs * x.re, im = PICK(x.im, x.im, 2, 3, 0, 1) + signs * x.im;
+    return (lanes){PICK(re, re, 0, 2, 0, 2) + signs * PICK(re, im, 1, 7, 1, 7),
+                   PICK(im, im, 0, 2, 0, 2) + (reals){1, -1, -1, 1} * PICK(im, re, 1, 7, 1, 7)};
 }
 
 INLINE lanes twisted(lanes x, const pair *roots, int64_t k)
 {
-    const pair a = roots[k], b = roots[2 * k], c = roots[3 * k];
-    return TIMES(x, ((reals){1, a[0], b[0], c[0]}), ((reals){0, a[1], b[1], c[1]}));
+    const reals even = PICK(roots[0], roots[2 * k], 0, 1, 2, 3), odd = PICK(roots[k], roots[3 * k], 0, 1, 2, 3);
+    return TIMES(x, PICK(even, odd, 0, 4, 2, 6), PICK(even, odd, 1, 5, 3, 7));
 }
 
 static lines interleaved(lines line)
@@ -321,16 +336,21 @@ static void line_to_spectrum(job j, const lines *from, const lines *to)
 {
     const int64_t n = LANES * j.n, last = j.kind == HP_TO_HALF ? j.n / 2 : j.n - 1;
     char *start = to->starts[0][0];
+    const int64_t step = to->step, gap = to->gap, bytes = to->bytes;
+    const pair factor = to->factor;
     load(&j, interleaved(*from));
     transform(j.plan, j.kind, j.n, j.x);
     for (int64_t k = 0; k <= last; ++k) {
+        __builtin_prefetch(j.x + j.plan->places[k + AHEAD <= last ? k + AHEAD : k]);
         const lanes y = across(twisted(j.x[j.plan->places[k]], j.plan->roots, k));
+        const reals even = PICK(y.re, y.im, 0, 4, 2, 6), odd = PICK(y.re, y.im, 1, 5, 3, 7);
+        const pair values[LANES] = {HALF(even, 0), HALF(odd, 0), HALF(even, 2), HALF(odd, 2)};
         UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += j.n) {
-            const pair value = (pair){y.re[lane], y.im[lane]} * to->factor;
+            const pair value = values[lane] * factor;
             if (j.kind == HP_TO_HALF && at && (j.mirrored || 2 * at > n))
-                put(start + (n - at) * to->step, to->gap, to->bytes, (pair){value[0], -value[1]});
+                put(start + (n - at) * step, gap, bytes, value * (pair){1, -1});
             if (j.kind != HP_TO_HALF || j.mirrored || 2 * at <= n)
-                put(start + at * to->step, to->gap, to->bytes, value);
+                put(start + at * step, gap, bytes, value);
         }
     }
 }

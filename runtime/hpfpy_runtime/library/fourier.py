@@ -51,7 +51,12 @@ def transform(
     slower = a.dtype in (np.float32, np.complex64) or a.shape[options["axis"]] >= LONG
     if slower and _scipy():
         out[0][...] = getattr(_scipy(), function.__name__)(a, **options)
-    elif function not in (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft):  # Some releases ignore their `out`.
+    elif function not in (
+        np.fft.fft,
+        np.fft.ifft,
+        np.fft.rfft,
+        np.fft.irfft,
+    ):  # Some releases ignore their `out`.
         out[0][...] = function(a, **options)
     else:
         function(a, out=out[0], **options)

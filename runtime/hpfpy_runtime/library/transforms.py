@@ -33,6 +33,7 @@ class Transform(Region):
             sizes=(*(f"extent {dim}" for dim in range(dims)), "given", "length"),
             footprint=self._footprint,
             dims=dims,
+            batched=True,
         )
 
     def __call__(self, *arguments: Any) -> None:

@@ -55,6 +55,8 @@ def tile(
     team = policy.threads_for(sum((step.work or 1) * step.positions for step, _ in work) / policy.size)
     if len(work) < 2 or not policy.exceeds_cache(nbytes / team):
         return None
+    if any(step.region.batched for step, _ in work):
+        return None
     slots = [slot for step, _ in work for slot in step.by_slot]
     gaps = any(not isinstance(axis, range) for _, cover in work for pieces in cover for axis in pieces)
     if gaps or len(set(slots)) == len(slots):
