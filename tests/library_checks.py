@@ -1,8 +1,13 @@
-"""Libraries' calls at awkward sizes against NumPy and SciPy, and what they send. Runs on every rank."""
+"""Libraries' calls at awkward sizes against NumPy and SciPy, and what they send. Runs on every rank.
+
+Arguments choose checks by name.
+"""
 
 import runpy
+import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 from unittest import mock
 
 import numpy as np
@@ -11,6 +16,7 @@ import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
+from hpfpy_runtime.execute import queue
 from hpfpy_runtime.data import exchange
 
 SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
@@ -43,6 +49,38 @@ def transform_takes_one_transposition():
     stats = matches("round_trip", lambda: (normal(*shape), steps), lambda ndim: "BLOCK, *, *")
     share = 24 * 24 * 13 * 16 / rt.size()
     assert stats.bytes <= 2 * steps * share * (1 - 1 / rt.size()) + 1000, stats
+
+
+def transform_by_pencils():
+    """No rank gets more than about its share of any stage."""
+    with rt.engine.record() as events:
+        matches("round_trip", lambda: (normal(24, 24, 24), 1), lambda ndim: "BLOCK, BLOCK, *")
+    stages = [
+        e for e in events if isinstance(getattr(e, "region", None), rt.Transform) and hasattr(e, "space")
+    ]
+    assert len(stages) == 6
+    assert all(e.positions[rt.rank()] <= 0.3 * len(e.space[0]) * len(e.space[1]) for e in stages)
+
+
+def runs_without_python(name, make):
+    """Further rounds of the loop add no launches."""
+    counts = []
+    for steps in (40, 80):
+        with mock.patch.object(
+            queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch
+        ) as launch:
+            matches(name, lambda steps=steps: (*make(), steps))
+        counts.append(launch.call_count)
+    assert counts[1] < 1.5 * counts[0], counts
+
+
+def lines_of_every_length():
+    """Each radix, a prime too large for any, and lines that are cut short or padded."""
+    for n in (1, 2, 3, 8, 12, 20, 45, 98, 131, 1024, 1031):
+        for shape in ((n,), (n // 2 + 3,), (n + 2, 2), (19, max(n - 1, 2)))[: 4 if n < 200 else 3]:
+            matches(
+                "every_form", lambda n=n, shape=shape: (normal(*shape), normal(*shape) * (1 + 2j) + 1j, n)
+            )
 
 
 def filter_sends_only_its_halo():
@@ -82,6 +120,11 @@ def sparse_product_sends_only_ghosts():
     matrix = scipy.sparse.diags_array([1.0, 4.0, 1.0], offsets=[-1, 0, 1], shape=(n, n), format="csr")
     few, many = (matches("iterate", lambda steps=steps: (matrix, normal(n), steps)) for steps in (2, 12))
     assert many.bytes - few.bytes <= 10 * 4 * 8, (few, many)
+    with rt.engine.record() as events:
+        matches("iterate", lambda: (matrix, normal(n), 5))
+    kinds = [event.kind for event in events if isinstance(event, rt.engine.Transfer)]
+    assert kinds.count("inspect") == (rt.size() > 1), kinds
+    runs_without_python("iterate", lambda: (matrix / 2, normal(n)))
 
 
 def checks():
@@ -116,8 +159,12 @@ def checks():
     )
     yield "one rank's error", partial(matches, "stacks", singular)
     yield "transposition", transform_takes_one_transposition
+    yield "steady transforms", partial(runs_without_python, "round_trip", lambda: (normal(6, 8, 10),))
+    yield "lengths", lines_of_every_length
+    if rt.size() == 4:
+        yield "pencils", transform_by_pencils
     yield "halo", filter_sends_only_its_halo
 
 
 if __name__ == "__main__":
-    oracle.run_all(checks())
+    oracle.run_all(check for check in checks() if not sys.argv[1:] or check[0] in sys.argv[1:])

@@ -101,7 +101,7 @@ class _Emitter:
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
-        self.body = launch_transforms(function.body, self.fresh)
+        self.body = launch_transforms(function.body)
 
     def block(self, block: Block) -> Iterator[str]:
         own = {s.buffer for s in block if isinstance(s, Alloc)} & self.scratch
@@ -173,7 +173,7 @@ class _Emitter:
             bounds = (loop.stop,) if loop.start == algebra.ZERO else (loop.start, loop.stop)
             rounds = f"range({', '.join(map(self.python.text, bounds))})"
             head = f"for {loop.index.name} in {rounds}:"
-        # Only Python can weigh a region's rows again, which is needed if what their lengths come from changes.
+        # Only Python can weigh a region's rows again, as it must if what gives their lengths changes.
         weighed = [name for s in statements(loop.body) for name in self.weighed.get(id(s), ())]
         if not steady or not self.aliases.close(effects(loop).writes).isdisjoint(weighed):
             yield from (head, *indented(body))
@@ -191,7 +191,7 @@ class _Emitter:
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
         if isinstance(launch.body[0], Transform):
-            region = describe_transform(self.context.library, name, launch)
+            region = describe_transform(self.context, name, launch.body[0])
         else:
             region = describe_region(self.context, name, launch, self.variant)
         self.sites[id(launch)] = Site(name, region.interface)

@@ -1,62 +1,65 @@
 """A Fourier transform as a launch like any other, whose kernel calls the runtime's fourier.c."""
 
-from collections.abc import Callable
 from pathlib import PurePath
 
 import numpy as np
 
+from hpfpy.codegen.c_expressions import CPrinter, bare
+from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel
-from hpfpy.codegen.library import Library
-from hpfpy.codegen.listing import INDENT, Listing
-from hpfpy.codegen.regions import RegionText
-from hpfpy.ir.nodes import Assign, Block, Buffer, Launch, Stmt, Transform, Var
-from hpfpy.ir.types import INT
-from hpfpy.ir.walk import map_blocks
+from hpfpy.codegen.listing import INDENT, Listing, tuple_of
+from hpfpy.codegen.regions import Context, RegionText
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Block, Buffer, Launch, Transform, Var
+from hpfpy.ir.printing import Printer
+from hpfpy.ir.walk import map_blocks, names
 from hpfpy_runtime.library.table import ENTRIES
 
 
-def launch_transforms(block: Block, fresh: Callable[[str], str]) -> Block:
-    """Put each transform in a launch of its own. Its `inputs` are the transform's sizes, in order."""
-    body: list[Stmt] = []
-    for s in block:
-        if not isinstance(s, Transform):
-            body.append(map_blocks(s, lambda inner: launch_transforms(inner, fresh)))
-            continue
-        sizes = []
-        for size in s.code.args[2:]:
-            sizes.append(size if isinstance(size, Var) else Var(fresh("extent"), INT, small=True))
-            if sizes[-1] is not size:
-                body.append(Assign(sizes[-1], size, s.span))
-        body.append(Launch((s,), (), (), tuple(sizes), (), None, s.span))
-    return tuple(body)
+def launch_transforms(block: Block) -> Block:
+    """Put each transform in a launch of its own."""
+    return tuple(
+        Launch((s,), (), (), _sizes(s), (), None, s.span)
+        if isinstance(s, Transform)
+        else map_blocks(s, launch_transforms)
+        for s in block
+    )
 
 
-def describe_transform(library: Library, name: str, launch: Launch) -> RegionText:
-    (call,) = launch.body
-    assert isinstance(call, Transform)
-    buffers = tuple(arg for arg in call.code.args if isinstance(arg, Buffer))
+def _sizes(call: Transform) -> tuple[Var, ...]:
+    return tuple(sorted((v for v in names(call.code) if isinstance(v, Var)), key=lambda v: v.name))
+
+
+def describe_transform(context: Context, name: str, call: Transform) -> RegionText:
+    result, operand, *extents = call.code.args
+    assert isinstance(result, Buffer) and isinstance(operand, Buffer)
+    interface, library = Interface((result, operand), _sizes(call), ()), context.library
+    sizes = [size.name for size in interface.sizes]
     library.link("fourier")
-    fields = [
-        f"library.{library.add(_kernel(call, buffers), name, call.span)}",
+    fields: list[str | Listing] = [
+        f"library.{library.add(_kernel(call, interface), name, call.span)}",
         "library",
         f"rt.Usage({call.function!r}, {PurePath(call.span.file).name!a}, {call.span.line}, {call.axes})",
         f"norm={call.norm!r}",
+        tuple_of(list(map(ascii, sizes)), "sizes="),
+        tuple_of(list(map(Printer().text, extents)), f"extents=lambda {', '.join(sizes)}: "),
     ]
-    lines = Listing(f"{name} = rt.Transform(", fields, ")").lines(len(INDENT))
-    return RegionText(lines, Interface(buffers, launch.inputs, ()), irregular=False)
+    return RegionText(Listing(f"{name} = rt.Transform(", fields, ")").lines(len(INDENT)), interface, False)
 
 
-def _kernel(call: Transform, buffers: tuple[Buffer, ...]) -> Kernel:
+def _kernel(call: Transform, interface: Interface) -> Kernel:
     form = ENTRIES[call.function].fourier
     assert form is not None
-    sides = []
-    for buffer, dims in zip(buffers, call.dims, strict=True):
+    fields = [interface.buffers[0].ndim, f"HP_TO_{form.result.upper()}", form.sign, form.power(call.norm)]
+    for buffer, dims in zip(interface.buffers, call.dims, strict=True):
         parts = 2 if buffer.element.kind == "c" else 1
         axes = ", ".join("HP_ALONG" if dim is None else str(dim) for dim in dims)
-        sides.append(f"{{{parts}, {np.dtype(buffer.element.name).itemsize // parts}, {{{axes}}}}}")
-    fields = f"{buffers[0].ndim}, HP_TO_{form.result.upper()}, {form.sign}, {form.power(call.norm)}"
-    lines = (
-        f"    static const hp_fourier form = {{{fields}, {', '.join(sides)}}};",
-        "    return hp_transform(&form, box, args);",
-    )
-    return Kernel("\n".join(lines), (), (), frozenset())
+        fields.append(f"{{{parts}, {np.dtype(buffer.element.name).itemsize // parts}, {{{axes}}}}}")
+    out = Writer(c := CPrinter(frozenset()), {}, algebra.ZERO, set())
+    first = sum(1 + buffer.ndim * (buffer.ndim > 1) for buffer in interface.buffers)
+    for slot, size in enumerate(interface.sizes, first):
+        out.declare(size, f"args[{slot}].i")
+    extents = ", ".join(bare(c.index(extent)) for extent in call.code.args[2:])
+    out.line(f"static const hp_fourier hp_form = {{{', '.join(map(str, fields))}}};")
+    out.line(f"return hp_transform(&hp_form, box, args, (const int64_t[]){{{extents}}});")
+    return Kernel("\n".join(out.lines), (), (), frozenset())

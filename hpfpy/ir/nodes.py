@@ -231,7 +231,8 @@ class LibraryCall(Host):
 class Transform(LibraryCall):
     """The Fourier transform that the table of libraries has as `function`, which needs no Python.
 
-    `code` has the arguments of the runtime's `Transform`, and `axes` are the arrays of its `Usage`.
+    `code` has the result, the operand, the extents of the batch, the operand's length and the transform's.
+    `axes` are the arrays of the runtime's `Usage`.
     """
 
     function: str = ""

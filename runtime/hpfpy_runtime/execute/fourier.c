@@ -338,7 +338,17 @@ static void line_to_spectrum(job j, const lines *from, const lines *to)
     char *start = to->starts[0][0];
     const int64_t step = to->step, gap = to->gap, bytes = to->bytes;
     const pair factor = to->factor;
+    const int64_t given = j.given < n ? j.given : n, is_paired = j.plan->length < j.n;
+    j.given /= LANES;
     load(&j, interleaved(*from));
+    for (int64_t at = given - given % LANES; at < given; ++at) { /* These fill only some of the lanes. */
+        const pair value = get(from->starts[0][0] + at * from->step, from->gap, from->bytes);
+        lanes *x = j.x + (j.given >> is_paired);
+        if (is_paired && j.given % 2)
+            x->im[at % LANES] = value[0];
+        else
+            x->re[at % LANES] = value[0], x->im[at % LANES] = value[1] * from->factor[1];
+    }
     transform(j.plan, j.kind, j.n, j.x);
     for (int64_t k = 0; k <= last; ++k) {
         __builtin_prefetch(j.x + j.plan->places[k + AHEAD <= last ? k + AHEAD : k]);
@@ -418,20 +428,20 @@ static int take_lines(const hp_fourier *form, const int64_t *box, const hp_slot 
     return dim >= 0;
 }
 
-int64_t hp_transform(const hp_fourier *form, const int64_t *box, const hp_slot *args)
+int64_t hp_transform(const hp_fourier *form, const int64_t *box, const hp_slot *args, const int64_t *sizes)
 {
     const int ndim = form->ndim, width = ndim > 1 ? ndim + 1 : 1;
-    const hp_slot *const words[2] = {args, args + width}, *sizes = args + 2 * width;
-    const int64_t given = sizes[ndim - 1].i, n = sizes[ndim].i;
+    const hp_slot *const words[2] = {args, args + width};
+    const int64_t given = sizes[ndim - 1], n = sizes[ndim];
     int64_t position[HP_MAX_AXES], count = 1;
     for (int dim = 0; dim < ndim - 1; ++dim)
-        position[dim] = box[2 * dim], count *= sizes[dim].i;
+        position[dim] = box[2 * dim], count *= sizes[dim];
 
     job j = {.mirrored = form->kind == HP_TO_COMPLEX && form->from.parts == 1};
     j.kind = j.mirrored ? HP_TO_HALF : form->kind;
     /* The whole batch decides, so that the bits do not depend on who has which lines. */
-    const int is_alone = (count < 3 || n >= LONG_LINE) && n % LANES == 0 && (given >= n || j.kind == HP_TO_REAL);
-    j.n = is_alone ? n / LANES : n, j.given = is_alone && j.kind != HP_TO_REAL ? j.n : given;
+    const int is_alone = (count < 3 || n >= LONG_LINE) && n % LANES == 0;
+    j.n = is_alone ? n / LANES : n, j.given = given;
     const int64_t length = j.kind != HP_TO_COMPLEX && j.n % 2 == 0 ? j.n / 2 : j.n;
     const double scale = (j.kind == HP_TO_HALF && length < j.n ? 0.5 : 1) / pow(n, form->power);
     lines to = lines_of(ndim, &form->to, words[0], (pair){scale, -form->sign * scale});

@@ -8,6 +8,7 @@ typedef struct { int parts, bytes, dims[HP_MAX_AXES]; } hp_side;
 /* The transform has `sign` in its exponent, and is divided by this `power` of its length. */
 typedef struct { int ndim, kind, sign; double power; hp_side to, from; } hp_fourier;
 
-/* After the result and the operand, `args` has the extents of the dims, the operand's length and the transform's. */
+/* `args` starts with the result and the operand. `sizes` has the extents of the dims, and then the operand's
+   length and the transform's. */
 __attribute__((visibility("hidden"))) int64_t hp_transform(const hp_fourier *form, const int64_t *box,
-                                                           const hp_slot *args);
+                                                           const hp_slot *args, const int64_t *sizes);

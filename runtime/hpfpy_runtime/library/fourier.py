@@ -1,9 +1,10 @@
-"""Which library makes the transforms of `np.fft`."""
+"""The forms of Fourier transform, and which library makes those that execute/fourier.c does not."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
@@ -32,31 +33,34 @@ FORMS = {
     "ihfft": Form("half", 1, True),
 }
 
-LONG = 1 << 15
-"""NumPy plans every call anew, which takes long for lines of this length. SciPy keeps its plans."""
+LONG = 1 << 10
+"""From this length on, a single line is worth a plan of FFTW's. Many lines at once are no faster by FFTW."""
 
 
 @cache
-def _scipy() -> Any:
+def _installed(module: str) -> Any:
     try:
-        return import_module("scipy.fft")
+        return import_module(module)
     except ImportError:
         return None
+
+
+@lru_cache(maxsize=8)
+def _planned(name: str, length: int, dtype: np.dtype[Any], n: int, norm: str | None, thread: int) -> Any:
+    """Plans are only estimated: those that FFTW times differ from run to run, and so do their results."""
+    build = getattr(_installed("pyfftw.builders"), name)
+    return build(np.empty(length, dtype), n, planner_effort="FFTW_ESTIMATE", threads=1, norm=norm)
 
 
 def transform(
     function: Callable[..., Any], a: NDArray[Any], out: tuple[NDArray[Any]], **options: Any
 ) -> None:
-    """NumPy writes in place, and is as fast as SciPy except on long lines and in single precision."""
-    slower = a.dtype in (np.float32, np.complex64) or a.shape[options["axis"]] >= LONG
-    if slower and _scipy():
-        out[0][...] = getattr(_scipy(), function.__name__)(a, **options)
-    elif function not in (
-        np.fft.fft,
-        np.fft.ifft,
-        np.fft.rfft,
-        np.fft.irfft,
-    ):  # Some releases ignore their `out`.
-        out[0][...] = function(a, **options)
+    """By the fastest library that is installed. NumPy alone plans every call anew."""
+    name, n = function.__name__, options.get("n") or 0
+    is_long = a.ndim == 1 and min(len(a), n) >= LONG and a.dtype.char in "dD"
+    if is_long and name in ("fft", "ifft", "rfft", "irfft") and _installed("pyfftw.builders"):
+        out[0][...] = _planned(name, len(a), a.dtype, n, options.get("norm"), threading.get_ident())(a)
+    elif n >= LONG and name in FORMS and _installed("scipy.fft"):
+        out[0][...] = getattr(_installed("scipy.fft"), name)(a, **options)
     else:
-        function(a, out=out[0], **options)
+        out[0][...] = function(a, **options)

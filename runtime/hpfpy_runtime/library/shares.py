@@ -153,8 +153,14 @@ class _Invocation:
                 for result in self.results:
                     result.replicate()
                 return
+            out = []
+            for result, axes in zip(
+                self.results if self.entry.local else (), self.usage.arrays, strict=False
+            ):
+                out.append(_seen(result.replicate(), axes))
+                result.renew()
             with np.errstate(all="ignore"):
-                values = self._call(arrays)
+                values = self._call(arrays, tuple(out))
             for result, axes, value in zip(self.results, self.usage.arrays, values, strict=False):
                 blocks.fill(
                     result, value if (order := _stored_order(axes)) is None else value.transpose(order)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -14,38 +15,51 @@ from hpfpy_runtime.library import shares, table
 MAX_RADIX, MAX_LENGTH = 128, 1 << 30
 """A larger prime factor takes another algorithm, which the libraries have."""
 
+SHORT = 1 << 11
+"""A line by itself fills the vectors only if its length is a multiple of 4. Up to this one, it need not."""
+
 WORK_PER_LEVEL = 2
 """The operations for an element in each halving of a line."""
 
 
 class Transform(Region):
-    """It takes the result, the operand, the extents of the batch, the operand's length and its own."""
+    """From the `sizes`, `extents` gives those of the batch, and then the operand's length and its own."""
 
-    def __init__(self, function: Any, library: ctypes.CDLL, usage: shares.Usage, norm: str | None) -> None:
-        self.usage, self.norm = usage, norm
-        dims = len(usage.arrays[0]) - 1
+    def __init__(
+        self,
+        function: Any,
+        library: ctypes.CDLL,
+        usage: shares.Usage,
+        norm: str | None,
+        sizes: tuple[str, ...],
+        extents: Callable[..., tuple[int, ...]],
+    ) -> None:
+        self.usage, self.norm, self.extents = usage, norm, extents
+        self.suited: tuple[int, ...] | None = None
         super().__init__(
             function,
             library=library,
             source=usage.source,
             line=usage.line,
             buffers=("result", "operand"),
-            sizes=(*(f"extent {dim}" for dim in range(dims)), "given", "length"),
+            sizes=sizes,
             footprint=self._footprint,
-            dims=dims,
+            dims=len(usage.arrays[0]) - 1,
             batched=True,
         )
 
     def __call__(self, *arguments: Any) -> None:
-        if _suits(arguments[2:]):
+        sizes = arguments[2:]
+        if sizes == self.suited or _suits(self.extents(*sizes)):
+            self.suited = sizes
             super().__call__(*arguments)
             return
-        result, operand, *_, n = arguments
+        result, operand, n = arguments[0], arguments[1], self.extents(*sizes)[-1]
         axis = [dim for _, dim in self.usage.arrays[0]].index(None)
         shares.call_library(self.library, self.usage, (result,), operand, n=n, axis=axis, norm=self.norm)
 
     def _footprint(self, *arguments: Any) -> Footprint:
-        at, (*space, given, n) = arguments[: self.dims], arguments[self.dims :]
+        at, (*space, given, n) = arguments[: self.dims], self.extents(*arguments[self.dims :])
         form = table.ENTRIES[self.usage.function].fourier
         assert form is not None
         lengths = (n // 2 + 1 if form.result == "half" else n, given)
@@ -60,8 +74,9 @@ class Transform(Region):
 @lru_cache(maxsize=256)
 def _suits(sizes: tuple[int, ...]) -> bool:
     """Whatever is empty or invalid is the library's too."""
-    left = sizes[-1]
-    if min(sizes) < 1 or left > MAX_LENGTH:
+    *space, _, left = sizes
+    wastes_lanes = math.prod(space) < 3 and left % 4 and left > SHORT
+    if min(sizes) < 1 or left > MAX_LENGTH or wastes_lanes:
         return False
     for factor in range(2, MAX_RADIX):
         while left % factor == 0:
