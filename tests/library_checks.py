@@ -8,7 +8,6 @@ import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
-from unittest import mock
 
 import numpy as np
 import oracle
@@ -16,8 +15,8 @@ import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
-from hpfpy_runtime.execute import queue
 from hpfpy_runtime.data import exchange
+from hpfpy_runtime.execute import queue
 
 SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
 COMPILED = {name: hpfpy.jit(value) for name, value in SOURCE.items() if type(value) is type(oracle.load)}
