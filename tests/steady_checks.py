@@ -23,16 +23,18 @@ def framed(n):
     return np.pad(uniform(n, n + 2), 1)
 
 
-# Arguments, the tolerance, and the most launches that Python may make on one rank and on several.
+# Arguments, the tolerance, and the most launches that Python may make.
 CASES = {
-    "converging": (lambda: [framed(13), 0 * framed(13), 1e-5], 0, 16, 16),
-    "gradients": (lambda: [framed(15), 0 * framed(15), 1e-7], 1e-9, 90, 90),
-    "driven": (lambda: [uniform(40, 5), 1000], 0, 400, 400),
-    "interrupted": (lambda: [uniform(21), 200], 0, 250, 250),
-    "sparse": (lambda: [uniform(30), (30 * uniform(30, 2)).astype(int), 200], 0, 40, 40),
-    "recorded": (lambda: [uniform(12, 9), uniform(200), np.zeros(200)], 0, 60, None),
-    "paths": (lambda: [uniform(60, 60)], 0, 60, None),
-    "shrinking": (lambda: [uniform(50, 50), np.zeros(50, int)], 0, 60, None),
+    "converging": (lambda: [framed(13), 0 * framed(13), 1e-5], 0, 16),
+    "gradients": (lambda: [framed(15), 0 * framed(15), 1e-7], 1e-9, 90),
+    "driven": (lambda: [uniform(40, 5), 1000], 0, 400),
+    "interrupted": (lambda: [uniform(21), 200], 0, 250),
+    "sparse": (lambda: [uniform(30), (30 * uniform(30, 2)).astype(int), 200], 0, 40),
+    "recorded": (lambda: [uniform(12, 9), uniform(200), np.zeros(200)], 0, 60),
+    "paths": (lambda: [uniform(60, 60)], 0, 60),
+    "shrinking": (lambda: [uniform(50, 50), np.zeros(50, int)], 0, 60),
+    "narrowing": (lambda: [uniform(200), uniform(201)], 0, 60),
+    "dealt": (lambda: [uniform(61, 61), 1 - uniform(61, 61)], 0, 120),
 }
 
 
@@ -56,9 +58,9 @@ def some_ranks_follow_no_tape(compiled, make):
 
 def checks(module_path):
     module, source = oracle.load(module_path), runpy.run_path(str(SOURCE))
-    for name, (make, tolerance, *most) in CASES.items():
+    for name, (make, tolerance, most) in CASES.items():
         compiled = getattr(module, name)
-        yield name, partial(check, compiled, source[name], make, tolerance, most[rt.size() > 1])
+        yield name, partial(check, compiled, source[name], make, tolerance, most)
         yield f"{name}, with and without a tape", partial(some_ranks_follow_no_tape, compiled, make)
     for limit in (500.0, 5000.0):  # A raise on the host, and an IndexError in a kernel.
         make = partial(lambda limit: [np.arange(70.0), np.arange(10), limit], limit)

@@ -40,6 +40,8 @@ from hpfpy.ir.walk import (
 )
 
 ANY = Python("rt.ANY")
+_RANGE, _STRIDED = "range(__0, __1)", "range(__0, __1, __2)"
+_SPAN, _WRAPPED = "rt.span(__0, __1)", "rt.span(__0, __1, __2)"
 # Trip counts taken for loops whose bounds depend on data.
 GUESSED_TRIPS, GUESSED_WHILE_TRIPS = 8, 30
 
@@ -97,6 +99,15 @@ def references(launch: Launch, aliases: Aliases) -> list[Reference]:
     return list(dict.fromkeys(found))
 
 
+def ends_of(subscript: Expr) -> tuple[Expr, Expr] | None:
+    """The first and the last element that a reference's subscript may name, unless it could be any."""
+    if not isinstance(subscript, Python):
+        return subscript, subscript
+    if subscript.text in (_RANGE, _STRIDED):
+        return subscript.args[0], algebra.sub(subscript.args[1], 1)
+    return (subscript.args[0], subscript.args[1]) if subscript.text == _SPAN else None
+
+
 def _is_followed(subscript: Expr) -> bool:
     """Whether it moves with the position, in a way that the runtime's own arithmetic can express."""
     parts = subscript.args if isinstance(subscript, Python) else (subscript,)
@@ -150,20 +161,19 @@ def _subscript(
             tight = bool(step) and not names(moving[0].start, moving[0].stop) & test.variant
             tight &= sum(bool(names(atom) & test.variant) for atom in terms) == 1
             stride = (algebra.integer(step),) if tight and step > 1 else ()
-            return Python(
-                f"range(__0, __1{', __2' * len(stride)})", (ends[0], algebra.add(ends[1], 1), *stride)
-            ), tight
+            return Python(_STRIDED if stride else _RANGE, (ends[0], algebra.add(ends[1], 1), *stride)), tight
         if all(_runtime_can_follow(end) and not _is_divided(end) for end in ends):
-            return Python("rt.span(__0, __1)", ends), False
+            return Python(_SPAN, ends), False
     if isinstance(subscript, Op) and subscript.name == "remainder" and not is_nonlinear(index):
         inside, _ = _subscript(subscript.args[0], {}, inner, access, test)
         modulus = subscript.args[1]
         if (
-            getattr(inside, "text", "").startswith("rt.span")
+            isinstance(inside, Python)
+            and inside.text == _SPAN
             and is_size(modulus)
             and not (names(modulus) & test.variant or _has_position(modulus))
         ):
-            return Python("rt.span(__0, __1, __2)", (*operands(inside), modulus)), False
+            return Python(_WRAPPED, (*operands(inside), modulus)), False
     return _band(index, placed, access, test) or ANY, False
 
 
@@ -186,9 +196,7 @@ def _band(index: Expr, placed: dict[Var, Expr], access: Access, test: Dependence
             if not satisfiable(
                 [*test.domain(access), algebra.either(algebra.lt(gap, -width), algebra.lt(width, gap))]
             ):
-                return Python(
-                    "rt.span(__0, __1)", tuple(algebra.add(placed[variable], d) for d in (-width, width))
-                )
+                return Python(_SPAN, tuple(algebra.add(placed[variable], d) for d in (-width, width)))
     return None
 
 

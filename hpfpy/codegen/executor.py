@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _HEADERS = ("driver.h", "executor.h", "fourier.h")
-_SOURCES = ("executor.c", "elements.c", "team.c", "pool.c", "replay.c", "products.c")
+_SOURCES = ("executor.c", "elements.c", "team.c", "moving.c", "pool.c", "replay.c", "products.c")
 _PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
 """Every library has the first. The others are compiled when a program first needs them."""
 

@@ -43,7 +43,7 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import effects, statements
+from hpfpy.ir.walk import effects, names, statements
 
 CHUNKS_PER_RANK = 64
 """How finely rows of unequal length are weighed."""
@@ -98,6 +98,7 @@ class _Emitter:
         self.variant: frozenset[Var] = frozenset()
         self.sites: dict[int, Site] = {}
         self.weighed: dict[int, frozenset[Var | Buffer]] = {}
+        self.rooms: dict[int, str] = {}
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
@@ -144,7 +145,7 @@ class _Emitter:
             case Alloc():
                 maker = "cleared" if s.zeroed else "scratch" if s.buffer in self.scratch else "empty"
                 shape = tuple_of([text(algebra.size(extent)) for extent in s.shape])
-                opening = f"{s.buffer.name} = rt.{maker}("
+                opening = f"{s.buffer.name} = {self.rooms.get(id(s), 'rt')}.{maker}("
                 yield from Listing(opening, [shape, repr(s.buffer.element.name)], ")").lines(self.margin)
             case Bind():
                 sources = (source.name if source else "None" for source in s.sources)
@@ -164,6 +165,9 @@ class _Emitter:
     def loop(self, loop: For | While) -> Iterator[str]:
         outer, steady = self.variant, may_be_steady(loop)
         self.variant = outer | scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
+        for alloc in self._reshaped(loop):
+            self.rooms[id(alloc)] = self.fresh(f"{alloc.buffer.name}_room")
+            yield f"{self.rooms[id(alloc)]} = rt.engine.Room()"
         self.margin += len(INDENT) if steady else 0
         body = list(self.block(loop.body))
         self.margin -= len(INDENT) if steady else 0
@@ -179,7 +183,7 @@ class _Emitter:
             yield from (head, *indented(body))
             return
         name, watch = self.fresh(f"{self.name}_{loop.span.line}_loop"), self.fresh("rounds")
-        described = describe_loop(self.context.library, name, loop, self.sites, self.body)
+        described = describe_loop(self.context.library, name, loop, self.sites, self.rooms, self.body)
         self.regions += [f"# {quote(loop.span)}", *described.lines, ""]
         if isinstance(loop, For):
             head = f"for {loop.index.name} in {watch}.over({rounds}):"
@@ -187,6 +191,12 @@ class _Emitter:
         top = [f"if {watch}.watching and {watch}.repeat(locals()):"]
         top += indented(resume.lines(self.margin + 3 * len(INDENT)) if described.carried else [])
         yield from (f"with {name}.watch() as {watch}:", *indented([head, *indented(top + body)]))
+
+    def _reshaped(self, loop: For | While) -> list[Alloc]:
+        """The temporaries whose shapes change with each round."""
+        varying = scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
+        allocations = (s for s in loop.body if isinstance(s, Alloc))
+        return [s for s in allocations if s.buffer in self.scratch and names(*s.shape) & varying]
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")

@@ -7,10 +7,9 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Const, Expr, Launch, Op, Sum, Var
+from hpfpy.ir.nodes import Buffer, Launch, Op, Var
 from hpfpy.ir.operations import REDUCTIONS, identity
 from hpfpy.ir.types import INT, Type
-from hpfpy.ir.walk import names, subexpressions
 from hpfpy.transform.blocking import box_bounds
 from hpfpy.transform.inner import prepare
 
@@ -87,21 +86,6 @@ def emit_kernel(
         *(f"    hp_local {memory} = {{0}};" for memory in out.memories),
     ]
     return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector))
-
-
-def emit_measure(launch: Launch, sizes: tuple[Var, ...], work: Expr) -> str | None:
-    """The body of the region's `hp_measure`, unless C would have to check its arithmetic."""
-    out = Writer(c := CPrinter(frozenset()), {}, algebra.ZERO, set())
-    bounds = [bound for dim in launch.dims for bound in (dim.start, dim.stop)]
-    if not all(isinstance(e, Const | Var | Sum | Op) for e in subexpressions(work, *bounds)):
-        return None
-    for k, size in enumerate(sizes):
-        if size in names(work, *bounds):
-            out.declare(size, f"args[{k}].{slot_field(size.type)}")
-    for k, bound in enumerate(bounds):
-        out.line(f"box[{k}] = {c.index(bound)};")
-    out.line(f"return {c.index(work)};")
-    return None if c.errors else "\n".join(out.lines)
 
 
 def unpack_arguments(

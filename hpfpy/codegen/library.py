@@ -53,7 +53,8 @@ class Library:
     def add_measure(self, body: str, name: str) -> str:
         """Return the symbol of an `hp_measure`."""
         if body not in self.symbols:
-            head = f"int64_t {self._symbol(body, name)}(int64_t *box, const hp_slot *args)"
+            parameters = "int64_t *box, const hp_slot *args, hp_subscript *hp_reach"
+            head = f"int64_t {self._symbol(body, name)}({parameters})"
             self.functions.append(f"{head}\n{{\n{body}\n}}\n")
         return self.symbols[body]
 

@@ -11,9 +11,10 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
 from hpfpy.analysis.inspection import Inspection, inspect
 from hpfpy.analysis.permutations import permutable_dims
-from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, emit_measure, result_slots, slot_codes
+from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
+from hpfpy.codegen.measures import emit_measure
 from hpfpy.codegen.products import emit_product
 from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
@@ -85,7 +86,7 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
     if (
         kernel
         and not variant.isdisjoint(interface.sizes)
-        and (body := emit_measure(launch, interface.sizes, work))
+        and (body := emit_measure(launch, interface.sizes, work, inspection.references))
     ):
         fields.append(f"measure=library.{context.library.add_measure(body, f'{name}_measure')}")
     lines = Listing(f"{name} = rt.Region(", fields, ")").lines(len(INDENT))

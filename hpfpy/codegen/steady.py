@@ -1,6 +1,6 @@
 """A host loop once more, as C, which the runtime runs once its rounds have come to repeat."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -128,9 +128,14 @@ def _steps(block: Block) -> list[Stmt]:
 
 
 def describe_loop(
-    library: Library, name: str, loop: For | While, sites: Mapping[int, Site], function: Block
+    library: Library,
+    name: str,
+    loop: For | While,
+    sites: Mapping[int, Site],
+    rooms: Container[int],
+    function: Block,
 ) -> LoopText:
-    """`sites` has each launch by its `id`."""
+    """`sites` has each launch by its `id`, and `rooms` the allocations that may get larger buffers."""
     steps = _steps(loop.body)
     own = {id(s): sites[id(s)] for s in steps if isinstance(s, Launch)}
     index = loop.index if isinstance(loop, For) else Var("round.", INT, small=True)
@@ -143,7 +148,7 @@ def describe_loop(
     lasting = scalars.live_after(function)[id(loop)] | scalars.exposed(loop.body)
     variables = [variable for variable in used if variable in lasting or variable not in changed]
     carried = [variable for variable in variables if variable in changed]
-    writer = _LoopWriter(own)
+    writer = _LoopWriter(own, rooms)
     for variable in used:
         if variable not in variables:
             writer.declare(variable, "0")
@@ -179,9 +184,9 @@ class _HostPrinter(CPrinter):
 class _LoopWriter(Writer):
     """Whatever is out of the ordinary, such as an error or the loop's end, is left to Python."""
 
-    def __init__(self, sites: Mapping[int, Site]) -> None:
+    def __init__(self, sites: Mapping[int, Site], rooms: Container[int]) -> None:
         super().__init__(_HostPrinter(frozenset()), {}, algebra.ZERO, set())
-        self.sites = sites
+        self.sites, self.rooms = sites, rooms
 
     def kernel(self, body: Block, index: Var, variables: list[Var], carried: list[Var]) -> Kernel:
         self.line("hp_tape *hp_followed = args[0].p;")
@@ -209,7 +214,10 @@ class _LoopWriter(Writer):
                 self._launch(s)
             case Alloc():
                 with self.braces(f"/* {self.c.name(s.buffer.name)} */"):
-                    self._event(-1, [algebra.size(extent) for extent in s.shape])
+                    self._event(
+                        "HP_ROOM" if id(s) in self.rooms else "HP_ALLOCATION",
+                        [algebra.size(extent) for extent in s.shape],
+                    )
             case Check():
                 self._exit_if(bare(self.c.value(algebra.negate(s.condition))))
             case Bind():
@@ -217,7 +225,7 @@ class _LoopWriter(Writer):
             case _:
                 super().statement(s)
 
-    def _event(self, site: int, values: list[Expr]) -> None:
+    def _event(self, site: int | str, values: list[Expr]) -> None:
         slots = [f"{{.{slot_field(value.type)} = {bare(self.c.value(value))}}}" for value in values]
         self.line(f"const hp_slot hp_values[] = {{{', '.join(slots) or '{0}'}}};")
         self._exit_on_error()

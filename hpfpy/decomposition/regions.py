@@ -1,6 +1,6 @@
 """Dividing a function between the host and kernels: the largest nests that need no communication inside."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from hpfpy.analysis import footprints, scalars
@@ -31,7 +31,7 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.types import BOOL
-from hpfpy.ir.walk import Name, effects, map_blocks, names, perfect_nest, statements, trips
+from hpfpy.ir.walk import Name, effects, evaluated, loads, map_blocks, names, perfect_nest, statements, trips
 from hpfpy.transform.expansion import has_loop
 from hpfpy.transform.interchange import MAX_SHORT, is_short
 from hpfpy.transform.tiles import tile
@@ -144,10 +144,13 @@ class _Former:
             return algebra.both(algebra.lt(step, MIN_TILED_STEP), small)
         own = {loop.index} if isinstance(loop, For) else set()
         inner = [s for s in statements((stepped,)) if isinstance(s, Launch)]
-        changing = sum(bool(_sizes(launch) & (own | scalars.assigned(loop))) for launch in inner)
+        varying = own | scalars.assigned(loop)
+        changing = [launch for launch in inner if _sizes(launch) & varying]
         if not changing or not _is_counted(loop):
             return small
-        brief = Python(f"rt.is_brief({changing}, {', '.join(slots)})", (step, *buffers), BOOL)
+        if planned := _planned(stepped, changing, varying):
+            slots.append(f"planned={planned}")
+        brief = Python(f"rt.is_brief({len(changing)}, {', '.join(slots)})", (step, *buffers), BOOL)
         return algebra.either(small, brief)
 
     def launch(self, s: Stmt, dims: tuple[Dim, ...], why: str | None) -> Launch:
@@ -174,6 +177,18 @@ def _sizes(launch: Launch) -> set[Name]:
     subscripts = (index for access in accesses(launch.body) for index in access.element.indices)
     bounds = (bound for s in statements(launch.body) if isinstance(s, For) for bound in (s.start, s.stop))
     return names(*subscripts, *bounds) & set(launch.inputs)
+
+
+def _planned(stepped: Stmt, changing: list[Launch], varying: Set[Name]) -> int:
+    """How much of a step several ranks must plan each time, since one plan cannot serve all its sizes."""
+    kernels = {
+        id(inner) for s in statements((stepped,)) if isinstance(s, Launch) for inner in statements(s.body)
+    }
+    host = [s for s in statements((stepped,)) if id(s) not in kernels and not isinstance(s, Launch)]
+    if any(isinstance(s, Alloc) and len(s.shape) > 1 and names(*s.shape) & varying for s in host):
+        return len(changing)
+    sums = (isinstance(s.body[0], Product) or any(dim.accumulated for dim in s.dims) for s in changing)
+    return sum(sums) + sum(len(loads(*evaluated(s))) for s in host)
 
 
 def _is_counted(loop: For | While) -> bool:

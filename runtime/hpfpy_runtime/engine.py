@@ -18,6 +18,7 @@ from hpfpy_runtime.describe.kernel import Hints
 from hpfpy_runtime.describe.nest import Part
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, orient, workers
 from hpfpy_runtime.execute.queue import (
+    Room,
     cleared,
     empty,
     end_call,
@@ -47,6 +48,7 @@ __all__ = [
     "Part",
     "Read",
     "Region",
+    "Room",
     "Scatter",
     "Solved",
     "Transfer",

@@ -17,11 +17,17 @@ typedef struct { _Alignas(16) char value[16]; int64_t stamp; } hp_result;
 typedef int64_t (*hp_kernel)(HP_PARAMETERS);
 enum { HP_NO_MEMORY = -1 }; /* An error number that any kernel may return. */
 
-/* The box of a region whose sizes keep changing, from those sizes. Returns the operations of a position. */
-typedef int64_t (*hp_measure)(int64_t *box, const hp_slot *sizes);
+/* A subscript names the elements from `first` to `last`, plus the position along `dim` unless that is -1. If
+   those two are a constant apart it has a `form`, and subscripts of one form are a constant apart too. Else -1. */
+typedef struct { int64_t dim, form, first, last; } hp_subscript;
+
+/* The box of a region whose sizes keep changing, from those sizes; and unless `reach` is null, the subscripts of
+   all the accesses in its footprint. Returns the operations of a position. */
+typedef int64_t (*hp_measure)(int64_t *box, const hp_slot *sizes, hp_subscript *reach);
 
 /* A steady loop calls `hp_round` at the top of each round, and `hp_event` for each launch, with the number of
-   its region, or each allocation, with -1. That gives the results, or null if Python must take over. */
+   its region, or each allocation. That gives the results, or null if Python must take over. */
+enum { HP_ALLOCATION = -1, HP_ROOM = -2 };
 typedef struct hp_tape hp_tape;
 enum { HP_DIVERGED, HP_WITHIN_PERIOD, HP_NEW_PERIOD };
 int hp_round(hp_tape *tape);

@@ -167,12 +167,8 @@ class Encoded:
                 self._run(operation)
                 if self._requests:
                     self._emit(Code.PROGRESS, min(len(self._requests), MAX_PROBES))
-            case ops.Spread(callee, dim, threads, least, each, grain):
-                assert isinstance(callee.kernel, RegionKernel)
-                (kernel, frame), sizes = self._callee(callee), self._frame(self._values[callee.launch])
-                self._tasks = max(self._tasks, threads * each)
-                called = kernel, address_of(callee.kernel.measure), frame, sizes, callee.dims
-                self._emit(Code.SPREAD, *called, dim, threads, least, each, grain)
+            case ops.Spread():
+                self._spread(operation)
             case ops.Pack(message, staging, direct):
                 direct = direct and len(message.pieces) == 1
                 self._emit(Code.PACK, offsets[staging], direct, *self._pieces(message), place=staging)
@@ -201,6 +197,31 @@ class Encoded:
                 self._emit(Code.REDUCE)
             case _:
                 self._emit(Code.YIELD)
+
+    def _spread(self, spread: ops.Spread) -> None:
+        callee = spread.callee
+        assert isinstance(callee.kernel, RegionKernel)
+        self._tasks = max(self._tasks, spread.threads * spread.each)
+        sharing = spread.dim, spread.threads, spread.least, spread.each, spread.grain
+        measure = address_of(callee.kernel.measure), self._frame(self._values[callee.launch])
+        anchor = self._keep(self._touch(spread.anchor)) if spread.anchor else 0
+        reads = self._keep(list(map(self._touch, spread.reads))), len(spread.reads)
+        self._emit(
+            Code.SPREAD,
+            *self._callee(callee),
+            callee.dims,
+            *sharing,
+            *measure,
+            spread.subscripts,
+            anchor,
+            *reads,
+        )
+
+    def _touch(self, touch: ops.Touch) -> list[int]:
+        array, rank = self._program.array(touch.slot), self._program.rank
+        own = touch.parts[:, 0].searchsorted((rank, rank + 1)).tolist()
+        words = [self._frame(self._arrays[touch.slot]), len(array.shape), array.dtype.itemsize, touch.first]
+        return [*words, touch.is_uniform, self._keep(touch.parts), len(touch.parts), *own]
 
     def _request(self, staging: int) -> int:
         self._requests.setdefault(staging, []).append(self._started)

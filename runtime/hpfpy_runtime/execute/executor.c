@@ -38,21 +38,26 @@ typedef struct { _Alignas(16) char opaque[64]; } mpi_status;
 #define COMM (handle)(intptr_t)job->comm
 #define BYTE (handle)(intptr_t)job->byte
 
-static void start_sending(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request)
+void hp_start_sending(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request)
 {
     CALL_MPI(isend, (void *, int, handle, int, int, handle, void *), data, bytes, BYTE, peer, tag, COMM, request);
 }
 
-static void start_receiving(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request)
+void hp_start_receiving(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request)
 {
     CALL_MPI(irecv, (void *, int, handle, int, int, handle, void *), data, bytes, BYTE, peer, tag, COMM, request);
 }
 
-static void finish(hp_job *job, int64_t *request)
+void hp_finish(hp_job *job, int64_t *request)
 {
     mpi_status status;
     int error = ((int (*)(void *, void *))job->wait)(request, &status);
     job->mpi_error = error ? error : job->mpi_error;
+}
+
+void hp_broadcast(hp_job *job, void *data, int bytes, int root)
+{
+    CALL_MPI(bcast, (void *, int, handle, int, handle), data, bytes, BYTE, root, COMM);
 }
 
 /* Send `outgoing` and receive `incoming`, either of which may be null. */
@@ -60,13 +65,13 @@ static void swap(hp_job *job, void *outgoing, void *incoming, int bytes, int pee
 {
     int64_t requests[2];
     if (incoming)
-        start_receiving(job, incoming, bytes, peer, REDUCTION_TAG, requests);
+        hp_start_receiving(job, incoming, bytes, peer, REDUCTION_TAG, requests);
     if (outgoing) {
-        start_sending(job, outgoing, bytes, peer, REDUCTION_TAG, requests + 1);
-        finish(job, requests + 1);
+        hp_start_sending(job, outgoing, bytes, peer, REDUCTION_TAG, requests + 1);
+        hp_finish(job, requests + 1);
     }
     if (incoming)
-        finish(job, requests);
+        hp_finish(job, requests);
 }
 
 /* The stamp after the last result is a status, of which the first that is not 0 counts. */
@@ -164,7 +169,7 @@ int64_t hp_execute(const int64_t *code, const hp_slot *operands, const hp_slot *
         case SPREAD: {
             const double started = job->timed ? hp_seconds() : 0;
             if (op->code == SPREAD)
-                job->status = hp_run_spread((const hp_spread *)field, job, frames, reduction, header->results, workspace);
+                job->status = hp_run_moving((const hp_moving *)field, job, frames, reduction, header->results, workspace);
             else if (!job->status)
                 job->status = hp_run_tasks((const hp_run *)field, job, frames, reduction, header->results, workspace);
             if (job->timed)
@@ -187,14 +192,14 @@ int64_t hp_execute(const int64_t *code, const hp_slot *operands, const hp_slot *
             places[op->place] = field[1] ? hp_contiguous((const hp_piece *)(field + 6), frames) : 0;
             if (!places[op->place])
                 places[op->place] = arena + field[0];
-            start_receiving(job, places[op->place], field[2], field[3], field[4], requests + field[5]);
+            hp_start_receiving(job, places[op->place], field[2], field[3], field[4], requests + field[5]);
             break;
         case SEND: /* bytes, peer, tag, request */
-            start_sending(job, places[op->place], field[0], field[1], field[2], requests + field[3]);
+            hp_start_sending(job, places[op->place], field[0], field[1], field[2], requests + field[3]);
             break;
         case WAIT: /* requests */
             for (; field < next; ++field)
-                finish(job, requests + *field);
+                hp_finish(job, requests + *field);
             break;
         case PROGRESS: /* times. MPI moves data only while it is called. */
             for (int64_t k = 0; k < field[0]; ++k) {
@@ -204,7 +209,7 @@ int64_t hp_execute(const int64_t *code, const hp_slot *operands, const hp_slot *
             }
             break;
         case BROADCAST: /* offset into the arena, bytes, root */
-            CALL_MPI(bcast, (void *, int, handle, int, handle), arena + field[0], field[1], BYTE, field[2], COMM);
+            hp_broadcast(job, arena + field[0], field[1], field[2]);
             break;
         case GATHER: /* offsets of this rank's part and of all parts, bytes, and as ints each rank's bytes and start */
             CALL_MPI(allgatherv, (void *, int, handle, void *, void *, void *, handle, handle), arena + field[0],

@@ -14,7 +14,7 @@ typedef struct hp_pool hp_pool;
 typedef struct {
     void (*isend)(void), (*irecv)(void), (*wait)(void), (*iprobe)(void), (*bcast)(void), (*allgatherv)(void);
     hp_pool *pool;
-    int64_t handle_bytes, comm, byte, rank, size, timed, status, mpi_error;
+    int64_t handle_bytes, comm, byte, rank, size, timed, status, mpi_error, moved_messages, moved_bytes;
     double computing, computed_until;
 } hp_job;
 
@@ -40,13 +40,26 @@ typedef struct {
     const int64_t *calls, *starts, *after, *after_starts, *order, *order_starts;
 } hp_run;
 
-/* A kernel on whatever box `measure` gives for the arguments from `sizes` on, cut along `dim`, if that is not -1.
-   A thread must get `least` operations, and gets up to `each` tasks, of `grain` operations or more. */
+/* A kernel on a box that is cut along `dim`, if that is not -1. A thread must get `least` operations, and gets
+   up to `each` tasks, of `grain` operations or more. */
+typedef struct { hp_kernel kernel; int64_t frame, dims, dim, threads, least, each, grain; } hp_spread;
+
+/* An access to the array at `frame`, by the subscripts from `first` on. There are `count` of its `parts`, of
+   which this rank has those from `own_start` to `own_stop` (see `Touch` in operations.py). */
 typedef struct {
-    hp_kernel kernel;
+    int64_t frame, ndim, itemsize, first, is_uniform;
+    const int64_t *parts;
+    int64_t count, own_start, own_stop;
+} hp_touch;
+
+/* A launch on whatever box `measure` gives for the arguments from `sizes` on (see `Spread` in operations.py). */
+typedef struct {
+    hp_spread spread;
     hp_measure measure;
-    int64_t frame, sizes, dims, dim, threads, least, each, grain;
-} hp_spread;
+    int64_t sizes, subscripts;
+    const hp_touch *anchor, *reads;
+    int64_t read_count;
+} hp_moving;
 
 /* Work for up to so many `threads`, which get their numbers. Any that join must between them do it all. */
 typedef struct { void (*work)(void *subject, int thread); void *subject; int threads; } hp_offer;
@@ -61,8 +74,14 @@ int64_t hp_fill(HP_PARAMETERS);
 int64_t hp_fold(HP_PARAMETERS);
 int64_t hp_run_tasks(const hp_run *run, const hp_job *job, const hp_slot *frames,
                      const hp_reduction *reduction, hp_result *results, char *workspace);
-int64_t hp_run_spread(const hp_spread *spread, const hp_job *job, const hp_slot *frames,
-                      const hp_reduction *reduction, hp_result *results, char *workspace);
+int64_t hp_run_spread(const hp_spread *spread, const int64_t *box, double work, const hp_job *job,
+                      const hp_slot *frames, const hp_reduction *reduction, hp_result *results, char *workspace);
+int64_t hp_run_moving(const hp_moving *launch, hp_job *job, const hp_slot *frames, const hp_reduction *reduction,
+                      hp_result *results, char *workspace);
+void hp_start_sending(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request);
+void hp_start_receiving(hp_job *job, void *data, int bytes, int peer, int tag, int64_t *request);
+void hp_finish(hp_job *job, int64_t *request);
+void hp_broadcast(hp_job *job, void *data, int bytes, int root);
 void hp_relax(int spins);
 double hp_seconds(void);
 #pragma GCC visibility pop

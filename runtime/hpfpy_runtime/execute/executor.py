@@ -28,7 +28,8 @@ KEPT_ARENA_BYTES = 8 << 20
 """A program that needs more working memory than this has it only while it runs."""
 
 _MPI_FUNCTIONS = ("isend", "irecv", "wait", "iprobe", "bcast", "allgatherv")
-_INTEGERS = ("handle_bytes", "comm", "byte", "rank", "size", "timed", "status", "mpi_error")
+_INTEGERS: tuple[str, ...] = ("handle_bytes", "comm", "byte", "rank", "size", "timed", "status", "mpi_error")
+_INTEGERS += ("moved_messages", "moved_bytes")
 _EXECUTE = ctypes.CFUNCTYPE(
     ctypes.c_int64,
     ctypes.c_void_p,
@@ -166,6 +167,13 @@ class Executor:
         if job.mpi_error:
             self.raise_mpi_error()
         return int(job.status)
+
+    def count_moved(self) -> None:
+        """Take over the executor's own counts, of messages that it has worked out as it ran."""
+        job, counts = self.job, self.world.counts
+        counts.messages += job.moved_messages
+        counts.bytes += job.moved_bytes
+        job.moved_messages = job.moved_bytes = 0
 
     def unrepeatable(self) -> None:
         """Note that Python is doing something that a tape could not."""

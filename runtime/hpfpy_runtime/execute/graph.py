@@ -17,6 +17,7 @@ from hpfpy_runtime.execute import graph_events, queue
 from hpfpy_runtime.execute.executor import Executable
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.place.policy import MAX_GATHERED
+from hpfpy_runtime.plan import moving
 from hpfpy_runtime.plan.tasks.runs import Everywhere, Scheduled, choose
 from hpfpy_runtime.program import verify
 
@@ -156,8 +157,11 @@ def _leave_with_owners(way: Scheduled, buffers: Sequence[Buffer]) -> None:
             buffer.touch()
 
 
-def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
-    """Whether steps whose `launches` change size each time take longer to plan than sharing them saves."""
+def is_brief(launches: int, work_per_step: float, *buffers: Buffer, planned: int = 0) -> bool:
+    """Whether steps whose `launches` change size each time take longer to start than sharing them saves.
+
+    So many of them must be `planned` each time on several ranks.
+    """
     pending = queue.current()
     size, nbytes = pending.world.size, sum(buffer.state.facts.nbytes for buffer in set(buffers))
     if pending.world.force_parallel or (size > 1 and nbytes > MAX_GATHERED):
@@ -166,4 +170,7 @@ def is_brief(launches: int, work_per_step: float, *buffers: Buffer) -> bool:
     saved = pending.machine.compute_time(work_per_step, min(4 * work_per_step, 2 * nbytes)) * (
         1 - 1 / pending.root().policy.workers
     )
-    return saved <= launches * (STEP_SECONDS if size > 1 else MOVING_SECONDS)
+    if size == 1:
+        return saved <= launches * MOVING_SECONDS
+    planned = planned if nbytes <= moving.MAX_ARRAY_BYTES else launches
+    return saved <= launches * MOVING_SECONDS + pending.machine.exchange_time(2, 0) + planned * STEP_SECONDS

@@ -1,9 +1,9 @@
-"""Launches whose sizes change from round to round, on a single rank, where they need no plan of their own."""
+"""Launches whose sizes change from round to round. They share one plan, whose boxes the executor measures."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,45 +11,59 @@ from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.state import State, intern
 from hpfpy_runtime.describe.footprint import Read
+from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.execute.executor import Executable, Executor
 from hpfpy_runtime.execute.recording import Report
-from hpfpy_runtime.plan import threads
+from hpfpy_runtime.plan import moving
 from hpfpy_runtime.plan.chain import Chain
 from hpfpy_runtime.plan.chains import ChainPlan
+from hpfpy_runtime.program.operations import Program
 
 CHANGES = 3
-"""A region's launches are planned until their sizes have changed this often in a call."""
+"""A region's launches are planned until they have had more than this many sizes in a call."""
 
 MAX_OPERATIONS = 30_000_000
-"""A launch with more work than this repays a plan."""
+"""A launch with more work than this for each rank repays a plan."""
+
+MAX_KEPT = 1024
 
 
 class Mover:
-    """Runs a region at any sizes, sharing it among threads as suits the one launch in `chain`."""
+    """Runs a region at any sizes, sharing it among threads as suits the one launch in `chain`.
 
-    def __init__(self, chain: Chain, executor: Executor) -> None:
-        self._chain, self._executor = chain, executor
+    On several ranks, it is for buffers in certain states, and leaves those that it writes in others, `after`.
+    """
+
+    def __init__(
+        self, chain: Chain, executor: Executor, program: Program, after: dict[int, State] | None = None
+    ) -> None:
+        self._chain, self._executor, self._after = chain, executor, after
         assert chain.largest is not None
         self._step = step = chain.largest
         self._written = sorted({access.buffer for access in step.accesses if not isinstance(access, Read)})
-        self._executable = Executable(threads.spread(chain.policy, step))
+        self._executable = Executable(program)
 
     @cached_property
     def _report(self) -> Report:
         return Report(ChainPlan(self._chain), None, self._executor.world)
 
     def run(self, buffers: Sequence[Buffer], values: bytes) -> tuple[Any, ...] | None:
-        executor = self._executor
+        executor, after = self._executor, self._after
         started = executor.start_timing() if trace.recordings else 0.0
-        for buffer in buffers:
-            if (buffer.storage is None or not buffer.storage.complete) and all(buffer.shape):
-                buffer.reserve([boxes.whole(buffer.shape)], padded=buffer.state.facts.scratch)
+        if after is None:
+            for buffer in buffers:
+                if (buffer.storage is None or not buffer.storage.complete) and all(buffer.shape):
+                    buffer.reserve([boxes.whole(buffer.shape)], padded=buffer.state.facts.scratch)
         status = executor.run(self._executable, buffers, (values,))
         for number in self._written:
             buffer = buffers[number]
-            if not buffer.state.facts.replicated:
+            if after is not None:
+                buffer.assume(after[number])
+            elif not buffer.state.facts.replicated:
                 buffer.assume(_written(buffer.state))
             buffer.renew()
+        if after is not None and executor.log is None:
+            executor.count_moved()
         if trace.recordings:
             self._report.emit(
                 started, executor.job.computing, executor.job.computed_until, time.perf_counter()
@@ -59,6 +73,72 @@ class Mover:
         return executor.outcome(self._executable)
 
 
+class Movers:
+    """Which regions of a queue have come to move, and their movers. All ranks decide alike.
+
+    For the length of a call, `_seen` has the first few sizes of each region, and `_found` its movers. On
+    several ranks, both are for particular buffers. `_known` keeps movers for later calls.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._seen: dict[object, set[bytes]] = {}
+        self._found: dict[object, Mover | None] = {}
+        self._known: dict[object, Mover | None] = {}
+
+    def end_call(self) -> None:
+        self._seen.clear()
+        self._found.clear()
+
+    def find(
+        self,
+        region: RegionKernel,
+        buffers: Sequence[Buffer],
+        sizes: bytes,
+        state_of: Callable[[Buffer], State],
+        root: Callable[[], Chain],
+    ) -> Mover | None:
+        """Note the sizes of a launch, and give the mover that should run it, if there is one."""
+        is_alone = self._executor.world.size == 1
+        if is_alone and (mover := self._found.get(region)):
+            return mover
+        seen = self._seen.setdefault(region if is_alone else (region, *[b.shape for b in buffers]), set())
+        if len(seen) <= CHANGES:
+            seen.add(sizes)
+            if len(self._seen) > MAX_KEPT:
+                self.end_call()
+            if len(seen) <= CHANGES:
+                return None
+        distinct = list(dict.fromkeys(buffers))
+        slots, states = tuple(map(distinct.index, buffers)), [_plain(state_of(each)) for each in distinct]
+        key = region if is_alone else (region, slots, *[state.facts for state in states])
+        if key in self._found:
+            return self._found[key]
+        if (exact := (root(), region, sizes, slots, *states)) not in self._known:
+            chain = root().launch(region, tuple(memoryview(sizes).cast("q")), slots, states, None)
+            assert chain is not None and chain.largest is not None
+            if (chain.largest.operations or 0) > MAX_OPERATIONS * chain.policy.size:
+                return None
+            if len(self._known) >= MAX_KEPT:
+                self._known.clear()
+            self._known[exact] = self._plan(chain)
+        self._found[key] = self._known[exact]
+        return self._found[key]
+
+    def _plan(self, chain: Chain) -> Mover | None:
+        assert chain.largest is not None
+        if chain.policy.size == 1:
+            return Mover(chain, self._executor, moving.alone(chain.largest))
+        if (plan := moving.shared(chain.largest, self._executor.world.rank)) is None:
+            return None
+        return Mover(chain, self._executor, plan.program, {k: intern(f) for k, f in plan.after.items()})
+
+
 @lru_cache(maxsize=256)
 def _written(state: State) -> State:
     return intern(state.facts._replace(defined=True, replicated=True))
+
+
+@lru_cache(maxsize=256)
+def _plain(state: State) -> State:
+    return intern(state.facts._replace(copies=()))

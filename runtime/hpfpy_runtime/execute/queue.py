@@ -12,12 +12,13 @@ from numpy.typing import DTypeLike
 
 from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.buffer import Buffer, initial_state, settle_all, stamp
-from hpfpy_runtime.data.state import Facts, intern
+from hpfpy_runtime.data.state import Facts, State, intern
 from hpfpy_runtime.describe.kernel import RegionKernel
-from hpfpy_runtime.execute import ghosts, moving
+from hpfpy_runtime.execute import ghosts
 from hpfpy_runtime.execute.chains import ChainRunner
 from hpfpy_runtime.execute.executor import Executor
 from hpfpy_runtime.execute.log import Answered, Event, Queued
+from hpfpy_runtime.execute.moving import Movers
 from hpfpy_runtime.execute.recycling import Recycler
 from hpfpy_runtime.execute.results import Results
 from hpfpy_runtime.job import threads
@@ -46,8 +47,8 @@ class Queue:
 
     For the length of a call, `answers` has the last results of each region that writes nothing, and `cuts`
     the balanced split of each region whose work is uneven, both after what they were found from.
-    `fetches` counts the single elements asked of each version of a buffer, and `changes` how often a region's
-    sizes have changed, until it gets one of the `movers`. There is a `recycler` while a loop is watched.
+    `fetches` counts the single elements asked of each version of a buffer. Regions whose sizes keep
+    changing are left to `movers`. There is a `recycler` while a loop is watched.
     """
 
     def __init__(self, world: worlds.World) -> None:
@@ -68,9 +69,7 @@ class Queue:
         self.answers: dict[RegionKernel, Answer] = {}
         self.cuts: dict[RegionKernel, tuple[object, Cuts]] = {}
         self.fetches: dict[int, int] = {}
-        self.changes: dict[RegionKernel, tuple[bytes, int]] = {}
-        self.movers: dict[RegionKernel, moving.Mover] = {}
-        self.known_movers: dict[object, moving.Mover] = {}
+        self.movers = Movers(self.executor)
         self.recycler: Recycler | None = None
 
     def root(self) -> Chain:
@@ -93,7 +92,8 @@ class Queue:
     ) -> tuple[Any, ...] | None:
         """`values` are the packed sizes and scalars."""
         log, sizes = self.executor.log, values[: 8 * len(region.sizes)]
-        if region.measure and (mover := self.movers.get(region) or self._mover(region, buffers, sizes)):
+        may_move = region.measure and not self.executor.dry
+        if may_move and (mover := self.movers.find(region, buffers, sizes, self._state, self.root)):
             if log is not None:
                 log.append(Event(region, b""))
             self.flush()
@@ -115,25 +115,8 @@ class Queue:
             self.recycler.prepare(region, buffers, sizes)
         return self._enqueue(region, buffers, values, sizes)
 
-    def _mover(self, region: RegionKernel, buffers: Sequence[Buffer], sizes: bytes) -> moving.Mover | None:
-        """Note the sizes of a region that may move, and once it is seen to, stop planning it."""
-        before, count = self.changes.get(region, (sizes, 0))
-        if self.world.size > 1 or self.executor.dry:
-            return None
-        self.changes[region] = sizes, count + (sizes != before)
-        if sizes == before or count < moving.CHANGES:
-            return None
-        distinct, root = list(dict.fromkeys(buffers)), self.root()
-        slots, states = tuple(map(distinct.index, buffers)), [intern(self.facts(each)) for each in distinct]
-        if (key := (root, region, sizes, slots, *states)) not in self.known_movers:
-            chain = root.launch(region, tuple(memoryview(sizes).cast("q")), slots, states, None)
-            assert chain is not None and chain.largest is not None
-            if (chain.largest.operations or 0) > moving.MAX_OPERATIONS:
-                return None
-            self.known_movers[key] = moving.Mover(chain, self.executor)
-            self.weight += 2
-        self.movers[region] = self.known_movers[key]
-        return self.movers[region]
+    def _state(self, buffer: Buffer) -> State:
+        return buffer.state if buffer not in self.slots else intern(self.facts(buffer))
 
     def _enqueue(
         self, region: RegionKernel, buffers: Sequence[Buffer], values: bytes, sizes: bytes
@@ -240,7 +223,6 @@ class Queue:
             chains += filter(None, chain.next.values())
             chain.next = {}
         self.runners.clear()
-        self.known_movers.clear()
         self.weight = 0
 
 
@@ -309,6 +291,19 @@ def scratch(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
     return buffer
 
 
+class Room:
+    """Scratch of one shape for a temporary whose own changes from round to round, so that plans repeat."""
+
+    def __init__(self) -> None:
+        self._shape: Sequence[int] | None = None
+
+    def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+        """At least as long as `shape` along each axis."""
+        pairs = zip(shape, self._shape or shape, strict=True)
+        self._shape = [had if wanted <= had else max(wanted, 2 * had) for wanted, had in pairs]
+        return scratch(self._shape, dtype)
+
+
 def release(*buffers: Buffer) -> None:
     """Declare that the values of scratch buffers are dead."""
     queue = current()
@@ -349,8 +344,7 @@ def end_call(failed: bool = False) -> None:
         queue.answers.clear()
         queue.cuts.clear()
         queue.fetches.clear()
-        queue.changes.clear()
-        queue.movers.clear()
+        queue.movers.end_call()
         ghosts.forget(queue.world)
         settle_all()
         memory.trim()

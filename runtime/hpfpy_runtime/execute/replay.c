@@ -45,12 +45,24 @@ int hp_round(hp_tape *tape)
     return HP_NEW_PERIOD;
 }
 
+static int is_expected(const hp_tape_step *step, int64_t site, const hp_slot *values)
+{
+    if (step->kind != EVENT || step->number != (site == HP_ROOM ? HP_ALLOCATION : site))
+        return 0;
+    if (site != HP_ROOM)
+        return !memcmp(step->data, values, step->bytes);
+    for (int64_t k = 0; 8 * k < step->bytes; ++k) /* A smaller shape gets the same scratch. */
+        if (values[k].i > ((const int64_t *)step->data)[k])
+            return 0;
+    return 1;
+}
+
 const hp_result *hp_event(hp_tape *tape, int64_t site, const hp_slot *values)
 {
     static const hp_result nothing;
     const hp_tape_step *step = tape->next;
     const hp_result *results = &nothing;
-    if (tape->paused || step->kind != EVENT || step->number != site || memcmp(step->data, values, step->bytes))
+    if (tape->paused || !is_expected(step, site, values))
         return 0;
     for (++step; step->kind > EVENT; ++step) {
         if (step->kind == STORE) {

@@ -119,6 +119,7 @@ class Watch:
     def __exit__(self, *exception: object) -> None:
         self._queue.executor.performed.clear()
         self._stop()
+        self._queue.executor.count_moved()
         self._queue.answers.clear()  # They are out of date on the ranks that followed a tape.
 
     def over(self, rounds: range) -> Iterable[int]:

@@ -92,18 +92,16 @@ static void work(void *subject, int thread)
 
 static int64_t clamp(double value, int64_t most) { return value >= most ? most : value > 1 ? value : 1; }
 
-int64_t hp_run_spread(const hp_spread *spread, const hp_job *job, const hp_slot *frames,
-                      const hp_reduction *reduction, hp_result *results, char *workspace)
+int64_t hp_run_spread(const hp_spread *spread, const int64_t *box, double work, const hp_job *job,
+                      const hp_slot *frames, const hp_reduction *reduction, hp_result *results, char *workspace)
 {
     const int64_t dim = spread->dim, width = 3 + 2 * spread->dims;
-    int64_t call[width + 1], *box = call + 3;
+    int64_t call[width];
     call[0] = (intptr_t)spread->kernel, call[1] = spread->frame, call[2] = 0;
-    double operations = spread->measure(box, frames + spread->sizes);
-    for (int64_t d = 0; d < spread->dims; ++d) {
-        if (box[2 * d] >= box[2 * d + 1])
-            return 0;
+    memcpy(call + 3, box, 2 * spread->dims * sizeof *box);
+    double operations = work;
+    for (int64_t d = 0; d < spread->dims; ++d)
         operations *= box[2 * d + 1] - box[2 * d];
-    }
     const int64_t extent = dim < 0 ? 1 : box[2 * dim + 1] - box[2 * dim];
     const int64_t threads = clamp(clamp(operations / spread->least, spread->threads), extent);
     if (threads == 1)

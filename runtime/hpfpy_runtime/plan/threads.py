@@ -20,7 +20,7 @@ from hpfpy_runtime.place.step import Step
 from hpfpy_runtime.plan import table
 from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.table import Call
-from hpfpy_runtime.program.operations import Callee, Fill, Fold, Program, Run, Spread
+from hpfpy_runtime.program.operations import Callee, Fill, Fold, Run, Spread
 from hpfpy_runtime.program.reductions import neutral
 
 MAX_TASKS_PER_THREAD = 8
@@ -85,8 +85,9 @@ def share(builder: Builder, policy: Policy, step: Step, callee: Callee, call: Ca
     return [*runs, _folding(policy, copies)] if copies else runs
 
 
-def spread(policy: Policy, step: Step) -> Program:
-    """A single rank's program for the step's region at any sizes, with an operand for each of its buffers."""
+def spread(step: Step) -> Spread:
+    """How to share the step's region at any sizes. It has an operand for each of the region's buffers."""
+    policy = step.policy
     extents, threads = list(map(len, step.space)), policy.threads
     operations = (step.work or 1) * step.positions
     # These sizes may be far from later ones, so every dim is taken to be long enough.
@@ -97,12 +98,8 @@ def spread(policy: Policy, step: Step) -> Program:
     ]
     dim = best.dim if (best := min(filter(None, cuts), default=None)) else -1
     each = MAX_TASKS_PER_THREAD if best and _may_be_fine(step, dim) else 1
-    builder = Builder(0, 1, [step.facts[slot] for slot in step.slots], [step.region])
     callee = Callee(step.region, tuple(range(len(step.slots))), len(extents))
-    builder.add(
-        Spread(callee, dim, threads, 1 if policy.force_parallel else THREAD_WORK, each, TASK_OPERATIONS)
-    )
-    return builder.program()
+    return Spread(callee, dim, threads, 1 if policy.force_parallel else THREAD_WORK, each, TASK_OPERATIONS)
 
 
 def _folding(policy: Policy, copies: list[tuple[int, int, str, Block]]) -> Run:

@@ -72,11 +72,26 @@ class Run(NamedTuple):
             yield callee, tuple(map(range, row[BOX::2], row[BOX + 1 :: 2]))[: callee.dims]
 
 
+class Touch(NamedTuple):
+    """An access to the distributed array in `slot`, whose subscripts are those of a measure from `first` on.
+
+    Each row of `parts` is a rank, ascending, then the start and stop of each axis of a block that it owns.
+    If the access `is_uniform`, every rank that has positions reads the same elements.
+    """
+
+    slot: int
+    first: int
+    parts: Coordinates
+    is_uniform: bool
+
+
 class Spread(NamedTuple):
-    """Call a region's kernel on its whole space, which is measured from the sizes as the program runs.
+    """Call a region's kernel on its space, which is measured from the sizes as the program runs.
 
     It is cut along `dim`, unless that is -1, for up to so many `threads` of `least` operations or more.
-    Each gets up to `each` tasks of at least `grain` operations.
+    Each gets up to `each` tasks of at least `grain` operations. With an `anchor`, a rank runs only the
+    positions at which that falls in its own parts. The elements of the `reads` first come from their owners.
+    The measure gives so many `subscripts`.
     """
 
     callee: Callee
@@ -85,6 +100,9 @@ class Spread(NamedTuple):
     least: int
     each: int
     grain: int
+    subscripts: int = 0
+    anchor: Touch | None = None
+    reads: tuple[Touch, ...] = ()
 
 
 class Pack(NamedTuple):

@@ -50,6 +50,11 @@ def _operation(operation: ops.Operation) -> Iterator[str]:
                 yield from (
                     f"  run {_callee(callee)} over {_box(box)}" for callee, box in operation.boxes(rows)
                 )
+        case ops.Spread(callee, anchor=anchor, reads=reads):
+            yield from (
+                f"{'broadcast' if r.is_uniform else 'fetch'} what is read of a{r.slot}" for r in reads
+            )
+            yield f"run {_callee(callee)} over {f'its share of a{anchor.slot}' if anchor else 'its space'}"
         case ops.Pack(message, staging):
             yield f"pack {_elements(message)} in s{staging}"
         case ops.Send(staging, peer):
