@@ -163,7 +163,7 @@ class _Emitter:
                 yield from self.tasks(s)
 
     def loop(self, loop: For | While) -> Iterator[str]:
-        outer, steady = self.variant, may_be_steady(loop)
+        outer, steady = self.variant, may_be_steady(loop, self.aliases)
         self.variant = outer | scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
         for alloc in self._reshaped(loop):
             self.rooms[id(alloc)] = self.fresh(f"{alloc.buffer.name}_room")

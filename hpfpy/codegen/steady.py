@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hpfpy.analysis import scalars
+from hpfpy.analysis.aliases import Aliases
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel, result_slots, slot_field
@@ -25,6 +26,7 @@ from hpfpy.ir.nodes import (
     If,
     Jump,
     Launch,
+    Load,
     Op,
     Stmt,
     Sum,
@@ -34,7 +36,7 @@ from hpfpy.ir.nodes import (
 from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import class_name
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import effects, evaluated, names, statements, subexpressions
+from hpfpy.ir.walk import effects, evaluated, loads, names, statements, subexpressions
 
 # Python and C both run parts of such a loop, so they must agree to the bit. These operations are exact...
 _EXACT = {
@@ -70,8 +72,10 @@ def _calls_library(op: Op) -> bool:
 
 
 def _agrees(expr: Expr) -> bool:
-    if not isinstance(expr, Const | Var | Sum | Op) or expr.type.kind not in "biuf":
+    if not isinstance(expr, Const | Var | Load | Sum | Op) or expr.type.kind not in "biuf":
         return False
+    if isinstance(expr, Load):
+        return expr.buffer.values is None
     if not isinstance(expr, Op) or _calls_library(expr):
         return True
     if expr.name in ("cast", "promote") and expr.args[0].type.kind in "fi" and expr.type.kind in "iu":
@@ -118,8 +122,20 @@ def _renewed(loop: For | While, function: Block) -> set[Buffer]:
     return {name for name in bound - used if isinstance(name, Buffer)}
 
 
-def may_be_steady(loop: For | While) -> bool:
-    return _is_plain(loop.body) and any(isinstance(s, Launch) for s in _steps(loop.body))
+def may_be_steady(loop: For | While, aliases: Aliases) -> bool:
+    if not _is_plain(loop.body) or not any(isinstance(s, Launch) for s in _steps(loop.body)):
+        return False
+    return aliases.close(effects(*loop.body).writes).isdisjoint(_tables(loop))
+
+
+def _evaluated(loop: For | While) -> list[Expr]:
+    """What the host computes."""
+    return [e for s in _steps(loop.body) if isinstance(s, Assign | If | Check | Alloc) for e in evaluated(s)]
+
+
+def _tables(loop: For | While) -> list[Buffer]:
+    """The arrays whose elements the host reads."""
+    return sorted({element.buffer for element in loads(*_evaluated(loop))}, key=lambda buffer: buffer.name)
 
 
 def _steps(block: Block) -> list[Stmt]:
@@ -142,8 +158,7 @@ def describe_loop(
     changed = {s.target for s in steps if isinstance(s, Assign)}
     changed |= {variable for s in steps if isinstance(s, Launch) for variable, _ in s.results}
     read = {v for site in own.values() for v in site.interface.sizes + site.interface.scalars}
-    host = (e for s in steps if isinstance(s, Assign | If | Check | Alloc) for e in evaluated(s))
-    read |= {e for e in subexpressions(*host) if isinstance(e, Var)}
+    read |= {e for e in subexpressions(*_evaluated(loop)) if isinstance(e, Var)}
     used = sorted((read | changed) - {index}, key=lambda variable: variable.name)
     lasting = scalars.live_after(function)[id(loop)] | scalars.exposed(loop.body)
     variables = [variable for variable in used if variable in lasting or variable not in changed]
@@ -152,7 +167,7 @@ def describe_loop(
     for variable in used:
         if variable not in variables:
             writer.declare(variable, "0")
-    symbol = library.add(writer.kernel(loop.body, index, variables, carried), name, loop.span)
+    symbol = library.add(writer.kernel(loop.body, index, variables, carried, _tables(loop)), name, loop.span)
     renewed = _renewed(loop, function)
     buffers = {name for name in effects(*loop.body).touched if isinstance(name, Buffer)} - renewed
     fields: list[str | Listing] = [
@@ -163,6 +178,8 @@ def describe_loop(
         Listing("scalars={", [f"{v.name!a}: {class_name(v.type)}" for v in variables], "}"),
         tuple_of([ascii(variable.name) for variable in carried], "carried="),
     ]
+    if tables := _tables(loop):
+        fields.append(tuple_of([ascii(buffer.name) for buffer in tables], "tables="))
     if isinstance(loop, For):
         fields.append(f"index={index.name!a}")
         carried.insert(0, index)
@@ -188,10 +205,17 @@ class _LoopWriter(Writer):
         super().__init__(_HostPrinter(frozenset()), {}, algebra.ZERO, set())
         self.sites, self.rooms = sites, rooms
 
-    def kernel(self, body: Block, index: Var, variables: list[Var], carried: list[Var]) -> Kernel:
+    def kernel(
+        self, body: Block, index: Var, variables: list[Var], carried: list[Var], tables: list[Buffer]
+    ) -> Kernel:
         self.line("hp_tape *hp_followed = args[0].p;")
         for k, variable in enumerate(variables, 1):
             self.declare(variable, f"args[{k}].{slot_field(variable.type)}")
+        slot = 1 + len(variables)
+        for table in tables:
+            self.line(f"const {c_type(table.element)} *{self.c.name(table.name)} = args[{slot}].p;")
+            self.c.strides[table] = [f"args[{slot + 2 + axis}].i" for axis in range(table.ndim - 1)]
+            slot += 1 + table.ndim * (table.ndim > 1)
         preamble, counter = len(self.lines), self.c.value(index)
         with self.braces(f"for (int64_t {counter} = box[0]; {counter} < box[1]; ++{counter})"):
             self.line("const int hp_place = hp_round(hp_followed);")

@@ -149,10 +149,12 @@ class Queue:
             self.answers[region] = Answer(stamp(buffers), values, results)
         return results
 
+    def will_write(self, buffer: Buffer) -> bool:
+        return self.chain is not None and self.slots.get(buffer) in self.chain.lags
+
     def stamp(self, buffers: Sequence[Buffer]) -> object:
         """Equal to an earlier stamp only if the buffers have not been written since, nor wait to be."""
-        changing = self.chain.lags if self.chain else ()
-        return object() if any([self.slots.get(buffer) in changing for buffer in buffers]) else stamp(buffers)
+        return object() if any(map(self.will_write, buffers)) else stamp(buffers)
 
     def _extend(self, chain: Chain, edge: tuple[Any, ...], buffers: Sequence[Buffer]) -> Chain | None:
         new = [entry for entry in edge[3:] if not isinstance(entry, int)]
@@ -315,7 +317,7 @@ def release(*buffers: Buffer) -> None:
 def item(buffer: Buffer, *indices: int) -> Any:
     """One element, on every rank. The indices must be in range. Collective."""
     queue = current()
-    if queue.chain is not None and queue.slots.get(buffer) in queue.chain.lags:
+    if queue.will_write(buffer):
         queue.flush()
     facts, held = buffer.state.facts, buffer.storage
     if facts.replicated and held is not None and held.complete and not queue.executor.dry:

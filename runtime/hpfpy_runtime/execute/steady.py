@@ -46,7 +46,8 @@ class Loop:
 
     It takes the address of a tape and then the `scalars`, given with their classes, and its results are the
     index and the `carried` scalars. It launches the `regions` on `buffers`, and on others that are
-    `renewed` in each round, and so are dead at its top.
+    `renewed` in each round, and so are dead at its top. Last come the words of the `tables`, arrays that the
+    loop does not write and whose elements it reads itself.
     """
 
     function: Any
@@ -56,6 +57,7 @@ class Loop:
     renewed: Sequence[str]
     scalars: Mapping[str, type[Any]]
     carried: Sequence[str]
+    tables: Sequence[str] = ()
     index: str = ""
 
     def watch(self) -> Watch:
@@ -79,7 +81,8 @@ class Loop:
         results = ctypes.create_string_buffer(RESULT_BYTES * (len(self.carried) + 2))
         start = -ctypes.addressof(results) % RESULT_BYTES
         box = struct.pack("qq", rounds.start, rounds.stop)
-        self._call(box, self._arguments.pack(tape, *values), ctypes.addressof(results) + start)
+        words = b"".join([variables[name].storage.words for name in self.tables])
+        self._call(box, self._arguments.pack(tape, *values) + words, ctypes.addressof(results) + start)
         index, *carried = (
             kind(np.frombuffer(results.raw, kind, 1, start + RESULT_BYTES * k)[0])
             for k, kind in enumerate([int, *(self.scalars[name] for name in self.carried)])
@@ -87,9 +90,17 @@ class Loop:
         return index, dict(zip(self.carried, carried, strict=True))
 
     def accepts(self, variables: Mapping[str, Any]) -> bool:
-        """Whether all scalars have values, and C can hold them."""
+        """Whether all scalars have values that C can hold, and this rank has all of each table."""
+        if not all(_is_at_hand(variables.get(name)) for name in self.tables):
+            return False
         values = [variables.get(name) for name in self.scalars]
         return all(value is not None and (type(value) is not int or abs(value) < 1 << 63) for value in values)
+
+
+def _is_at_hand(buffer: Buffer | None) -> bool:
+    if buffer is None or buffer.storage is None or not buffer.storage.complete or not all(buffer.shape):
+        return False
+    return buffer.replicated and not queue.current().will_write(buffer)
 
 
 class _Mark(NamedTuple):

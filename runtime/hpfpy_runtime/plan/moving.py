@@ -110,18 +110,13 @@ def shared(step: Step, rank: int) -> MovingPlan | None:
         reads=tuple(map(touch, reads)),
     )
     builder.add(spread, *([Reduce()] if anchor and step.region.reports else []))
-    after = {
-        slot: step.facts[slot]._replace(
-            layout=layouts.get(slot, step.facts[slot].layout),
-            defined=True,
-            replicated=slot not in layouts,
-            copies=(),
-        )
-        for slot in {use.slot for use in uses if use.writes}
-    }
-    return MovingPlan(
-        builder.program(), {k: after[slot] for k, slot in enumerate(step.slots) if slot in after}
-    )
+    written = {use.slot for use in uses if use.writes}
+    after = {k: _after(step.facts[s], layouts.get(s)) for k, s in enumerate(step.slots) if s in written}
+    return MovingPlan(builder.program(), after)
+
+
+def _after(facts: Facts, where: Layout | None) -> Facts:
+    return facts._replace(layout=where or facts.layout, defined=True, replicated=where is None, copies=())
 
 
 def _builder(step: Step, rank: int) -> Builder:
