@@ -1,5 +1,6 @@
 """The scheduling passes: what they remove, and that results survive them at sizes of several blocks."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from stages import plan_of
 
 from hpfpy import build
-from hpfpy.codegen import prefetch
+from hpfpy.codegen import objects, prefetch
 from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
 from hpfpy.ir.walk import blocks, names, perfect_nest, statements
 
@@ -50,6 +51,8 @@ def keys(*shape):
         ("escape", (ones(5, 6) * 1j, 3), 1, 1),  # the result
         ("pivot_step", (ones(5, 5), 2), 2, 1),  # a row
         ("fluxes", (ones(5, 6), ones(5, 6)), 1, 0),
+        ("smoothed_product", (ones(5, 6), ones(5, 6), ones(5, 6)), 1, 0),
+        ("smoothed_exponential", (ones(5, 6), ones(5, 6), ones(5, 6)), 2, 1),  # too dear to repeat
         ("both_ends", (ones(5), keys(9), keys(9), ones(5)), 1, 0),
         ("added_then_raised", (ones(5), keys(9), keys(9), ones(5)), 2, 0),  # these do not commute
     ],
@@ -59,9 +62,32 @@ def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
     assert (len(list(on_host(body, Launch))), len(list(on_host(body, Alloc)))) == (regions, arrays)
 
 
-def test_sweeps_along_both_axes_stay_apart_so_that_they_can_be_pipelined():
-    body = planned("both_solves", ones(5, 6), ones(5, 6), ones(5, 6))
-    assert len(list(on_host(body, Tasks))) == 4
+@pytest.mark.parametrize(
+    ("name", "shape", "pipelines"),
+    [("both_solves", (5, 6), 4), ("solves_of_components", (2, 5, 6), 8), ("solves_in_planes", (5, 6, 7), 0)],
+)
+def test_sweeps_stay_apart_to_be_pipelined_if_they_leave_no_axis_to_split(name, shape, pipelines):
+    body = planned(name, ones(*shape), ones(*shape), ones(*shape))
+    assert len(list(on_host(body, Tasks))) == pipelines
+
+
+@pytest.mark.parametrize(
+    ("name", "tables"), [("group_means", 1), ("groups_by_masks", 5), ("groups_by_loops", 2)]
+)
+def test_a_loop_over_groups_looks_up_what_one_pass_has_totalled(name, tables):
+    allocs = on_host(planned(name, ones(9, 5), keys(9), 4), Alloc)
+    assert len({s.buffer for s in allocs if s.buffer.name.startswith("by_group")}) == tables
+
+
+def test_roots_are_not_taken_only_to_be_compared(tmp_path):
+    path = tmp_path / "rings.hpy"
+    path.write_text(
+        'import numpy as np\ndef f(z: "complex128[:]", x: "float32[:]", r: float):\n'
+        "    return (abs(z) < r) & (2 * r >= np.sqrt(x)) | (x**0.5 > 3)\n"
+    )
+    build.build(path, tmp_path)
+    kernels = (tmp_path / "rings_kernels.c").read_text().partition(objects.DIVIDER)[2]
+    assert "hp_least_square" in kernels and not re.search("builtin_sqrt|hp_absolute", kernels)
 
 
 def test_without_fusion_each_operation_is_a_pass():
@@ -112,6 +138,13 @@ def with_nan(n):
     x[n // 3] = np.nan
     return x
 
+def around(r):
+    with np.errstate(all="ignore"):
+        near = np.square(r) + np.arange(-5, 6) * np.spacing(np.square(r))
+        x = np.append(near, [-1, -0.0, 5e-324, 1e308, np.inf, np.nan])
+        return x, np.array([0, r, np.nextafter(r, 0), r / 2, 2 * r, 1e-310, 1e300, np.nan]) + 0j, r
+
+GROUPS = ("groups_by_masks", "groups_by_loops")
 CASES = [
     ("components", lambda: (random(3, 9, 37),), 1e-14),
     ("column_order", lambda: (random(9, 37), random(9, 37) + 1), 0),
@@ -139,6 +172,9 @@ CASES = [
     ("group_means", lambda: (random(201, 5), integers(201) % 3, 4), 1e-14),
     *(("looked_up", lambda n=n: (random(n), integers(301) - 50, random(301)), 1e-15) for n in (50, 49)),
     ("group_statistics", lambda: (random(201), integers(201) % 9 - 2, 5), 1e-14),
+    *((name, lambda: (random(201, 5), integers(201) % 9 - 2, 4), 1e-14) for name in GROUPS),
+    ("smoothed_product", lambda: (random(7, 203), random(7, 203) - 1, np.zeros((7, 203))), 0),
+    *(("within", lambda r=r: around(r), 0) for r in (2.0, 0.1, 3e-200, 1e200, 0.0, -1.0, np.inf, np.nan)),
     ("sparse_rows", lambda: (np.array([0, 3, 3, 40, 41]), random(41), random(43)), 1e-14),
     *((name, lambda n=n: mesh(n), 0) for name in ("both_ends", "added_then_raised") for n in (7, 140_000)),
     ("border", lambda: (random(7, 6), 0.75), 0),

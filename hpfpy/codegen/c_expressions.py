@@ -5,13 +5,12 @@ import re
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM
 from hpfpy.ir.speculation import may_speculate, resists_masking
 from hpfpy.ir.types import FLOAT, INT, Type
+from hpfpy.ir.walk import subexpressions
 
 # C's keywords, the C compiler's own macros, the names in every kernel, and those of headers.
 _RESERVED = re.compile(
@@ -32,6 +31,12 @@ _RELATIONS = {
     "equal": "==",
     "not_equal": "!=",
 }
+_MIRRORED = {
+    "less": "greater",
+    "less_equal": "greater_equal",
+    "greater": "less",
+    "greater_equal": "less_equal",
+}
 _LOGICAL = {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
 _BOOLEAN = {"add": "|", "maximum": "|", "fmax": "|", "multiply": "&", "minimum": "&", "fmin": "&"}
 _FACTORS = dict.fromkeys(("deg2rad", "radians"), (math.pi, 180.0))
@@ -39,9 +44,6 @@ _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
 # Constant powers up to this one are multiplied out, as are those with a half up to the second.
 MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
-
-# Beside a bound within this factor of 1, a square that overflows or underflows still compares rightly.
-MAX_MODULUS = 2.0**40
 
 OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
@@ -121,12 +123,27 @@ def _is_narrow(atom: Expr) -> bool:
     return _is_small(atom)
 
 
+def _under_root(expr: Expr) -> Expr | None:
+    """The real number of which it is the square root, or the complex one of which it is the modulus."""
+    match expr:
+        case Op("cast" | "promote", (inner,)) if inner.type.name == expr.type.name:
+            return _under_root(inner)
+        case Op("sqrt", (inner,)) if inner.type.kind == "f":
+            return inner
+        case Op("power", (inner, Const(0.5))) if inner.type.kind == "f" and not inner.type.weak:
+            return inner
+        case Op("absolute", (inner,)) if inner.type.kind == "c":
+            return inner
+    return None
+
+
 class CPrinter:
     """Prints for one kernel, noting the `errors` it can flag and the `vector` math functions it calls.
 
     `strides` has the C text of each buffer's strides but the last; `masks` that of the ring masks.
     While `branchless`, subscripts are checked in a way that is slower, but lets a loop vectorize.
     While `in_lanes`, wide integers become floats in such a way too.
+    If the kernel tells which variables are `fixed`, it must define the `invariants` before its loops.
     """
 
     def __init__(self, vector_math: frozenset[str]) -> None:
@@ -138,6 +155,8 @@ class CPrinter:
         self.masks: dict[Buffer, str] = {}
         self.branchless = False
         self.in_lanes = False
+        self.fixed: set[Var] | None = None
+        self.invariants: dict[tuple[str, str], str] = {}
 
     def name(self, source: str) -> str:
         """A C identifier for a name of the IR, which is the name itself wherever C allows."""
@@ -239,7 +258,7 @@ class CPrinter:
             return self._cast(op.args[0], op.type, checked)
         if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
             return text
-        if text := self._modulus_test(op, checked) or self._reduced(op) or self._mixed_test(op, checked):
+        if text := self._root_test(op, checked) or self._reduced(op) or self._mixed_test(op, checked):
             return text
         if name == "reciprocal" or name in _FACTORS:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
@@ -266,20 +285,35 @@ class CPrinter:
         text = _call(function, self.value(base, checked), str(int(abs(n))))
         return text if n > 0 else f"(1 / {text})"
 
-    def _modulus_test(self, op: Op, checked: bool) -> str | None:
-        """`abs(z) < c` and its like without the root, which is monotonic: some square decides the same."""
-        match op:
-            case Op("less" | "less_equal" | "greater" | "greater_equal", (Op("absolute", (z,)), Const(c))):
-                if z.type.kind != "c" or not 1 / MAX_MODULUS < c < MAX_MODULUS:
-                    return None
-                radius = np.array(c, _part(z.type).dtype)
-                half_ulps = np.linspace(-4, 4, 17).astype(radius.dtype)
-                squares = radius * radius + np.spacing(radius * radius) * half_ulps
-                on_circle = squares[np.sqrt(squares) == radius]
-                bound = on_circle.min() if op.name in ("less", "greater_equal") else on_circle.max()
-                square = _call(f"hp_squared_modulus_{z.type.name}", self.value(z, checked))
-                return f"({square} {_RELATIONS[op.name]} {_literal(bound, _part(z.type))})"
+    def _root_test(self, op: Op, checked: bool) -> str | None:
+        """A root is monotonic, so its order with a fixed number is that of its square with some bound."""
+        if op.name not in _MIRRORED:
+            return None
+        for name, (root, radius) in ((op.name, op.args), (_MIRRORED[op.name], op.args[::-1])):
+            if (inner := _under_root(root)) is None or not self._is_fixed(radius):
+                continue
+            of, limit = root.type, self.value(radius)
+            if inner.type.kind == "c":
+                scale = self._once(_call(f"hp_scale_{inner.type.name}", limit), of)
+                square = _call(f"hp_squared_modulus_{inner.type.name}", self.value(inner, checked), scale)
+                limit = f"{limit} * {scale}"
+            else:
+                square = self.value(inner, checked)
+            end = "least" if name in ("less", "greater_equal") else "greatest"
+            bound = self._once(_call(f"hp_{end}_square_{of.name}", limit), of)
+            if inner.type.kind != "c" and name.startswith("less"):
+                square = _call(f"hp_radicand_{of.name}", square)
+            return f"({square} {_RELATIONS[name]} {bound})"
         return None
+
+    def _is_fixed(self, expr: Expr) -> bool:
+        """Whether it can be computed before the kernel's loops."""
+        return self.fixed is not None and all(
+            e in self.fixed or isinstance(e, Const | Op) and e.type.kind == "f" for e in subexpressions(expr)
+        )
+
+    def _once(self, text: str, of: Type) -> str:
+        return self.invariants.setdefault((c_type(of), text), f"hp_fixed{len(self.invariants)}")
 
     def _mixed_test(self, op: Op, checked: bool) -> str | None:
         """Python compares an int with a float exactly, where converting the int would round it."""

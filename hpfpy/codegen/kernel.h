@@ -67,6 +67,18 @@
     HP_INLINE T hp_sign_##N(T a) { return __builtin_fabs##F(a) > 0 ? __builtin_copysign##F(1, a) : a + 0; } \
     HP_INLINE T hp_cube_root_##N(T a, T root) /* Programs truncate roots, so those of cubes must be whole. */ \
     { T n = __builtin_rint##F(root); return n * n * n == a ? n : root; } \
+    HP_INLINE T hp_radicand_##N(T a) { return a < 0 ? __builtin_nan##F("") : a; } \
+    HP_INLINE T hp_least_square_##N(T root) /* whose own root is no less. At most three numbers share a root. */ \
+    { \
+        T s = root <= 0 ? 0 : __builtin_nextafter##F(root * root, __builtin_inf()); \
+        for (T less; s > 0 && __builtin_sqrt##F(less = __builtin_nextafter##F(s, 0)) >= root;) s = less; \
+        return s; \
+    } \
+    HP_INLINE T hp_greatest_square_##N(T root) /* whose own root is no greater */ \
+    { \
+        T huge = __builtin_inf(), next = __builtin_nextafter##F(root, huge); \
+        return root == huge ? huge : __builtin_nextafter##F(hp_least_square_##N(next), -huge); \
+    } \
     HP_INLINE T hp_heaviside_##N(T a, T b) { return a > 0 ? 1 : a < 0 ? 0 : a == 0 ? b : a; } \
     HP_INLINE T hp_logaddexp_##N(T a, T b) \
     { \
@@ -146,10 +158,11 @@
         R root = __builtin_sqrt##F((x * scale) * (x * scale) + (y * scale) * (y * scale)) * back; \
         return (x == huge) | (y == huge) ? huge : root; \
     } \
-    HP_INLINE R hp_squared_modulus_##N(T a) \
+    HP_INLINE R hp_scale_##N(R size) { return size > FAR ? 1 / (FAR * FAR) : size < 1 / FAR ? FAR * FAR : 1; } \
+    HP_INLINE R hp_squared_modulus_##N(T a, R scale) \
     { \
-        R x = __real__ a * __real__ a, y = __imag__ a * __imag__ a, huge = __builtin_inf(); \
-        return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : x + y; \
+        R x = __real__ a * scale, y = __imag__ a * scale, huge = __builtin_inf(); \
+        return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : x * x + y * y; \
     } \
     HP_INLINE T hp_polar_##N(R r, R angle, R cosine, R sine) \
     { return hp_complex_##N(r * cosine, angle == 0 ? angle : r * sine); } \

@@ -73,7 +73,7 @@ def emit_kernel(
     for variable in sorted(own, key=lambda variable: variable.name):
         op = results.get(variable, "")
         out.declare(variable, c.value(identity(op, variable.type)) if op in REDUCTIONS else "0")
-    preamble = len(out.lines)
+    preamble, c.fixed = len(out.lines), set(interface.sizes + interface.scalars) - scalars.assigned(*body)
     out.block(body)
     _results(out, results)
     out.lines += ["done:"] * out.exits
@@ -81,6 +81,7 @@ def emit_kernel(
         out.line(f"__builtin_free({memory}.start);")
     out.line(f"return {''.join(f'{flag} ? {k} : ' for k, flag in enumerate(c.errors.values(), 1))}0;")
     out.lines[preamble:preamble] = [
+        *(f"    const {of} {name} = {text};" for (of, text), name in c.invariants.items()),
         *(f"    int64_t {stamp} = INT64_MIN;" for stamp in stamps.values()),
         *(f"    int64_t {flag} = 0;" for flag in c.errors.values()),
         *(f"    hp_local {memory} = {{0}};" for memory in out.memories),

@@ -18,8 +18,7 @@ from hpfpy.transform.temporaries import contract_temporaries, substitute_tempora
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
-        # The first round brings together the uses of a flux, which the second can then see.
-        body = substitute_temporaries(substitute_temporaries(body, aliases), aliases)
+        body = substitute_temporaries(body, aliases)
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     body = clean(lift_checks(number_values(body)))

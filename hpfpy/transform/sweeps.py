@@ -4,6 +4,7 @@ NumPy code keeps the recurrence outermost and the lines innermost. With the line
 sweeps fuse and the temporary shrinks to one line; `jamming` then runs a strip of lines in vector lanes.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses, carried
 from hpfpy.analysis.parallel import obstacle
-from hpfpy.ir.nodes import Alloc, Block, Buffer, For, Stmt
+from hpfpy.ir.nodes import Alloc, Block, Buffer, For, Stmt, Var
 from hpfpy.ir.walk import effects, enclose, map_blocks, names, perfect_nest, statements
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.interchange import is_short, perfected
@@ -20,10 +21,12 @@ from hpfpy.transform.temporaries import contract_temporaries
 # Each round removes one axis of one temporary from every block.
 MAX_ROUNDS = 24
 
+Axis = tuple[Buffer, int]
+
 
 def fuse_sweeps(body: Block, aliases: Aliases) -> Block:
-    # Some of those sweeps must cross the ranks. Unfused, they can be pipelines; fused, they need a transpose.
-    if _alternate(body, aliases):
+    # Sweeps that cross the ranks can be pipelines only while they are apart. Fused, they need a transpose.
+    if _cross_any_layout(body, aliases):
         return body
     hopeless: set[tuple[Buffer, int]] = set()
     for _ in range(MAX_ROUNDS):
@@ -39,17 +42,27 @@ def _recurrences(statement: Stmt, aliases: Aliases) -> Iterator[For]:
     return (loop for loop in loops if not loop.independent and obstacle(loop, aliases))
 
 
-def _alternate(body: Block, aliases: Aliases) -> bool:
-    """Whether recurrences run along different axes of arrays, as in ADI."""
-    axes = {
-        axis
-        for statement in body
-        for loop in _recurrences(statement, aliases)
-        for access in accesses((loop,))
-        for axis, index in enumerate(access.element.indices)
-        if access.writes and access.buffer.ndim > 1 and loop.index in names(index)
-    }
-    return 0 in axes and len(axes) > 1
+def _cross_any_layout(body: Block, aliases: Aliases) -> bool:
+    """Whether recurrences run along every long axis of some array, in it or in the arrays that it meets."""
+    swept = {loop.index for statement in body for loop in _recurrences(statement, aliases)}
+    if len(swept) < 2:
+        return False
+    walked = defaultdict[Var, set[Axis]](set)
+    for access in accesses(body):
+        long = {loop.index for loop in access.loops if not is_short(loop)}
+        for axis, subscript in enumerate(access.element.indices):
+            for index in long.intersection(names(subscript)):
+                walked[index].add((access.buffer, axis))
+    # The axes that one loop walks are split together, and so form a direction.
+    directions: dict[Axis, frozenset[Axis]] = {}
+    for axes in walked.values():
+        joined = frozenset(axes).union(*(directions.get(axis, ()) for axis in axes))
+        directions |= dict.fromkeys(joined, joined)
+    crossed = {directions[axis] for index in swept for axis in walked[index]}
+    by_array = defaultdict[Buffer, set[frozenset[Axis]]](set)
+    for (buffer, _), direction in directions.items():
+        by_array[buffer].add(direction)
+    return any(len(own) > 1 and own <= crossed for own in by_array.values())
 
 
 class _Fuser:

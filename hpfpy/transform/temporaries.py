@@ -44,8 +44,8 @@ from hpfpy.transform.interchange import MAX_SHORT, is_short
 
 # A definition this cheap is recomputed at every use. None grows past the given number of nodes.
 CHEAP_COST, MAX_NODES = 4, 400
-# A flux this cheap is computed on both sides of each cell.
-FLUX_COST = 10
+# Storing an array and reading it again costs about as much as this, for each element.
+PASS_COST = 10
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Definition:
         )
 
 
-def _definition(alloc: Alloc, statement: Stmt) -> _Definition | None:
+def definition_of(alloc: Alloc, statement: Stmt) -> _Definition | None:
     loops, body = perfect_nest(statement)
     if len(body) != 1 or not isinstance(store := body[0], Store) or store.op:
         return None
@@ -99,9 +99,17 @@ def _definition(alloc: Alloc, statement: Stmt) -> _Definition | None:
 
 def substitute_temporaries(block: Block, aliases: Aliases) -> Block:
     """Replace reads of a temporary by its definition, where that is legal and pays."""
-    body: list[Stmt | None] = [
-        map_blocks(s, lambda inner: substitute_temporaries(inner, aliases)) for s in block
-    ]
+    block = tuple(map_blocks(s, lambda inner: substitute_temporaries(inner, aliases)) for s in block)
+    # Each substitution brings reads of other temporaries together, which may then go too.
+    while any(isinstance(s, Alloc) for s in block) and len(fewer := _substituted(block, aliases)) < len(
+        block
+    ):
+        block = fewer
+    return block
+
+
+def _substituted(block: Block, aliases: Aliases) -> Block:
+    body: list[Stmt | None] = list(block)
     summary = [effects(s) for s in body if s]
     readers, writers = defaultdict[Name, list[int]](list), defaultdict[Name, list[int]](list)
     for k, done in enumerate(summary):
@@ -116,7 +124,7 @@ def substitute_temporaries(block: Block, aliases: Aliases) -> Block:
     ):
         uses = readers[alloc.buffer]
         producer = body[written]
-        definition = producer and uses and uses[0] > written and _definition(alloc, producer)
+        definition = producer and uses and uses[0] > written and definition_of(alloc, producer)
         consumers = [s for k in uses if (s := body[k])]
         if not definition or not _pays(definition, consumers):
             continue
@@ -149,7 +157,7 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     looked_up = cost(definition.value) > CHEAP_COST and any(may_fail(use.element) for use in uses)
     if definition.is_cheap and not looked_up:
         return True
-    if _is_flux(definition, uses):
+    if _is_worth_repeating(definition, uses):
         uses = uses[:1]
     if (
         len(uses) != 1
@@ -173,12 +181,15 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     return not may_fail(definition.value) or (use.certain and _counts(use.loops) == _counts(definition.loops))
 
 
-def _is_flux(definition: _Definition, uses: list[Access]) -> bool:
-    """Whether one statement reads it at two neighbouring places, which would keep their loops from fusing."""
-    if len(uses) != 2 or uses[0].loops != uses[1].loops or cost(definition.value) > FLUX_COST:
+def _is_worth_repeating(definition: _Definition, uses: list[Access]) -> bool:
+    """Whether one nest reads it at fixed distances, where the operands are in cache, and so few times that
+    computing it for each costs less than a pass over memory."""
+    if not uses or any(use.loops != uses[0].loops for use in uses) or may_fail(definition.value):
         return False
-    gaps = (algebra.sub(a, b) for a, b in zip(uses[0].element.indices, uses[1].element.indices, strict=True))
-    return all(algebra.constant(gap) is not None for gap in gaps) and not may_fail(definition.value)
+    places = {use.element.indices for use in uses}
+    gaps = (algebra.sub(a, b) for at in places for a, b in zip(at, uses[0].element.indices, strict=True))
+    extra = (len(uses) - 1) * cost(definition.value)
+    return extra <= PASS_COST and all(algebra.constant(gap) is not None for gap in gaps)
 
 
 def _counts(loops: "tuple[For, ...] | list[For]") -> list[str]:
