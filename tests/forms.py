@@ -235,7 +235,7 @@ def main():
         if draw.random() < options.share and any(span[0] <= form.line <= span[-1] for span in spans)
     ]
     failed = 0
-    oracle.compile_in_one_piece()
+    oracle.in_one_piece().start()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HPFPY_CACHE"] = folder
         for batch in batches(forms, folder):

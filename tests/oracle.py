@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import io
 import itertools
+import os
 import runpy
 import sys
 import traceback
@@ -25,15 +26,15 @@ def load(module_path):
     return module
 
 
-def compile_in_one_piece():
-    """From now on, start the C compiler once for each library: starting it is most of what -O0 costs."""
+def in_one_piece():
+    """A patch that starts the C compiler once for each library. Starting it is most of what -O0 costs."""
     from hpfpy.codegen import objects
 
     def leave_to_the_linking_command(source, command, identity, scratch):
         (file := scratch / "whole.c").write_text(source, encoding="utf-8")
         return [file]
 
-    mock.patch.object(objects, "compile_objects", leave_to_the_linking_command).start()
+    return mock.patch.object(objects, "compile_objects", leave_to_the_linking_command)
 
 
 def assert_same(actual, expected, tolerance=0.0, what="result"):
@@ -143,6 +144,8 @@ def check_case(source, module_path, tolerance, interpreted=False, dist=None):
 def run_all(checks):
     """Run named checks, report each that fails, and exit with 1 if any did."""
     failed = []
+    if os.environ.get("HPFPY_CFLAGS") == "-O0":
+        in_one_piece().start()
     for name, run in checks:
         try:
             run()

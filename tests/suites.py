@@ -143,7 +143,7 @@ def main():
     if options.own:
         is_library, files = sources._is_library, set(map(str, modules.values()))
         sources._is_library = lambda name, file: file not in files and is_library(name, file)
-    oracle.compile_in_one_piece()
+    oracle.in_one_piece().start()
     plugin = Jitting(modules, options)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

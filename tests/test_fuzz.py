@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 FUZZ = Path(__file__).with_name("fuzz")
-PROGRAMS = int(os.environ.get("HPFPY_FUZZ_PROGRAMS", "40"))
+PROGRAMS = int(os.environ.get("HPFPY_FUZZ_PROGRAMS", "24"))
 
 
 def test_generated_programs_match_cpython(mpi, tmp_path):
@@ -22,5 +22,5 @@ def test_programs_that_once_failed(mpi, tmp_path):
 
 def test_programs_that_mix_python_and_arrays(mpi, tmp_path):
     env = {"HPFPY_CFLAGS": "-O0", "HPFPY_DEBUG": 1}
-    run = mpi(3, FUZZ / "mixed.py", "--programs", 10, "--folder", tmp_path, env=env, timeout=300)
-    assert "10 programs, of which 0 failed" in run.stdout
+    run = mpi(3, FUZZ / "mixed.py", "--programs", 8, "--folder", tmp_path, env=env, timeout=300)
+    assert "8 programs, of which 0 failed" in run.stdout

@@ -1,5 +1,6 @@
 """Running cases on ranks that stay alive: rank 0 chooses them, and all compare the results with CPython's."""
 
+import contextlib
 import faulthandler
 import hashlib
 import inspect
@@ -142,7 +143,8 @@ class Ranks:
             if self.comm.rank < call.ranks:
                 # Most of the C compiler's time goes into optimizing, which few faults depend on.
                 flags = {} if case.optimize else {"HPFPY_CFLAGS": "-O0"}
-                with rt.use(self.first[call.ranks]), mock.patch.dict(os.environ, flags):
+                quickly = contextlib.nullcontext() if case.optimize else oracle.in_one_piece()
+                with rt.use(self.first[call.ranks]), mock.patch.dict(os.environ, flags), quickly:
                     try:
                         self.compare(case, call, compiled, reference)
                     except Exception:

@@ -107,7 +107,7 @@ def search(options, folder):
     install_vendor()
     gc.set_threshold(50_000)
     if rt.size() == 1:
-        oracle.compile_in_one_piece()
+        oracle.in_one_piece().start()
     ranks, failed = Ranks(folder, compare), []
 
     def lead():

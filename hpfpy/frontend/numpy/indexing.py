@@ -35,6 +35,7 @@ from hpfpy.ir.walk import names
 
 EVERYTHING = lift(slice(None))
 ELLIPSIS = Static(...)
+_MAX_SUBSCRIPTS = 32  # NumPy has limits of its own beyond that.
 _OUT_OF_BOUNDS = "index is out of bounds"
 
 
@@ -155,7 +156,7 @@ def _keys(build: Builder, key: Value, ndim: int) -> list[Value]:
             raise Unsupported("a subscript is neither a number, a slice nor an array")
         keys.append(part)
     missing = ndim - sum(map(_width, keys))
-    if missing < 0 or keys.count(ELLIPSIS) > 1:
+    if missing < 0 or len(keys) > _MAX_SUBSCRIPTS or keys.count(ELLIPSIS) > 1:
         raise Unsupported("there are too many subscripts")
     at = keys.index(ELLIPSIS) if ELLIPSIS in keys else len(keys)
     if copies and (missing or not all(isinstance(part, Scalar) for part in keys)):

@@ -258,6 +258,8 @@ class Builder:
 
     def require(self, condition: Expr, error: str, message: str) -> None:
         if not self.holds(condition):
+            if self.is_handled and not self.depth and self.holds(algebra.negate(condition)):
+                raise Unsupported(message)  # The handler may read the error, which NumPy words better.
             self.emit(Check(condition, error, message, self.span))
             if self.is_stable(condition) and condition != algebra.FALSE:
                 self.assumptions.facts.append(condition)
