@@ -7,6 +7,7 @@ version of each stretch, beside the C source and library of those that have kern
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -75,7 +76,20 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
     with caches.lock(entry):
         stored = list(_stored(entry, request))
         found = next(filter(suits, stored), None)
-        return found or _compile(versions.with_history(request, stored), entry, suits)
+        with _without_collection():
+            return found or _compile(versions.with_history(request, stored), entry, suits)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes few cycles, and looking for them would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _stored(entry: Path, request: Request) -> Iterator[Version]:

@@ -23,6 +23,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _OPPOSITES = {"less": "greater_equal", "greater": "less_equal", "equal": "not_equal"}
 _OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+_MARGINS = {"greater_equal": (1, 0), "greater": (1, 1), "less_equal": (-1, 0), "less": (-1, 1)}
 
 Integer = Expr | int
 
@@ -38,23 +39,22 @@ def constant(expr: Expr) -> int | None:
 
 def linear(expr: Integer) -> tuple[dict[Expr, int], int]:
     """The coefficient of each atom, and the constant term."""
-    match expr:
-        case int():
-            return {}, expr
-        case Const():
-            return {}, int(expr.value)
-        case Sum():
-            return dict(expr.terms), expr.constant
-    return {expr: 1}, 0
+    if type(expr) is Sum:
+        return dict(expr.terms), expr.constant
+    if type(expr) is Const:
+        return {}, int(expr.value)
+    return ({}, expr) if isinstance(expr, int) else ({expr: 1}, 0)
 
 
 def from_linear(terms: dict[Expr, int], offset: int) -> Expr:
     kept = [term for term in terms.items() if term[1]]
     if not kept:
         return Const(offset, INT)
-    if len(kept) == 1 and kept[0][1] == 1 and offset == 0:
+    if len(kept) > 1:
+        kept.sort(key=lambda term: _order(term[0]))
+    elif kept[0][1] == 1 and offset == 0:
         return kept[0][0]
-    return Sum(tuple(sorted(kept, key=lambda term: _order(term[0]))), offset)
+    return Sum(tuple(kept), offset)
 
 
 def _order(atom: Expr) -> tuple[int, str]:
@@ -65,10 +65,16 @@ def weighted(parts: Iterable[tuple[Integer, int]]) -> Expr:
     terms: dict[Expr, int] = {}
     total = 0
     for part, weight in parts:
-        atoms, offset = linear(part)
-        total += weight * offset
-        for atom, coefficient in atoms.items():
-            terms[atom] = terms.get(atom, 0) + weight * coefficient
+        if type(part) is Sum:
+            total += weight * part.constant
+            for atom, coefficient in part.terms:
+                terms[atom] = terms.get(atom, 0) + weight * coefficient
+        elif type(part) is Const:
+            total += weight * int(part.value)
+        elif isinstance(part, int):
+            total += weight * part
+        else:
+            terms[part] = terms.get(part, 0) + weight
     return from_linear(terms, total)
 
 
@@ -148,14 +154,14 @@ def least(a: Integer, b: Integer) -> Expr:
 
 
 def _extreme(name: str, a: Expr, b: Expr, sign: int) -> Expr:
-    if is_nonnegative(mul(sub(a, b), sign)):
+    if is_nonnegative(weighted(((a, sign), (b, -sign)))):
         return a
-    return b if is_nonnegative(mul(sub(b, a), sign)) else Op(name, (a, b), INT)
+    return b if is_nonnegative(weighted(((b, sign), (a, -sign)))) else Op(name, (a, b), INT)
 
 
 def size(extent: Expr) -> Expr:
     """The number of elements along an extent, which may be negative."""
-    return greatest(extent, 0)
+    return extent if is_nonnegative(extent) else greatest(extent, 0)
 
 
 def compare(name: str, a: Integer, b: Integer) -> Expr:
@@ -163,9 +169,9 @@ def compare(name: str, a: Integer, b: Integer) -> Expr:
     difference = sub(a, b)
     if isinstance(difference, Const):
         return Const(COMPARISONS[name](difference.value, 0), BOOL)
-    margins = {"greater_equal": (1, 0), "greater": (1, 1), "less_equal": (-1, 0), "less": (-1, 1)}
     for outcome, tested in ((TRUE, name), (FALSE, _OPPOSITES[name])):
-        if tested in margins and is_nonnegative(sub(mul(difference, margins[tested][0]), margins[tested][1])):
+        sign, margin = _MARGINS.get(tested, (0, 0))
+        if sign and is_nonnegative(weighted(((difference, sign), (margin, -1)))):
             return outcome
     return Op(name, (integer(a), integer(b)), BOOL)
 

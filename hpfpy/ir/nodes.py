@@ -1,19 +1,30 @@
 """The IR: one tree of scalar statements, which prints as Python on the host and as C in a kernel."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 from hpfpy.diagnostics import Span
 from hpfpy.ir.types import INT, OBJECT, Type
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def node(kind: type[T]) -> type[T]:
+    """An immutable value. Only mypy enforces that, since a frozen instance takes thrice as long to make."""
+    return dataclass(slots=True, unsafe_hash="__hash__" not in vars(kind))(kind)
+
+
+@node
 class Const:
     value: Any
     type: Type
 
+    def __hash__(self) -> int:
+        return hash(self.value)
 
-@dataclass(frozen=True, slots=True)
+
+@node
 class Var:
     """A scalar variable. Extents and loop indices are `small`: sums of them cannot overflow."""
 
@@ -22,8 +33,11 @@ class Var:
     small: bool = field(default=False, compare=False)
     nonnegative: bool = field(default=False, compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
 
-@dataclass(frozen=True, slots=True)
+
+@node
 class Buffer:
     """A variable that holds a whole array. `values` are those of a small constant, nested by axis."""
 
@@ -33,8 +47,11 @@ class Buffer:
     values: Any = field(default=None, compare=False)
     type: Type = field(default=OBJECT, compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
 
-@dataclass(frozen=True, slots=True)
+
+@node
 class Load:
     buffer: Buffer
     indices: tuple["Expr", ...]
@@ -44,7 +61,7 @@ class Load:
         return self.buffer.element
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Sum:
     """`constant + Σ coefficient * atom` over Python integers, in the canonical form of `algebra`."""
 
@@ -53,7 +70,7 @@ class Sum:
     type: Type = field(default=INT, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Op:
     """A NumPy ufunc, by name, on operands of its loop's types; with weak types, Python's operator.
 
@@ -68,7 +85,7 @@ class Op:
     type: Type
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Python:
     """Host-only source text, in which the names `__0`, `__1`, ... stand for the operands."""
 
@@ -80,7 +97,7 @@ class Python:
 Expr = Const | Var | Buffer | Load | Sum | Op | Python
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Assign:
     """`target = value`, or with `op`, `target = op(target, value)`, which may be reassociated."""
 
@@ -90,7 +107,7 @@ class Assign:
     op: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Store:
     """Like `Assign`, to an array element."""
 
@@ -100,7 +117,7 @@ class Store:
     op: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class For:
     """`for index in range(start, stop)`.
 
@@ -118,7 +135,7 @@ class For:
     home: Load | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class While:
     """Repeat until a `Jump` leaves."""
 
@@ -126,7 +143,7 @@ class While:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class If:
     condition: Expr
     body: "Block"
@@ -134,7 +151,7 @@ class If:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Jump:
     """`break` if it `leaves` the innermost loop, otherwise `continue`."""
 
@@ -146,7 +163,7 @@ BEYOND = "rt.BeyondCompiledCode"
 """The error of a `Check` that Python itself would not raise."""
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Check:
     """Raise the built-in exception named `error` unless `condition` holds.
 
@@ -166,7 +183,7 @@ class Check:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Alloc:
     """Bind `buffer` to a new array. Here and in loops, a negative extent means zero."""
 
@@ -176,7 +193,7 @@ class Alloc:
     zeroed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Bind:
     """Rebind buffer variables, all at once; None leaves one unbound."""
 
@@ -185,7 +202,7 @@ class Bind:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Place:
     """Give `buffer` the layout of a directive, which distributes `axes`."""
 
@@ -195,7 +212,7 @@ class Place:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Product:
     """A matrix product for BLAS: `nest` accumulates `left * right`, over its innermost loop, from zero."""
 
@@ -203,7 +220,7 @@ class Product:
     span: Span = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Host:
     """Run Python and unpack its value into `targets`. Unless `pure`, it may write any array it can reach."""
 
@@ -213,7 +230,7 @@ class Host:
     pure: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class LibraryCall(Host):
     """NumPy or SciPy fills the allocated `targets` from the other arrays in `code`, and keeps none.
 
@@ -240,7 +257,7 @@ class Transform(LibraryCall):
     axes: tuple[tuple[tuple[int, int | None], ...], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Dim:
     """One way to split a region: iteration `i` of each loop named in `shifts` is at position `i + shift`.
 
@@ -254,7 +271,7 @@ class Dim:
     accumulated: frozenset[Buffer]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Decision:
     """What the choice of layouts found for a launch (the runtime's `Hints`), with `reasons` for users."""
 
@@ -265,7 +282,7 @@ class Decision:
     reasons: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Launch:
     """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if none.
 
@@ -284,7 +301,7 @@ class Launch:
     decision: Decision = Decision()
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Tasks:
     """Run a nest as a scheduled `graph` of tiles or, where the runtime finds that slower, as `body`."""
 
@@ -299,7 +316,7 @@ Stmt = (
 Block = tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Function:
     """One version of a stretch.
 

@@ -1,23 +1,24 @@
 """Scalar types: NumPy's dtypes, and Python's own numbers, which are weak (NEP 50)."""
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
+_dtype = cache(np.dtype)
 
-@dataclass(frozen=True, slots=True, order=True)
-class Type:
+
+class Type(NamedTuple):
     name: str
     weak: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.name)
+        return _dtype(self.name)
 
     @property
     def kind(self) -> str:
-        return self.dtype.kind
+        return _dtype(self.name).kind
 
     @property
     def strong(self) -> "Type":

@@ -61,14 +61,11 @@ def remembered(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Op() | Python():
-            return expr.args
-        case Load():
-            return expr.indices
-        case Sum():
-            return tuple([atom for atom, _ in expr.terms])
-    return ()
+    if type(expr) is Op or type(expr) is Python:
+        return expr.args
+    if type(expr) is Load:
+        return expr.indices
+    return tuple([atom for atom, _ in expr.terms]) if type(expr) is Sum else ()
 
 
 @remembered

@@ -168,8 +168,8 @@ class Array:
         return self.buffer == other.buffer and not any(map(algebra.constant, gaps))
 
     def locate(self, subscripts: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        values = {axis(k): subscript for k, subscript in enumerate(subscripts)}
-        return tuple(substitute(index, values) for index in self.index)
+        values: dict[Any, Expr] = {axis(k): subscript for k, subscript in enumerate(subscripts)}
+        return tuple([values.get(index) or substitute(index, values) for index in self.index])
 
     def at(self, subscripts: tuple[Expr, ...]) -> Expr:
         element = algebra.load(self.buffer, self.locate(subscripts))
