@@ -182,9 +182,10 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
     if cx.build.is_large or len(cx.inlining) > MAX_INLINE_DEPTH:
         raise Unsupported("the calls are too many to inline")
     frame = Frame(definition, function, definition.locals)
-    return _inline(
-        cx, frame, args, keywords, lambda name: cx.reader.value("default", name, function.read, name, True)
-    )
+    with cx.once((definition, cx.build.span.line)):
+        return _inline(
+            cx, frame, args, keywords, lambda name: cx.reader.value("default", name, function.read, name, True)
+        )
 
 
 def _inline(

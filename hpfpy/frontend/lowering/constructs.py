@@ -8,6 +8,7 @@ the user's own whose every statement is on this list.
 import ast
 
 from hpfpy.frontend.symbolic.values import Unsupported
+from hpfpy_runtime.rewriting.control import own_nodes
 
 STATEMENTS = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Pass, ast.Global, ast.Nonlocal),
@@ -42,3 +43,10 @@ def admit(node: ast.stmt | ast.expr, is_local: bool = False) -> None:
     ):
         words = _WORDS.get(type(node)) or f"`{ast.unparse(node).split(maxsplit=1)[0].rstrip(':')}`"
         raise Unsupported(f"{words} is not compiled")
+
+
+def reports(statement: ast.stmt) -> bool:
+    """Whether it is plain to see that the statement is a log line, so that no time goes to lowering it."""
+    return isinstance(statement, ast.Expr) and any(
+        isinstance(node, ast.JoinedStr) or getattr(node, "id", "") == "print" for node in own_nodes(statement)
+    )

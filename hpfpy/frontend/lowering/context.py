@@ -14,7 +14,7 @@ from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Env, Location, Memory, Owner, Source
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Ref, Unsupported, Value
+from hpfpy.frontend.symbolic.values import Ref, Suspend, Unsupported, Value
 from hpfpy.ir.nodes import Expr
 from hpfpy_runtime.calls.inputs import original
 from hpfpy_runtime.calls.versions import Exit, Request
@@ -57,7 +57,8 @@ class Context(ABC):
     """`root` is the frame that Python is running. While `sealed`, control cannot be given back to Python.
 
     Elements are read `eagerly` in statements that call a function, which might store into them.
-    `unrolled` is how many times the statement at hand is being lowered by the loops around it.
+    `unrolled` is how many times the statement at hand is being lowered by the loops around it. What was
+    `refused` in a whole statement is not lowered again when its steps are tried.
     """
 
     def __init__(self, build: Builder, request: Request, definition: Root) -> None:
@@ -72,6 +73,7 @@ class Context(ABC):
         self.exits: list[Exit] = []
         self.checkpoint = Checkpoint(request.position, {}, 0, 0)
         self.carried: dict[Hashable, set[Location]] = {}
+        self.refused: dict[Hashable, Unsupported] = {}
         self.appended: set[Hashable] = set()
         self.inspected: set[Hashable] = set()
         self.sealed = self.eagerly = False
@@ -161,6 +163,19 @@ class Context(ABC):
             yield
         finally:
             self.sealed = outer
+
+    @contextmanager
+    def once(self, site: Hashable) -> Iterator[None]:
+        """Refuse at once what has been refused before, where Python can take over."""
+        is_open = self.frame is self.root and not self.sealed
+        if is_open and site in self.refused:
+            raise self.refused[site]
+        try:
+            yield
+        except Unsupported as problem:
+            if is_open and not isinstance(problem, Suspend):
+                self.refused[site] = Unsupported(str(problem))
+            raise
 
     @contextmanager
     def attempt(self, *failures: type[Exception]) -> Iterator[None]:

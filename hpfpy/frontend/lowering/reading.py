@@ -34,7 +34,7 @@ MAX_ITEMS = 64
 MAX_VARIANTS = 3
 """What has had this many values, and must be a constant to be compiled, is left to Python."""
 
-MAX_COMPONENTS, LARGE_FIELD = 9, 1 << 15
+MAX_COMPONENTS, LARGE_FIELD, MAX_COORDINATES = 9, 1 << 15, 3
 
 
 class Reader:
@@ -174,13 +174,14 @@ class Reader:
         return how == "variable" and name in self.request.invented
 
     def _count_components(self, shape: tuple[Var, ...]) -> None:
-        """Know how many components a large field has. An extent that is not known counts as long, and the
-        ranks would be set to split it."""
+        """Know how many components a large field has, and how many coordinates a script's points. An extent
+        that is not known counts as long: the ranks would be set to split it, and vectors to run along it."""
         sizes = [int(algebra.constant(self.build.assumptions.hints[extent]) or 0) for extent in shape]
-        if math.prod(sizes) >= LARGE_FIELD:
-            for extent, size in zip(shape, sizes, strict=True):
-                if size <= MAX_COMPONENTS and extent not in self.build.assumptions.invented:
-                    self.build.holds(algebra.eq(extent, size))
+        is_points = len(shape) > 1 and max(sizes) > MAX_COMPONENTS and not self.request.is_declared
+        most = MAX_COMPONENTS if math.prod(sizes) >= LARGE_FIELD else MAX_COORDINATES if is_points else -1
+        for extent, size in zip(shape, sizes, strict=True):
+            if size <= most and extent not in self.build.assumptions.invented:
+                self.build.holds(algebra.eq(extent, size))
 
     def _array(
         self, read: int, kind: Kind, hint: str, steady: bool, parts: list[Any], extents: tuple[Any, ...]

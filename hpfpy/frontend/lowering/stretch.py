@@ -6,10 +6,10 @@ A statement is tried whole. If that fails, its steps are, and Python takes over 
 import ast
 
 from hpfpy.frontend.directives.nodes import Serial
-from hpfpy.frontend.lowering import exits, expressions, loops, statements
+from hpfpy.frontend.lowering import constructs, exits, expressions, loops, statements
 from hpfpy.frontend.lowering.context import Checkpoint, Context
 from hpfpy.frontend.symbolic.values import Failure, Suspend, Unreachable, Unsupported
-from hpfpy_runtime.rewriting.control import LOOPS, Suite, suites
+from hpfpy_runtime.rewriting.control import LOOPS, Suite, own_nodes, suites
 from hpfpy_runtime.rewriting.steps import End
 
 _TRANSFERS = (ast.Return, ast.Raise, ast.Assert)
@@ -117,6 +117,8 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
     for step in parts:
         if (site := ("blocked", steps.positions.get(step))) in build.hosted:
             raise Unsupported(build.hosted[site])
+    if _is_later(cx, last, position) and not (cx.request.is_declared or cx.sealed) and _reports(cx, last):
+        raise _Reentered
     earlier = len(cx.exits)
     cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
     with cx.attempt(_Reentered), statements.watched(cx, last):
@@ -140,9 +142,18 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
 
 
 def _require_head(cx: Context, step: ast.stmt, earlier: int) -> None:
-    is_later = cx.request.position < cx.checkpoint.position and not cx.loops
-    if isinstance(step, LOOPS) and is_later and _resumes(cx, earlier):
+    if _is_later(cx, step, cx.checkpoint.position) and _resumes(cx, earlier):
         raise _Reentered
+
+
+def _is_later(cx: Context, step: ast.stmt, position: int) -> bool:
+    """Whether it is an outermost loop, and not the start of the stretch."""
+    return isinstance(step, LOOPS) and cx.request.position < position and not cx.loops
+
+
+def _reports(cx: Context, *steps: ast.stmt) -> bool:
+    origins = cx.definition.steps.origins
+    return any(constructs.reports(origins[step]) for step in own_nodes(*steps) if step in origins)
 
 
 def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
@@ -151,7 +162,9 @@ def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
         if isinstance(whole, ast.If) and isinstance(last, ast.If):
             statements.branch(cx, last, expressions.test(cx, whole.test), lambda arm: _arm(cx, arm))
         elif isinstance(whole, ast.For) and isinstance(last, ast.For):
-            loops.lower_for(cx, last, expressions.iterated(cx, whole.iter))
+            iterable = expressions.iterated(cx, whole.iter)
+            with cx.once(last):
+                loops.lower_for(cx, last, iterable)
         elif isinstance(whole, ast.With) and isinstance(last, ast.With):
             statements.lower(cx, ast.With(whole.items, last.body))
         else:
@@ -172,6 +185,9 @@ def _arm(cx: Context, arm: Suite) -> None:
     if first is None or not cx.loops or cx.sealed:
         lower_suite(cx, arm)
         return
+    jumps = any(isinstance(s, (*_TRANSFERS, ast.Break, ast.Continue)) for s in own_nodes(*arm))
+    if not jumps and _reports(cx, *(step for step in arm if not suites(step))):
+        raise exits.leave(cx, first)
     loop = cx.loops[-1]
     before, (loop.repeats, loop.left) = (loop.repeats, loop.left), (False, False)
     try:
