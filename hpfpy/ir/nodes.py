@@ -244,7 +244,7 @@ class LibraryCall(Host):
     part: str = "executor"
 
 
-@dataclass(frozen=True, slots=True)
+@node
 class Transform(LibraryCall):
     """The Fourier transform that the table of libraries has as `function`, which needs no Python.
 

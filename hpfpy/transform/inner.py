@@ -84,13 +84,18 @@ def _row_by_row(loop: For) -> Block:
 
 
 def _unswitched(loop: For, aliases: Aliases) -> Block:
-    """Test once what guards the whole of every iteration alike, as a mask of rows does."""
-    match loop.body:
-        case (If(condition, body, ()) as branch,) if not may_fail(condition):
-            if not names(condition) & aliases.close(effects(loop).writes):
-                entered = algebra.both(algebra.lt(loop.start, loop.stop), condition)
-                return (If(entered, (replace(loop, body=body),), (), branch.span),)
-    return (loop,)
+    """Test once what guards the parts of every iteration alike, as a mask of rows does."""
+    variant, loops = aliases.close(effects(loop).writes), list[Stmt]()
+    if loop.body[1:] and (
+        not loop.independent or any(isinstance(n, Var) for n in effects(*loop.body).writes)
+    ):
+        return (loop,)
+    for s in loop.body:
+        if not isinstance(s, If) or s.orelse or may_fail(s.condition) or names(s.condition) & variant:
+            return (loop,)
+        entered = algebra.both(algebra.lt(loop.start, loop.stop), s.condition)
+        loops.append(If(entered, (replace(loop, body=s.body),), (), s.span))
+    return tuple(loops)
 
 
 def _with_registers(loop: For, aliases: Aliases) -> Block:

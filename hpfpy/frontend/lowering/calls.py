@@ -184,7 +184,11 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
     frame = Frame(definition, function, definition.locals)
     with cx.once((definition, cx.build.span.line)):
         return _inline(
-            cx, frame, args, keywords, lambda name: cx.reader.value("default", name, function.read, name, True)
+            cx,
+            frame,
+            args,
+            keywords,
+            lambda name: cx.reader.value("default", name, function.read, name, True),
         )
 
 

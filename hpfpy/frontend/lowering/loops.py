@@ -31,6 +31,9 @@ MAX_UNROLLED_RANGE, MAX_UNROLLED_NODES = 16, 2500
 MAX_COPIES = 256
 """No statement of the user's is unrolled more often than this, by all the loops around it."""
 
+MAX_NESTS, FEW_COPIES = 600, 9
+"""Past a few copies, unrolling may not make more array operations than this: they take too long to compile."""
+
 
 def _body(cx: Context, node: ast.For | ast.While) -> Suite:
     """Steps end each loop with a `continue`."""
@@ -135,9 +138,14 @@ def unroll(cx: Context, sequence: Sequence, body: Callable[[Expr], None], limit:
     cx.unrolled *= max(length, 1) if is_users else 1
     try:
         with cx.attempt(), cx.seal():
+            mark = len(build.block)
             for k in range(length):
                 build.span = span
                 body(algebra.integer(k))
+                if is_users and k == 0 and outer * length > FEW_COPIES:
+                    nests = sum(isinstance(s, For) for s in build.block[mark:])
+                    if outer * length * nests > MAX_NESTS:
+                        raise Unsupported("the loop is too large to unroll")
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)
     except Unsupported:

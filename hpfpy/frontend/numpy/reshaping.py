@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.numpy.standins import memory_order
@@ -179,7 +179,7 @@ def reshape(build: Builder, source: Array, shape: Sequence[Expr], always_view: b
         old = arrays.shape_of(build, source)
     if not always_view:
         source = kept_or_copied(build, source, lambda array: _can_view(build, array, extents))
-    return replace(source.view(tuple(extents), _regroup(old, tuple(extents), canonical)), reshaped=source)
+    return replace(source.view(tuple(extents), _regroup(build, old, tuple(extents))), reshaped=source)
 
 
 def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) -> None:
@@ -200,21 +200,25 @@ def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) ->
             build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
 
 
-def _regroup(
-    old: tuple[Expr, ...], new: tuple[Expr, ...], canonical: Callable[[Expr], Expr]
-) -> tuple[Expr, ...]:
-    """The old subscripts of each new element. Axes that match at either end keep their own."""
-    front = back = 0
-    spare = min(len(old), len(new)) - 1
-    while front < spare and canonical(old[front]) == canonical(new[front]):
-        front += 1
-    while front + back < spare and canonical(old[-1 - back]) == canonical(new[-1 - back]):
+def _regroup(build: Builder, old: tuple[Expr, ...], new: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """The old subscripts of each new element. Groups of axes that hold equally many are kept apart."""
+    old, new = (tuple(map(build.assumptions.canonical, shape)) for shape in (old, new))
+    back = 0
+    while back < min(len(old), len(new)) - 1 and old[-1 - back] == new[-1 - back]:
         back += 1
-    flat: Expr = ZERO
-    for k in range(front, len(new) - back):
-        flat = algebra.add(algebra.mul(flat, new[k]), axis(k))
-    middle: list[Expr] = []
-    for k in reversed(range(front, len(old) - back)):
-        middle.insert(0, flat if k == front else algebra.mod(flat, old[k]))
-        flat = algebra.floordiv(flat, old[k])
-    return (*map(axis, range(front)), *middle, *map(axis, range(len(new) - back, len(new))))
+    ends, (i, j), subscripts = (len(old) - back, len(new) - back), (0, 0), list[Expr]()
+    while i < ends[0]:
+        cuts = product(range(i + 1, ends[0]), range(j + 1, ends[1]))
+        a, b = next(((a, b) for a, b in cuts if _is_evident(build, _same_product(old[i:a], new[j:b]))), ends)
+        flat: Expr = ZERO
+        for k in range(j, b):
+            flat = algebra.add(algebra.mul(flat, new[k]), axis(k))
+        for k in reversed(range(i, a)):
+            subscripts.insert(i, flat if k == i else algebra.mod(flat, old[k]))
+            flat = algebra.floordiv(flat, old[k])
+        i, j = a, b
+    return (*subscripts, *map(axis, range(ends[1], len(new))))
+
+
+def _is_evident(build: Builder, condition: Expr) -> bool:
+    return condition == algebra.TRUE or bool(build.assumptions.on_entry(condition) and build.holds(condition))

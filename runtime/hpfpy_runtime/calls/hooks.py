@@ -32,7 +32,7 @@ from hpfpy_runtime.calls.callees import CONTAINERS, Manner
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.inputs import OPAQUE, UNBOUND, Inputs
-from hpfpy_runtime.calls.routines import Routine, routine_of
+from hpfpy_runtime.calls.routines import PATIENCE, Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
 from hpfpy_runtime.data import trace
@@ -182,6 +182,8 @@ class Hooks:
             session.gains += 1
             turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
             site.work += max(work / turns, stretches.MIN_WORK)
+        if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
+            site.work += stretches.COMPILING_WORK / PATIENCE
         if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
             gates = at, until if is_resting or not version.work else self._reconsidered(position, until)

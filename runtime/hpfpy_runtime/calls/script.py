@@ -30,6 +30,7 @@ from hpfpy_runtime.calls import (
 )
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Options
+from hpfpy_runtime.data import memory
 from hpfpy_runtime.job import faults, startup, threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting.sources import Unit
@@ -126,6 +127,7 @@ def _lead(
     if "HPFPY_EXPLAIN" in function.observers():
         session.observer = function.explaining(session.observer)
     interrupts.listen()
+    memory.keep_heap()
     start, ending = time.perf_counter(), faults.Ending()
     try:
         with startup.forbidden(_MISUSE) if world.size > 1 else contextlib.nullcontext():

@@ -41,7 +41,9 @@ MAX_BRIEF, RETRY_BRIEF = 8, 64
 """A loop that has come back to Python too soon this many times in a row is left to Python, for a while."""
 
 RESIDENT_BYTES = 128 << 10
-"""Any work on an array of this size is compiled, if Python would first have to wait for its values."""
+"""Any work on an array of this size is compiled, if Python would first have to wait for its values.
+
+On one rank, where nothing has to be gathered, a script's step must first have waited a few times."""
 
 CAUTIOUS_VERSIONS, MAX_VERSIONS = 12, 24
 
@@ -89,7 +91,9 @@ def is_resident(version: Version, inputs: Inputs) -> bool:
 def is_worthwhile(version: Version, inputs: Inputs, threshold: float) -> bool:
     if version.work is None:
         return False
-    return not threshold or version.work(*inputs.parts) >= threshold or is_resident(version, inputs)
+    if not threshold or version.work(*inputs.parts) >= threshold:
+        return True
+    return threshold <= SPREADING_WORK and is_resident(version, inputs)
 
 
 def is_repeated(version: Version, inputs: Inputs, error: Exception) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import ctypes
 import itertools
 import mmap
+import os
 import resource
 import sys
 import weakref
@@ -24,6 +26,7 @@ POOL_BLOCKS = 16
 POOL_BYTES = 1 << 30
 POOL_IDLE_BYTES = 64 << 20
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 # Arrays start at different offsets into a page, so that equal subscripts fall in different cache sets.
 _offsets = itertools.cycle([64 * (17 * k % 64) for k in range(64)])
@@ -61,6 +64,14 @@ class Pages:
     def _advise(self, advice: str, start: int, length: int) -> None:
         with contextlib.suppress(AttributeError, OSError):
             self.map.madvise(getattr(mmap, advice), start, length)
+
+
+def keep_heap() -> None:
+    """Have glibc keep the memory of NumPy's temporaries, whose pages it would give up and fault in again."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) and not is_tuned and not is_rationed():
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
+        mallopt(_M_TRIM_THRESHOLD, 4 * POOL_IDLE_BYTES)
 
 
 def is_rationed() -> bool:
