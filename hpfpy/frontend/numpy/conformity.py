@@ -24,7 +24,7 @@ from hpfpy.ir.types import type_of
 # Parameters whose integers grow or shrink with the arrays, and those whose integers point into them.
 _SIZES = frozenset(
     {"shape", "dimensions", "N", "M", "n", "m", "k", "num", "start", "stop", "step"}
-    | {"reps", "repeats", "pad_width", "minlength", "s", "size"}
+    | {"reps", "repeats", "pad_width", "minlength", "s", "size", "window_shape"}
 )
 _POSITIONS = frozenset({"indices", "key", "kth", "rank", "places"})
 _LENGTH = 3

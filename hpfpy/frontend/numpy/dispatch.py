@@ -31,6 +31,11 @@ Keywords = dict[str, Value]
 # The prefix that the prelude gives to the functions of each module.
 _HOMES = {"np": "numpy", "linalg": "numpy.linalg", "fft": "numpy.fft", "math": "math", "py": "builtins"}
 _HOMES |= {"scipyfft": "scipy.fft", "special": "scipy.special", "ndimage": "scipy.ndimage"}
+_HOMES |= {
+    "signal": "scipy.signal",
+    "distance": "scipy.spatial.distance",
+    "tricks": "numpy.lib.stride_tricks",
+}
 _METHODS = frozenset(
     {"sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax", "cumsum", "cumprod"}
     | {"dot", "ravel", "clip", "repeat", "squeeze", "swapaxes", "trace", "round", "take"}
