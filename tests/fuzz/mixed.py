@@ -24,7 +24,7 @@ from mixtures import VENDOR, Mixture, MixtureWriter
 from programs import Call
 
 import hpfpy_runtime as rt
-from hpfpy_runtime.calls import stretches
+from hpfpy_runtime.calls import stretches, versions
 from hpfpy_runtime.job import world
 
 
@@ -38,6 +38,9 @@ def draw(seed):
     chance = random.Random(seed)
     sizes, forced = (chance.choice([5, 7, 8, 13]), chance.randrange(1000), 0), chance.random() < 0.6
     calls = tuple(Call(ranks, sizes, forced=forced) for ranks in sorted({1, rt.size()}))
+    if chance.random() < 0.15:  # What was compiled must notice other sizes and other overlaps.
+        calls += (Call(rt.size(), (chance.choice([5, 6, 13]), chance.randrange(1000), 0), forced=forced),)
+    calls += calls[:1]  # It meets the versions of the first, by their quick tests.
     return Mixture(MixtureWriter(chance).program(), calls, chance.choice(["int64", "float64"]))
 
 
@@ -75,6 +78,7 @@ def compare(case, call, compiled, reference):
         mock.patch.object(world.current(), "force_parallel", call.forced),
         # Small arrays stand for large ones, so that Python and stretches take turns inside loops.
         mock.patch.multiple(stretches, MIN_WORK=1500, RESIDENT_BYTES=100),
+        mock.patch.object(versions, "OFTEN", 1),
     ):
         actual, printed, error = observe(compiled, reference.__globals__, case, call)
     if error and not isinstance(error, type(failure)):

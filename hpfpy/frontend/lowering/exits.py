@@ -56,7 +56,7 @@ def leave(
 
 def _outputs(cx: Context, live: Names, boxer: Boxer) -> dict[Output, Expr]:
     memory, outputs = cx.memory, dict[Output, Expr]()
-    for at, (how, key, of, _) in memory.sources.items():
+    for at, (how, key, of, _) in list(memory.sources.items()):  # Asking whose they are adds to them.
         output = Output("item" if how == "global" else how, key, of)
         if _is_own(cx, at) and key not in live:
             if _may_linger(cx, at):

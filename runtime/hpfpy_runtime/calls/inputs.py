@@ -372,6 +372,8 @@ class Inputs:
             return False
         if lent is None or (key := id(owner)) in session.mirrors or not array.flags.carray:
             return False
+        if session.is_tangled and next(mirrors.meeting(array, owner), None):
+            return False
         if key not in lent:
             lent[key] = [array]
         elif any(np.may_share_memory(array, other) for other in lent[key]):
