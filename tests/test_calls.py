@@ -33,6 +33,15 @@ def misplaced(u):
     #HPF$ DISTRIBUTE u(BLOCK, *)
     u += 1
 
+def twice(u, undo):
+    first = u[0]
+    u *= 2
+    print(end="")
+    if undo:
+        np.random.default_rng(0).shuffle(u)
+        u[:] = first
+    return u[-1]
+
 def shift(u: "uint8[:]"):
     u[-3:] = u[:3] + 7
     return u[-5:].sum()
@@ -112,6 +121,18 @@ def test_distributed_results_local_parts_and_communicators(mpi, driver):
         assert mail == 5
         half.Free()
         assert kernels.total(d, None) == expected.sum()
+    """
+    mpi(3, driver(script))
+
+
+def test_arguments_of_a_call_that_needs_python_stay_where_they_are(mpi, driver):
+    script = """
+        u, d = np.ones(9000), rt.distribute(np.ones(9000))
+        for array, most in (u, u.nbytes), (d, 999):
+            with rt.stats() as stats:
+                assert kernels.twice(array, False) == 2
+            assert stats.bytes < most and (array == 2).all(), stats
+        assert kernels.twice(u, True) == 2 and (u == 2).all()
     """
     mpi(3, driver(script))
 

@@ -52,7 +52,7 @@ def compare(world: World, call: str, version: Version | None, found: Inputs) -> 
 
 
 def _facts(version: Version | None, found: Inputs) -> list[tuple[str, str]]:
-    facts = Survey(None, found.variables, compares=True, attributes=False).facts
+    facts = Survey(None, found.variables, compares=True, attributes=False, checksums=found.checksums).facts
     if version is None:
         return [*facts, ("", "")]
     facts.append(("the program", version.name))

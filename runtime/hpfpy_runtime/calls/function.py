@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from hpfpy_runtime.calls import (
     arguments,
     controller,
@@ -208,14 +210,20 @@ class Function:
                 else:
                     return stretches.store(taken, values, found)[RESULT]
         finally:
+            checksums = found.checksums
             del found
             stretches.finish()
         together = world.size > 1 and world.comm is not None
-        survey = Survey(self.python, variables, compares=together)
+        survey = Survey(self.python, variables, compares=together, checksums=checksums)
         if together:
             arguments.require_same(world, self._call, survey.facts, variables)
-        hooks = self._hooks(hooks_class, entry=True)
-        return spmd.call(survey, variables, lambda: self._call_back(hooks, variables), bool(_distributing))
+
+        def through_python() -> Any:
+            # The caller holds the arguments, but not the arrays that stand for its DistArrays.
+            handover.keep([self.python, *(v for v in variables.values() if type(v) is not np.ndarray)])
+            return self._through_python(self._hooks(hooks_class, entry=True), variables)
+
+        return spmd.call(survey, variables, through_python, bool(_distributing))
 
     @property
     def _call(self) -> str:

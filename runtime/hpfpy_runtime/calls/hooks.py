@@ -184,7 +184,10 @@ class Hooks:
             site.work += max(work / turns, stretches.MIN_WORK)
         if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
             site.work += stretches.COMPILING_WORK / PATIENCE
-        if is_resting or version.run is None or not stretches.is_worthwhile(version, found, threshold):
+        pays = stretches.outruns_hooks(version, found, work) or stretches.is_worthwhile(
+            version, found, threshold
+        )
+        if is_resting or version.run is None or not pays:
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
             gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
             has_loop = any(position <= head < until for head in self.routine.heads)

@@ -237,11 +237,13 @@ class Inputs:
 
     `values` has what each read gave, and `parts` the flat list of what compiled code is passed. An array is
     there as its mirror, or as itself if it is a DistArray or is `lent`, by the id of its owner.
+    `checksums` has those of the variables' arrays, by id, once ranks have compared them.
     """
 
     __slots__ = (
         "arrays",
         "cells",
+        "checksums",
         "function",
         "lent",
         "may_lend",
@@ -258,6 +260,7 @@ class Inputs:
         self.function, self.variables, self.cells = function, variables, cells
         self.may_lend = session.observer is None and session.rehearsal is None
         self.merges = 0
+        self.checksums: dict[int, str] = {}
         self.restart()
 
     def restart(self, lends: bool = False) -> None:

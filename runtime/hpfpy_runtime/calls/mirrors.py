@@ -31,13 +31,15 @@ class Overlap(Exception):
 class Mirror:
     """`where` is the memory, inside `owner`, that the buffer stands for, with its axes in memory order.
 
-    The buffer is made when compiled code first needs it. It is `in_place` if it is that very memory.
+    The buffer is made when compiled code first needs it. It is `in_place` if it is that very memory, or
+    `is_common` if that memory holds the controller's part, and each other rank's own copy holds theirs.
     """
 
     __slots__ = (
         "buffer",
         "held",
         "in_place",
+        "is_common",
         "is_owner",
         "key",
         "number",
@@ -56,7 +58,7 @@ class Mirror:
         self.is_owner = where[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
         self.number: Hashable = next(controller.numbers)
-        self.stale = self.in_place = False
+        self.stale = self.in_place = self.is_common = False
         self.registry = session.mirrors  # The owner may die in another thread.
         self.registry.setdefault(self.key, []).append(self)
 
@@ -114,8 +116,8 @@ class Mirror:
     def settle(self) -> None:
         """Leave the array to Python, which may change it."""
         self.fetch()
-        if self.in_place and self.buffer is not None and engine.is_queued(self.buffer):
-            engine.flush()
+        if (self.in_place or self.is_common) and self.buffer is not None and engine.is_queued(self.buffer):
+            controller.everywhere(engine.flush)
         self.drop()
 
     def drop(self) -> None:

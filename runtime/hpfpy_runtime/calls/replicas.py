@@ -24,12 +24,10 @@ def recipe(item: Any, survey: Survey) -> tuple[Any, ...] | None:
     if type(item) is CellType:
         contents = inputs.attribute(item, "cell_contents")
         return _cell, (), {} if contents is inputs.UNBOUND else {"cell_contents": contents}, None, None, _fill
-    if not isinstance(item, FunctionType | BaseException) or can_send(item):
-        return None
     if isinstance(item, BaseException):
         kind = next(base for base in type(item).__mro__ if id(base) in survey.positions or can_send(base))
         return _exception, (kind,), {"args": item.args, **vars(item)}, None, None, _fill
-    if (home := survey.home_of(item)) is None:
+    if not isinstance(item, FunctionType) or (home := survey.home_of(item)) is None:
         return None
     traits = {name: getattr(item, name) for name in _TRAITS}
     return _function, (marshal.dumps(item.__code__), home, item.__closure__), traits, None, None, _fill

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import (
+    common,
     controller,
     handover,
     mirrors,
@@ -29,6 +30,7 @@ from hpfpy_runtime.calls import (
     substitutes,
     views,
 )
+from hpfpy_runtime.calls.common import Common
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES, UNBOUND, is_record
 from hpfpy_runtime.calls.session import session
@@ -51,18 +53,20 @@ def call(survey: Survey, variables: dict[str, Any], run: Callable[[], Any], dist
         array.sync()
         session.borrowed[array.buffer] = array
         controller.shared[number] = array.buffer
-    outcome = _Outcome(survey, distributed or bool(arrays))
+    outcome, common.surveys[:] = _Outcome(survey, distributed or bool(arrays)), [survey]
     try:
         if world.size == 1 or world.comm is None:
             outcome.obtain(variables, run, arrays, numbers)
         elif world.rank == 0:
             with controller.leading(world):
+                outcome.common = Common(survey)
                 outcome.obtain(variables, run, arrays, numbers)
             outcome.send(world)
         else:
             controller.follow(world)
             outcome.receive(world)
     finally:
+        common.surveys.clear()
         if world.size > 1:
             controller.shared.clear()
         stretches.finish()
@@ -80,6 +84,7 @@ class _Outcome:
         self.error: BaseException | None = None
         self.changed: dict[int, Any] = {}
         self.interpreted_before = worlds.current().counts.interpreted
+        self.common: Common | None = None
         self.made: dict[int, Hashable] = {}
         self.replaced: dict[int, tuple[Any, Any]] = {}
 
@@ -105,6 +110,8 @@ class _Outcome:
         for stand_in in stand_ins:
             for mirror in list(session.mirrors.get(id(owner_of(stand_in)), ())):
                 mirror.drop()
+        if self.common is not None:
+            self.common.settle()
         mirrors.settle_all()
 
     def _replace_all(self, roots: dict[str, Any], distribute: bool = False) -> dict[str, Any]:
@@ -236,13 +243,13 @@ class _Pickler(pickle.Pickler):
             where = Geometry.of(item)
             where = where._replace(address=where.address - Geometry.of(whole).address)
             return ("view", id(item), whole, tuple(where), item.flags.writeable)
-        is_plain = kind in (tuple, list, dict, np.ndarray, pickle.PickleBuffer) or (
-            is_record(item) and replicas.can_send(kind)
-        )
-        return None if is_plain or replicas.can_send(item) or replicas.recipe(item, survey) else ("none",)
+        return None
 
     def reducer_override(self, item: Any) -> Any:
-        return replicas.recipe(item, self.outcome.survey) or NotImplemented
+        is_plain = type(item) is np.ndarray or (is_record(item) and replicas.can_send(type(item)))
+        if is_plain or replicas.can_send(item):
+            return NotImplemented
+        return replicas.recipe(item, self.outcome.survey) or (type(None), ())
 
     def _around(self, array: NDArray[Any]) -> NDArray[Any] | None:
         """What the array must be a view of, to keep its strides and to share memory with others."""
@@ -271,7 +278,7 @@ class _Unpickler(pickle.Unpickler):
                 view = Geometry(Geometry.of(whole).address + offset, *form).view_of(owner_of(whole))
                 view.flags.writeable &= writeable
                 return self.views.setdefault(key, view)
-        return UNBOUND if reference == ("unbound",) else None
+        return UNBOUND
 
 
 def collective(function: F) -> F:

@@ -28,6 +28,9 @@ from hpfpy_runtime.job import world as worlds
 MIN_WORK = 100_000
 """With fewer operations than this, NumPy is done before a stretch has crossed its edges."""
 
+HOOKED_WORK = 6000
+"""The same for the twin, whose hooks take many times as long as NumPy does on small arrays."""
+
 COMPILING_WORK = 30_000_000
 """What a step of a script must have had to do, in all its runs, to make up for compiling it."""
 
@@ -94,6 +97,13 @@ def is_worthwhile(version: Version, inputs: Inputs, threshold: float) -> bool:
     if not threshold or version.work(*inputs.parts) >= threshold:
         return True
     return threshold <= SPREADING_WORK and is_resident(version, inputs)
+
+
+def outruns_hooks(version: Version, inputs: Inputs, work: float) -> bool:
+    """Whether code that has run before beats the twin on little work, without sending arrays out."""
+    if version.arrays is None or work < HOOKED_WORK:
+        return False
+    return worlds.current().size == 1 or any(type(part) is Mirror and part.stale for part in inputs.parts)
 
 
 def is_repeated(version: Version, inputs: Inputs, error: Exception) -> bool:

@@ -146,9 +146,13 @@ class Survey:
         variables: Mapping[str, Any],
         compares: bool,
         attributes: bool = True,
+        checksums: dict[int, str] | None = None,
     ) -> None:
         self.compares, self.attributes = compares, attributes
+        self.checksums = {} if checksums is None else checksums
         self.names: set[str] = set()
+        #: By number, the arrays of which it is known whether the other ranks need them.
+        self.outdated: dict[int, bool] = {}
         known = -1
         while known < len(self.names):
             known = len(self.names)
@@ -170,7 +174,6 @@ class Survey:
         self.objects: list[Any] = []
         self.positions: dict[int, int] = {}
         self.facts: list[tuple[str, str]] = []
-        self.checksums: dict[int, str] = getattr(self, "checksums", {})
         pending = roots[::-1]
         while pending:
             label, value = pending.pop()
@@ -261,7 +264,9 @@ class Survey:
         changed: dict[int, Any] = {}
         for k, (item, old) in enumerate(zip(self.objects, self.states, strict=True)):
             if isinstance(item, np.ndarray):
-                if item.flags.writeable and summary(item) != self.checksums.get(id(item)):
+                if (is_outdated := self.outdated.get(k)) is None:
+                    is_outdated = item.flags.writeable and summary(item) != self.checksums.get(id(item))
+                if is_outdated:
                     changed[k] = np.array(item)
             elif not _is_same(old, new := state_of(item)):
                 changed[k] = new

@@ -95,10 +95,10 @@ class State:
     Equal facts usually share a State. Caches may rely on that for their hits, never for their results.
     """
 
-    __slots__ = ("facts", "is_fine", "transient")
+    __slots__ = ("facts", "is_fine", "nbytes", "transient")
 
     def __init__(self, facts: Facts) -> None:
-        self.facts = facts
+        self.facts, self.nbytes = facts, facts.nbytes
         #: Whether anything here lapses at the end of a call.
         self.transient = facts.layout is not None and bool(facts.pinned or facts.copies or facts.replicated)
         #: Whether the layout is so finely cyclic that the array is better folded.

@@ -20,7 +20,10 @@ from hpfpy_runtime.plan.chains import ChainPlan
 from hpfpy_runtime.program.operations import Program
 
 CHANGES = 3
-"""A region's launches are planned until they have had more than this many sizes in a call."""
+"""A region's launches are planned until they have had more than this many sizes on like arrays in a call."""
+
+LEVELS = 16
+"""On a single rank, the arrays may be of any shapes. So many that exceed the cache still gain from tiles."""
 
 MAX_OPERATIONS = 30_000_000
 """A launch with more work than this for each rank repays a plan."""
@@ -76,46 +79,62 @@ class Mover:
 class Movers:
     """Which regions of a queue have come to move, and their movers. All ranks decide alike.
 
-    For the length of a call, `_seen` has the first few sizes of each region, and `_found` its movers. On
-    several ranks, both are for particular buffers. `_known` keeps movers for later calls.
+    For the length of a call, `_seen` has the first few sizes of each region, `_planned` its latest if it had
+    no mover, and `_found` its movers, which on several ranks are for buffers in particular states. `_known`
+    keeps movers for later calls. `root` gives the empty chain, and `state_of` a buffer's coming state.
     """
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(
+        self, executor: Executor, cache: int, root: Callable[[], Chain], state_of: Callable[[Buffer], State]
+    ) -> None:
+        self._executor, self._cache, self._root, self._state_of = executor, cache, root, state_of
+        self._planned: dict[RegionKernel, bytes | None] = {}
         self._seen: dict[object, set[bytes]] = {}
         self._found: dict[object, Mover | None] = {}
         self._known: dict[object, Mover | None] = {}
 
     def end_call(self) -> None:
+        self._planned.clear()
         self._seen.clear()
         self._found.clear()
 
-    def find(
-        self,
-        region: RegionKernel,
-        buffers: Sequence[Buffer],
-        sizes: bytes,
-        state_of: Callable[[Buffer], State],
-        root: Callable[[], Chain],
-    ) -> Mover | None:
+    def find(self, region: RegionKernel, buffers: Sequence[Buffer], sizes: bytes) -> Mover | None:
         """Note the sizes of a launch, and give the mover that should run it, if there is one."""
-        is_alone = self._executor.world.size == 1
-        if is_alone and (mover := self._found.get(region)):
-            return mover
-        seen = self._seen.setdefault(region if is_alone else (region, *[b.shape for b in buffers]), set())
-        if len(seen) <= CHANGES:
+        if self._planned.get(region) == sizes:
+            return None
+        mover = self._mover(region, buffers, sizes) if self._moves(region, buffers, sizes) else None
+        self._planned[region] = None if mover else sizes
+        return mover
+
+    def _moves(self, region: RegionKernel, buffers: Sequence[Buffer], sizes: bytes) -> bool:
+        if self._executor.world.size == 1:
+            is_large = sum([buffer.state.nbytes for buffer in buffers]) > self._cache
+            if self._has_changed(region, sizes, LEVELS if is_large else CHANGES):
+                return True
+        return self._has_changed((region, *[buffer.shape for buffer in buffers]), sizes, CHANGES)
+
+    def _has_changed(self, key: object, sizes: bytes, most: int) -> bool:
+        if len(self._seen) > MAX_KEPT:
+            self.end_call()
+        seen = self._seen.setdefault(key, set())
+        if len(seen) <= most:
             seen.add(sizes)
-            if len(self._seen) > MAX_KEPT:
-                self.end_call()
-            if len(seen) <= CHANGES:
-                return None
+        return len(seen) > most
+
+    def _mover(self, region: RegionKernel, buffers: Sequence[Buffer], sizes: bytes) -> Mover | None:
+        is_alone = self._executor.world.size == 1
+        if is_alone and region in self._found:
+            return self._found[region]
         distinct = list(dict.fromkeys(buffers))
-        slots, states = tuple(map(distinct.index, buffers)), [_plain(state_of(each)) for each in distinct]
+        slots, states = (
+            tuple(map(distinct.index, buffers)),
+            [_plain(self._state_of(each)) for each in distinct],
+        )
         key = region if is_alone else (region, slots, *[state.facts for state in states])
         if key in self._found:
             return self._found[key]
-        if (exact := (root(), region, sizes, slots, *states)) not in self._known:
-            chain = root().launch(region, tuple(memoryview(sizes).cast("q")), slots, states, None)
+        if (exact := (self._root(), region, sizes, slots, *states)) not in self._known:
+            chain = self._root().launch(region, tuple(memoryview(sizes).cast("q")), slots, states, None)
             assert chain is not None and chain.largest is not None
             if (chain.largest.operations or 0) > MAX_OPERATIONS * chain.policy.size:
                 return None

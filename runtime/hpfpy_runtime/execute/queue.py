@@ -69,7 +69,7 @@ class Queue:
         self.answers: dict[RegionKernel, Answer] = {}
         self.cuts: dict[RegionKernel, tuple[object, Cuts]] = {}
         self.fetches: dict[int, int] = {}
-        self.movers = Movers(self.executor)
+        self.movers = Movers(self.executor, self.cache, self.root, self._state)
         self.recycler: Recycler | None = None
 
     def root(self) -> Chain:
@@ -93,7 +93,7 @@ class Queue:
         """`values` are the packed sizes and scalars."""
         log, sizes = self.executor.log, values[: 8 * len(region.sizes)]
         may_move = region.measure and not self.executor.dry
-        if may_move and (mover := self.movers.find(region, buffers, sizes, self._state, self.root)):
+        if may_move and (mover := self.movers.find(region, buffers, sizes)):
             if log is not None:
                 log.append(Event(region, b""))
             self.flush()
