@@ -17,6 +17,7 @@ import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime.data import exchange
 from hpfpy_runtime.execute import queue
+from hpfpy_runtime.library import draws
 
 SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
 COMPILED = {name: hpfpy.jit(value) for name, value in SOURCE.items() if type(value) is type(oracle.load)}
@@ -68,7 +69,8 @@ def runs_without_python(name, make):
         with mock.patch.object(
             queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch
         ) as launch:
-            matches(name, lambda steps=steps: (*make(), steps))
+            actual = COMPILED[name](*make(), steps)
+        oracle.assert_same(actual, SOURCE[name](*make(), steps), 1e-11)
         counts.append(launch.call_count)
     assert counts[1] < 1.5 * counts[0], counts
 
@@ -87,14 +89,21 @@ def filter_sends_only_its_halo():
     assert stats.bytes <= 2 * 5 * 50 * 8 + 1000, stats
 
 
-def draws_are_numpys(make, shape):
+def draws_are_numpys(name, make, shape):
     ours, theirs = make(5), make(5)
-    for generator in (ours, theirs):
-        generator.random(1, np.float32)  # Leaves half a word over.
+    for generator in (ours, theirs):  # This leaves half a word over, or a normal draw.
+        generator.random(1, np.float32) if name == "draws" else generator.randn()
     with rt.stats() as stats:
-        oracle.assert_same(COMPILED["draws"](ours, shape), SOURCE["draws"](theirs, shape))
+        oracle.assert_same(COMPILED[name](ours, shape), SOURCE[name](theirs, shape))
     assert not stats.interpreted
-    assert repr(ours.bit_generator.state) == repr(theirs.bit_generator.state)
+    states = [g.bit_generator.state if name == "draws" else g.get_state(legacy=False) for g in (ours, theirs)]
+    assert repr(states[0]) == repr(states[1])
+
+
+def common_draws_are_not_left_to_numpy():
+    with mock.patch.object(draws, "draw", side_effect=AssertionError):
+        draws_are_numpys("draws", np.random.default_rng, 50)
+        draws_are_numpys("legacy_draws", np.random.RandomState, 50)
 
 
 def draws_in_a_loop():
@@ -127,12 +136,20 @@ def sparse_product_sends_only_ghosts():
 
 
 def checks():
-    for shape in (1, (3, 7), 100_003):
-        yield "PCG64", partial(draws_are_numpys, np.random.default_rng, shape)
-    yield (
-        "Philox",
-        partial(draws_are_numpys, lambda seed: np.random.Generator(np.random.Philox(seed)), (3, 7)),
-    )
+    for shape in (1, 2, 100_003, (3, 7), (5, 256)):
+        yield "PCG64", partial(draws_are_numpys, "draws", np.random.default_rng, shape)
+        yield "MT19937", partial(draws_are_numpys, "legacy_draws", np.random.RandomState, shape)
+    for name, kind in (("draws", np.random.Generator), ("legacy_draws", np.random.RandomState)):
+        yield (
+            "Philox",
+            partial(draws_are_numpys, name, lambda k, kind=kind: kind(np.random.Philox(k)), (3, 7)),
+        )
+    yield "own draws", common_draws_are_not_left_to_numpy
+    if rt.size() == 1:
+        yield (
+            "steady draws",
+            partial(runs_without_python, "wander", lambda: (np.random.default_rng(1), (3, 256))),
+        )
     yield "draws in a loop", draws_in_a_loop
     for kind in (scipy.sparse.csr_array, scipy.sparse.csc_matrix, scipy.sparse.coo_array):
         yield kind.__name__, partial(matches, "products", partial(sparse, kind))

@@ -11,9 +11,9 @@ from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
 from hpfpy.codegen.regions import Context, describe_region
+from hpfpy.codegen.routines import call_draw, describe_draw, describe_transform, launch_routines
 from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
 from hpfpy.codegen.tasks import describe_tasks
-from hpfpy.codegen.transforms import describe_transform, launch_transforms
 from hpfpy.decomposition.chunks import chunk_width, chunked
 from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.ir import algebra
@@ -24,6 +24,7 @@ from hpfpy.ir.nodes import (
     Block,
     Buffer,
     Check,
+    Draw,
     For,
     Function,
     Host,
@@ -102,7 +103,7 @@ class _Emitter:
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
-        self.body = launch_transforms(function.body)
+        self.body = launch_routines(function.body)
 
     def block(self, block: Block) -> Iterator[str]:
         own = {s.buffer for s in block if isinstance(s, Alloc)} & self.scratch
@@ -154,7 +155,7 @@ class _Emitter:
                 yield f"call.place({s.buffer.name}, {text(s.layout)})"
             case Host():
                 if isinstance(s, LibraryCall):
-                    self.context.library.link(s.part)
+                    self.context.library.link("executor")
                 targets = ", ".join(target.name for target in s.targets)
                 yield f"{targets} = {text(s.code)}" if targets else text(s.code)
             case Launch():
@@ -200,15 +201,21 @@ class _Emitter:
 
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        if isinstance(launch.body[0], Transform):
-            region = describe_transform(self.context, name, launch.body[0])
+        first = launch.body[0]
+        if isinstance(first, Transform):
+            region = describe_transform(self.context, name, first)
+        elif isinstance(first, Draw):
+            region = describe_draw(self.context, name, first)
         else:
             region = describe_region(self.context, name, launch, self.variant)
         self.sites[id(launch)] = Site(name, region.interface)
         self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
         if region.irregular:
             yield from self._weigh(name, launch)
-        yield from self.call(name, launch, region.interface)
+        if isinstance(first, Draw):
+            yield from call_draw(name, first, self.python).lines(self.margin)
+        else:
+            yield from self.call(name, launch, region.interface)
 
     def tasks(self, tasks: Tasks) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{tasks.span.line}_tasks")

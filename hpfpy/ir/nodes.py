@@ -235,13 +235,11 @@ class LibraryCall(Host):
     """NumPy or SciPy fills the allocated `targets` from the other arrays in `code`, and keeps none.
 
     The work is a batch that ranks may split. For each array, in the order of `code`, `dims` has the dim of
-    the batch that each of its axes follows, or None if that axis must be whole. It needs this
-    `part` of the runtime's C.
+    the batch that each of its axes follows, or None if that axis must be whole.
     """
 
     pure: bool = True
     dims: tuple[tuple[int | None, ...], ...] = ()
-    part: str = "executor"
 
 
 @node
@@ -255,6 +253,17 @@ class Transform(LibraryCall):
     function: str = ""
     norm: str | None = None
     axes: tuple[tuple[tuple[int, int | None], ...], ...] = ()
+
+
+@node
+class Draw(LibraryCall):
+    """Random numbers of a kind that needs no Python, which the runtime's `streams.KINDS` has by this `key`.
+
+    `code` has the result, the generator, and the values of the `options`, which are integers.
+    """
+
+    key: tuple[bool, str, str] = (False, "", "")
+    options: tuple[str, ...] = ()
 
 
 @node

@@ -65,6 +65,7 @@ _LATER = {
     "TaskGraph": "execute.graph",
     "is_brief": "execute.graph",
     "draw": "library.draws",
+    "Draw": "library.streams",
     "Transform": "library.transforms",
     "Usage": "library.shares",
     "call_library": "library.shares",

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.numpy import arrays, conformity
+from hpfpy.frontend.numpy import arrays, conformity, scalars
 from hpfpy.frontend.numpy.intrinsics import Context, element_type, empty, primitive
 from hpfpy.frontend.numpy.libraries import Arguments
 from hpfpy.frontend.symbolic.values import NONE, Scalar, Static, Unsupported, Value, lift, pack, static
-from hpfpy.ir.nodes import Expr, LibraryCall, Python
+from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python
+from hpfpy_runtime.library.streams import KINDS
 
 Keywords = dict[str, Value]
 
@@ -30,6 +31,7 @@ _SHARED = {
     "poisson": "lam size",
     "binomial": "n p size",
     "geometric": "p size",
+    "choice": "a size replace p",
 }
 _PARAMETERS: dict[type, dict[str, str]] = {
     np.random.Generator: _SHARED
@@ -41,6 +43,7 @@ _PARAMETERS: dict[type, dict[str, str]] = {
 }
 # These take the extents as their arguments.
 _SHORTHANDS = {"rand": "random_sample", "randn": "standard_normal"}
+_CHOICE = {"a": NONE, "replace": lift(True), "p": NONE}
 METHODS = frozenset(_SHORTHANDS).union(*_PARAMETERS.values())
 
 
@@ -78,6 +81,10 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
         if size != NONE:
             raise Unsupported("both `size` and `out` are given")
         return cx.library("drawn_into", out, Static(source), lift(name), given.get("dtype", Static(float)))
+    if name == "choice" and "a" in given:
+        return cx.library("draw_choice", Static(source), *(_CHOICE | given).values(), size)
+    if name == "exponential":
+        return cx.library("draw_exponential", Static(source), given.get("scale", lift(1.0)), size)
     if name in ("normal", "uniform") and _rounds_twice():
         defaults = dict(zip(names, map(lift, (0.0, 1.0)), strict=False))
         return cx.library(f"draw_{name}", Static(source), *(defaults | given).values(), size)
@@ -114,11 +121,24 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
         conformity.Call(lambda **kept: getattr(trial, static(name))(size=1, **numbers, **kept), (), settled),
     )
     result = arrays.as_array(build, empty(cx, size, Static(element_type(Static(expected.dtype)).dtype)))
+    build.draws = True
+    build.effects += 1  # The generator has moved on.
+    key = origin.kind is np.random.RandomState, static(name), result.element.name
+    numeric = {key: value for key, value in options.items() if key != "dtype" and value != NONE}
+    if key in KINDS and all(
+        isinstance(value, Scalar) and value.expr.type.kind in "bi" for value in numeric.values()
+    ):
+        args = (
+            result.buffer,
+            origin.code,
+            *(build.let(scalars.as_integer(value)) for value in numeric.values()),
+        )
+        code = Python(f"{key[1]}({', '.join(f'__{k}' for k in range(len(args)))})", args)
+        build.emit(Draw((result.buffer,), code, build.span, key=key, options=tuple(numeric)))
+        return result
     arguments = Arguments(build)
     texts = [arguments.text(result), arguments.slot(origin.code), arguments.text(name)]
     texts += [f"{key}={arguments.text(value)}" for key, value in options.items()]
-    code = Python(f"rt.draw(library, {', '.join(texts)})", tuple(arguments.operands))
-    build.draws = True
-    build.effects += 1  # The generator has moved on.
-    build.emit(LibraryCall((result.buffer,), code, build.span, part="draws"))
+    code = Python(f"rt.draw({', '.join(texts)})", tuple(arguments.operands))
+    build.emit(LibraryCall((result.buffer,), code, build.span))
     return result

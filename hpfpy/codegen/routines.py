@@ -1,4 +1,4 @@
-"""A Fourier transform as a launch like any other, whose kernel calls the runtime's fourier.c."""
+"""Fourier transforms and random draws, which the runtime has in C, as launches like any other."""
 
 from pathlib import PurePath
 
@@ -10,24 +10,40 @@ from hpfpy.codegen.kernels import Interface, Kernel
 from hpfpy.codegen.listing import INDENT, Listing, tuple_of
 from hpfpy.codegen.regions import Context, RegionText
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Launch, Transform, Var
+from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Transform, Var
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.walk import map_blocks, names
 from hpfpy_runtime.library.table import ENTRIES
 
 
-def launch_transforms(block: Block) -> Block:
-    """Put each transform in a launch of its own."""
+def launch_routines(block: Block) -> Block:
+    """Put each transform or draw in a launch of its own."""
     return tuple(
         Launch((s,), (), (), _sizes(s), (), None, s.span)
-        if isinstance(s, Transform)
-        else map_blocks(s, launch_transforms)
+        if isinstance(s, Transform | Draw)
+        else map_blocks(s, launch_routines)
         for s in block
     )
 
 
-def _sizes(call: Transform) -> tuple[Var, ...]:
+def _sizes(call: Transform | Draw) -> tuple[Var, ...]:
     return tuple(sorted((v for v in names(call.code) if isinstance(v, Var)), key=lambda v: v.name))
+
+
+def describe_draw(context: Context, name: str, call: Draw) -> RegionText:
+    context.library.link("draws")
+    sizes = _sizes(call)
+    place = f"{PurePath(call.span.file).name!a}, {call.span.line}"
+    fields: list[str | Listing] = ["library", str(call.key), place, tuple_of([ascii(v.name) for v in sizes])]
+    lines = Listing(f"{name} = rt.Draw(", fields, ")").lines(len(INDENT))
+    return RegionText(lines, Interface((), sizes, ()), False)
+
+
+def call_draw(name: str, call: Draw, printer: Printer) -> Listing:
+    result, source, *values = map(printer.text, call.code.args)
+    options = [f"{option}={value}" for option, value in zip(call.options, values, strict=True)]
+    sizes = tuple_of(list(map(printer.text, _sizes(call))))
+    return Listing(f"{name}.draw(", [result, sizes, source, *options], ")")
 
 
 def describe_transform(context: Context, name: str, call: Transform) -> RegionText:
