@@ -111,7 +111,9 @@ def draws_in_a_loop():
         np.random.seed(3)
         return np.random.default_rng(4), 5000, 40
 
-    oracle.assert_same(COMPILED["walk"](*make()), SOURCE["walk"](*make()))
+    with mock.patch.object(rt.Draw, "draw", autospec=True, side_effect=rt.Draw.draw) as draw:
+        oracle.assert_same(COMPILED["walk"](*make()), SOURCE["walk"](*make()))
+    assert {call.args[0].key[0] for call in draw.call_args_list} == {False, True}, "both are compiled"
     after = np.random.random()
     COMPILED["walk"](*make())
     assert np.random.random() == after

@@ -314,6 +314,8 @@ class Inputs:
             return found
         if kind is np.ndarray or kind is np.memmap or kind is DistArray:
             return self._array(value)
+        if kind is MethodType and getattr(value, "__module__", None) == "numpy.random":
+            return _library_kind(value)  # Its functions are the methods of one RandomState.
         if found := _FORMS.get(kind):
             return found
         if (known := _library_kinds.get(id(value))) is not None:

@@ -46,6 +46,17 @@ def new_rows(buffer: Buffer) -> NDArray[Any]:
     return buffer.reserve([own]).view(own)
 
 
+def new_whole(buffer: Buffer) -> storage.Storage:
+    """Room for all of a single rank's buffer, which the caller must fill. Python can keep it with no copy."""
+    if buffer.storage is None and not buffer.state.facts.scratch:
+        buffer.storage = storage.Storage(np.empty(buffer.shape, buffer.dtype))
+    held = buffer.storage
+    if held is None or not held.complete:
+        held = buffer.reserve([boxes.whole(buffer.shape)], padded=True)
+    buffer.touch()
+    return held
+
+
 def whole(buffer: Buffer) -> NDArray[Any]:
     """All of a buffer with no work queued on it. Collective."""
     held = buffer.storage

@@ -123,8 +123,7 @@ class _Invocation:
             return
         if world.size == 1 and world.comm is not None and not trace.recordings:  # Nothing to plan.
             for result in self.results:
-                result.reserve([boxes.whole(result.shape)], padded=True)
-                result.touch()
+                blocks.new_whole(result)
             self.run_box(boxes.whole(self.space), self.buffers)
         else:
             self._launch(shapes)

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.footprint import ANY, Footprint, Read, Write
 from hpfpy_runtime.describe.kernel import address_of
@@ -237,8 +236,7 @@ class Draw(Region):
                 return
             queue.interrupt()
             if world.size == 1 and usable:
-                request.make_alone(result.reserve([boxes.whole(result.shape)]).words)
-                result.touch()
+                request.make_alone(blocks.new_whole(result).words)
                 return
             if world.size > 1 and request.make_on_ranks(world.comm, result, usable):
                 return
