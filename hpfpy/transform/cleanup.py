@@ -87,6 +87,8 @@ def _can_fold(assign: Assign, between: list[Stmt], use: Assign | Store) -> bool:
         return False
     # The use might skip a check, or be unchecked itself, as subscripts are.
     checks = may_fail(assign.value) or (assign.target.type == INT and not isinstance(assign.value, Var))
+    if isinstance(use, Store) and use.target == assign.value:  # An update, which checks the same subscripts.
+        checks = False
     return not checks and assign.target not in names(*loads(use.target, use.value))
 
 

@@ -47,13 +47,13 @@ def new_rows(buffer: Buffer) -> NDArray[Any]:
 
 
 def new_whole(buffer: Buffer) -> storage.Storage:
-    """Room for all of a single rank's buffer, which the caller must fill. Python can keep it with no copy."""
-    if buffer.storage is None and not buffer.state.facts.scratch:
+    """Room for all of a buffer, which every rank must fill alike. Python can keep it with no copy."""
+    if buffer.storage is None and buffer.folded is None and not buffer.state.facts.scratch:
         buffer.storage = storage.Storage(np.empty(buffer.shape, buffer.dtype))
     held = buffer.storage
     if held is None or not held.complete:
         held = buffer.reserve([boxes.whole(buffer.shape)], padded=True)
-    buffer.touch()
+    buffer.replicated = True
     return held
 
 

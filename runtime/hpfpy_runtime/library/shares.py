@@ -10,8 +10,9 @@ import ctypes
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -36,7 +37,12 @@ PIECE_BYTES = 1 << 20
 SMALL = 512
 """With fewer elements in each array, every rank makes the whole call."""
 
-THREAD_ELEMENTS = 1 << 13
+THREAD_SECONDS = 400e-6
+"""The least work that is worth a thread, which has to take turns at Python's lock."""
+
+FIRST_GUESS = 10e-9
+"""The seconds for each element, until a call has been timed."""
+
 WORK = 40
 """Roughly the operations that a library spends on an element."""
 
@@ -44,6 +50,7 @@ LARGE_MATRIX = 256
 """From this order on, BLAS makes good use of several threads for one matrix."""
 
 _running = threading.local()
+_pace: dict[Usage, float] = {}
 
 
 class Usage(NamedTuple):
@@ -96,12 +103,13 @@ class _Invocation:
         self.buffers = [*results, *[operand for operand in operands if isinstance(operand, Buffer)]]
         extents = {dim: results[0].shape[axis] for axis, dim in usage.arrays[0] if dim is not None}
         self.space = tuple([extents[dim] for dim in range(len(extents))])
-        self.halo = self._halo() if self.entry.halo else ()
         self.failure: Exception | None = None
 
-    def _halo(self) -> tuple[Reach, ...]:
+    @cached_property
+    def halo(self) -> tuple[Reach, ...]:
         """For each dim. The arguments go by the axes that the library sees."""
-        assert self.entry.halo
+        if not self.entry.halo:
+            return ()
         widths = np.broadcast_to(np.maximum(self.entry.halo(self.options), 0), len(self.space))
         modes = np.broadcast_to(self.options.get("mode", ""), len(self.space))
         found = {
@@ -121,7 +129,13 @@ class _Invocation:
         if is_small or not self.space or not all(sizes):
             self._unshared(can_cooperate=not self.space and all(sizes))
             return
-        if world.size == 1 and world.comm is not None and not trace.recordings:  # Nothing to plan.
+        is_alone = world.size == 1 and world.comm is not None and not trace.recordings  # Nothing to plan.
+        if is_alone and self._threads_for(max(sizes)) == 1:
+            started = time.thread_time()
+            self._unshared(can_cooperate=False)
+            _pace[self.usage] = (time.thread_time() - started) / max(sizes)
+            return
+        if is_alone:
             for result in self.results:
                 blocks.new_whole(result)
             self.run_box(boxes.whole(self.space), self.buffers)
@@ -130,6 +144,16 @@ class _Invocation:
         with agreement.shared_errors(world):
             if self.failure:
                 raise self.failure
+
+    def _threads_for(self, elements: int) -> int:
+        """Only BLAS gives other bits on other threads, so its calls are not shared by their timing."""
+        pace = FIRST_GUESS * self.order if self.entry.blas else _pace.get(self.usage, FIRST_GUESS)
+        return self.team.size_for(elements * pace, THREAD_SECONDS)
+
+    @property
+    def order(self) -> int:
+        first = len(self.results)
+        return max(_core_shape(self.buffers[first], self.usage.arrays[first])) if self.entry.blas else 1
 
     def _launch(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         _running.invocation = self
@@ -156,8 +180,7 @@ class _Invocation:
             for result, axes in zip(
                 self.results if self.entry.local else (), self.usage.arrays, strict=False
             ):
-                out.append(_seen(result.replicate(), axes))
-                result.renew()
+                out.append(_seen(blocks.new_whole(result).array, axes))
             with np.errstate(all="ignore"):
                 values = self._call(arrays, tuple(out))
             for result, axes, value in zip(self.results, self.usage.arrays, values, strict=False):
@@ -178,9 +201,8 @@ class _Invocation:
         """This rank's share. An exception waits until the ranks can agree on it."""
         described, results = self.usage.arrays, len(self.results)
         elements = boxes.volume(box) * max(map(math.prod, map(_core_shape, buffers, described)))
-        order = max(_core_shape(buffers[results], described[results])) if self.entry.blas else 1
-        count = self.team.size_for(elements * order, THREAD_ELEMENTS)
-        if order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
+        count = self._threads_for(elements)
+        if self.order >= LARGE_MATRIX and boxes.volume(box) < 2 * count:
             count = 1
         # Halos are computed twice, so filters get as few pieces as may be.
         piece_bytes = math.inf if self.halo else PIECE_BYTES * (8 if self.entry.in_place else 1)
@@ -201,6 +223,11 @@ class _Invocation:
             if self.halo
         ]
 
+        def timed(number: int) -> float:
+            started = time.thread_time()
+            work(number)
+            return time.thread_time() - started
+
         def work(number: int) -> None:
             own = [_cut(array, axes, pieces[number]) for array, axes in zip(arrays, described, strict=True)]
             if halos:
@@ -212,7 +239,7 @@ class _Invocation:
 
         try:
             with serial_blas() if self.entry.blas and count > 1 else contextlib.nullcontext():
-                self.team.map(work, range(len(pieces)), count)
+                _pace[self.usage] = sum(self.team.map(timed, range(len(pieces)), count)) / max(elements, 1)
         except Exception as error:
             self.failure = self.failure or error
 

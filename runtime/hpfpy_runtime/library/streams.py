@@ -63,7 +63,7 @@ def _function(library: ctypes.CDLL, name: str, count: int = 1) -> Any:
 def _legacy_offset() -> int | None:
     """Where a RandomState has the record in which it keeps a spare normal draw."""
     trial, spare = np.random.RandomState(0), 0.7182818284
-    trial.set_state((*trial.get_state()[:3], 1, spare))
+    trial.set_state(trial.get_state(legacy=False) | {"has_gauss": 1, "gauss": spare})
     content = ctypes.string_at(id(trial), type(trial).__basicsize__)
     at = content.find(struct.pack("d", spare)) - 16
     return at if at >= 0 and struct.unpack_from("i", content, at + 8) == (1,) else None
@@ -91,7 +91,7 @@ class _Request:
 
     def take(self, source: Any) -> bool:
         """Use a generator's state, if it is of the usual kind."""
-        owner = np.random.mtrand._rand if source is np.random else source  # type: ignore[attr-defined]
+        owner = np.random.mtrand._rand if source is np.random else source
         bits = owner._bit_generator
         if bits is not self.bits:
             if type(bits) is not (np.random.MT19937 if self.is_legacy else np.random.PCG64):

@@ -65,8 +65,8 @@ def _transform(form: Form | None) -> Entry:
     return Entry(
         lambda a: f"[m] -> [{natural if a.get('n') is None else given}]",
         along=True,
-        local=fourier.transform,
-        in_place=True,
+        local=form and fourier.transform,
+        in_place=bool(form),
         fourier=form,
     )
 

@@ -32,7 +32,7 @@ class Team:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
 
-    def size_for(self, elements: float, each: int) -> int:
+    def size_for(self, elements: float, each: float) -> int:
         """How many threads to use, if one is worth waking for `each` elements."""
         pending = queue.current()
         return (
