@@ -180,6 +180,14 @@ CASES = [
     ("border", lambda: (random(7, 6), 0.75), 0),
     ("extremes", lambda: (random(9001),), 0),
     ("extremes", lambda: (with_nan(9001),), 0),
+    ("row_extremes", lambda: (with_nan(3 * 41).reshape(3, 41).astype(np.float32) - 0.5,), 0),
+    ("row_extremes", lambda: (-with_nan(2 * 41).reshape(2, 41),), 0),
+    *(("kept", lambda limit=limit: (random(1027), limit), 0) for limit in (-1.0, 1.9, 3.0)),
+    ("deposited", lambda: (random(1027), np.zeros(13)), 1e-13),
+    ("whole_parts", lambda: (np.append(random(99) * 4 - 2, [0.5625, 0.25, -2.0]),), 0),
+    ("relabelled", lambda: (integers(301).astype(np.int8) % 3, random(301)), 0),
+    *((name, lambda: (random(3, 101) - 0.1, 40), 0) for name in ("until_small", "revived")),
+    ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]
 compiled, reference = oracle.load(sys.argv[1]), runpy.run_path(sys.argv[2])
 oracle.run_all(

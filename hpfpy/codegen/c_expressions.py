@@ -39,6 +39,7 @@ _MIRRORED = {
 }
 _LOGICAL = {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
 _BOOLEAN = {"add": "|", "maximum": "|", "fmax": "|", "multiply": "&", "minimum": "&", "fmin": "&"}
+_LANEWISE = ("remainder", "floor_divide", "fmod")
 _FACTORS = dict.fromkeys(("deg2rad", "radians"), (math.pi, 180.0))
 _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
@@ -141,8 +142,8 @@ class CPrinter:
     """Prints for one kernel, noting the `errors` it can flag and the `vector` math functions it calls.
 
     `strides` has the C text of each buffer's strides but the last; `masks` that of the ring masks.
-    While `branchless`, subscripts are checked in a way that is slower, but lets a loop vectorize.
-    While `in_lanes`, wide integers become floats in such a way too.
+    While `branchless`, subscripts are checked and remainders found in a way that is slower, but lets a loop
+    vectorize. While `in_lanes`, wide integers and floats are converted in such a way too.
     If the kernel tells which variables are `fixed`, it must define the `invariants` before its loops.
     """
 
@@ -186,7 +187,7 @@ class CPrinter:
                 return f"({self.flag(OVERFLOW)} = 1)"
             case Const():
                 return _literal(expr.value, expr.type)
-            case Var():
+            case Var() | Buffer():
                 return self.name(expr.name)
             case Load():
                 return self._element(expr)
@@ -232,7 +233,9 @@ class CPrinter:
         if to.kind == "b":
             return f"({text} != 0)"
         if to == INT and source.kind == "f":
-            return self._checked("truncate", text)
+            return self._checked("lane_truncate" if self.in_lanes else "truncate", text)
+        if self.in_lanes and source.kind == "f" and to.name == "int64":
+            return _call("hp_lane_int64", text)
         if to == INT and source.name == "uint64" and checked:
             return self._checked("signed", text)
         if self.in_lanes and c_type(source) == "int64_t" and c_type(to).startswith("double"):
@@ -254,7 +257,9 @@ class CPrinter:
 
     def _op(self, op: Op, checked: bool) -> str:
         name, of = op.name, op.args[-1].type
-        if name in ("cast", "promote"):
+        if name == "list_true":
+            return _call("hp_list_true", *map(self.index, op.args))
+        if name in ("cast", "promote", "widen"):
             return self._cast(op.args[0], op.type, checked)
         if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
             return text
@@ -295,7 +300,10 @@ class CPrinter:
             of, limit = root.type, self.value(radius)
             if inner.type.kind == "c":
                 scale = self._once(_call(f"hp_scale_{inner.type.name}", limit), of)
-                square = _call(f"hp_squared_modulus_{inner.type.name}", self.value(inner, checked), scale)
+                # With a NaN in the other part, an infinite one fails these tests anyway.
+                finite = name == "less" or (name == "less_equal" and _is_finite(radius))
+                function = "sum_of_squares" if finite else "squared_modulus"
+                square = _call(f"hp_{function}_{inner.type.name}", self.value(inner, checked), scale)
                 limit = f"{limit} * {scale}"
             else:
                 square = self.value(inner, checked)
@@ -403,8 +411,6 @@ class CPrinter:
                 if op.name == "remainder"
                 else f"({args[0]} >> {divisor.bit_length() - 1})"
             )
-        if op.name == "remainder" and not divisor and _is_small(op.args[0]):
-            return _call("hp_wrap", *args)
         if op.name == "power" and algebra.constant(op.args[0]) == 2:
             return self._checked("left_shift", "1", args[1])
         if op.name in ("power", "left_shift") or op.name in ("add", "multiply") and checked:
@@ -427,6 +433,10 @@ class CPrinter:
             return args[0]
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
+        if self.branchless and name in _LANEWISE and (of.kind == "f" or of == INT.strong):
+            return _call(f"hp_lanewise_{name}_{of.name}", *args)
+        if name == "remainder" and of.name == "int64" and not isinstance(op.args[1], Const):
+            return _call("hp_wrap", *args)
         if name in ("greatest", "least"):
             return _call(f"hp_{name}", c_type(of), *args)
         if name == "exp" and of.kind == "c":
@@ -447,6 +457,10 @@ class CPrinter:
         cosine, sine = (self._libm(name, part, ["__imag__ hp_z"]) for name in ("cos", "sin"))
         polar = _call(f"hp_polar_{of.name}", modulus, "__imag__ hp_z", cosine, sine)
         return f"(({{ {c_type(of)} hp_z = {bare(z)}; {polar}; }}))"
+
+
+def _is_finite(expr: Expr) -> bool:
+    return isinstance(expr, Const) and math.isfinite(expr.value)
 
 
 def _part(of: Type) -> Type:

@@ -27,8 +27,8 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
-from hpfpy.ir.operations import REDUCTIONS, cost, identity
-from hpfpy.ir.types import BOOL, INT
+from hpfpy.ir.operations import cost, identity
+from hpfpy.ir.types import INT, Type
 from hpfpy.ir.walk import (
     effects,
     expressions,
@@ -37,6 +37,7 @@ from hpfpy.ir.walk import (
     map_blocks,
     may_fail,
     names,
+    operands,
     statements,
     substitute,
     trips,
@@ -45,16 +46,16 @@ from hpfpy.transform.interchange import is_innermost, is_short
 
 # Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
 SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 24
-MIN_SUM_BLOCK = 64
+SINGLE_BLOCK, MIN_SUM_BLOCK = 256, 64
+FLOAT32 = Type("float32")
 MAX_STACK_ELEMENTS = 1024
 # Further references to arrays that make a loop a stencil, and the operations that repay vector gathers.
 MIN_SHIFTED, MIN_GATHERING_COST = 3, 16
 
 _NO_MEMORY = ("MemoryError", "a temporary array does not fit in memory")
-_CLAUSES = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
-# The C compiler vectorizes reductions of truth values only in the first form, and extrema in the second.
+_CLAUSES = {"add": "+", "multiply": "*"}
+# The C compiler vectorizes reductions of truth values only in this form.
 _BITWISE: dict[str | None, str] = {"logical_or": "bitwise_or", "logical_and": "bitwise_and"}
-_BLIND_TO_NAN: dict[str | None, str] = {"maximum": "greatest", "minimum": "least"}
 
 
 class Writer:
@@ -168,9 +169,9 @@ class Writer:
 
     def _for(self, loop: For) -> None:
         inside = list(statements(loop.body))
-        straight = is_innermost(loop) and not jumps(loop.body) and not any(map(_exits, inside))
+        straight = is_innermost(loop) and not (loop.rare or jumps(loop.body) or any(map(_exits, inside)))
         # The C compiler vectorizes integer reductions unasked; these it may not reorder.
-        sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f"}
+        sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f" and op in _CLAUSES}
         gathers = straight and loop.independent and cost(*expressions(loop.body)) >= MIN_GATHERING_COST
         if straight and not (sums or gathers or is_short(loop)) and (scattered := prefetch.scattered(loop)):
             self._loop(loop, scattered)
@@ -178,14 +179,14 @@ class Writer:
             if is_short(loop) and all(is_short(s) for s in inside if isinstance(s, For)):
                 self.line(f"#pragma GCC unroll {max(algebra.constant(trips(loop)) or 1, 1)}")
             self._loop(loop)
+        elif sums and gathers:  # Beside a dear body, a vector's set-up does not count.
+            self._vector_reduction(loop, sums)
         elif sums:
             is_long = f"{self.c.index(trips(loop))} >= {MIN_VECTOR_REDUCTION}"
             if may_fail(*expressions(loop.body)):  # Sparse rows are mostly short: give them the registers.
                 is_long = f"__builtin_expect({is_long}, 0)"
             with self.braces(f"if ({is_long})"):
-                self.c.in_lanes = True
                 self._vector_reduction(loop, sums)
-                self.c.in_lanes = False
             with self.braces("else"):
                 self._loop(loop)
         else:
@@ -211,29 +212,29 @@ class Writer:
             self._loop(replace(loop, start=low, stop=high))
 
     def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
-        """Reduce block by block, in vector lanes. Lanes compare as C does, so a NaN is noted on the side."""
+        """Reduce block by block, in vector lanes. A block of single precision is summed in that."""
         c = self.c
         first, end = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("block", "block_end"))
-        parts = {v: Var(f"{v.name}.part", v.type) for v in sums}
-        nans = {v: Var(f"{v.name}.nan", INT.strong) for v, op in sums.items() if op in _BLIND_TO_NAN}
+        parts = {v: Var(f"{v.name}.part", FLOAT32 if _is_widened(loop, v) else v.type) for v in sums}
         block, start, stop = c.value(first), c.index(loop.start), c.index(loop.stop)
-        length = max(SUM_BLOCK // max(_terms(loop.body, v) for v in sums), MIN_SUM_BLOCK)
+        longest = SINGLE_BLOCK if any(part.type == FLOAT32 for part in parts.values()) else SUM_BLOCK
+        length = max(longest // max(_terms(loop.body, v) for v in sums), MIN_SUM_BLOCK)
         with self.braces(f"for (int64_t {block} = {start}; {block} < {stop}; {block} += {length})"):
             self.declare(end, c.index(algebra.least(algebra.add(first, length), loop.stop)))
-            clauses = []
             for variable, part in parts.items():
                 self.declare(part, c.value(identity(sums[variable], part.type)))
-                clauses.append(f"reduction({_CLAUSES[REDUCTIONS[sums[variable]]]}:{c.value(part)})")
-            for nan in nans.values():
-                self.declare(nan, "0")
-                clauses.append(f"reduction(|:{c.value(nan)})")
+            clauses = (f"reduction({_CLAUSES[sums[v]]}:{c.value(part)})" for v, part in parts.items())
             self.line(f"#pragma omp simd {' '.join(clauses)}")
-            self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts, nans)))
+            c.branchless, c.in_lanes = cost(*expressions(loop.body)) >= MIN_GATHERING_COST, True
+            self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts)))
+            c.branchless = c.in_lanes = False
             for variable, part in parts.items():
-                total = algebra.select(
-                    nans.get(variable, algebra.FALSE), Const(float("nan"), part.type), part
-                )
-                self.statement(Assign(variable, total, loop.span, sums[variable]))
+                self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, sums[variable]))
+
+
+def _is_widened(loop: For, total: Var) -> bool:
+    terms = (s.value for s in statements(loop.body) if isinstance(s, Assign) and s.target == total)
+    return all(isinstance(term, Op) and term.name == "widen" for term in terms)
 
 
 def _terms(block: Block, total: Var) -> int:
@@ -243,15 +244,12 @@ def _terms(block: Block, total: Var) -> int:
     return max(1, inner + sum(isinstance(s, Assign) and s.target == total for s in block))
 
 
-def _into_parts(block: Block, parts: dict[Var, Var], nans: dict[Var, Var]) -> Block:
+def _into_parts(block: Block, parts: dict[Var, Var]) -> Block:
     result: list[Stmt] = []
     for s in block:
-        if isinstance(s, Assign) and s.target in nans:
-            is_nan = algebra.cast(Op("not_equal", (s.value, s.value), BOOL), INT.strong)
-            result.append(Assign(nans[s.target], is_nan, s.span, "bitwise_or"))
-        if isinstance(s, Assign) and s.target in parts:
-            s = replace(s, target=parts[s.target], op=_BLIND_TO_NAN.get(s.op, s.op))
-        result.append(map_blocks(s, lambda body: _into_parts(body, parts, nans)))
+        if isinstance(s, Assign) and (part := parts.get(s.target)):
+            s = replace(s, target=part, value=s.value if part.type == s.target.type else operands(s.value)[0])
+        result.append(map_blocks(s, lambda body: _into_parts(body, parts)))
     return tuple(result)
 
 

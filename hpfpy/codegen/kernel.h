@@ -5,10 +5,10 @@
     HP_INLINE T hp_maximum_##N(T a, T b) { return a > b ? a : b; } \
     HP_INLINE T hp_minimum_##N(T a, T b) { return a < b ? a : b; } \
     HP_INLINE T hp_floor_divide_##N(T a, T b) \
-    { return b == 0 ? 0 : b < 0 && b == (T)-1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); } \
+    { return b == 0 ? 0 : b < 0 && b == (T)-1 ? -a : a / b - ((a % b != 0) & ((a < 0) != (b < 0))); } \
     HP_INLINE T hp_fmod_##N(T a, T b) { return b == 0 || (b < 0 && b == (T)-1) ? 0 : a % b; } \
     HP_INLINE T hp_remainder_##N(T a, T b) \
-    { T r = hp_fmod_##N(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r; } \
+    { T r = hp_fmod_##N(a, b); return r + (b & -((r != 0) & ((r < 0) != (b < 0)))); } \
     HP_INLINE T hp_power_##N(T a, T b) \
     { T r = 1; for (; b > 0; b >>= 1, a *= a) if (b & 1) r *= a; return r; } \
     HP_INLINE T hp_square_##N(T a) { return a * a; } \
@@ -129,6 +129,13 @@
     HP_INLINE T hp_log_##N(T a) { return hp_logarithm_##N(a, 0); } \
     HP_INLINE T hp_log10_##N(T a) { return hp_logarithm_##N(a, 1); } /* Unlike libmvec's, whole at powers of 10. */
 
+/* Integers I that are ordered as the floats are, with every NaN at one end. Both ends turn back into NaN. */
+#define HP_RANK(T, N, I, M, MIN, MAX) \
+    HP_INLINE I hp_mirrored_##M(I k) { return k < 0 ? k ^ MAX : k; } \
+    HP_INLINE I hp_rank_nan_first_##N(T a) { I k = hp_mirrored_##M(hp_bits_##N(a)); return a != a ? MIN : k; } \
+    HP_INLINE I hp_rank_nan_last_##N(T a) { I k = hp_mirrored_##M(hp_bits_##N(a)); return a != a ? MAX : k; } \
+    HP_INLINE T hp_unrank_##M(I k) { return hp_from_bits_##N(hp_mirrored_##M(k)); }
+
 /* Squares stay in range if numbers beyond FAR or below 1 / FAR are first scaled by its square. */
 #define HP_COMPLEX(T, N, R, F, FAR) \
     HP_INLINE T hp_complex_##N(R x, R y) { T z; __real__ z = x; __imag__ z = y; return z; } \
@@ -159,10 +166,12 @@
         return (x == huge) | (y == huge) ? huge : root; \
     } \
     HP_INLINE R hp_scale_##N(R size) { return size > FAR ? 1 / (FAR * FAR) : size < 1 / FAR ? FAR * FAR : 1; } \
+    HP_INLINE R hp_sum_of_squares_##N(T a, R scale) \
+    { R x = __real__ a * scale, y = __imag__ a * scale; return x * x + y * y; } \
     HP_INLINE R hp_squared_modulus_##N(T a, R scale) \
     { \
-        R x = __real__ a * scale, y = __imag__ a * scale, huge = __builtin_inf(); \
-        return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : x * x + y * y; \
+        R sum = hp_sum_of_squares_##N(a, scale), huge = __builtin_inf(); \
+        return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : sum; \
     } \
     HP_INLINE T hp_polar_##N(R r, R angle, R cosine, R sine) \
     { return hp_complex_##N(r * cosine, angle == 0 ? angle : r * sine); } \
@@ -182,6 +191,8 @@ HP_INTEGER(uint8_t, uint8) HP_INTEGER(uint16_t, uint16) HP_INTEGER(uint32_t, uin
 HP_REAL(float, float32, f, 0x1p24f) HP_REAL(double, float64, , 0x1p53)
 HP_EXP_LOG(float, float32, f, uint32_t, 23, 127, 0x1.62e4p-1f, 0x1.7f7d1cp-20f, 7, 5040, 4)
 HP_EXP_LOG(double, float64, , uint64_t, 52, 1023, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33, 13, 6227020800, 9)
+HP_RANK(float, float32, int32_t, int32, INT32_MIN, INT32_MAX)
+HP_RANK(double, float64, int64_t, int64, INT64_MIN, INT64_MAX)
 HP_COMPLEX(float _Complex, complex64, float, f, 0x1p48f)
 HP_COMPLEX(double _Complex, complex128, double, , 0x1p400)
 
@@ -200,17 +211,29 @@ HP_INLINE double hp_lane_float64(int64_t x)
 #endif
 }
 
+/* Nor for this. What does not fit gives the least integer, as x86's own instruction does. */
+HP_INLINE int64_t hp_lane_int64(double x)
+{
+#if defined __AVX2__ && !defined __AVX512DQ__
+    double whole = __builtin_trunc(x), high = __builtin_floor(whole * 0x1p-32), low = whole - high * 0x1p32;
+    uint64_t both = hp_bits_float64(high + 0x1.8p52) << 32 | (hp_bits_float64(low + 0x1p52) & 0xffffffff);
+    return __builtin_fabs(x) < 0x1p63 ? (int64_t)both : INT64_MIN;
+#else
+    return x;
+#endif
+}
+
 /* Python's max and min keep the first operand unless the second beats it. */
 #define hp_greatest(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b > hp_a ? hp_b : hp_a; })
 #define hp_least(T, a, b) ({ T hp_a = (a), hp_b = (b); hp_b < hp_a ? hp_b : hp_a; })
 
 /* A Python int that leaves 64 bits, or a subscript out of range, sets `failed` and yields something harmless. */
-#define HP_CHECKED(name, builtin) \
-    HP_INLINE int64_t hp_checked_##name(int64_t a, int64_t b, int64_t *failed) \
-    { int64_t r; *failed |= builtin(a, b, &r); return r; }
-HP_CHECKED(add, __builtin_add_overflow)
-HP_CHECKED(subtract, __builtin_sub_overflow)
-HP_CHECKED(multiply, __builtin_mul_overflow)
+HP_INLINE int64_t hp_checked_add(int64_t a, int64_t b, int64_t *failed) /* The builtin does not vectorize. */
+{ int64_t r = a + b; *failed |= (uint64_t)((a ^ r) & (b ^ r)) >> 63; return r; }
+HP_INLINE int64_t hp_checked_subtract(int64_t a, int64_t b, int64_t *failed)
+{ int64_t r = a - b; *failed |= (uint64_t)((a ^ b) & (a ^ r)) >> 63; return r; }
+HP_INLINE int64_t hp_checked_multiply(int64_t a, int64_t b, int64_t *failed)
+{ int64_t r; *failed |= __builtin_mul_overflow(a, b, &r); return r; }
 
 /* Products that are reduced at once get 128 bits. Dividing those is slow, and seldom needed. */
 __extension__ typedef __int128 hp_wide;
@@ -273,6 +296,13 @@ HP_INLINE int64_t hp_checked_truncate(double x, int64_t *failed)
     return fits ? x : 0;
 }
 
+HP_INLINE int64_t hp_checked_lane_truncate(double x, int64_t *failed)
+{
+    int64_t fits = (x >= -0x1p63) & (x < 0x1p63);
+    *failed |= !fits & (x == x);
+    return hp_lane_int64(fits ? x : 0);
+}
+
 HP_INLINE double hp_checked_finite(double x, int64_t *failed)
 {
     *failed |= !__builtin_isfinite(x);
@@ -316,6 +346,39 @@ HP_INLINE int64_t hp_wrap(int64_t i, int64_t n)
 {
     int64_t r = i < 0 ? i + n : i >= n ? i - n : i;
     return __builtin_expect(r >= 0 && r < n, 1) ? r : hp_remainder_int64(i, n);
+}
+
+/* What branches or divides integers runs lane by lane in a call, so that the rest of a dear loop vectorizes. */
+#if defined __x86_64__ && !defined __clang__
+#define HP_LANEWISE static __attribute__((simd("notinbranch"), const, noinline, unused))
+#else
+#define HP_LANEWISE HP_INLINE
+#endif
+#define HP_DIVISIONS(T, N, remainder) \
+    HP_LANEWISE T hp_lanewise_remainder_##N(T a, T b) { return remainder(a, b); } \
+    HP_LANEWISE T hp_lanewise_floor_divide_##N(T a, T b) { return hp_floor_divide_##N(a, b); } \
+    HP_LANEWISE T hp_lanewise_fmod_##N(T a, T b) { return hp_fmod_##N(a, b); }
+HP_DIVISIONS(int64_t, int64, hp_wrap)
+HP_DIVISIONS(float, float32, hp_remainder_float32) HP_DIVISIONS(double, float64, hp_remainder_float64)
+
+/* Replace up to 256 truth values by the places of those that hold, four at a time, and count these. */
+static __attribute__((noinline, unused)) int64_t hp_list_true(uint8_t *flags, int64_t n)
+{
+    static const uint8_t places[16][4] = {
+        {0}, {0}, {1}, {0, 1}, {2}, {0, 2}, {1, 2}, {0, 1, 2},
+        {3}, {0, 3}, {1, 3}, {0, 1, 3}, {2, 3}, {0, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}};
+    int64_t count = 0;
+    for (int64_t k = n; k % 4; ++k)
+        flags[k] = 0;
+    for (int64_t k = 0; k < n; k += 4) {
+        const uint8_t *at = flags + k;
+        uint32_t four = at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24, listed;
+        __builtin_memcpy(&listed, places[four * 0x10204080 >> 28], 4);
+        listed += k * 0x01010101;
+        __builtin_memcpy(flags + count, &listed, 4);
+        count += four * 0x01010101 >> 24;
+    }
+    return count;
 }
 
 /* Memory for an array that is private to one iteration: kept, and grown, until the kernel returns. */

@@ -4,14 +4,17 @@ from dataclasses import dataclass
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.dependence import accesses
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Launch, Op, Var
+from hpfpy.ir.nodes import Block, Buffer, For, Launch, Op, Var
 from hpfpy.ir.operations import REDUCTIONS, identity
 from hpfpy.ir.types import INT, Type
+from hpfpy.ir.walk import names, statements
 from hpfpy.transform.blocking import box_bounds
 from hpfpy.transform.inner import prepare
+from hpfpy.transform.interchange import is_innermost
 
 _FIELDS = {"q": "i", "Q": "u", "d": "d"}
 
@@ -29,13 +32,14 @@ class Interface:
 class Kernel:
     """`text` is the function's body, and `arrays` its further parameters, each with the slot that holds it.
 
-    A status of k stands for `errors[k - 1]`.
+    A status of k stands for `errors[k - 1]`. The scratch arrays in `unringed` must have all their rows.
     """
 
     text: str
     arrays: tuple[tuple[str, int], ...]
     errors: tuple[tuple[str, str], ...]
     vector_math: frozenset[str]
+    unringed: frozenset[Buffer] = frozenset()
 
 
 def slot_codes(of: Type) -> str:
@@ -65,7 +69,8 @@ def emit_kernel(
     # A last value varies only if the outermost loop is the one that is split; see `parallel.Splitter`.
     position = getattr(launch.body[0], "index", algebra.ZERO)
     out = Writer(c, stamps, position, {variable for variable, op in results.items() if op == "add"})
-    arrays = unpack_arguments(out, interface, scratch, aliases)
+    unringed = scratch.intersection(interface.buffers) & _walked_down(body)
+    arrays = unpack_arguments(out, interface, scratch - unringed, aliases)
     for k in range(len(launch.dims)):
         low, high = map(c.value, box_bounds(k))
         out.line(f"const int64_t {low} = box[{2 * k}], {high} = box[{2 * k + 1}];")
@@ -86,7 +91,18 @@ def emit_kernel(
         *(f"    int64_t {flag} = 0;" for flag in c.errors.values()),
         *(f"    hp_local {memory} = {{0}};" for memory in out.memories),
     ]
-    return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector))
+    return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector), unringed)
+
+
+def _walked_down(body: Block) -> set[Buffer]:
+    """The arrays whose rows a vector loop steps through. The mask of a ring would keep it scalar."""
+    loops = (s for s in statements(body) if isinstance(s, For) and s.independent and is_innermost(s))
+    return {
+        access.buffer
+        for loop in loops
+        for access in accesses(loop.body)
+        if access.buffer.ndim > 1 and loop.index in names(access.element.indices[0])
+    }
 
 
 def unpack_arguments(

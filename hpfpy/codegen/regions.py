@@ -131,6 +131,8 @@ def kernel_fields(launch: Launch, interface: Interface, kernel: Kernel | None) -
         yield Listing("scalars={", [f"{v.name!a}: {v.type.name!r}" for v in interface.scalars], "}")
     if launch.results:
         yield tuple_of([repr(slot) for v, op in launch.results for slot in result_slots(v, op)], "results=")
+    if kernel and kernel.unringed:
+        yield _named((buffer for buffer in interface.buffers if buffer in kernel.unringed), "unringed=")
     if kernel and kernel.errors:
         yield tuple_of([tuple_of([error, prose(message)]) for error, message in kernel.errors], "errors=")
 

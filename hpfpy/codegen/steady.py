@@ -43,7 +43,7 @@ _EXACT = {
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "fabs", "sqrt", "square"),
     *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isnan", "isinf", "isfinite"),
     *("and", "or", "select", "cast", "promote", "logical_and", "logical_or", "logical_not", "logical_xor"),
-    *("greatest", "least", "maximum", "minimum"),
+    *("greatest", "least", "maximum", "minimum", "widen"),
 }
 _EXACT_ON_INTEGERS = {
     *("floor_divide", "remainder", "index", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),

@@ -77,7 +77,8 @@ class Op:
     Besides ufuncs: `cast`, `promote` (a cast that Python would make unasked), `select`, `and`, `or`
     (all three lazy), `greatest` and `least` (Python's `max` and `min`), `real`, `imag`, `complex`,
     `erf` and the like from `math`, and `index(i, n)`, which wraps a negative subscript and fails
-    with IndexError outside the extent.
+    with IndexError outside the extent. `widen` casts a term of a sum that is kept in double precision only
+    to be accurate, so a few such terms may be added first. Within kernels there are also those of `kernel.h`.
     """
 
     name: str
@@ -122,7 +123,8 @@ class For:
     """`for index in range(start, stop)`.
 
     `independent` iterations are known not to conflict through arrays: by construction, or because a
-    directive has `asserted` it. `home` is the reference of an ON HOME directive.
+    directive has `asserted` it. `home` is the reference of an ON HOME directive. A `rare` loop is a kernel's
+    copy for edges and unusual cases, which is not worth optimizing.
     """
 
     index: Var
@@ -133,6 +135,7 @@ class For:
     independent: bool = False
     asserted: bool = False
     home: Load | None = None
+    rare: bool = False
 
 
 @node

@@ -51,7 +51,15 @@ REDUCTIONS = {
 }
 
 _COSTS = {**dict.fromkeys((*LIBM, "power", "logaddexp"), 20), "sqrt": 6, "fabs": 1, "copysign": 1}
-_COSTS |= {"divide": 5, "reciprocal": 5, "floor_divide": 8, "remainder": 4, "cast": 0, "promote": 0}
+_COSTS |= {
+    "divide": 5,
+    "reciprocal": 5,
+    "floor_divide": 8,
+    "remainder": 4,
+    "cast": 0,
+    "promote": 0,
+    "widen": 0,
+}
 _COMPLEX_COSTS = _COSTS | {"absolute": 20, "multiply": 4, "square": 4, "divide": 15, "real": 0, "imag": 0}
 
 

@@ -134,7 +134,7 @@ class Printer:
             )
         trees = [self.tree(arg) for arg in args]
         match name:
-            case "cast" | "promote":
+            case "cast" | "promote" | "widen":
                 drops = args[0].type.kind == "c" and op.type.kind not in "cb"
                 return _call(class_name(op.type), ast.Attribute(trees[0], "real") if drops else trees[0])
             case "select":

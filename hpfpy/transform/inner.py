@@ -1,14 +1,17 @@
 """Preparing a kernel's innermost loops for the C compiler's vectorizer."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import takewhile
 
+from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, carried
 from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
-from hpfpy.ir.operations import identity
+from hpfpy.ir.nodes import Assign, Block, Check, Const, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
+from hpfpy.ir.operations import cost, identity
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     effects,
@@ -20,13 +23,19 @@ from hpfpy.ir.walk import (
     names,
     replacing,
     rewrite_block,
+    statements,
     subexpressions,
 )
+from hpfpy.transform.blending import blend_stores
 from hpfpy.transform.blocking import confine
 from hpfpy.transform.interchange import is_innermost
 from hpfpy.transform.jamming import jam
-from hpfpy.transform.sums import block_sums
+from hpfpy.transform.staging import stage
+from hpfpy.transform.sums import block_sums, rank_extrema
 from hpfpy.transform.unrolling import unroll_and_jam, unroll_short
+
+# The C compiler hoists scalars itself, but not once lanes have been put inside their loop.
+MIN_HOISTED_COST = 4
 
 
 def prepare(launch: Launch, aliases: Aliases) -> Block:
@@ -38,37 +47,54 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     body = jam(body, aliases, live_after(body, kept))
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = unroll_and_jam(body, aliases, live_after(body, kept))
-    return _each_innermost(_each_innermost(block_sums(body), _unit_stride_first), _interior_first)
+    body = _each_innermost(block_sums(body), lambda loop: stage(loop, aliases))
+    # A directive may know that it is data which keep two iterations from storing into one element.
+    if not any(getattr(s, "asserted", False) for s in statements(launch.body)):
+        body = _each_innermost(body, blend_stores)
+    for change in (rank_extrema, _unit_stride_first, _interior_first):
+        body = _each_innermost(body, change)
+    return body
 
 
 def _each_innermost(block: Block, change: Callable[[For], Block]) -> Block:
     result: list[Stmt] = []
     for s in block:
-        if isinstance(s, For) and is_innermost(s) and not jumps(s.body):
+        if isinstance(s, For) and is_innermost(s) and not (s.rare or jumps(s.body)):
             result += change(s)
         else:
             result.append(map_blocks(s, lambda body: _each_innermost(body, change)))
     return tuple(result)
 
 
+def _rare(loop: For) -> For:
+    return replace(loop, independent=False, rare=True)
+
+
 def _row_by_row(loop: For) -> Block:
-    """Turn a loop over a flattened array into two, which spares a division for each element."""
+    """Turn a loop over flattened arrays into two, which spares a division for each element."""
     variant, parts = effects(loop).writes, set(subexpressions(*expressions(loop.body)))
+    splits = []
     for quotient in sorted((e for e in parts if isinstance(e, Op) and e.name == "floor_divide"), key=repr):
         flat, width = quotient.args
         offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
         steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
         if steady and remainder in parts and not isinstance(width, Const):
-            break
-    else:
+            splits.append(quotient.args)
+    if not splits:
         return (loop,)
+    flat, width = splits[0]
+    offset = algebra.sub(flat, loop.index)
+    # Arrays that are flattened side by side nearly always have one shape, whatever its extents are called.
+    widths = [other for position, other in splits if position == flat]
     row, column = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("row", "column"))
     first, end, origin = (
         algebra.add(loop.start, offset),
         algebra.add(loop.stop, offset),
         algebra.mul(row, width),
     )
-    body = rewrite_block(loop.body, {quotient: row, remainder: column}.get)  # type: ignore[arg-type]
+    places: dict[Expr, Expr] = {Op("floor_divide", (flat, other), INT): row for other in widths}
+    places |= {Op("remainder", (flat, other), INT): column for other in widths}
+    body = rewrite_block(loop.body, places.get)
     body = rewrite_block(body, replacing({loop.index: algebra.sub(algebra.add(origin, column), offset)}))
     start, stop = (
         algebra.greatest(algebra.sub(first, origin), 0),
@@ -78,9 +104,10 @@ def _row_by_row(loop: For) -> Block:
     last = algebra.floordiv(algebra.sub(end, 1), width)
     rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
     usual = If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span)
-    if algebra.is_nonnegative(width):  # It is not zero either, since the loop divides by it.
-        return (usual,)
-    return (If(algebra.lt(0, width), (usual,), (replace(loop, independent=False),), loop.span),)
+    # It is not zero, since the loop divides by it.
+    tests = [algebra.lt(0, width)] * (not algebra.is_nonnegative(width))
+    tests += [algebra.eq(width, other) for other in widths[1:]]
+    return (If(algebra.both(*tests), (usual,), (_rare(loop),), loop.span),) if tests else (usual,)
 
 
 def _unswitched(loop: For, aliases: Aliases) -> Block:
@@ -111,10 +138,25 @@ def _with_registers(loop: For, aliases: Aliases) -> Block:
             if op and isinstance(expr, Load):
                 after.append(Store(expr, register, loop.span, op))
         loop = replace(loop, body=rewrite_block(loop.body, registers.get))
+    while (s := _invariant_scalar(loop)) is not None:
+        before.append(s)
+        loop = replace(loop, body=tuple(other for other in loop.body if other is not s))
     if not loop.independent:  # What it accumulated into may have become a variable since it was asked.
         loop = replace(loop, independent=carried(loop, aliases) is None)
     body = (*before, loop, *after)
     return (If(algebra.lt(loop.start, loop.stop), body, (), loop.span),) if before else body
+
+
+def _invariant_scalar(loop: For) -> Assign | None:
+    """An assignment that gives every iteration the same value, and that needs no check before it."""
+    variant, exposed = effects(loop).writes, scalars.exposed(loop.body)
+    targets = Counter(s.target for s in statements(loop.body) if isinstance(s, Assign))
+    for s in takewhile(lambda s: not any(isinstance(x, Check) for x in statements((s,))), loop.body):
+        if not isinstance(s, Assign) or targets[s.target] > 1 or s.target in exposed:
+            continue
+        if not names(s.value) & variant and not loads(s.value) and cost(s.value) >= MIN_HOISTED_COST:
+            return s
+    return None
 
 
 def _subscript_parts(found: Iterable[Access]) -> list[Op]:
@@ -164,7 +206,7 @@ def _unit_stride_first(loop: For) -> Block:
     moving = Var(f"{loop.index.name}.moving", INT, small=True)
     return (
         Assign(moving, algebra.add(*strides), loop.span),
-        If(algebra.eq(moving, len(strides)), (usual,), (replace(loop, independent=False),), loop.span),
+        If(algebra.eq(moving, len(strides)), (usual,), (_rare(loop),), loop.span),
     )
 
 
@@ -192,7 +234,7 @@ def _interior_first(loop: For) -> Block:
     return (
         Assign(low, algebra.least(first, algebra.greatest(loop.stop, loop.start)), loop.span),
         Assign(high, algebra.greatest(end, low), loop.span),
-        replace(loop, stop=low, independent=False),
+        _rare(replace(loop, stop=low)),
         replace(loop, start=low, stop=high, body=rewrite_block(loop.body, plain.get)),
-        replace(loop, start=high, independent=False),
+        _rare(replace(loop, start=high)),
     )

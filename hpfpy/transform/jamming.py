@@ -12,8 +12,9 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, If, Jump, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import cost
+from hpfpy.ir.types import BOOL, INT
 from hpfpy.ir.walk import (
     blocks,
     effects,
@@ -27,12 +28,15 @@ from hpfpy.ir.walk import (
 from hpfpy.transform.blocking import LANES, WIDE, strips
 from hpfpy.transform.interchange import is_innermost
 from hpfpy.transform.lockstep import Distribution, Lockstep, has_long_loop, is_long
+from hpfpy.transform.settling import settling_mask
 from hpfpy.transform.sums import parts_of
 
 # The elements of a vector, and the trips of a loop, as far as the choice is concerned.
 VECTOR, TRIPS = 8, 16
 # The strip's length where the lanes read no array: enough independent vectors to fill the pipelines.
 NARROW = 64
+# And where a strip goes on for as long as its slowest lane.
+SETTLING = 32
 MIN_DISTRIBUTED_COST = 20
 
 
@@ -45,7 +49,7 @@ def jam(block: Block, aliases: Aliases, live: dict[int, scalars.Vars]) -> Block:
             stored = frozenset(name for name in effects(s).writes if isinstance(name, Buffer))
             lockstep = Lockstep(s, aliases.close(stored))
             if lockstep.is_possible(live[id(statement)]) and (width := _width(s, aliases)):
-                s = _jammed(lockstep, width)
+                s = _settling(lockstep) or _jammed(lockstep, width)
             elif _is_worth_distributing(s) and (apart := Distribution(s, aliases.close(stored))).is_possible(
                 live[id(statement)]
             ):
@@ -101,6 +105,31 @@ def _is_worth_distributing(loop: For) -> bool:
     """Whether what lies between the inner loops is dear, and would vectorize in a loop of its own."""
     between = [s for s in loop.body if not has_long_loop(s)]
     return not allocated(loop) and cost(*expressions(between)) >= MIN_DISTRIBUTED_COST
+
+
+def _settling(lockstep: Lockstep) -> For | None:
+    """In short strips, if some inner loop can end as soon as all their lanes have settled."""
+    loop, live = lockstep.loop, scalars.live_after(lockstep.loop.body)
+    inner = (s for s in statements(loop.body) if isinstance(s, For) and is_innermost(s))
+    masks = {s.index: mask for s in inner if (mask := settling_mask(s, live[id(s)]))}
+    active = Var(f"{loop.index.name}.active", INT.strong)
+
+    def watched(s: Stmt, jammed: bool) -> Stmt:
+        if not isinstance(s, For) or s.index not in masks:
+            return map_blocks(s, lambda body: tuple(watched(x, jammed) for x in body))
+        if not jammed:
+            note = Assign(active, algebra.cast(masks[s.index], active.type), s.span, "bitwise_or")
+            return replace(s, body=(*s.body, note))
+        none = algebra.cast(algebra.ZERO, active.type)
+        leave = If(Op("equal", (active, none), BOOL), (Jump(True, s.span),), (), s.span)
+        return replace(s, body=(Assign(active, none, s.span), *s.body, leave))
+
+    if not masks:
+        return None
+    lockstep.loop = replace(loop, body=tuple(watched(s, False) for s in loop.body))
+    lockstep.varying.add(active)
+    outer = _jammed(lockstep, SETTLING)
+    return replace(outer, body=tuple(watched(s, True) for s in outer.body))
 
 
 def _jammed(lockstep: Lockstep, width: int) -> For:

@@ -1,10 +1,10 @@
-"""Blocked summation: a floating-point sum gathers a block of terms before it adds them to the total."""
+"""Floating-point reductions: sums gather a block of terms at a time, and extrema are found as integers."""
 
 from dataclasses import replace
 
 from hpfpy.analysis import scalars
-from hpfpy.ir.nodes import Assign, Block, For, Op, Stmt, Var
-from hpfpy.ir.operations import identity
+from hpfpy.ir.nodes import Assign, Block, Expr, For, Op, Stmt, Var
+from hpfpy.ir.operations import REDUCTIONS, identity
 from hpfpy.ir.types import Type
 from hpfpy.ir.walk import jumps, map_blocks
 from hpfpy.transform.blocking import strips
@@ -61,3 +61,31 @@ def _into_parts(block: Block, parts: dict[Var, list[Var]]) -> Block:
             values = parts_of(term, "").values()
             result += [Assign(part, value, s.span, "add") for part, value in zip(group, values, strict=True)]
     return tuple(result)
+
+
+def rank_extrema(loop: For) -> Block:
+    """Find extrema among integers that are ordered as the floats are.
+
+    Any C compiler vectorizes that, and a NaN needs no test in the chain: it is ranked first or last.
+    """
+    found = scalars.reductions(loop).items()
+    ops = {v: op for v, op in found if v.type.kind == "f" and REDUCTIONS[op] in ("max", "min")}
+    ranks = {v: Var(f"{v.name}.rank", Type(v.type.name.replace("float", "int"))) for v in ops}
+
+    def ranked(variable: Var, value: Expr) -> Op:
+        name = "rank_nan_last" if ops[variable] in ("maximum", "least") else "rank_nan_first"
+        return Op(name, (value,), ranks[variable].type)
+
+    def visit(block: Block) -> Block:
+        return tuple(
+            replace(s, target=ranks[s.target], value=ranked(s.target, s.value))
+            if isinstance(s, Assign) and s.target in ops
+            else map_blocks(s, visit)
+            for s in block
+        )
+
+    return (
+        *(Assign(ranks[v], ranked(v, identity(op, v.type)), loop.span) for v, op in ops.items()),
+        replace(loop, body=visit(loop.body)),
+        *(Assign(v, Op("unrank", (ranks[v],), v.type), loop.span, op) for v, op in ops.items()),
+    )

@@ -1,5 +1,6 @@
 """Unrolling: of short loops, and of the loops around a contraction, whose operands then stay in registers."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from hpfpy.analysis import scalars
@@ -7,7 +8,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, If, Load, Stmt, Store, Var
+from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, If, Load, Op, Stmt, Store, Var
 from hpfpy.ir.operations import cost
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
@@ -99,13 +100,15 @@ def _vector_loops(loop: For) -> list[For]:
 def _reuses(loop: For) -> set[bool]:
     """Whether jamming would save stores (True) and loads (False) in a light loop that accumulates."""
     inner, local = _vector_loops(loop), allocated(loop)
-    summing = [s for s in inner if any(getattr(x, "op", None) == "add" for x in statements(s.body))]
+    summing = [s for s in inner if any(getattr(x, "op", None) for x in statements(s.body))]
     if not all(s.independent and cost(*expressions(s.body)) <= MAX_COST for s in inner):
         return set()
     varying = effects(*loop.body).writes - {s.index for s in statements(loop.body) if isinstance(s, For)}
     steps = {name for name in varying if isinstance(name, Var) and not name.small} | {loop.index}
     found = [(s, a) for s in summing for a in accesses(s.body) if a.buffer not in local]
     if any(s.index in names(*a.element.indices[:-1]) or loads(*a.element.indices) for s, a in found):
+        return set()
+    if any(names(*a.element.indices) & scalars.assigned(s) for s, a in found):
         return set()
     stored = {a.element for _, a in found if a.writes}
     reused = {a.element for s, a in found if s.index in names(a.element) and not names(a.element) & steps}
@@ -143,7 +146,7 @@ def _jammed(lockstep: Lockstep, count: int) -> Block:
 
     def copies(stretch: Block) -> Block:
         first = algebra.add(loop.start, algebra.mul(group, count))
-        return tuple(
+        return _added_first(
             s
             for k in range(count)
             for s in _renamed(
@@ -155,6 +158,18 @@ def _jammed(lockstep: Lockstep, count: int) -> Block:
 
     whole = For(group, algebra.ZERO, groups, lockstep.expand(loop.body, copies), loop.span)
     return whole, replace(loop, start=algebra.add(loop.start, algebra.mul(groups, count)))
+
+
+def _added_first(block: Iterable[Stmt]) -> Block:
+    """Add up in single precision the terms that go to one element in a row, and widen only their sum."""
+    result: list[Stmt] = []
+    for s in block:
+        match (result[-1] if result else None, s):
+            case Store(one, Op("widen", (a,)), span, "add"), Store(other, Op("widen", (b,))) if one == other:
+                result[-1] = Store(one, Op("widen", (Op("add", (a, b), a.type),), one.type), span, "add")
+            case _:
+                result.append(s)
+    return tuple(result)
 
 
 def _renamed(block: Block, own: set[str], suffix: str) -> Block:

@@ -141,7 +141,7 @@ def compact(build: Builder, selection: Selection) -> Array:
 def _walk_selected(build: Builder, selected: Masked, visit: Callable[[Subscripts, Subscripts], None]) -> None:
     """Visit each selected element with its subscripts in the full array and in the packed one."""
     array, mask, first = selected.array, selected.mask, selected.first
-    position = build.variable("position", INT)
+    position = build.counter("position")
     build.assign(position, ZERO)
 
     def keep(inner: Subscripts) -> None:
@@ -442,7 +442,7 @@ def reduce(
         build.assign(total, identity(op, working))
 
     def accumulate(at: Subscripts) -> None:
-        term = algebra.cast(algebra.cast(array.at(at), result), working)
+        term = algebra.cast(algebra.cast(array.at(at), result), working, "widen")
         with build.when(scalars.truth(value.keeps(at)) if isinstance(value, Selection) else algebra.TRUE):
             if totals:
                 build.store(totals, tuple(at[k] for k in remaining), term, op)

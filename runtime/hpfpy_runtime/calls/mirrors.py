@@ -95,9 +95,7 @@ class Mirror:
             self.stale = axes != whole
             return
         values, world = self.values, worlds.current()
-        if world.size == 1 and self.buffer.storage is None and values.size:
-            self.buffer.storage = Buffer.wrap(values).storage  # Nothing has run yet, so no copy is needed.
-            self.buffer.wrapped = self.in_place = True
+        self.lend()
         engine.flush()
         if self.buffer.defined:
             latest = self.buffer.replicate()
@@ -105,6 +103,13 @@ class Mirror:
                 values[...] = latest
                 self.in_place = False
         self.stale = False
+
+    def lend(self) -> None:
+        """If nothing has run yet, let kernels write into the array itself, so that no copy is needed."""
+        buffer = self.buffer
+        if self.stale and buffer and not buffer.storage and self.nbytes and worlds.current().size == 1:
+            buffer.storage = Buffer.wrap(self.values).storage
+            buffer.wrapped = self.in_place = True
 
     def _ship(self, order: Any, *args: Any) -> None:
         shipping.held[:] = [self.values]
@@ -249,5 +254,7 @@ def sweep() -> None:
 
 
 def settle_all() -> None:
+    for mirror in everyone():
+        mirror.lend()
     for mirror in everyone():
         mirror.settle()

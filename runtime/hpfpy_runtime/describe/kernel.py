@@ -35,6 +35,7 @@ class Kernel:
 
     It is launched on `buffers`, then `sizes`, then `scalars`, which are given
     with their dtypes. `results` are (op, dtype) pairs. A status of k raises `errors[k - 1]` on every rank.
+    The buffers in `unringed` cannot be shrunk to a ring of rows.
     """
 
     function: Any
@@ -48,6 +49,7 @@ class Kernel:
     scalars: Mapping[str, str] = field(default_factory=dict)
     results: Sequence[tuple[str, Any]] = ()
     errors: Sequence[tuple[type[BaseException], str]] = ()
+    unringed: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.reports = bool(self.results or self.errors)

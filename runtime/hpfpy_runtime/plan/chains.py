@@ -132,7 +132,8 @@ class ChainPlan:
             for slot in self.released
             if not self.initial[slot].defined and len(self.initial[slot].shape) > 1
         }
-        return tiling.tile(self.policy, work, nbytes, temporaries)
+        whole = (step.region.slots_of(step.region.unringed, step.slots) for step in self.steps)
+        return tiling.tile(self.policy, work, nbytes, temporaries.difference(*whole))
 
     def _work(self, rank: int) -> list[Work]:
         work = []
