@@ -42,7 +42,7 @@ from hpfpy.ir.walk import (
     substitute,
     trips,
 )
-from hpfpy.transform.interchange import is_innermost, is_short
+from hpfpy.transform.interchange import MAX_SHORT, is_innermost, is_short
 
 # Sums are formed in blocks of this many terms. Loops shorter than the second are not worth a vector's set-up.
 SUM_BLOCK, MIN_VECTOR_REDUCTION = 2048, 24
@@ -143,7 +143,8 @@ class Writer:
         sizes = [algebra.product(map(algebra.size, alloc.shape[axis:])) for axis in range(buffer.ndim + 1)]
         c.strides[buffer] = [c.value(size, checked=False) for size in sizes[1:-1]]
         if _is_on_stack(alloc):
-            self.line(f"{element} {name}[{c.index(algebra.greatest(sizes[0], 1))}];")
+            aligned = "_Alignas(64) " * ((algebra.constant(sizes[0]) or 0) > MAX_SHORT)
+            self.line(f"{aligned}{element} {name}[{c.index(algebra.greatest(sizes[0], 1))}];")
             return
         self.memories.append(memory := c.name(f"{buffer.name}.memory{len(self.memories)}"))
         count = c.value(sizes[0], checked=False)

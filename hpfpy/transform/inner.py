@@ -31,6 +31,7 @@ from hpfpy.transform.blocking import confine
 from hpfpy.transform.interchange import is_innermost
 from hpfpy.transform.jamming import jam
 from hpfpy.transform.staging import stage
+from hpfpy.transform.streams import split_streams
 from hpfpy.transform.sums import block_sums, rank_extrema
 from hpfpy.transform.unrolling import unroll_and_jam, unroll_short
 
@@ -46,6 +47,7 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = jam(body, aliases, live_after(body, kept))
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
+    body = _each_innermost(body, lambda loop: split_streams(loop, aliases))
     body = unroll_and_jam(body, aliases, live_after(body, kept))
     body = _each_innermost(block_sums(body), lambda loop: stage(loop, aliases))
     # A directive may know that it is data which keep two iterations from storing into one element.
