@@ -21,6 +21,11 @@ def smooth(u, steps):
 def products(a, b, c, d):
     return a @ b, c.T @ d.T[1:]
 
+@hpfpy.jit
+def recur(x):
+    for i in range(1, len(x)):
+        x[i] = np.sqrt(x[i - 1] + i)
+
 def agrees(seed):
     u = np.random.default_rng(seed).random((300, 200))
     v = u.copy()
@@ -67,6 +72,18 @@ def test_threads_survive_fork_and_calls_from_python_threads(python):
             print(all(callers.map(agrees, range(24))))
     """
     assert python(program) == ["True", "True"]
+
+
+def test_a_trace_calls_parallel_what_threads_share(python):
+    program = """
+        from hpfpy_runtime.data import trace
+        u = np.ones((500, 500))
+        for call in (lambda: smooth(u, 1), lambda: recur(u[0])):
+            with trace.record() as events:
+                call()
+            print(*{event.form for event in events if isinstance(event, trace.Launch)})
+    """
+    assert python(program) == ["parallel", "serial"]
 
 
 def test_blas_gets_the_whole_node_while_other_ranks_wait(start):

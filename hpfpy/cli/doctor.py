@@ -15,7 +15,7 @@ import click
 
 from hpfpy.cli import launcher
 from hpfpy.codegen import probing, toolchain
-from hpfpy_runtime.job import cache, launch, library
+from hpfpy_runtime.job import cache, launch, library, threads
 
 TRIAL_SECONDS = 60
 
@@ -38,6 +38,7 @@ def doctor() -> None:
         "cache": _cache,
         "C compiler": _compiler,
         "CPU": _cpu,
+        "threads": _threads,
     }
     failed = []
     for name, check in checks.items():
@@ -119,3 +120,12 @@ def _cpu() -> str:
         (name for name in ("avx512f", "avx2", "avx", "sve", "asimd") if name in present), "baseline"
     )
     return f"{platform.machine()}, {launch.cores()} cores, {widest} vectors"
+
+
+def _threads() -> str:
+    try:
+        count = threads.count()
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    quota = f"; a quota allows {threads.quota():g} cores" if threads.quota() < launch.cores() else ""
+    return f"{count} in a lone process, on POSIX threads, which need no OpenMP{quota}"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, Launch, Load, Stmt, Var
+from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, If, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import blocks, effects, map_blocks, names, rewrite_block, statements
 from hpfpy.transform.interchange import STRIDED, is_innermost, is_short, stride_penalty
@@ -13,6 +13,8 @@ from hpfpy.transform.interchange import STRIDED, is_innermost, is_short, stride_
 # interleaved recurrences, along each side of a transposition, of rows that every outer iteration reads, and
 # of columns that go down their rows side by side.
 RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 64, 32, 128
+# Where only one array is stored into, longer runs fit, which stream the others better.
+LONE_RUN = 2048
 
 Bounds = tuple[Expr, Expr]
 
@@ -33,8 +35,36 @@ def strips(name: str, bounds: Bounds, width: int, like: Stmt) -> tuple[For, Boun
 
 
 def confine(launch: Launch) -> Block:
-    """The region's code for the box that the kernel is given."""
-    widths = _widths(launch)
+    """The region's code for the box that the kernel is given.
+
+    A short last axis, such as one of coordinates, is hardly ever split. Whole, its loops can be unrolled.
+    """
+    short = [k for k, dim in enumerate(launch.dims) if _is_short_row(launch.body, dim)]
+    if not short or len(short) == len(launch.dims):
+        return _confined(launch, [])
+    ends = (zip(box_bounds(k), (launch.dims[k].start, launch.dims[k].stop), strict=True) for k in short)
+    whole = algebra.both(*(algebra.eq(*pair) for pairs in ends for pair in pairs))
+    split = launch.body
+    for k, dim in enumerate(launch.dims):
+        split = _clip(split, dim, box_bounds(k))
+    return (If(whole, _confined(launch, short), _rare(split), launch.span),)
+
+
+def _is_short_row(block: Block, dim: Dim) -> bool:
+    shifts = dict(dim.shifts)
+    found = [(a, loop) for a in accesses(block) if (loop := a.loop_of(shifts))]
+    return algebra.constant(algebra.sub(dim.stop, dim.start)) is not None and all(
+        is_short(loop) and loop.index not in names(*a.element.indices[:-1]) for a, loop in found
+    )
+
+
+def _rare(block: Block) -> Block:
+    inside = (map_blocks(s, _rare) for s in block)
+    return tuple(replace(s, independent=False, rare=True) if isinstance(s, For) else s for s in inside)
+
+
+def _confined(launch: Launch, whole: list[int]) -> Block:
+    widths = {k: width for k, width in _widths(launch).items() if k not in whole}
     bounds: list[Bounds] = [box_bounds(k) for k in range(len(launch.dims))]
     outer: list[For] = []
     for k in sorted(widths):
@@ -43,8 +73,8 @@ def confine(launch: Launch) -> Block:
     body = launch.body
     for k in sorted(widths, key=widths.__getitem__):
         body = _shrink(body, launch.dims[k], bounds[k][0], widths[k])
-    for dim, limits in zip(launch.dims, bounds, strict=True):
-        body = _clip(body, dim, limits)
+    for k, dim in enumerate(launch.dims):
+        body = body if k in whole else _clip(body, dim, bounds[k])
     # Each block runs the serial loops around it afresh, and so from the scalars that they started with.
     changed = [variable for variable in launch.inputs if outer and variable in effects(*body).writes]
     initial = {variable: Var(f"{variable.name}.initial", variable.type) for variable in changed}
@@ -91,7 +121,8 @@ def _widths(launch: Launch) -> dict[int, int]:
         return {k: LANES if k in strided else 1 for k in nested}
     if nested and (any(_is_revisited(a, dim_of) for a in found) or _hoards(launch, dim_of)):
         columns = {dim_of[loop.index] for loop in loops if stride_penalty(loop, loop.body) < STRIDED}
-        return {k: RUN if k in vector else 1 if vector else WIDE if k in columns else LANES for k in nested}
+        run = LONE_RUN if len({a.buffer for a in found if a.writes}) == 1 else RUN
+        return {k: run if k in vector else 1 if vector else WIDE if k in columns else LANES for k in nested}
     across = {
         dim_of[v] for a in found for v in names(*a.element.indices[-1:]) if isinstance(v, Var) and v in dim_of
     }

@@ -9,9 +9,11 @@ from hpfpy.analysis.dependence import Dependences, accesses, accumulators
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Bind, Block, Buffer, Check, For, Host, Place, Product, Stmt, Store
+from hpfpy.ir.operations import cost
 from hpfpy.ir.walk import (
     Effects,
     effects,
+    expressions,
     loads,
     map_blocks,
     names,
@@ -24,6 +26,14 @@ from hpfpy.ir.walk import (
 
 # How many loops back a partner is looked for, and how many stores one loop may end up with.
 WINDOW, MAX_STORES = 10, 48
+# Work that is worth a pass of its own, on all threads, rather than a place in a loop that has only one.
+THREADED_COST = 16
+
+
+def needs_one_thread(*block: Stmt) -> bool:
+    """Whether it stores through an index array, so that its stores must keep their order."""
+    stores = (a for a in accesses(block) if a.writes and not a.op and a.loops)
+    return any(a.loops[-1].index in names(*loads(*a.element.indices)) for a in stores)
 
 
 @dataclass
@@ -138,6 +148,9 @@ def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
     ):
         return None
     if (scalars.assigned(a) | scalars.assigned(b)) & shared - scalars.reductions(a, b).keys():
+        return None
+    serial = [needs_one_thread(loop) for loop in (a, b)]
+    if any(serial) and not all(serial) and cost(*expressions((b if serial[0] else a).body)) >= THREADED_COST:
         return None
     # One loop cannot be split along two axes of an array.
     if any(not axes & second.axes.get(buffer, axes) for buffer, axes in first.axes.items()):

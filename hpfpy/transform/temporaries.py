@@ -40,6 +40,7 @@ from hpfpy.ir.walk import (
     substitute,
     trips,
 )
+from hpfpy.transform.fusion import THREADED_COST, needs_one_thread
 from hpfpy.transform.interchange import MAX_SHORT, is_short
 
 # A definition this cheap is recomputed at every use. None grows past the given number of nodes.
@@ -157,6 +158,8 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     looked_up = cost(definition.value) > CHEAP_COST and any(may_fail(use.element) for use in uses)
     if definition.is_cheap and not looked_up:
         return True
+    if cost(definition.value) >= THREADED_COST and needs_one_thread(*consumers):
+        return False
     if _is_worth_repeating(definition, uses):
         uses = uses[:1]
     if (

@@ -86,6 +86,8 @@ class _Jammer:
 
     def _lockstep(self, loop: Stmt, original: Stmt) -> Lockstep | None:
         assert isinstance(loop, For) and isinstance(original, For)
+        if loop.rare:
+            return None
         if obstacle(original, self.aliases) and not _is_columnwise(original, self.aliases):
             return None
         stored = frozenset(name for name in effects(loop).writes if isinstance(name, Buffer))
@@ -161,14 +163,21 @@ def _jammed(lockstep: Lockstep, count: int) -> Block:
 
 
 def _added_first(block: Iterable[Stmt]) -> Block:
-    """Add up in single precision the terms that go to one element in a row, and widen only their sum."""
+    """Add up in single precision the terms that go to one element, and widen only their sum."""
     result: list[Stmt] = []
+    sums: dict[Load, tuple[int, Expr]] = {}
     for s in block:
-        match (result[-1] if result else None, s):
-            case Store(one, Op("widen", (a,)), span, "add"), Store(other, Op("widen", (b,))) if one == other:
-                result[-1] = Store(one, Op("widen", (Op("add", (a, b), a.type),), one.type), span, "add")
+        match s:
+            case Store(total, Op("widen", (term,)), span, "add") if total in sums:
+                place, earlier = sums[total]
+                sums[total] = place, Op("add", (earlier, term), term.type)
+                result[place] = Store(total, Op("widen", (sums[total][1],), total.type), span, "add")
+                continue
+            case Store(total, Op("widen", (term,)), _, "add"):
+                sums[total] = len(result), term
             case _:
-                result.append(s)
+                sums.clear()
+        result.append(s)
     return tuple(result)
 
 

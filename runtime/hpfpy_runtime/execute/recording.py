@@ -11,6 +11,7 @@ from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.describe.references import Cover
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.place.step import Step
+from hpfpy_runtime.plan import threads
 from hpfpy_runtime.plan.chains import ChainPlan
 from hpfpy_runtime.plan.tiling import Tiling
 from hpfpy_runtime.plan.transfers import Stage
@@ -95,7 +96,7 @@ class Report:
             source=region.source,
             line=region.line,
             region=region,
-            form="serial" if step.partition is None else "parallel",
+            form="parallel" if step.partition is not None or self._is_threaded(step) else "serial",
             operands=operands,
             space=step.space,
             work=step.work,
@@ -112,6 +113,13 @@ class Report:
                 name for slot, name in zip(step.slots, region.buffers, strict=True) if slot in self.rings
             ),
         )
+
+    def _is_threaded(self, step: Step) -> bool:
+        """Whether a single rank shares the step among its threads."""
+        if self.world.size > 1:
+            return False
+        whole = [(axis,) for axis in step.space]
+        return bool(self.tiling and self.tiling.strands) or threads.is_shared(self.plan.policy, step, whole)
 
     def _memory(self, rank: int) -> int:
         plan = self.plan

@@ -85,6 +85,10 @@ def share(builder: Builder, policy: Policy, step: Step, callee: Callee, call: Ca
     return [*runs, _folding(policy, copies)] if copies else runs
 
 
+def is_shared(policy: Policy, step: Step, cover: Cover) -> bool:
+    return _best_cut(policy, step, cover) is not None
+
+
 def spread(step: Step) -> Spread:
     """How to share the step's region at any sizes. It has an operand for each of the region's buffers."""
     policy = step.policy
