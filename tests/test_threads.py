@@ -144,10 +144,10 @@ def test_products_are_shared_along_any_axis_and_leave_blas_as_it_was(python):
 
         before = [blas["num_threads"] for blas in threadpoolctl.threadpool_info()]
         for dtype in np.float32, np.float64:
-            for m, k, n in (2001, 40, 50), (50, 40, 2001), (50, 2001, 40):
+            for m, k, n in (2001, 40, 50), (50, 40, 2001), (50, 2001, 40), (5, 259, 1101):
                 rng = np.random.default_rng(0)
                 arrays = [rng.integers(9, size=s).astype(dtype) for s in [(m, k), (k, n), (k, m), (n, k + 1)]]
                 print(all(map(np.array_equal, products(*arrays), products.__wrapped__(*arrays))))
         print(before == [blas["num_threads"] for blas in threadpoolctl.threadpool_info()])
     """
-    assert python(program) == ["True"] * 7
+    assert python(program) == ["True"] * 9

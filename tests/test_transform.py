@@ -54,6 +54,7 @@ def keys(*shape):
         ("smoothed_product", (ones(5, 6), ones(5, 6), ones(5, 6)), 1, 0),
         ("smoothed_exponential", (ones(5, 6), ones(5, 6), ones(5, 6)), 2, 1),  # too dear to repeat
         ("both_ends", (ones(5), keys(9), keys(9), ones(5)), 1, 0),
+        ("dear_store", (ones(5), keys(9), ones(9)), 2, 1),  # so that threads can share the first
         ("added_then_raised", (ones(5), keys(9), keys(9), ones(5)), 2, 0),  # these do not commute
     ],
 )
@@ -187,6 +188,8 @@ CASES = [
     ("whole_parts", lambda: (np.append(random(99) * 4 - 2, [0.5625, 0.25, -2.0]),), 0),
     ("relabelled", lambda: (integers(301).astype(np.int8) % 3, random(301)), 0),
     *((name, lambda: (random(3, 101) - 0.1, 40), 0) for name in ("until_small", "revived")),
+    ("wide", lambda: (random(10, 11, 609), random(2, 3, 601)), 0),
+    ("coordinates", lambda: (random(101, 3), random(101, 3) + 1), 0),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]
 compiled, reference = oracle.load(sys.argv[1]), runpy.run_path(sys.argv[2])

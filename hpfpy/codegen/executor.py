@@ -17,8 +17,17 @@ from hpfpy_runtime.job import cache as store
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-_SOURCES = ("executor.c", "elements.c", "team.c", "moving.c", "pool.c", "replay.c", "products.c")
-_HEADERS = ("driver.h", "executor.h", "fourier.h", "streams.h")
+_HEADERS = ("driver.h", "executor.h", "products.h", "fourier.h", "streams.h")
+_SOURCES = (
+    "executor.c",
+    "elements.c",
+    "team.c",
+    "moving.c",
+    "pool.c",
+    "replay.c",
+    "products.c",
+    "few_rows.c",
+)
 _PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
 """Every library has the first. The others are compiled when a program first needs them."""
 

@@ -34,7 +34,8 @@ MAX_ITEMS = 64
 MAX_VARIANTS = 3
 """What has had this many values, and must be a constant to be compiled, is left to Python."""
 
-MAX_COMPONENTS, LARGE_FIELD, MAX_COORDINATES = 9, 1 << 15, 3
+MAX_COMPONENTS, LARGE_FIELD = 9, 1 << 15
+MAX_COORDINATES, MANY_POINTS = 4, 64
 
 
 class Reader:
@@ -174,13 +175,14 @@ class Reader:
         return how == "variable" and name in self.request.invented
 
     def _count_components(self, shape: tuple[Var, ...]) -> None:
-        """Know how many components a large field has, and how many coordinates a script's points. An extent
-        that is not known counts as long: the ranks would be set to split it, and vectors to run along it."""
+        """Know how many components a large field has, or coordinates many points. An extent that is not
+        known counts as long: the ranks would be set to split it, and vectors to run along it."""
         sizes = [int(algebra.constant(self.build.assumptions.hints[extent]) or 0) for extent in shape]
-        is_points = len(shape) > 1 and max(sizes) > MAX_COMPONENTS and not self.request.is_declared
-        most = MAX_COMPONENTS if math.prod(sizes) >= LARGE_FIELD else MAX_COORDINATES if is_points else -1
-        for extent, size in zip(shape, sizes, strict=True):
-            if size <= most and extent not in self.build.assumptions.invented:
+        limits = [MAX_COMPONENTS if math.prod(sizes) >= LARGE_FIELD else -1] * len(shape)
+        if math.prod(sizes[:-1]) >= MANY_POINTS:
+            limits[-1] = max(limits[-1], MAX_COORDINATES)
+        for extent, size, limit in zip(shape, sizes, limits, strict=True):
+            if size <= limit and extent not in self.build.assumptions.invented:
                 self.build.holds(algebra.eq(extent, size))
 
     def _array(

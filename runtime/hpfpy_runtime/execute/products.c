@@ -7,19 +7,17 @@
 #include <string.h>
 
 #include "executor.h"
+#include "products.h"
 
 /* `wide` says whether its integers have 64 bits. Other libraries than OpenBLAS have no `threads`. */
 struct { void (*gemm[2])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
 hp_pool *hp_blas_pool;
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
-enum { ROWS, COLUMNS, INNER };
-enum { NARROWEST = 16, ELEMENT_WORK = 8 };
+enum { NARROWEST = 16, ELEMENT_WORK = 8, WIDE = 64 };
 /* Multiplications: below which BLAS wakes no thread, that are worth a thread, and that outlast the spinning. */
 static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
 
-typedef struct { const char *start; int64_t pitch; int transposed; } hp_matrix;
-typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; } hp_product;
 typedef struct { hp_product whole; int axis, parts; char *partial; atomic_int next; } hp_parts;
 
 #define CALL(I, T)                                                                                           \
@@ -31,7 +29,9 @@ typedef struct { hp_product whole; int axis, parts; char *partial; atomic_int ne
 static void multiply(const hp_product *p)
 {
     void (*gemm)(void) = hp_blas.gemm[p->bytes == 8];
-    if (p->bytes == 8)
+    if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
+        hp_multiply_few_rows(p);
+    else if (p->bytes == 8)
         hp_blas.wide ? CALL(int64_t, double) : CALL(int, double);
     else
         hp_blas.wide ? CALL(int64_t, float) : CALL(int, float);

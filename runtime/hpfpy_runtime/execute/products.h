@@ -1,0 +1,15 @@
+/* A matrix product, c = a b, of elements of so many `bytes`. */
+#ifndef HP_PRODUCTS_H
+#define HP_PRODUCTS_H
+
+#include <stdint.h>
+
+enum { ROWS, COLUMNS, INNER };
+enum { FEW_ROWS = 6 };
+
+typedef struct { const char *start; int64_t pitch; int transposed; } hp_matrix;
+typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; } hp_product;
+
+__attribute__((visibility("hidden"))) void hp_multiply_few_rows(const hp_product *p);
+
+#endif
