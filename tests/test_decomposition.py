@@ -6,9 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from hpfpy.decomposition import linear, selection
-from hpfpy.decomposition.selection import Factor, select
+from hpfpy.decomposition import linear
 from hpfpy.ir import algebra
+from hpfpy_runtime.place import selection
+from hpfpy_runtime.place.selection import Factor, select
 
 
 def nest(name, parallel, *references):
@@ -107,19 +108,17 @@ def remap(a, b, price):
 def test_three_phases_stay_by_rows_where_greedy_joining_would_reorganize_twice():
     runs = [Factor.of((k,), costs) for k, costs in enumerate([(10, 40), (16, 10), (10, 40)])]
     factors = [*runs, remap(0, 1, 5), remap(1, 2, 4)]
-    found = select([2, 2, 2], factors)
-    assert found.choices == [0, 0, 0] and total(factors, found.choices) == 36
-    assert found.regrets[1] == [0, 39 - 36]
+    assert select([2, 2, 2], factors) == [0, 0, 0]
 
 
 def test_the_back_edge_of_a_loop_changes_the_choice():
     chain = [Factor.of((0,), (10, 40)), Factor.of((1,), (16, 10)), remap(0, 1, 5)]
-    assert select([2, 2], chain).choices == [0, 1]
-    assert select([2, 2], [*chain, remap(1, 0, 5)]).choices == [0, 0]
+    assert select([2, 2], chain) == [0, 1]
+    assert select([2, 2], [*chain, remap(1, 0, 5)]) == [0, 0]
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_selection_and_regrets_equal_exhaustive_search(seed):
+def test_selection_equals_exhaustive_search(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.integers(1, 4, 6).tolist()
     scopes = [tuple(rng.choice(6, rng.integers(1, 4), replace=False).tolist()) for _ in range(seed % 10)]
@@ -127,29 +126,16 @@ def test_selection_and_regrets_equal_exhaustive_search(seed):
         Factor.of(scope, rng.integers(50, size=[sizes[v] for v in scope]).tolist()) for scope in scopes
     ]
     costs = {choices: total(factors, choices) for choices in itertools.product(*map(range, sizes))}
-    least, found = min(costs.values()), select(sizes, factors)
-    assert found.exact and costs[tuple(found.choices)] == least
-    assert found.regrets == [
-        [min(cost for choices, cost in costs.items() if choices[v] == k) - least for k in range(size)]
-        for v, size in enumerate(sizes)
-    ]
-
-
-def test_variables_without_a_choice_do_not_count():
-    factors = [Factor.of((0, k), [[1], [0]]) for k in range(1, 100)]
-    found = select([2] + [1] * 99, factors)
-    assert found.exact and found.regrets[0] == [99, 0]
+    assert costs[tuple(select(sizes, factors))] == min(costs.values())
 
 
 def test_long_loops_are_exact_and_dense_graphs_keep_their_heaviest_edges():
     ring = [Factor.of((0,), (1, 0)), *(remap(k, (k + 1) % 500, 1) for k in range(500))]
-    found = select([2] * 500, ring)
-    assert found.exact and found.choices == [1] * 500
+    assert select([2] * 500, ring) == [1] * 500
 
     count, rng = 2 * selection.MAX_TABLE.bit_length(), random.Random(0)
     noise = [
         Factor.of(pair, [[rng.randrange(3), 0], [0, 1]]) for pair in itertools.combinations(range(count), 2)
     ]
     heavy = [Factor.of((0,), (10**6, 0)), *(remap(k, k + 1, 10**6) for k in range(count - 1))]
-    found = select([2] * count, noise + heavy)
-    assert not found.exact and found.choices == [1] * count
+    assert select([2] * count, noise + heavy) == [1] * count

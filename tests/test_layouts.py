@@ -87,9 +87,13 @@ def test_sums_are_split_only_where_that_moves_less(module):
     assert dry_run(module.gram, ((N * N // 16, 16), "BLOCK, *"))[1] < 0.01
 
 
-@pytest.mark.parametrize(("ranks", "axes"), [(4, 1), (64, 2)])
-def test_thin_slabs_give_way_to_a_grid(module, ranks, axes):
-    events, _ = dry_run(module.twisted, *(np.ones((N, N)) for _ in range(3)), 2, ranks=ranks)
+@pytest.mark.parametrize(
+    ("start", "ranks", "steps", "axes"),
+    [(None, 4, 8, 1), (None, 256, 1, 2), (ROWS, 256, 1, 1), (ROWS, 256, 200, 2), (ROWS, 4, 200, 1)],
+)
+def test_thin_slabs_give_way_to_a_grid_if_the_steps_repay_the_move(module, start, ranks, steps, axes):
+    arrays = [start or np.ones((N, N)) for _ in range(3)]
+    events, _ = dry_run(module.twisted, *arrays, steps, ranks=ranks)
     last = [event for event in events if isinstance(event, trace.Launch)][-2]
     assert {len(operand.layout.mapping.split) for operand in last.operands} == {axes}
 
@@ -99,16 +103,9 @@ def test_without_merging_nothing_is_gathered_for_its_own_sake(tmp_path):
     assert per_step(apart.twisted, ROWS, ROWS, ROWS) < 1
 
 
-@pytest.mark.parametrize(("ranks", "axes"), [(8, 1), (128, 2)])
-def test_arguments_in_slivers_of_rows_move_to_a_grid(module, ranks, axes):
-    events, _ = dry_run(module.twisted, ROWS, ROWS, ROWS, 2, ranks=ranks)
-    last = [event for event in events if isinstance(event, trace.Launch)][-2]
-    assert {len(operand.layout.mapping.split) for operand in last.operands} == {axes}
-
-
 def planned(name, count, *disable):
     body = plan_of(SOURCE, name, [np.ones((9, 9)) for _ in range(count)], {"tasks", "fuse", *disable})
-    return [launch for launch, _ in launches(body) if launch.dims]
+    return [launch for launch, *_ in launches(body) if launch.dims]
 
 
 def test_independent_regions_with_one_decomposition_come_together():
@@ -120,12 +117,8 @@ def test_independent_regions_with_one_decomposition_come_together():
     assert order("merge") == [0, 1, 2, 3]
 
 
-def test_reasons_name_the_array_that_decides():
-    assert "`u` would have to be reorganized afterwards" in planned("fan_in", 3)[0].decision.reasons[0]
-
-
 def test_shrinking_work_is_dealt_cyclically():
-    assert planned("eliminate", 1)[-1].decision.cyclic and not planned("fan_out", 1)[0].decision.cyclic
+    assert planned("eliminate", 1)[-1].cyclic and not planned("fan_out", 1)[0].cyclic
 
 
 STATEMENTS = {

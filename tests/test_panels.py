@@ -16,7 +16,7 @@ Policy.streams = lambda self, fetched, operands: fetched > 0
 
 @hpfpy.jit
 def products(a, b, c):
-    return a @ b, c.T[1:] @ b[:, ::-2], a @ b @ b.T
+    return a @ b, c.T[1:] @ b[:, ::-2], a @ b @ b.T, a.T @ a, c[:, :3] @ c[:3]
 
 for m, k, n in (23, 17, 29), (3, 40, 9):
     arrays = [np.random.default_rng(0).integers(9, size=shape) / 4 for shape in [(m, k), (k, n), (k, m)]]

@@ -7,6 +7,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import receipt, scalar_arguments
+from hpfpy.codegen.decompositions import describe_decomposition
 from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
@@ -24,6 +25,7 @@ from hpfpy.ir.nodes import (
     Block,
     Buffer,
     Check,
+    Decide,
     Draw,
     For,
     Function,
@@ -68,6 +70,7 @@ def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic:
     }
     run = [
         *emitter.regions,
+        *emitter.decompositions(),
         *Listing(f"def {emitter.name}(", parameters, "):").lines(len(INDENT)),
         *indented(body),
         "",
@@ -100,6 +103,7 @@ class _Emitter:
         self.sites: dict[int, Site] = {}
         self.weighed: dict[int, frozenset[Var | Buffer]] = {}
         self.rooms: dict[int, str] = {}
+        self.decisions: dict[str, Decide] = {}
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
@@ -153,6 +157,8 @@ class _Emitter:
                 yield f"{', '.join(target.name for target in s.targets)} = {', '.join(sources)}"
             case Place():
                 yield f"call.place({s.buffer.name}, {text(s.layout)})"
+            case Decide():
+                yield from self.decide(s)
             case Host():
                 if isinstance(s, LibraryCall):
                     self.context.library.link("executor")
@@ -199,6 +205,16 @@ class _Emitter:
         allocations = (s for s in loop.body if isinstance(s, Alloc))
         return [s for s in allocations if s.buffer in self.scratch and names(*s.shape) & varying]
 
+    def decide(self, decide: Decide) -> Iterator[str]:
+        name = self.fresh(f"{self.name}_{decide.span.line}_layouts")
+        self.decisions[name] = decide
+        yield from Listing(f"{name}(", list(map(self.python.text, decide.code.args)), ")").lines(self.margin)
+
+    def decompositions(self) -> Iterator[str]:
+        """They name the regions, and so come after all of them."""
+        for name, decide in self.decisions.items():
+            yield from (*describe_decomposition(name, decide, lambda s: self.sites[id(s)]), "")
+
     def launch(self, launch: Launch) -> Iterator[str]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
         first = launch.body[0]
@@ -208,7 +224,7 @@ class _Emitter:
             region = describe_draw(self.context, name, first)
         else:
             region = describe_region(self.context, name, launch, self.variant)
-        self.sites[id(launch)] = Site(name, region.interface)
+        self.sites[id(launch)] = self.sites[id(launch.body[0])] = Site(name, region.interface)
         self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
         if region.irregular:
             yield from self._weigh(name, launch)

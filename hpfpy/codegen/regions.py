@@ -138,25 +138,16 @@ def kernel_fields(launch: Launch, interface: Interface, kernel: Kernel | None) -
 
 
 def _decisions(launch: Launch, interface: Interface) -> Fields:
-    def among(some: frozenset[Buffer], prefix: str = "") -> Listing:
-        return _named((buffer for buffer in interface.buffers if buffer in some), prefix)
+    def among(some: frozenset[Buffer]) -> Listing:
+        return _named(buffer for buffer in interface.buffers if buffer in some)
 
-    decision, hints = launch.decision, list[str | Listing]()
-    yield f"dims={len(launch.dims)}, order={launch.order}{', cyclic=True' if decision.cyclic else ''}"
+    yield f"dims={len(launch.dims)}, order={launch.order}{', cyclic=True' if launch.cyclic else ''}"
     if permutable := permutable_dims(launch):
         yield f"permutable={permutable}"
     if any(dim.accumulated for dim in launch.dims):
         yield tuple_of([among(dim.accumulated) for dim in launch.dims], "shared=")
-    if len(launch.order) > 1 and any(decision.later):
-        hints.append(tuple_of([among(moving) for moving in decision.later], "later="))
-    if any(decision.repeated):
-        hints.append(f"repeated={decision.repeated}")
-    if len(launch.order) > 1 and not decision.invariant.isdisjoint(interface.buffers):
-        hints.append(among(decision.invariant, "invariant="))
-    if hints:
-        yield Listing("hints=rt.engine.Hints(", hints, ")")
-    if decision.reasons:
-        yield tuple_of([prose(reason) for reason in decision.reasons], "reasons=")
+    if any(launch.repeated):
+        yield f"repeated={launch.repeated}"
 
 
 def _inspector(

@@ -1,220 +1,56 @@
-"""Choosing which dim of each region the ranks split, and telling the runtime what that choice rests on.
+"""The compiler's part in choosing layouts: the phases of a function, merged into regions, with their sizes.
 
-The layouts in which arguments arrive, and all sizes, are known only to the runtime. So a launch keeps all
-its dims, in order of merit, and learns which of its arrays each dim would force to move afterwards.
+Sizes, ranks and the layouts of arguments are known only to the runtime, which picks each region's grid. It
+is asked once for each *segment*: as many statements as have sizes that can be told at the first of them.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.decomposition import dynamic, linear
-from hpfpy.decomposition.merging import bring_together
-from hpfpy.decomposition.phases import Flow, Loops, Phase, Use, common, find_flows, frequency, without
-from hpfpy.ir.nodes import (
-    Bind,
-    Block,
-    Buffer,
-    Decision,
-    Expr,
-    For,
-    Host,
-    Launch,
-    Place,
-    Python,
-    Stmt,
-    Var,
-    While,
-)
-from hpfpy.ir.walk import Name, defined, effects, loads, map_blocks, names, statements, trips
+from hpfpy.decomposition.estimates import Estimates, Sized
+from hpfpy.decomposition.merging import Merged, bring_together, merge
+from hpfpy.decomposition.phases import Flow, Loops, Phase, find_flows, find_phases, work
+from hpfpy.ir.nodes import Block, Buffer, Decide, Expr, For, If, Launch, Place, Python, Stmt, Var, While
+from hpfpy.ir.walk import Name, blocks, defined, loads, map_blocks, names, statements, trips
+
+
+@dataclass(frozen=True)
+class Segment:
+    phases: dict[Phase, Sized]
+    flows: list[Flow]
+    regions: list[Merged]
 
 
 def choose_layouts(
     body: Block, parameters: Sequence[Var | Buffer], aliases: Aliases, disable: frozenset[str]
 ) -> Block:
-    """Without "merge", each region is decided on its own and stays where it is."""
-    merge = "merge" not in disable
-    phases, flows = find_flows(body, aliases)
-    return _Chooser(phases, flows if merge else [], aliases, merge).block(body, set(parameters), ())
+    """Without "merge", each launch stays where it is, and the runtime decides for it alone."""
+    body = _weighed(body, ())
+    if "merge" in disable:
+        return body
+    phases = find_phases(body, aliases)
+    return _with_decisions(_together(body, phases, aliases), set(parameters), phases)
 
 
-class _Chooser:
-    def __init__(self, phases: list[Phase], flows: list[Flow], aliases: Aliases, merge: bool) -> None:
-        self.aliases, self.merge = aliases, merge
-        self.phases = {id(phase.statement): phase for phase in phases}
-        self.plan = dynamic.plan(phases, flows)
-        self.moves = set(self.plan.moves)
-        self.leaving: dict[Phase, list[Flow]] = defaultdict(list)
-        self.entering: dict[Phase, list[Flow]] = defaultdict(list)
-        for flow in flows:
-            self.leaving[flow[0][0]].append(flow)
-            self.entering[flow[1][0]].append(flow)
-        #: The outermost loops in which some array changes its axis in every iteration.
-        self.restless = {
-            id(shared[0])
-            for (writer, _), (reader, use) in self.plan.moves
-            if self.axis(reader, use) is not None and (shared := common(writer.loops, reader.loops))
-        }
-        self.written: dict[int, frozenset[Name]] = {}
-
-    def axis(self, phase: Phase, use: Use) -> int | None:
-        return use.axes[self.plan.choices[phase]]
-
-    def block(self, block: Block, bound: set[Name], loops: Loops) -> Block:
-        result: list[Stmt] = []
-        for s in bring_together(block, self.decomposition, self.aliases) if self.merge else block:
-            if isinstance(s, Launch):
-                result.append(self.launch(s, loops))
-                continue
-            inside = loops
-            if isinstance(s, For | While):
-                result += self.orient(s, bound) if self.merge and not loops else ()
-                inside = (*loops, s)
-                self.written[id(s)] = self.aliases.close(effects(s).writes)
-            result.append(map_blocks(s, partial(self.block, bound=bound, loops=inside)))
-            bound = bound.union(defined(s))
-        return tuple(result)
-
-    def decomposition(self, launch: Launch) -> Hashable:
-        """The axis along which the launch splits its largest array."""
-        if (phase := self.phases.get(id(launch))) is None:
-            return None
-        largest = max(phase.uses, key=lambda use: (use.volume, use.writes))
-        return largest.buffer.ndim, self.axis(phase, largest)
-
-    def launch(self, launch: Launch, loops: Loops) -> Launch:
-        if (phase := self.phases.get(id(launch))) is None:
-            return launch
-        chosen, regrets = self.plan.choices[phase], self.plan.regrets[phase]
-        order = tuple(sorted(launch.order, key=lambda d: (d != chosen, regrets[d])))
-        steady = {use.buffer for use in phase.uses if loops and use.buffer not in self.written[id(loops[-1])]}
-        cyclic = _is_triangular(launch, order[0], loops)
-        decision = Decision(
-            later=tuple(self.later(phase, d) for d in range(phase.options)),
-            repeated=tuple(round(share, 2) for share in dynamic.repeated(launch)),
-            invariant=frozenset(steady),
-            cyclic=cyclic,
-            reasons=tuple(dict.fromkeys(self.reasons(phase, cyclic))),
-        )
-        return replace(launch, order=order, decision=decision)
-
-    def acceptable(self, phase: Phase) -> list[int]:
-        """The options that are about as good as the best. Where arrays move in a loop, ties do not mix."""
-        if isinstance(phase.statement, Launch) and phase.loops and id(phase.loops[0]) in self.restless:
-            return [self.plan.choices[phase]]
-        slack = frequency(phase.loops) * dynamic.move_time(max(use.nbytes for use in phase.uses)) // 2
-        return [k for k, regret in enumerate(self.plan.regrets[phase]) if regret <= slack]
-
-    def later(self, phase: Phase, dim: int) -> frozenset[Buffer]:
-        """What readers would move of a phase's results, each time that it runs, if `dim` were split."""
-        return frozenset(
-            written.buffer
-            for (_, written), (reader, read) in self.leaving[phase]
-            if len(common(phase.loops, reader.loops)) == len(phase.loops)
-            and any(axis is not None for axis in read.axes)
-            and not any(dynamic.serves(written.axes[dim], read.axes[k]) for k in self.acceptable(reader))
-        )
-
-    def reasons(self, phase: Phase, cyclic: bool) -> Iterator[str]:
-        chosen, times = self.plan.choices[phase], dynamic.own_times(phase)
-        largest = max(phase.uses, key=lambda use: (use.writes, use.volume))
-        names = [_dim_name(phase, largest, d) for d in range(phase.options)]
-        if phase.options == 1 and largest.rank > 1:
-            yield f"only {names[0]} can be split"
-        own = "".join(names[chosen].partition(" of ")[1:])
-        for d in (d for d in range(phase.options) if d != chosen):
-            summed = [use.buffer.name for use in phase.uses if d in use.accumulates]
-            shared = [
-                use.buffer.name for use in phase.uses if use.axes[d] is None and use.axes[chosen] is not None
-            ]
-            moved = sorted(buffer.name for buffer in self.later(phase, d) - self.later(phase, chosen))
-            if moved:
-                why = f"`{moved[0]}` would have to be reorganized afterwards"
-            elif summed:
-                why = f"every rank would add up a copy of `{summed[0]}`"
-            elif times[d] > 1.5 * times[chosen]:
-                why = "the work would not divide as well"
-            elif shared:
-                why = f"every rank would need all of `{shared[0]}`"
-            elif d not in self.acceptable(phase):
-                why = "more would have to be reorganized around it"
-            else:
-                why = "either would do, so the arrays' layout decides"
-            other = "an inner loop" if names[d] == names[chosen] else names[d].removesuffix(own)
-            yield f"splits {names[chosen]} rather than {other}: {why}"
-        for flow in filter(self.moves.__contains__, self.entering[phase]):
-            (writer, _), (_, use) = flow
-            if writer.statement is not None:
-                how = "is needed whole" if self.axis(phase, use) is None else "changes its axis"
-                cause = "the directive on line" if isinstance(writer.statement, Place) else "line"
-                yield f"`{use.buffer.name}` {how} after {cause} {writer.statement.span.line}"
-        if cyclic:
-            yield "the work is triangular, so new arrays are dealt cyclically"
-        if not self.plan.exact and phase.options > 1:
-            yield "the function is too entangled for an exact choice, so this one is greedy"
-
-    def orient(self, loop: For | While, bound: set[Name]) -> Iterator[Stmt]:
-        """Have the runtime lay out together the arrays that some fixed layout serves throughout a loop."""
-        inside = [self.phases[id(s)] for s in statements(loop.body) if id(s) in self.phases]
-        inside.sort(key=lambda phase: -frequency(phase.loops))
-        changing = effects(loop).writes
-        swaps = [nest for s in statements(loop.body) if isinstance(s, Bind) for nest in _swaps(s)]
-        # If the arrays that are only read stand in the way, ranks can keep copies of them.
-        directions = _directions(inside, swaps, None) or _directions(inside, swaps, changing)
-        groups: dict[tuple[Buffer, ...], list[linear.Direction]] = defaultdict(list)
-        for direction in sorted(directions, key=lambda direction: not self.is_planned(direction)):
-            arrays = (owner for owner in direction.scales if isinstance(owner, Buffer) and owner in bound)
-            groups[tuple(sorted(arrays, key=lambda buffer: buffer.name))].append(direction)
-        for buffers, found in groups.items():
-            if len(found) * len(buffers) > 1 and changing.intersection(buffers):
-                yield Host((), _orientation(buffers, found, bound - changing), loop.span, pure=True)
-
-    def is_planned(self, direction: linear.Direction) -> bool:
-        return all(self.plan.choices[p] in row for p, row in direction.scales.items() if isinstance(p, Phase))
-
-
-def _orientation(buffers: tuple[Buffer, ...], directions: list[linear.Direction], known: set[Name]) -> Python:
-    """The call of the runtime's `orient`. Displacements keep only the terms that are `known` by then."""
-    operands: list[Expr] = [*buffers]
-    arguments = ["".join(f"__{k}, " for k in range(len(buffers)))]
-    for direction in directions:
-        arguments.append("")
-        for buffer in buffers:
-            ((axis, scale),) = direction.scales[buffer].items()
-            offset = direction.offsets[buffer]
-            arguments[-1] += f"({axis}, {scale}, __{len(operands)}), "
-            operands.append(without(offset, names(offset) - known))
-    return Python(f"rt.engine.orient({', '.join(f'({text})' for text in arguments)})", tuple(operands))
-
-
-def _directions(
-    phases: list[Phase], swaps: list[linear.Nest], among: frozenset[Name] | None
-) -> list[linear.Direction]:
-    """Arrays of lower rank than a nest's largest are small enough to replicate, and so constrain nothing."""
-    nests = []
-    for phase in phases:
-        rank = max(use.rank for use in phase.uses)
-        whole = (use for use in phase.uses if use.rank == rank and (among is None or use.buffer in among))
-        if references := tuple(use.reference for use in whole if use.reference):
-            nests.append(linear.Nest(phase, tuple(range(phase.options)), references))
-    return [direction for direction in linear.decompose(nests + swaps) if not direction.skewed]
-
-
-def _swaps(bind: Bind) -> Iterator[linear.Nest]:
-    """Names that pass an array on share its layout, as if one were copied to the other."""
-    for target, source in zip(bind.targets, bind.sources, strict=True):
-        if source is not None:
-            axes = tuple(range(target.ndim))
-            rows = tuple({axis: 1} for axis in axes)
-            references = tuple(linear.Reference(b, rows, (0,) * len(axes)) for b in (target, source))  # type: ignore[arg-type]
-            yield linear.Nest((id(bind), target.name), axes, references)
-
-
-def _dim_name(phase: Phase, largest: Use, dim: int) -> str:
-    use = next((use for use in (largest, *phase.uses) if use.axes[dim] is not None), None)
-    return f"axis {use.axes[dim]} of `{use.buffer.name}`" if use else f"loop {dim}"
+def _weighed(block: Block, loops: Loops) -> Block:
+    """Note in each launch how its work divides."""
+    result: list[Stmt] = []
+    for s in block:
+        if isinstance(s, Launch) and s.dims:
+            total = max(work(s.body), 1)
+            repeated = tuple(round(work(s.body, dict(dim.shifts)) / total, 2) for dim in s.dims)
+            order = tuple(sorted(s.order, key=lambda d: (bool(s.dims[d].accumulated), repeated[d] > 0.1)))
+            result.append(
+                replace(s, order=order, repeated=repeated, cyclic=_is_triangular(s, order[0], loops))
+            )
+        elif isinstance(s, Launch):
+            result.append(s)
+        else:
+            inside = (*loops, s) if isinstance(s, For | While) else loops
+            result.append(map_blocks(s, partial(_weighed, loops=inside)))
+    return tuple(result)
 
 
 def _is_triangular(launch: Launch, preferred: int, loops: Loops) -> bool:
@@ -228,3 +64,75 @@ def _is_triangular(launch: Launch, preferred: int, loops: Loops) -> bool:
     around = {loop.index for loop in loops if isinstance(loop, For)}
     shrinking = {index for index, count in counts if count & around}
     return any(count & own for _, count in counts) or bool(shrinking & own and shrinking - own)
+
+
+def _together(block: Block, phases: dict[int, Phase], aliases: Aliases) -> Block:
+    def decomposition(launch: Launch) -> Hashable:
+        """The axes of its largest array that a launch can split, unless it can split any."""
+        if (phase := phases.get(id(launch))) is None:
+            return None
+        largest = max(phase.uses, key=lambda use: (use.rank, use.writes))
+        free = tuple(any(isinstance(loop, int) for loop in row) for row in largest.reference.rows)
+        return None if all(free) else free
+
+    return tuple(
+        s
+        if isinstance(s, Launch) or not blocks(s)
+        else map_blocks(s, lambda inner: _together(inner, phases, aliases))
+        for s in bring_together(block, decomposition, aliases)
+    )
+
+
+def _with_decisions(block: Block, known: set[Name], phases: dict[int, Phase]) -> Block:
+    """`known` names are bound beforehand."""
+    result: list[Stmt] = []
+    pending: list[Stmt] = []
+    estimates = Estimates(known, phases)
+    for s in block:
+        own = {phases[id(t)] for t in statements((s,)) if id(t) in phases}
+        later = estimates.after(s)
+        if own - later.sized.keys() or (own and not estimates.sized):
+            afresh = Estimates(known, phases).after(s)
+            is_nested = isinstance(s, If) and bool(own - afresh.sized.keys())
+            if is_nested or not estimates.sized or len(afresh.sized) > len(own & later.sized.keys()):
+                result += _decided(pending, estimates)
+                pending, later = [], afresh
+            if is_nested:
+                result.append(map_blocks(s, partial(_with_decisions, known=known, phases=phases)))
+                known = known | _bound(s)
+                estimates = Estimates(known, phases)
+                continue
+        pending.append(s)
+        estimates, known = later, known | _bound(s)
+    return (*result, *_decided(pending, estimates))
+
+
+def _bound(s: Stmt) -> set[Name]:
+    """The names that certainly have values afterwards."""
+    if isinstance(s, If):
+        return set.intersection(*({name for t in arm for name in _bound(t)} for arm in (s.body, s.orelse)))
+    if isinstance(s, Launch):
+        return {variable for variable, op in s.results if op != "last"}
+    return set() if isinstance(s, For) else set(defined(s))
+
+
+def _decided(block: list[Stmt], estimates: Estimates) -> list[Stmt]:
+    """The statements of a segment, after the decision for them if there is anything to decide."""
+    sized = estimates.sized
+    if not any(not isinstance(p.statement, Place) and (p.rank > 1 or sized[p].rounds) for p in sized):
+        return block
+    given = {shape for each in sized.values() for shape in each.shapes.values() if isinstance(shape, Buffer)}
+    flows = [
+        flow
+        for flow in find_flows(tuple(block), estimates.phases)
+        if flow.reader in sized
+        and (flow.source.phase in sized or (not flow.source.phase and flow.source.buffer in given))
+    ]
+    formulas: list[Expr] = []
+    for values, shapes, rounds in sized.values():
+        formulas += values.values()
+        formulas += [extent for shape in shapes.values() if isinstance(shape, tuple) for extent in shape]
+        formulas += [length for _, length in rounds]
+    operands = [name for group in (given, names(*formulas)) for name in sorted(group, key=lambda n: n.name)]
+    segment = Segment(sized, flows, merge(list(sized), flows))
+    return [Decide((), Python("", tuple(operands)), block[0].span, segment=segment), *block]

@@ -1,21 +1,16 @@
-"""A function as the choice of layouts sees it: phases that use arrays, and the values that flow between them.
+"""A function as the choice of layouts sees it: phases that use arrays, and the flows between them."""
 
-Sizes are not known when compiling, so every extent that is not a constant counts as `EXTENT`.
-"""
-
-import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.bounds import is_size
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated
-from hpfpy.analysis.overwrites import overwrites
 from hpfpy.decomposition.linear import Reference
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
-    Alloc,
     Bind,
     Block,
     Buffer,
@@ -26,83 +21,60 @@ from hpfpy.ir.nodes import (
     LibraryCall,
     Op,
     Place,
-    Product,
     Stmt,
     Store,
+    Tasks,
     Var,
     While,
 )
 from hpfpy.ir.operations import cost
-from hpfpy.ir.walk import Name, blocks, defined, evaluated, loads, names, statements, subexpressions, trips
+from hpfpy.ir.walk import Name, blocks, defined, evaluated, names, statements, subexpressions, trips
 
 EXTENT, TRIPS = 1000, 100
+"""What is assumed of a kernel's loop whose length is not a constant, and of one that only the data end."""
 
 Loops = tuple[For | While, ...]
 
 
 @dataclass(frozen=True)
 class Use:
-    """`axes` has, for each option of a phase, the axis that it splits, or None if all ranks touch it all.
-
-    The use `needs` the earlier values unless it overwrites them. It reaches `volume` elements, along
-    `rank` axes, and each of the host's loops in `sweeps` takes it along one more. A dim among `accumulates`
-    makes several ranks add to one element.
-    """
+    """A reference that walks `rank` axes of a buffer, or `spread` with the host's loops around it."""
 
     buffer: Buffer
-    axes: tuple[int | None, ...]
-    volume: int
     rank: int
-    needs: bool
+    spread: int
     writes: bool
-    accumulates: frozenset[int] = frozenset()
-    reference: Reference | None = field(default=None, compare=False)
-    sweeps: tuple[Var, ...] = ()
-
-    @property
-    def nbytes(self) -> int:
-        return self.volume * self.buffer.element.dtype.itemsize
-
-    @property
-    def spread(self) -> int:
-        return min(self.rank + len(self.sweeps), self.buffer.ndim)
+    reference: Reference = field(compare=False)
 
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """A launch or a library's call, whose options are its dims; a directive; or else an array's arrival."""
+    """A launch or a library's call, with `dims` that ranks may split, or a directive.
 
-    statement: Launch | LibraryCall | Place | None
-    loops: Loops
+    A `pipelined` one may run as a graph of tiles instead.
+    """
+
+    statement: Launch | LibraryCall | Place
+    dims: int
     uses: tuple[Use, ...]
+    pipelined: bool = False
 
     @property
-    def options(self) -> int:
-        return len(self.uses[0].axes)
+    def rank(self) -> int:
+        return max(use.rank for use in self.uses)
 
 
-End = tuple[Phase, Use]
-Flow = tuple[End, End]
-"""The use that last placed an array, and one that needs its values."""
+class End(NamedTuple):
+    """The phase that last placed a buffer, or None if that was before the statements in question."""
+
+    phase: Phase | None
+    buffer: Buffer
 
 
-def frequency(loops: Iterable[For | While]) -> int:
-    return math.prod(count(trips(loop), TRIPS) if isinstance(loop, For) else TRIPS for loop in loops)
-
-
-def count(extent: Expr, guess: int = EXTENT) -> int:
-    known = algebra.constant(extent)
-    return guess if known is None else max(known, 1)
-
-
-def common(a: Loops, b: Loops) -> Loops:
-    return tuple(x for x, y in zip(a, b, strict=False) if x is y)
-
-
-def flow_bytes(flow: Flow) -> int:
-    """What passes in one iteration of the loops around both ends."""
-    shared = {loop.index for loop in common(*(phase.loops for phase, _ in flow)) if isinstance(loop, For)}
-    return min(int(use.nbytes * EXTENT ** len(set(use.sweeps) - shared)) for _, use in flow)
+class Flow(NamedTuple):
+    source: End
+    reader: Phase
+    read: Buffer
 
 
 def work(block: Block, skipped: Iterable[Hashable] = ()) -> int:
@@ -112,123 +84,94 @@ def work(block: Block, skipped: Iterable[Hashable] = ()) -> int:
         if not (isinstance(s, For) and s.index in skipped):
             times = 1
             if isinstance(s, For | While):
-                times = count(trips(s)) if isinstance(s, For) else TRIPS
+                times = algebra.constant(trips(s)) or EXTENT if isinstance(s, For) else TRIPS
             total += cost(*evaluated(s)) + isinstance(s, Store)
-            total += times * sum(work(inner, skipped) for inner in blocks(s))
+            total += max(times, 1) * sum(work(inner, skipped) for inner in blocks(s))
     return total
 
 
-def launches(block: Block, loops: Loops = ()) -> Iterator[tuple[Launch | LibraryCall, Loops]]:
-    """Each launch and each call of a library, with the host's loops around it."""
+def launches(
+    block: Block, loops: Loops = (), pipelined: bool = False
+) -> Iterator[tuple[Launch | LibraryCall, Loops, bool]]:
+    """Each launch and call of a library, the host's loops around it, and whether tiles may replace it."""
     for s in block:
         if isinstance(s, Launch | LibraryCall):
-            yield s, loops
-        else:
+            yield s, loops, pipelined
+        elif not isinstance(s, Tasks) or s.graph.optional:
             for inner in blocks(s):
-                yield from launches(inner, (*loops, s) if isinstance(s, For | While) else loops)
+                around = (*loops, s) if isinstance(s, For | While) else loops
+                yield from launches(inner, around, isinstance(s, Tasks))
 
 
-def find_flows(body: Block, aliases: Aliases) -> tuple[list[Phase], list[Flow]]:
-    """The launches that can be split, and what reaches each. References to boundaries are left out."""
+def find_phases(body: Block, aliases: Aliases) -> dict[int, Phase]:
+    """By the identity of their statements. References to boundaries are left out, and work on them."""
     found = [
-        (s, loops, _uses(s, loops, aliases) if isinstance(s, Launch) else _batch_uses(s))
-        for s, loops in launches(body)
+        (s, _uses(s, loops, aliases) if isinstance(s, Launch) else _batch_uses(s), pipelined)
+        for s, loops, pipelined in launches(body)
         if s.dims
     ]
     ranks: dict[Buffer, int] = {}
-    for use in (use for _, _, uses in found for use in uses):
+    for use in (use for _, uses, _ in found for use in uses):
         ranks[use.buffer] = max(ranks.get(use.buffer, 0), use.spread)
-    phases = {
-        id(launch): Phase(launch, loops, whole)
-        for launch, loops, uses in found
-        if (whole := tuple(use for use in uses if use.rank and use.spread == ranks[use.buffer]))
-    }
-    flow = _Reaching(phases, ranks)
-    flow.block(body, {}, ())
-    return list(phases.values()), list(flow.flows)
+    phases = {}
+    for s, uses, pipelined in found:
+        whole = tuple(use for use in uses if use.rank and use.spread == ranks[use.buffer])
+        if whole and max(use.spread for use in whole) == max(ranks[use.buffer] for use in uses if use.rank):
+            dims = len(s.dims) if isinstance(s, Launch) else sum(dim is not None for dim in s.dims[0])
+            phases[id(s)] = Phase(s, dims, whole, pipelined)
+    for place in statements(body):
+        if isinstance(place, Place) and (ndim := place.buffer.ndim):
+            phases[id(place)] = Phase(place, ndim, (_along(place.buffer, range(ndim), writes=True),))
+    return phases
 
 
 def _uses(launch: Launch, around: Loops, aliases: Aliases) -> list[Use]:
-    test, local = Dependences(aliases, *launch.body), allocated(*launch.body)
-    found = list(accesses(launch.body))
-    is_product = isinstance(launch.body[0], Product)
-    fresh = {a.buffer for a in found if a.writes and is_product}
-    fresh |= {
-        a.buffer
-        for k, a in enumerate(found)
-        if a.writes and _is_deep(a, found) and overwrites(k, found, test)
-    }
-    # ON HOME advises to run where an element lives, as a read of it would.
-    found += [
-        replace(a, element=loop.home, writes=False, op=None)
-        for a in found
-        for loop in a.loops
-        if a.writes and loop.home
-    ]
-    return [_use(a, launch, around, test, a.buffer not in fresh) for a in found if a.buffer not in local]
+    variant, local = Dependences(aliases, *launch.body).variant, allocated(*launch.body)
+    return [_use(a, launch, around, variant) for a in accesses(launch.body) if a.buffer not in local]
+
+
+def batch_buffers(call: LibraryCall) -> list[Buffer]:
+    """The results, and then the operands that are shared out."""
+    return [operand for operand in call.code.args if isinstance(operand, Buffer)][: len(call.dims)]
 
 
 def _batch_uses(call: LibraryCall) -> list[Use]:
-    """The options are the dims of the batch, so that the axes that a library needs whole are never split."""
-    buffers = [operand for operand in call.code.args if isinstance(operand, Buffer)]
-    options = range(sum(dim is not None for dim in call.dims[0]))
+    """The axes that a library needs whole are like sequential loops."""
+    if all(dim is None for dim in call.dims[0]):
+        return []
     return [
-        Use(
+        _along(
             buffer,
-            tuple(dims.index(d) if d in dims else None for d in options),
-            EXTENT**buffer.ndim,
-            buffer.ndim,
-            needs=k >= len(call.targets),
-            writes=k < len(call.targets),
+            [f"whole {axis}" if d is None else d for axis, d in enumerate(dims)],
+            k < len(call.targets),
         )
-        for k, (buffer, dims) in enumerate(zip(buffers, call.dims, strict=False))
-        if options
+        for k, (buffer, dims) in enumerate(zip(batch_buffers(call), call.dims, strict=True))
     ]
 
 
-def _is_deep(access: Access, found: list[Access]) -> bool:
-    return all(len(other.loops) <= len(access.loops) for other in found if other.buffer == access.buffer)
+def _along(buffer: Buffer, loops: Iterable[Hashable], writes: bool) -> Use:
+    reference = Reference(buffer, tuple({loop: 1} for loop in loops), (0,) * buffer.ndim)
+    return Use(buffer, buffer.ndim, buffer.ndim, writes, reference)
 
 
-def _use(access: Access, launch: Launch, around: Loops, test: Dependences, needs: bool) -> Use:
-    indices = access.element.indices
-    loops: dict[Expr, For] = {loop.index: loop for loop in access.loops}
+def _use(access: Access, launch: Launch, around: Loops, variant: frozenset[Name]) -> Use:
+    indices, loops = access.element.indices, {loop.index for loop in access.loops}
     dims: dict[Expr, int] = {
         index: d for d, dim in enumerate(launch.dims) for index, _ in dim.shifts if index in loops
     }
-    walked = [names(index) & test.variant for index in indices]
-    axes = tuple(
-        next(
-            (k for k, index in enumerate(indices) if d in map(dims.get, walked[k]) and not loads(index)), None
-        )
-        for d in range(len(launch.dims))
-    )
-    extents = [
-        max((count(trips(loops[name])) if name in loops else EXTENT for name in moving), default=1)
-        for moving in walked
-    ]
-    across = names(*(index for index, moving in zip(indices, walked, strict=True) if not moving))
-    sweeps = tuple(loop.index for loop in around if isinstance(loop, For) and loop.index in across)
-    rows, offsets = [], []
+    across = names(*(index for index in indices if not names(index) & variant))
+    sweeps: set[Var] = {loop.index for loop in around if isinstance(loop, For) and loop.index in across}
+    rows = []
     for index in indices:
         row: dict[Hashable, Fraction] = {}
         for atom, weight in _slopes(index).items():
-            if names(atom) & test.variant or atom in sweeps:
+            if names(atom) & variant or atom in sweeps:
                 key = dims.get(atom, atom)
                 row[key] = row.get(key, 0) + weight
         rows.append(row)
-        offsets.append(without(index, test.variant))
-    return Use(
-        access.buffer,
-        axes,
-        math.prod(extents),
-        sum(map(bool, walked)),
-        needs or bool(sweeps),
-        access.writes,
-        frozenset(d for d, dim in enumerate(launch.dims) if access.op and access.buffer in dim.accumulated),
-        Reference(access.buffer, tuple(rows), tuple(offsets)),
-        sweeps,
-    )
+    rank = sum(bool(names(index) & variant) for index in indices)
+    reference = Reference(access.buffer, tuple(rows), tuple(without(index, variant) for index in indices))
+    return Use(access.buffer, rank, min(rank + len(sweeps), access.buffer.ndim), access.writes, reference)
 
 
 def without(index: Expr, variant: Collection[Name]) -> Expr:
@@ -264,87 +207,74 @@ def _slopes(index: Expr) -> dict[Expr, Fraction]:
     return slopes
 
 
+def find_flows(block: Block, phases: dict[int, Phase]) -> list[Flow]:
+    """What reaches each phase. A buffer that it overwrites counts too: sizes will tell how much is left."""
+    reaching = _Reaching(phases)
+    reaching.block(block, {})
+    return list(reaching.flows)
+
+
 Reach = dict[Buffer, tuple[End, ...]]
 
 
 class _Reaching:
     """Reaching definitions, where to define an array is to decide its layout. No definition: it is free."""
 
-    def __init__(self, phases: dict[int, Phase], ranks: dict[Buffer, int]) -> None:
-        self.phases, self.ranks = phases, ranks
+    def __init__(self, phases: dict[int, Phase]) -> None:
+        self.phases = phases
         self.flows: dict[Flow, None] = {}
-        self.pins: dict[Buffer, Place] = {}
-        self.fixed: dict[tuple[int, Buffer], End] = {}
+        self.pins: dict[Buffer, Phase] = {}
 
-    def block(self, block: Block, reach: Reach, loops: Loops) -> Reach:
+    def block(self, block: Block, reach: Reach) -> Reach:
         for s in block:
-            reach = self.statement(s, reach, loops)
+            reach = self.statement(s, reach)
         return reach
 
-    def statement(self, s: Stmt, reach: Reach, loops: Loops) -> Reach:
+    def statement(self, s: Stmt, reach: Reach) -> Reach:
         match s:
+            case Launch() | LibraryCall() | Place() if id(s) in self.phases:
+                return self.phase(self.phases[id(s)], reach)
             case Launch():
-                return self.launch(self.phases[id(s)], reach) if id(s) in self.phases else reach
-            case LibraryCall() if id(s) in self.phases:
-                return self.launch(self.phases[id(s)], reach)
-            case Place():
-                self.pins[s.buffer] = s
-                return self.pin(s, s, reach, loops)
+                return reach
+            case Tasks() if not s.graph.optional:
+                return reach | {t.target.buffer: () for t in statements(s.body) if isinstance(t, Store)}
             case Bind():
                 pairs = zip(s.targets, s.sources, strict=True)
-                return reach | {new: self.sources(old, reach) if old else () for new, old in pairs}
-            case Alloc():
-                return reach | {s.buffer: ()}
+                return reach | {new: _sources(old, reach) if old else () for new, old in pairs}
             case If():
                 # A loop's serial version, for when it is small, stands beside the one that matters.
-                arms = [arm for arm in blocks(s) if not _is_serial(arm)] or [()]
-                return self.join([self.block(arm, reach, loops) for arm in arms])
+                return _join([self.block(arm, reach) for arm in blocks(s) if not _is_serial(arm)] or [reach])
             case For() | While():
                 top = reach
                 while True:
-                    end = self.block(s.body, top, (*loops, s))
-                    if (wider := self.join([top, end])) == top:
+                    end = self.block(s.body, top)
+                    if (wider := _join([top, end])) == top:
                         return end
                     top = wider
         for inner in blocks(s):
-            reach = self.block(inner, reach, loops)
+            reach = self.block(inner, reach)
         return reach | {name: () for name in defined(s) if isinstance(name, Buffer)}
 
-    def join(self, arms: list[Reach]) -> Reach:
-        buffers = dict.fromkeys(buffer for arm in arms for buffer in arm)
-        return {b: tuple(dict.fromkeys(end for arm in arms for end in arm.get(b, ()))) for b in buffers}
-
-    def sources(self, buffer: Buffer, reach: Reach) -> tuple[End, ...]:
-        """An argument may arrive split along any axis."""
-        if buffer in reach or not buffer.ndim:
-            return reach.get(buffer, ())
-        return (self.end(None, None, buffer, tuple(range(buffer.ndim)), ()),)
-
-    def end(
-        self, at: Stmt | None, place: Place | None, buffer: Buffer, axes: tuple[int, ...], loops: Loops
-    ) -> End:
-        if (id(at), buffer) not in self.fixed:
-            rank = self.ranks.get(buffer, 0)
-            use = Use(buffer, axes or (None,), EXTENT**rank, rank, needs=True, writes=True)
-            self.fixed[id(at), buffer] = Phase(place, loops, (use,)), use
-        return self.fixed[id(at), buffer]
-
-    def pin(self, at: Stmt, place: Place, reach: Reach, loops: Loops) -> Reach:
-        end = self.end(at, place, place.buffer, place.axes, loops)
-        self.flows |= {(source, end): None for source in reach.get(place.buffer, ())}
-        return reach | {place.buffer: (end,)}
-
-    def launch(self, phase: Phase, reach: Reach) -> Reach:
+    def phase(self, phase: Phase, reach: Reach) -> Reach:
         for use in phase.uses:
-            for source in self.sources(use.buffer, reach) if use.needs else ():
-                self.flows[source, (phase, use)] = None
-        written = {use.buffer: ((phase, use),) for use in phase.uses if use.writes}
-        reach = reach | written
-        for buffer in written:
-            if buffer in self.pins:  # What a directive has placed goes back there.
-                assert phase.statement is not None
-                reach = self.pin(phase.statement, self.pins[buffer], reach, phase.loops)
-        return reach
+            self.flows |= {Flow(source, phase, use.buffer): None for source in _sources(use.buffer, reach)}
+        written = {use.buffer: End(phase, use.buffer) for use in phase.uses if use.writes}
+        if isinstance(phase.statement, Place):
+            self.pins[phase.statement.buffer] = phase
+        for buffer in [buffer for buffer in written if self.pins.get(buffer, phase) is not phase]:
+            # What a directive has placed goes back there.
+            self.flows[Flow(written[buffer], self.pins[buffer], buffer)] = None
+            written[buffer] = End(self.pins[buffer], buffer)
+        return reach | {buffer: (end,) for buffer, end in written.items()}
+
+
+def _sources(buffer: Buffer, reach: Reach) -> tuple[End, ...]:
+    return reach.get(buffer, (End(None, buffer),))
+
+
+def _join(arms: list[Reach]) -> Reach:
+    buffers = dict.fromkeys(buffer for arm in arms for buffer in arm)
+    return {b: tuple(dict.fromkeys(end for arm in arms for end in _sources(b, arm))) for b in buffers}
 
 
 def _is_serial(arm: Block) -> bool:

@@ -20,7 +20,7 @@ import hpfpy_runtime as rt
 from hpfpy.codegen.library import quote
 from hpfpy.codegen.listing import tuple_of
 from hpfpy.emit.knowledge import Known, State, Writer, refusal, safe
-from hpfpy.emit.launches import Launcher, builtin
+from hpfpy.emit.launches import CALLS_LIBRARY, Launcher, builtin
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -29,6 +29,7 @@ from hpfpy.ir.nodes import (
     Block,
     Buffer,
     Check,
+    Decide,
     Expr,
     For,
     Function,
@@ -50,7 +51,6 @@ from hpfpy.ir.walk import blocks, effects, evaluated, names, rewrite, statements
 from hpfpy_runtime.calls.versions import Exit
 from hpfpy_runtime.data import layout
 from hpfpy_runtime.data.state import Facts
-from hpfpy_runtime.place import orientation
 from hpfpy_runtime.rewriting.steps import RESULT, Steps
 
 _FOR_SMALL_SIZES = ("rt.is_small", "rt.is_brief")
@@ -162,11 +162,15 @@ class Control:
         if (facts := self.out.state.arrays.get(array)) is not None:
             self.out.convert(array, facts._replace(layout=wanted, pinned=pinned, copies=()))
 
-    def _orient(self, arrays: Sequence[Buffer], *directions: orientation.Direction) -> None:
-        facts = tuple(filter(None, map(self.out.state.arrays.get, arrays)))
-        if len(facts) == len(arrays) and self.out.size > 1:
-            for number, wanted in orientation.changes(facts, directions, self.out.size):
-                self._lay_out(arrays[number], wanted)
+    def _decide(self, decide: Decide) -> None:
+        """Any choice gives the right values, so the arguments that it rests on are not fixed by it."""
+        out, operands = self.out, decide.code.args
+        facts = [out.state.arrays.get(operand) for operand in operands if isinstance(operand, Buffer)]
+        scalars = [out.known(operand) for operand in operands if not isinstance(operand, Buffer)]
+        if None not in facts and None not in scalars and out.size > 1:
+            self.launcher.decide(
+                decide, list(filter(None, facts)), [known.value for known in scalars if known]
+            )
 
     def _host(self, s: Host) -> bool:
         out = self.out
@@ -174,9 +178,9 @@ class Control:
             self._return(self.exits[int(returned[1])], s.code.args)
             return False
         if isinstance(s, LibraryCall):
-            raise refusal("it calls NumPy or SciPy on whole axes, such as for an FFT or a sort", s.span)
-        if s.code.text.startswith("rt.engine.orient"):
-            out.known(s.code, rt=SimpleNamespace(engine=SimpleNamespace(orient=self._orient)))
+            raise refusal(CALLS_LIBRARY, s.span)
+        if isinstance(s, Decide):
+            self._decide(s)
         elif not s.targets:
             out.add(out.text(s.code))
         elif s.pure and isinstance(target := s.targets[0], Var) and len(s.targets) == 1:

@@ -10,22 +10,25 @@ import numpy as np
 
 import hpfpy_runtime as rt
 from hpfpy.codegen.calls import Receipt, receipt, scalar_arguments
+from hpfpy.codegen.decompositions import describe_decomposition
 from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import quote
 from hpfpy.codegen.listing import Listing
 from hpfpy.codegen.regions import Context, describe_region
+from hpfpy.codegen.steady import Site
 from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.diagnostics import Diagnostic
 from hpfpy.emit import messages
 from hpfpy.emit.formulas import Slices, slice_of
 from hpfpy.emit.knowledge import Writer, refusal, safe
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Launch, Load, Product, Store, Tasks, Var
+from hpfpy.ir.nodes import Buffer, Decide, Launch, Load, Product, Store, Tasks, Transform, Var
 from hpfpy.ir.walk import effects, loads, perfect_nest
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.state import Facts, intern
 from hpfpy_runtime.describe.kernel import Kernel
 from hpfpy_runtime.execute import queue
+from hpfpy_runtime.place.decision import Choice
 from hpfpy_runtime.place.step import Step
 from hpfpy_runtime.plan.chains import ChainPlan
 from hpfpy_runtime.plan.tasks import actions
@@ -33,6 +36,7 @@ from hpfpy_runtime.plan.tasks.runs import Scheduled
 from hpfpy_runtime.program.operations import BOX, DISCARDED, Run
 from hpfpy_runtime.program.reductions import UFUNCS, identity, neutral
 
+CALLS_LIBRARY = "it calls NumPy or SciPy on whole axes, such as for an FFT or a sort"
 _LABELS = ("rows", "columns", "inner")
 
 
@@ -60,8 +64,17 @@ class Launcher:
         self.out, self.context, self.stem = out, context, stem
         self._described: dict[int, Described] = {}
         self.kernels: dict[str, list[str]] = {}
+        self.choices: dict[object, Choice] = {}
 
     def _describe(self, s: Launch | Tasks) -> Described:
+        """Also note that the module needs its kernel."""
+        described = self._description(s)
+        if not described.kernel.interpreted:
+            definition = _definition(described.name, described.kernel)
+            self.kernels[described.name] = [f"# {quote(s.span)}", *definition]
+        return described
+
+    def _description(self, s: Launch | Tasks) -> Described:
         """What the runtime would be told."""
         if id(s) not in self._described:
             name = self.context.fresh(f"{self.stem}_{s.span.line}")
@@ -78,9 +91,20 @@ class Launcher:
                 launch,
                 receipt(launch, self.out.printer, self.context.fresh),
             )
-            if not namespace[name].interpreted:
-                self.kernels[name] = [f"# {quote(s.span)}", *_definition(name, namespace[name])]
         return self._described[id(s)]
+
+    def decide(self, decide: Decide, facts: Sequence[Facts], scalars: Sequence[Any]) -> None:
+        namespace: dict[str, Any] = {"rt": rt, "np": np, "math": math}
+
+        def site(launch: Launch | Transform) -> Site:
+            if isinstance(launch, Transform):
+                raise refusal(CALLS_LIBRARY, launch.span)
+            described = self._description(launch)
+            namespace[described.name] = described.kernel
+            return Site(described.name, described.interface)
+
+        exec("\n".join(describe_decomposition("layouts", decide, site)), namespace)
+        self.choices |= namespace["layouts"].solve(facts, scalars, queue.current().machine).sites
 
     def region(self, launch: Launch) -> None:
         out, region = self.out, self._describe(launch)
@@ -92,10 +116,9 @@ class Launcher:
             return
         sizes, facts = given
         arrays = list(region.interface.buffers)
+        slots, choice = tuple(range(len(arrays))), self.choices.get(region.kernel)
         chain = (
-            queue.current()
-            .root()
-            .launch(region.kernel, sizes, tuple(range(len(arrays))), [*map(intern, facts)], None)
+            queue.current().root().launch(region.kernel, sizes, slots, [*map(intern, facts)], None, choice)
         )
         assert chain is not None
         plan = ChainPlan(chain)

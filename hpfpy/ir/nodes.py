@@ -270,6 +270,14 @@ class Draw(LibraryCall):
 
 
 @node
+class Decide(Host):
+    """The runtime decides the layouts of the `segment` that follows, given the arguments of `code`."""
+
+    pure: bool = True
+    segment: Any = field(default=None, compare=False)
+
+
+@node
 class Dim:
     """One way to split a region: iteration `i` of each loop named in `shifts` is at position `i + shift`.
 
@@ -284,23 +292,13 @@ class Dim:
 
 
 @node
-class Decision:
-    """What the choice of layouts found for a launch (the runtime's `Hints`), with `reasons` for users."""
-
-    later: tuple[frozenset[Buffer], ...] = ()
-    repeated: tuple[float, ...] = ()
-    invariant: frozenset[Buffer] = frozenset()
-    cyclic: bool = False
-    reasons: tuple[str, ...] = ()
-
-
-@node
 class Launch:
     """Run `body` as one kernel, each rank its share of the positions along `dims`; serially if none.
 
     Ranks may split the dims listed in `order`, the first by preference. The kernel takes the scalars
     `inputs`. Each of `results` is combined over ranks by an operation of `REDUCTIONS`, "last" or "same".
-    `obstacle` tells what keeps the outermost loop serial.
+    `obstacle` tells what keeps the outermost loop serial. `cyclic` work is triangular, and `repeated` is for
+    each dim the share of the work that lies outside its loops.
     """
 
     body: "Block"
@@ -310,7 +308,8 @@ class Launch:
     results: tuple[tuple[Var, str], ...]
     obstacle: str | None
     span: Span = field(compare=False)
-    decision: Decision = Decision()
+    cyclic: bool = False
+    repeated: tuple[float, ...] = ()
 
 
 @node

@@ -267,7 +267,7 @@ class _Listing:
                 line.note(f"begins a chain of {event.chain} launches that share {' and '.join(gains)}")
         if event.contracted:
             line.note(f"only a few rows of {', '.join(event.contracted)} exist at a time")
-        line.note(*getattr(event.region, "reasons", ()), *getattr(event.region, "notes", ()))
+        line.note(*getattr(event.region, "notes", ()))
 
     def _traffic(self, line: Line, traffic: trace.Traffic, times: float) -> float:
         messages, nbytes = (times * total for total in traffic.totals(self.machine.size))

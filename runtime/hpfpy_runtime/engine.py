@@ -1,6 +1,7 @@
 """What calls and generated code use of the layers below, to run kernels over distributed buffers."""
 
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
+from hpfpy_runtime.describe.decomposition import Batch, Directive, Flow, Graph, Phase
 from hpfpy_runtime.describe.footprint import (
     ANY,
     Accumulate,
@@ -14,9 +15,9 @@ from hpfpy_runtime.describe.footprint import (
     span,
 )
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
-from hpfpy_runtime.describe.kernel import Hints
 from hpfpy_runtime.describe.nest import Part
-from hpfpy_runtime.execute.launches import Region, is_small, is_spread, orient, workers
+from hpfpy_runtime.execute.decomposition import Decomposition
+from hpfpy_runtime.execute.launches import Region, is_small, is_spread, workers
 from hpfpy_runtime.execute.queue import (
     Room,
     cleared,
@@ -35,9 +36,14 @@ from hpfpy_runtime.execute.steady import Loop
 __all__ = [
     "ANY",
     "Accumulate",
+    "Batch",
+    "Decomposition",
+    "Directive",
+    "Flow",
+    "Graph",
+    "Phase",
     "Footprint",
     "Found",
-    "Hints",
     "Index",
     "Inspector",
     "Launch",
@@ -63,7 +69,6 @@ __all__ = [
     "is_spread",
     "item",
     "options",
-    "orient",
     "record",
     "release",
     "scratch",

@@ -122,11 +122,16 @@ class Matrix(NamedTuple):
 
 
 def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """A kernel for BLAS. `describe(*sizes)` gives the inner extent, the result and both factors."""
+    """A kernel for BLAS. `describe(*sizes)` gives the inner extent, the result and both factors.
+
+    Two more buffers than those that it names are panels, which stand for the factors.
+    """
 
     def kernel(box: Sequence[range], buffers: Sequence[Buffer], sizes: Sequence[int]) -> None:
         limit_blas()
         inner, *matrices = describe(*sizes)
+        if len(buffers) > (count := 1 + max(matrix[0] for matrix in matrices)):
+            matrices[1:] = [(count + k, walks) for k, (_, walks) in enumerate(matrices[1:])]
         spans = {"rows": box[0], "columns": box[1], "inner": box[2] if len(box) > 2 else range(inner)}
 
         def part(matrix: Matrix, *axes: str) -> NDArray[Any]:

@@ -7,7 +7,7 @@ import operator
 import time
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -174,6 +174,15 @@ class Buffer:
             self._change(copies=())
         self._change(layout=layout, pinned=pin)
 
+    def vacate(self) -> Buffer:
+        """A buffer that takes over the storage, so that this one can have new storage for another layout."""
+        self._unfold()
+        if self.wrapped or self.serial:
+            return self
+        former = Buffer(self.shape, self.dtype)
+        former.storage, former.zeroed, self.storage = self.storage, self.zeroed, None
+        return former
+
     def fetch(self, box: Box) -> None:
         """Make a box valid on every rank. Collective."""
         if self.state.facts.home is not None and boxes.volume(box):
@@ -254,8 +263,17 @@ class Buffer:
         world, state, started = worlds.current(), self.state, time.perf_counter()
         if world.size == 1:
             return
-        _plan(state, goal, world.rank, world.size).run(world, [self])
-        moved = isinstance(goal, Layout)
+        moved, source = isinstance(goal, Layout), self
+        if (
+            isinstance(goal, Layout)
+            and world.comm is not None
+            and storage.is_renewed(state.facts.nbytes, world.size)
+        ):
+            source = self.vacate()
+            for box in exchange.staying(state.facts, goal, boxes.whole(self.shape), world.rank):
+                target, origin = self.reserve([goal.owned(world.rank)], padded=True), source.reserve([box])
+                target.array[boxes.index(box, target.origin)] = origin.view(box)
+        _plan(state, goal, world.rank, world.size).run(world, [source], [self])
         world.counts.reorganizations += moved
         if trace.recordings:
             wait = time.perf_counter() - started
@@ -294,7 +312,8 @@ def _plan(state: State, goal: Layout | Block, rank: int, size: int) -> exchange.
     facts = state.facts
     if isinstance(goal, Layout):
         demand = exchange.move(0, facts, goal, boxes.whole(facts.shape))
-        return exchange.satisfy([demand], rank, size, [facts.dtype])
+        part = partial(exchange.satisfy, [demand], size=size, dtypes=[facts.dtype])
+        return exchange.transposing(part, filter(None, (facts.home, goal)), size)(rank)
     return exchange.gather([(0, facts, [goal])], rank, size, [facts.dtype])
 
 

@@ -6,8 +6,9 @@ named by slot: their position in the list that an exchange is run on.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -26,6 +27,11 @@ MESSAGE_BYTES = 64 << 20
 
 BATCH_BYTES = 128 << 20
 """About this much is in flight at a time."""
+
+ALL_TO_ALL_PEERS, ALL_TO_ALL_BYTES = 8, 8 << 20
+"""A reorganization among so many peers goes by MPI's all-to-all, in turns of about so much for each rank."""
+
+MAX_TURNS = 8
 
 TAG = 7
 
@@ -120,8 +126,49 @@ def messages_of(peer: int, parcel: list[tuple[int, Box]], dtypes: Sequence[np.dt
     return [*messages, Message(peer, pieces, length)] if pieces else messages
 
 
+Places = tuple[tuple[int, int, int], ...]
+"""For each peer, where its bytes start and how many they are."""
+
+
+class Bundle(NamedTuple):
+    """The messages of several peers as one."""
+
+    message: Message
+    places: Places
+
+    @staticmethod
+    def of(messages: list[Message]) -> Bundle:
+        pieces: list[Piece] = []
+        places, length = [], 0
+        for peer, own in itertools.groupby(messages, key=lambda message: message.peer):
+            start = stop = length
+            for message in own:
+                pieces += [Piece(p.slot, p.box, p.dtype, length + p.offset) for p in message.pieces]
+                stop = length + message.length
+                length = stop + -stop % 16
+            places.append((peer, start, stop - start))
+        return Bundle(Message(-1, pieces, length), tuple(places))
+
+
+def all_to_all(
+    world: World, outgoing: NDArray[np.uint8], sends: Places, incoming: NDArray[np.uint8], receives: Places
+) -> None:
+    """Collective."""
+
+    def spelled_out(places: Places) -> tuple[NDArray[np.intc], NDArray[np.intc]]:
+        table = np.zeros((2, world.size), np.intc)
+        peers, starts, lengths = np.array(places, np.intc).reshape(-1, 3).T
+        table[:, peers] = lengths, starts
+        return table[0], table[1]
+
+    world.comm.Alltoallv([outgoing, spelled_out(sends)], [incoming, spelled_out(receives)])
+
+
 class Exchange:
-    """One rank's part in a transfer. It holds no arrays and no MPI objects, so it can be cached."""
+    """One rank's part in a transfer. It holds no arrays and no MPI objects, so it can be cached.
+
+    Its messages go in `batches`, unless all ranks agree on a number of `turns` of MPI's all-to-all.
+    """
 
     def __init__(
         self, rank: int, size: int, dtypes: Sequence[np.dtype[Any]], sends: Parcels, receives: Parcels
@@ -131,10 +178,20 @@ class Exchange:
         self.bytes = sum(message.length for message in self.sends)
         self.batches = batches(rank, size, self.sends, self.receives)
         self.read, self.written = _by_slot(sends), _by_slot(receives)
+        self.rank, self.size, self.turns = rank, size, 0
         self._requests = object(), object()
 
     def __bool__(self) -> bool:
-        return bool(self.batches)
+        return bool(self.batches or self.turns)
+
+    def bundles(self) -> Iterator[tuple[Bundle, Bundle]]:
+        """What is sent and received in each turn. Two ranks meet in the turn that their sum gives."""
+        for turn in range(self.turns):
+            sends, receives = (
+                [message for message in side if (self.rank + message.peer) % self.turns == turn]
+                for side in (self.sends, self.receives)
+            )
+            yield Bundle.of(sends), Bundle.of(receives)
 
     def run(self, world: World, buffers: Sequence[Stored], into: Sequence[Stored] = ()) -> None:
         """Move the elements outside any rank program, as gathering does. Collective over those involved.
@@ -144,7 +201,11 @@ class Exchange:
         into = into or buffers
         if not self._prepare(world, buffers, into):
             return
-        for sends, receives in self.batches:
+        for outgoing, incoming in self.bundles():
+            packed = memory.staging(incoming.message.length)
+            all_to_all(world, outgoing.message.pack(buffers), outgoing.places, packed, incoming.places)
+            incoming.message.unpack(into, packed)
+        for sends, receives in [] if self.turns else self.batches:
             requests, unpacked = [], []
             for message in receives:
                 target = message.in_place(into)
@@ -211,6 +272,28 @@ def batches(
     return batches
 
 
+class Rounds(Exchange):
+    """Exchanges that are made one after another."""
+
+    def __init__(self, rank: int, size: int, parts: Sequence[Exchange]) -> None:
+        super().__init__(rank, size, (), {}, {})
+        self.parts = parts
+        for part in parts:
+            self.sends += part.sends
+            self.receives += part.receives
+            self.bytes += part.bytes
+            for own, theirs in ((self.read, part.read), (self.written, part.written)):
+                for slot, found in theirs.items():
+                    own.setdefault(slot, []).extend(found)
+
+    def __bool__(self) -> bool:
+        return any(self.parts)
+
+    def run(self, world: World, buffers: Sequence[Stored], into: Sequence[Stored] = ()) -> None:
+        for part in self.parts:
+            part.run(world, buffers, into)
+
+
 class Collective(Exchange):
     """An exchange in which each rank sends the same message to all others: a broadcast or an all-gather."""
 
@@ -253,20 +336,21 @@ class Demand(NamedTuple):
     """What the ranks want of one distributed array.
 
     `wanted(rank)` lists non-empty boxes, which may overlap. `readers(rank)` includes every rank
-    that wants something that `rank` owns.
+    that wants something that `rank` owns. Owners send from the slot `source`, if it is another.
     """
 
     slot: int
     facts: Facts
     wanted: Callable[[int], list[Box]]
     readers: Callable[[int], Iterable[int]]
+    source: int | None = None
 
 
 def satisfy(demands: Sequence[Demand], rank: int, size: int, dtypes: Sequence[np.dtype[Any]]) -> Exchange:
     """The exchange that brings each rank, from the owners, what it wants and does not have."""
     sends: Parcels = {}
     receives: Parcels = {}
-    for slot, facts, wanted, readers in demands:
+    for slot, facts, wanted, readers, source in demands:
         if facts.home is None:
             continue
         mapping = facts.home.mapping
@@ -280,8 +364,34 @@ def satisfy(demands: Sequence[Demand], rank: int, size: int, dtypes: Sequence[np
             if reader != rank and mapping.replica(reader) == replica:
                 for box in facts.missing(reader, wanted(reader)):
                     if (piece := boxes.intersect(box, owned)) is not None:
-                        sends.setdefault(reader, []).append((slot, piece))
+                        sends.setdefault(reader, []).append((slot if source is None else source, piece))
     return Exchange(rank, size, dtypes, sends, receives)
+
+
+def transposing(
+    part: Callable[[int], Exchange], layouts: Iterable[Layout], size: int
+) -> Callable[[int], Exchange]:
+    """The parts of a reorganization between `layouts`, by MPI's all-to-all if the ranks have many peers.
+
+    All ranks must choose alike, so they judge by rank 0, whose block is the largest unless blocks are cut.
+    """
+    mappings = [layout.mapping for layout in layouts]
+    if size <= ALL_TO_ALL_PEERS or any(m.fixed or any(a.deal.cuts for _, a in m.split) for m in mappings):
+        return part
+    first, turns = part(0), 0
+    nbytes = max(first.bytes, sum(message.length for message in first.receives))
+    peers = min(len({message.peer for message in side}) for side in (first.sends, first.receives))
+    if peers >= ALL_TO_ALL_PEERS and nbytes <= MAX_TURNS * BATCH_BYTES:
+        # Peers lie at strides that divide the number of ranks, and must not all meet in one turn.
+        least = min(-(-nbytes // ALL_TO_ALL_BYTES), MAX_TURNS)
+        turns = next(count for count in itertools.count(least) if math.gcd(count, size) == 1)
+
+    def collective(rank: int) -> Exchange:
+        exchange = part(rank) if rank else first
+        exchange.turns = turns
+        return exchange
+
+    return collective
 
 
 def move(slot: int, facts: Facts, layout: Layout, within: Box) -> Demand:
@@ -298,21 +408,34 @@ def move(slot: int, facts: Facts, layout: Layout, within: Box) -> Demand:
     return Demand(slot, facts, wanted, readers)
 
 
+def staying(facts: Facts, layout: Layout, within: Box, rank: int) -> list[Box]:
+    """What a rank need not be sent of its part of `within`, under a new layout."""
+    kept = [share] if (share := layout.mapping.share(rank, within)) is not None else []
+    assert facts.home is not None
+    held = [facts.home.owned(rank), *(box for copy in facts.copies for box in copy.held(rank))]
+    return [common for box in kept for other in held if (common := boxes.intersect(box, other)) is not None]
+
+
 def gather(
     wanted: Sequence[tuple[int, Facts, list[Box]]], rank: int, size: int, dtypes: Sequence[np.dtype[Any]]
 ) -> Exchange:
     """The exchange that makes the same boxes of each (slot, facts, boxes) valid on every rank."""
-    parcels: Parcels = {}
+    rounds: list[Parcels] = [{}]
     length = 0
     for slot, facts, asked in wanted:
         for box in facts.missing_somewhere(asked):
             assert facts.home is not None
-            length += boxes.volume(box) * facts.dtype.itemsize
-            for owner in facts.home.mapping.holders(box, replica=0):
-                if (piece := facts.home.mapping.share(owner, box)) is not None:
-                    parcels.setdefault(owner, []).append((slot, piece))
-    if size > 2 and length <= MESSAGE_BYTES:
-        return Collective(rank, size, dtypes, parcels)
-    own = parcels.pop(rank, None)
-    sends = {peer: own for peer in range(size) if peer != rank} if own else {}
-    return Exchange(rank, size, dtypes, sends, parcels)
+            limit = MESSAGE_BYTES // facts.dtype.itemsize if size > 2 else facts.volume
+            for slab in boxes.slabs(box, max(limit, 1)):
+                length += (nbytes := boxes.volume(slab) * facts.dtype.itemsize)
+                if size > 2 and length > MESSAGE_BYTES:
+                    rounds.append({})
+                    length = nbytes
+                for owner in facts.home.mapping.holders(slab, replica=0):
+                    if (piece := facts.home.mapping.share(owner, slab)) is not None:
+                        rounds[-1].setdefault(owner, []).append((slot, piece))
+    if size > 2:
+        parts = [Collective(rank, size, dtypes, parcels) for parcels in rounds]
+        return parts[0] if len(parts) == 1 else Rounds(rank, size, parts)
+    own = rounds[0].pop(rank, None)
+    return Exchange(rank, size, dtypes, {1 - rank: own} if own else {}, rounds[0])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,22 @@ class GridAxis(NamedTuple):
 
     def place(self, rank: int) -> int:
         return rank // self.stride % self.length
+
+
+def ranks_at(places: Iterable[tuple[GridAxis, Collection[int]]], size: int) -> Iterator[int]:
+    """The ranks at one of the given places along each of some axes, which may be of different grids."""
+    spans = [range(size)]
+    for (stride, length), wanted in sorted(places, key=lambda entry: entry[0], reverse=True):
+        if len(wanted) < length:
+            period = stride * length
+            cut = (
+                boxes.clip(span, range(first + place * stride, first + (place + 1) * stride))
+                for span in spans
+                for first in range(span.start - span.start % period, span.stop, period)
+                for place in wanted
+            )
+            spans = list(filter(None, cut))
+    return itertools.chain(*spans)
 
 
 class Deal(NamedTuple):
@@ -115,6 +131,9 @@ class AxisMap(NamedTuple):
         low, high = sorted((self.position(int(axis[0])), self.position(int(axis[-1]))))
         if not deal.cyclic:
             return range(deal.place(low), deal.place(high) + 1)
+        if not isinstance(axis, range):
+            positions = (self.scale * axis + self.offset) // self.divisor
+            return list(map(int, np.unique(positions // deal.block % deal.grid.length)))
         blocks = range(low // deal.block, high // deal.block + 1)[: deal.grid.length]
         return sorted(block % deal.grid.length for block in blocks)
 

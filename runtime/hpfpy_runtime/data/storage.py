@@ -90,6 +90,15 @@ def _form(
     return block, origin, sum(map(operator.mul, origin, strides)), b"".join(map(_WORD.pack, words))
 
 
+def is_renewed(nbytes: int, size: int) -> bool:
+    """Whether an array gets new storage when it changes its layout.
+
+    Storage for both layouts would keep the old pages, and spread short rows over many more. Between two
+    ranks, that comes to less than the old and the new storage together.
+    """
+    return size > 2 and nbytes > size * memory.SMALL
+
+
 def allocate(
     shape: tuple[int, ...], dtype: np.dtype[Any], wanted: Sequence[Box], zeroed: bool, padded: bool
 ) -> Storage:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
-from hpfpy_runtime.data.exchange import Collective, Exchange
+from hpfpy_runtime.data.exchange import Collective, Exchange, Rounds
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import cost
@@ -216,7 +216,11 @@ def traffic(world: World, plan: Callable[[int], Exchange]) -> Traffic:
         loads[rank] = Load(len(part.sends), part.bytes, len(part.receives), received)
         for message in part.sends if world.size <= ALL_RANKS else ():
             pairs[rank, message.peer] = pairs.get((rank, message.peer), 0) + message.length
-    return Traffic(loads, pairs, isinstance(part, Collective))
+    return Traffic(
+        loads,
+        pairs,
+        isinstance(part.parts[0] if isinstance(part, Rounds) and part.parts else part, Collective),
+    )
 
 
 def generated_frame() -> FrameType | None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -92,19 +92,6 @@ class Kernel:
         return f"<{type(self).__name__} at {self.source}:{self.line}>"
 
 
-class Hints(NamedTuple):
-    """What the compiler knows of a region's place in the program.
-
-    later       for each dim, the buffers that must move afterwards if that dim is split
-    repeated    for each dim, the share of the work that every part would do again
-    invariant   the buffers that keep their values throughout the loop around the region
-    """
-
-    later: tuple[tuple[str, ...], ...] = ()
-    repeated: tuple[float, ...] = ()
-    invariant: tuple[str, ...] = ()
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class RegionKernel(Kernel):
     """A kernel whose positions along `dims` loops are independent, and the footprint that they have.
@@ -115,7 +102,8 @@ class RegionKernel(Kernel):
     Positions along the `permutable` dims serve only as subscripts.
     If the sizes may change from round to round of a loop, `measure` is an `hp_measure` of the space.
     A kernel that is `batched` needs many positions at a time, and so is slow on tiles.
-    `reasons` and `notes` tell users why it is split so, and how irregular subscripts are handled.
+    `repeated` is for each dim the share of the work that every part would do again. The decomposition
+    knows the region by its `site`. `notes` tell users how irregular subscripts are handled.
     """
 
     footprint: Callable[..., Footprint]
@@ -124,16 +112,18 @@ class RegionKernel(Kernel):
     cyclic: bool = False
     permutable: tuple[int, ...] = ()
     shared: Sequence[Sequence[str]] = ()
-    hints: Hints = Hints()  # noqa: RUF009
+    repeated: tuple[float, ...] = ()
+    site: Hashable = None
     inspector: Inspector | None = None
     measure: Any = None
     batched: bool = False
-    reasons: Sequence[str] = ()
     notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.order = tuple(range(self.dims) if self.order is None else self.order)
+        self.site = self.site or self
+        self.is_product = bool(self.interpreted and self.dims == 3 and self.shared and self.shared[2])
 
     def footprint_at(self, sizes: Sequence[int]) -> Footprint:
         footprint = self.footprint(*map(Index, range(self.dims)), *sizes)

@@ -42,6 +42,9 @@ class ChainRunner:
         """Run on the buffers of the chain's slots, with each launch's packed values. Collective."""
         executor, plan = self.executor, self.plan
         started = executor.start_timing() if trace.recordings else 0.0
+        if plan.transfers.vacated:
+            executor.unrepeatable()
+            buffers = [*buffers, *(buffers[slot].vacate() for slot in plan.transfers.vacated)]
         if self.ghosts is None:
             (main,) = self.executables
             status = executor.run(main, buffers, values)
@@ -54,10 +57,10 @@ class ChainRunner:
             if closing.program.operations:
                 executor.run(closing, buffers, values)
         executor.world.counts.reorganizations += plan.reorganizations
-        for buffer, state in zip(buffers, plan.states, strict=True):
+        for buffer, state in zip(buffers, plan.states, strict=False):
             if buffer.state is not state:
                 buffer.assume(state)
-        for slot in plan.written:
+        for slot in plan.renewed:
             buffers[slot].renew()
         if trace.recordings:
             self.report.emit(

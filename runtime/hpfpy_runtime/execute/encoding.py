@@ -149,7 +149,7 @@ class Encoded:
                 if staging not in self.offsets:
                     self.offsets[staging] = self._arena.take(program.stagings[staging])
             self._operation(operation)
-            if isinstance(operation, ops.Synchronized | ops.Free):
+            if isinstance(operation, ops.Synchronized | ops.AllToAll | ops.Free):
                 yields[len(self._words)] = operation
             for staging in set(ops.stagings_of(operation)):
                 if last[staging] == number:

@@ -22,7 +22,7 @@ from hpfpy_runtime.execute.log import Bound, Entry, Unrepeatable
 from hpfpy_runtime.execute.results import Results
 from hpfpy_runtime.job.world import World, flag
 from hpfpy_runtime.program import cost
-from hpfpy_runtime.program.operations import Free, Program, Synchronized
+from hpfpy_runtime.program.operations import AllToAll, Free, Program, Synchronized
 
 KEPT_ARENA_BYTES = 8 << 20
 """A program that needs more working memory than this has it only while it runs."""
@@ -205,8 +205,8 @@ class Executor:
             start = executable.code.base + executable.code.offsets[number]
             return arena.memory[start : start + executable.program.stagings[number]]
 
-        if isinstance(operation, Synchronized):
-            stepping.synchronized(self.world, operation, staging)
+        if isinstance(operation, Synchronized | AllToAll):
+            stepping.together(self.world, operation, staging)
         elif isinstance(operation, Free):
             stepping.free(buffers[operation.slot], operation.rows)
 

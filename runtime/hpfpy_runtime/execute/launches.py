@@ -9,7 +9,6 @@ from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.irregular import even_cuts
 from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.execute import folded, queue
-from hpfpy_runtime.place import orientation
 
 SPREAD_BYTES = 1 << 20
 """A running sum over more shared data than this takes two parallel passes."""
@@ -70,15 +69,3 @@ def is_spread(*buffers: Buffer) -> bool:
         return policy.workers > 1
     shared = [facts for facts in map(pending.facts, buffers) if facts.home is not None or policy.size == 1]
     return sum([facts.nbytes for facts in shared]) > SPREAD_BYTES
-
-
-def orient(buffers: Sequence[Buffer | None], *directions: orientation.Direction) -> None:
-    """Make the buffers' layouts follow `directions`, best first, moving as little as may be. Collective."""
-    pending = queue.current()
-    if pending.world.size == 1 or None in buffers:
-        return
-    bound = [buffer for buffer in buffers if buffer is not None]
-    if changes := orientation.changes(tuple(map(pending.facts, bound)), directions, pending.world.size):
-        pending.flush()
-        for number, wanted in changes:
-            bound[number].place(wanted)

@@ -24,6 +24,7 @@ from hpfpy_runtime.execute.results import Results
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.machine import cost
+from hpfpy_runtime.place.decision import Choice
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.place.step import Cuts
 from hpfpy_runtime.plan.chain import Chain
@@ -49,6 +50,7 @@ class Queue:
     the balanced split of each region whose work is uneven, both after what they were found from.
     `fetches` counts the single elements asked of each version of a buffer. Regions whose sizes keep
     changing are left to `movers`. There is a `recycler` while a loop is watched.
+    `choices` has how the decomposition splits the region at each site.
     """
 
     def __init__(self, world: worlds.World) -> None:
@@ -68,6 +70,7 @@ class Queue:
         self.spare: list[Buffer] = []
         self.answers: dict[RegionKernel, Answer] = {}
         self.cuts: dict[RegionKernel, tuple[object, Cuts]] = {}
+        self.choices: dict[object, Choice] = {}
         self.fetches: dict[int, int] = {}
         self.movers = Movers(self.executor, self.cache, self.root, self._state)
         self.recycler: Recycler | None = None
@@ -122,7 +125,8 @@ class Queue:
         self, region: RegionKernel, buffers: Sequence[Buffer], values: bytes, sizes: bytes
     ) -> tuple[Any, ...] | None:
         chain, slots = self.chain or self.root(), self.slots
-        key: list[Any] = [region, sizes, self.cuts[region][1] if region in self.cuts else None]
+        cuts = self.cuts[region][1] if region in self.cuts else None
+        key: list[Any] = [region, sizes, (cuts, self.choices.get(region.site))]
         for buffer in buffers:
             slot = slots.get(buffer)
             if slot is None:
@@ -161,7 +165,7 @@ class Queue:
         try:
             slots = tuple([self.slots[buffer] for buffer in buffers])
             sizes = tuple(memoryview(edge[1]).cast("q"))
-            longer = chain.launch(edge[0], sizes, slots, new, edge[2])
+            longer = chain.launch(edge[0], sizes, slots, new, *edge[2])
         except BaseException:
             self.slots = dict(list(self.slots.items())[: len(chain.facts)])
             raise
@@ -345,6 +349,7 @@ def end_call(failed: bool = False) -> None:
         queue.spare.clear()
         queue.answers.clear()
         queue.cuts.clear()
+        queue.choices.clear()
         queue.fetches.clear()
         queue.movers.end_call()
         ghosts.forget(queue.world)

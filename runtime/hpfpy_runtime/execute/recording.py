@@ -29,7 +29,7 @@ class Report:
             for slot, name in zip(step.slots, step.region.buffers, strict=True):
                 self.names.setdefault(slot, name)
         self.memory = {rank: self._memory(rank) for rank in self.ranks}
-        later = [plan.transfers.accumulation(plan.last, p, p.slot) for p in plan.last.private]
+        later = [Stage("accumulate", plan.last, (each.private.slot,), each.traffic) for each in plan.sums]
         later += plan.transfers.after
         panels = (
             [Stage("panels", plan.last, tuple(plan.last.streamed), plan.panels.traffic)]

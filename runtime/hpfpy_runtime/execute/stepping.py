@@ -1,7 +1,7 @@
 """The operations that Python carries out.
 
-The executor leaves it synchronized patterns and the freeing of pages. A program whose kernel is a library
-call, such as BLAS, has no C and so no executor: Python steps through all of it.
+The executor leaves it synchronized patterns, all-to-alls and the freeing of pages. A program whose kernel is
+a library call, such as BLAS, has no C and so no executor: Python steps through all of it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpfpy_runtime.data import boxes, memory
+from hpfpy_runtime.data import boxes, exchange, memory
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.kernel import Kernel
 from hpfpy_runtime.job.world import World
@@ -26,7 +26,13 @@ from hpfpy_runtime.program.reductions import UFUNCS
 Packed = NDArray[np.uint8]
 
 
-def synchronized(world: World, operation: ops.Synchronized, staging: Callable[[int], Packed]) -> None:
+def together(
+    world: World, operation: ops.Synchronized | ops.AllToAll, staging: Callable[[int], Packed]
+) -> None:
+    if isinstance(operation, ops.AllToAll):
+        outgoing, incoming = staging(operation.outgoing), staging(operation.incoming)
+        exchange.all_to_all(world, outgoing, operation.sends, incoming, operation.receives)
+        return
     sends, receives = (
         {peer: staging(k) for peer, k in side} for side in (operation.sends, operation.receives)
     )
@@ -127,8 +133,8 @@ class Stepper:
                 comm.Bcast(self._staging(staging), root)
             case ops.Gather(part, staging, lengths):
                 comm.Allgatherv(self._staging(part), [self._staging(staging), list(lengths)])
-            case ops.Synchronized():
-                synchronized(self.world, operation, self._staging)
+            case ops.Synchronized() | ops.AllToAll():
+                together(self.world, operation, self._staging)
             case _:
                 raise AssertionError(f"{operation} is for compiled kernels")
 

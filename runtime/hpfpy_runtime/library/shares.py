@@ -346,4 +346,5 @@ def _region(
         line=usage.line,
         buffers=tuple(f"{'result' if k < results else 'operand'} {k}" for k in range(len(shapes))),
         dims=len(space),
+        site=(usage.line, tuple(tuple(dim for _, dim in sorted(axes)) for axes in usage.arrays)),
     )

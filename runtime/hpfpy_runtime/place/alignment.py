@@ -44,6 +44,18 @@ def is_aligned(partition: Mapping, layout: Mapping, reference: Reference) -> boo
     )
 
 
+def opposes(partition: Mapping, layout: Mapping, reference: Reference) -> bool:
+    """Whether the elements run against the positions that name them, along some axis of the grid."""
+    return any(
+        subscript.sliding
+        and (along := partition.axes[subscript.dim]) is not None
+        and along.scale * axis.scale * subscript.scale < 0
+        and len(reference.extent[k]) > THIN
+        for k, axis in layout.split
+        for subscript in [reference.subscripts[k]]
+    )
+
+
 def carriers(partition: Mapping, reference: Reference) -> tuple[int, ...] | None:
     """For each dim that `partition` splits, an axis whose subscript moves with it."""
     moving = [subscript.dim if subscript.sliding else -1 for subscript in reference.subscripts]

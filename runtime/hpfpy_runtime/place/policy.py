@@ -13,8 +13,11 @@ TINY_BYTES = 16 << 10
 CHEAP_WORK = 32
 """Up to this many operations per position, moving a position's data costs more than computing it."""
 
+DIRECT_SUMS = 8
+"""Up to so many private copies go straight to those who combine them, and more through a tree."""
+
 ALLGATHER_BYTES = 1 << 20
-"""Private copies up to this size in all are combined on every rank, and larger ones by the owners."""
+"""Private copies are combined on every rank if it gets no more than this, and else by the owners."""
 
 DENSE, DENSE_SHORT = 64, 16
 """The positions per rank for each element of an array, long or short, that are taken to touch all of it."""

@@ -1,14 +1,15 @@
 """Where one launch of a region runs, and what that does to the layouts of its buffers.
 
 Owners compute: a rank runs the positions that write what it owns, or will need, so writes never have
-to be sent home. The partition decides the layouts that buffers take, and shares out the positions
-whose results must be counted once.
+to be sent home. The partition carries out the decomposition's choice. It gives the layouts that buffers
+take, and shares out the positions whose results must be counted once.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,8 +23,13 @@ from hpfpy_runtime.describe.footprint import Overwrite, Scatter
 from hpfpy_runtime.describe.irregular import Found, Solved
 from hpfpy_runtime.describe.kernel import RegionKernel
 from hpfpy_runtime.describe.references import Reference
-from hpfpy_runtime.place import alignment
-from hpfpy_runtime.place.policy import ALLGATHER_BYTES, CHEAP_WORK, Policy
+from hpfpy_runtime.place import alignment, costs, decision
+from hpfpy_runtime.place.costs import Along, Split
+from hpfpy_runtime.place.decision import Choice
+from hpfpy_runtime.place.policy import ALLGATHER_BYTES, CHEAP_WORK, DIRECT_SUMS, Policy
+
+MISJUDGED = 1.5
+"""A split no longer holds if the busiest rank would get this many times its expected share."""
 
 Cuts = tuple[int, ...] | None
 """The positions along a region's preferred dim at which the shares of all ranks but the first begin."""
@@ -74,13 +80,13 @@ class Step:
         slots: tuple[int, ...],
         facts: dict[int, Facts],
         cuts: Cuts,
-        choose: Callable[[Step, Iterator[Candidate]], Candidate | None],
+        choice: Choice | None,
     ) -> None:
         self.policy, self.region, self.sizes, self.slots, self.facts = policy, region, sizes, slots, facts
         footprint = region.footprint_at(sizes)
         self.space: Block = tuple(footprint.space)
         self.positions = boxes.volume(self.space)
-        self.work, self.accesses, self.cuts = footprint.work, footprint.accesses, cuts
+        self.work, self.accesses, self.cuts, self.choice = footprint.work, footprint.accesses, cuts, choice
         #: Whether positions may store to one element, so that each rank must run its own in order.
         self.scatters = any([isinstance(access, Scatter) for access in self.accesses])
         self.references = (
@@ -105,7 +111,7 @@ class Step:
         self.after: dict[int, Facts] = {}
         if policy.size == 1:
             self.after = {slot: _replicated(facts[slot]) for slot in self.written}
-        elif self.positions and not self._share(choose):
+        elif self.positions and not self._share():
             self._run_everywhere()
 
     @property
@@ -205,7 +211,7 @@ class Step:
         if block == boxes.whole(self.facts[slot].shape) and slot not in self.written:
             self.after[slot] = _replicated(self.facts[slot])
 
-    def _share(self, choose: Callable[[Step, Iterator[Candidate]], Candidate | None]) -> bool:
+    def _share(self) -> bool:
         """Find a partition and arrange the buffers for it. False if the step should run on every rank."""
         region = self.region
         if region.results and (not region.dims or any(op == "same" for op, _ in region.results)):
@@ -216,43 +222,85 @@ class Step:
             boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize for slot in self.by_slot
         )
         small = self.policy.is_small(self.operations, nbytes)
-        best = choose(self, (pair for pair in self._candidates(small) if self._suits(*pair)))
-        if best is not None and (grid := self._grid_for_panels(best[0])) is not None:
+        best = next((pair for pair in self._candidates(small) if self._suits(*pair)), None)
+        if best is None:
+            return False
+        if self._streams(*best):
             self.streamed = [slot for slot in self.by_slot if slot not in self.written and self.home_of(slot)]
-            self._arrange(grid, None)
-        elif best is not None:
-            self._arrange(self._settled(*best), best[1])
-        return best is not None
+        self._arrange(best[0] if self.streamed else self._settled(*best), best[1])
+        return True
 
-    def _grid_for_panels(self, partition: Mapping) -> Mapping | None:
-        """A grid over a matrix product's result, if `partition` would fetch too much of its factors."""
-        region, size = self.region, self.policy.size
-        is_product = region.interpreted and region.dims == 3 and region.shared and region.shared[2]
-        if not is_product or any(len(found) > 1 for found in self.by_slot.values()) or len(self.space[2]) < 2:
-            return None
-        sample = partition.share(0, self.space) or ()
+    def _streams(self, partition: Mapping, anchor: int | None) -> bool:
+        """Whether this is a matrix product that would fetch too much of its factors at once."""
+        if not self.region.is_product or partition.axes[2] or partition.fixed or len(self.space[2]) < 2:
+            return False
+        sample, result = partition.share(0, self.space) or (), self.written[0]
         fetched = sum(
             boxes.volume(box) * self.facts[r.slot].dtype.itemsize
             for r in self.references
             if sample and not r.writes
             for box in self.facts[r.slot].missing(0, r.image([(axis,) for axis in sample]))
         )
-        result = self.facts[self.written[0]]
-        if result.pinned or not self.policy.streams(fetched, sum(self.facts[s].nbytes for s in self.by_slot)):
-            return None
-        formats = [layout.Format("BLOCK")] * 2
-        grid = Mapping(
-            (*layout.distribute(formats, [axis.stop for axis in self.space[:2]], size).mapping.axes, None)
+        return (
+            self.policy.streams(fetched, sum(self.facts[slot].nbytes for slot in self.by_slot))
+            and not any(axis.deal.cyclic for _, axis in partition.split)
+            and len(self.references) == 3
+            and len(self.by_slot[result]) == 1
+            and not self.facts[result].pinned
+            and self.extent(result) == boxes.whole(self.facts[result].shape)
+            and self._runs_once(partition, anchor)
         )
-        whole = self.extent(self.written[0]) == boxes.whole(result.shape)
-        return grid if whole and self._suits(grid, None) and self._runs_once(grid, None) else None
 
     def _candidates(self, small: bool) -> Iterator[Candidate]:
-        """Best first."""
-        order = self.region.order
+        """Best first: what the decomposition has chosen, unless a directive or a boundary binds it."""
+        order, size = self.region.order, self.policy.size
         cheap = small or not order or (self.work is not None and self.work <= CHEAP_WORK)
         if not small and (balanced := self._balanced()) is not None:
             yield balanced, None
+        followed, is_thin = self._followed(small, cheap), small or (cheap and self._is_boundary())
+        first, anchor = next((pair for pair in followed if self._suits(*pair)), (None, None))
+        is_bound = first and (first.fixed or (anchor in self.written and self.facts[anchor].pinned))
+        if not is_thin and not is_bound and (split := self._chosen()):
+            yield from (pair for pair in followed if self._is_split(pair[0], split))
+            if math.prod(along.grid.length for along in split if along) == size:
+                yield self._split(split), None
+        yield from followed
+        if self._probes_spread() or not is_thin:
+            # A dim too short to give every rank something comes after the others.
+            for dim in sorted(order, key=lambda d: -min(len(self.space[d]), size)):
+                if len(self.space[dim]) > 1 or self.policy.force_parallel:
+                    alone = (Along(GridAxis(1, size)) if d == dim else None for d in range(self.region.dims))
+                    yield self._split(tuple(alone)), None
+
+    def _chosen(self) -> Split | None:
+        """The decomposition's split, decided afresh if it misjudged the sizes or a large operand's layout."""
+        if self.choice is None and len(self.region.order) < 2:
+            return None
+        uses, machine = costs.uses_of(self.references, self.facts), self.policy.machine
+        homes = {slot: self.facts[slot] for slot in self.by_slot if self.home_of(slot)}
+        if self.choice is not None:
+            split, largest = self.choice.split, max(use.nbytes for use in uses)
+            foreseen = {self.slots[k] for k in self.choice.foreseen}
+            if costs.share(boxes.shape_of(self.space), split) <= MISJUDGED * self.choice.share and all(
+                self._is_split(home.mapping, use.under(split))
+                for use in uses
+                if use.slot in homes and (home := homes[use.slot].home) and use.slot not in foreseen
+                if use.carries(split) and not use.irregular and 4 * use.needed >= largest
+            ):
+                return split
+            self.choice = None
+        nest = decision.nest_of(self.region, self.space, self.work, uses, machine)
+        return decision.decide_alone(self.region, nest, homes, machine)
+
+    def _is_split(self, mapping: Mapping, split: Split) -> bool:
+        found = costs.outline(mapping)
+        if self.region.cyclic:  # It takes blocks where it finds them, and else deals cyclically.
+            found, split = (tuple(a and a._replace(cyclic=False) for a in each) for each in (found, split))
+        return found == split
+
+    def _followed(self, small: bool, cheap: bool) -> list[Candidate]:
+        """The partitions that run each position where one of its elements lies, the weightiest first."""
+        order = self.region.order
         followed = []
         for number, reference in enumerate(self.references):
             slot = reference.slot
@@ -283,13 +331,7 @@ class Step:
                 -number,
             )
             followed.append((rank, partition, slot))
-        for _, partition, slot in sorted(followed, reverse=True):
-            yield partition, slot
-        if self._probes_spread() or not (small or (cheap and self._is_boundary())):
-            # A dim too short to give every rank something comes after the others.
-            for dim in sorted(order, key=lambda d: -min(len(self.space[d]), self.policy.size)):
-                if len(self.space[dim]) > 1 or self.policy.force_parallel:
-                    yield self._split(dim), None
+        return [(partition, slot) for _, partition, slot in sorted(followed, reverse=True)]
 
     def _is_local(self, partition: Mapping) -> bool:
         """Whether nothing need move, and no array that every rank holds would become distributed."""
@@ -341,7 +383,10 @@ class Step:
             if r.writes
         )
 
-    def _split(self, dim: int) -> Mapping:
+    def _split(self, split: Split) -> Mapping:
+        return Mapping(tuple(along and self._deal(dim, along) for dim, along in enumerate(split)))
+
+    def _deal(self, dim: int, along: Along) -> AxisMap:
         """Blocks of one dim, laid over the whole axis of an array so that neighbouring regions agree."""
         size, space = self.policy.size, self.space[dim]
         extent, scale, offset = len(space), 1, -space.start
@@ -356,13 +401,14 @@ class Step:
                 ):
                     extent, scale, offset = length, subscript.scale, subscript.centre
                     break
-        grid = GridAxis(1, size)
-        if self.region.cyclic and not any(r.writes and r.access >= 0 for r in self.references):
-            deal = Deal(grid, extent, min(max(extent // (16 * size), 1), 16), cyclic=True)
+        is_triangular = self.region.cyclic and not any(r.writes and r.access >= 0 for r in self.references)
+        if along.cyclic or is_triangular:
+            block = min(max(extent // (16 * along.grid.length), 1), 16)
+            deal = Deal(along.grid, extent, block, cyclic=True)
         else:
-            deal = layout.block_deal(extent, grid, size)
-        axis = AxisMap(deal).through(scale, offset)
-        return Mapping(tuple(axis if d == dim else None for d in range(self.region.dims)))
+            deal = layout.block_deal(extent, along.grid, size)
+        template = AxisMap(deal) if (scale < 0) == along.backwards else AxisMap(deal, -1, extent - 1)
+        return template.through(scale, offset)
 
     def is_private(self, partition: Mapping, slot: int) -> bool:
         """Whether several ranks accumulate into the same elements."""
@@ -441,7 +487,7 @@ class Step:
 
     def _is_large(self, slot: int) -> bool:
         nbytes = boxes.volume(self.extent(slot)) * self.facts[slot].dtype.itemsize
-        return nbytes * self.policy.size > ALLGATHER_BYTES
+        return nbytes * min(self.policy.size, DIRECT_SUMS) > ALLGATHER_BYTES
 
     def _settled(self, partition: Mapping, anchor: int | None) -> Mapping:
         """Let a partition that follows a read give way to the layout that the first written buffer takes."""
@@ -462,8 +508,13 @@ class Step:
         if anchor is not None and self.facts[anchor].shape == facts.shape and partition.fixed:
             options.append(self.facts[anchor].layout)
         for option in options:
-            if option is not None and all(
-                alignment.reach(partition, option.mapping, r, self.space) < alignment.CONFLICT for r in writes
+            if (
+                option is not None
+                and all(
+                    alignment.reach(partition, option.mapping, r, self.space) < alignment.CONFLICT
+                    for r in writes
+                )
+                and (facts.pinned or not all(alignment.opposes(partition, option.mapping, r) for r in writes))
             ):
                 return option
         mapping = alignment.adopt(partition, writes[0], facts, self.policy.size)
@@ -476,7 +527,7 @@ class Step:
         self.partition = partition
         for slot, found in self.by_slot.items():
             if slot in self.streamed:
-                self.layouts[slot] = self.facts[slot].home or self._owners(slot)
+                self._bring(slot, self._under_panels(partition, slot))
                 continue
             if slot in self.written and self.is_private(partition, slot):
                 self._privatize(slot)
@@ -495,7 +546,7 @@ class Step:
             elif home is None:
                 continue
             else:
-                self.layouts[slot] = home
+                self._bring(slot, self._beside(partition, slot))
                 self.live.add(slot)
             mapping = self.layouts[slot].mapping
             for reference in found:
@@ -508,6 +559,35 @@ class Step:
                 if not alignment.is_aligned(partition, mapping, reference):
                     layers = alignment.reach(partition, mapping, reference, self.space)
                     self.reach[slot] = max(self.reach.get(slot, 0), layers)
+
+    def _bring(self, slot: int, wanted: Mapping | None) -> None:
+        """Have a buffer that is only read lie about as `wanted`, if it may move."""
+        facts = self.facts[slot]
+        assert facts.home is not None
+        self.layouts[slot] = facts.home
+        if wanted and not facts.pinned and costs.outline(wanted) != costs.outline(facts.home.mapping):
+            self.layouts[slot] = layout.from_mapping(wanted, facts.shape, self.policy.size)
+            self.moves.append(Move(slot, self.layouts[slot], boxes.whole(facts.shape)))
+            self.after[slot] = facts._replace(layout=self.layouts[slot])
+
+    def _beside(self, partition: Mapping, slot: int) -> Mapping | None:
+        """The mapping near the positions that read a buffer, if the decomposition moves it there."""
+        if self.choice is None or not any(self.slots[k] == slot for k in self.choice.moved):
+            return None
+        largest = max(self.by_slot[slot], key=lambda reference: boxes.volume(reference.extent))
+        if not self._is_split(partition, self.choice.split) or alignment.carriers(partition, largest) is None:
+            return None
+        return alignment.adopt(partition, largest, self.facts[slot], self.policy.size)
+
+    def _under_panels(self, partition: Mapping, slot: int) -> Mapping | None:
+        """A factor on the grid of the product, so that each of its panels has one owner."""
+        shape, grids = self.facts[slot].shape, [axis.deal.grid for _, axis in partition.split]
+        if len(shape) != 2 or len(grids) != 2:
+            return None
+        dims = [subscript.dim for subscript in self.by_slot[slot][0].subscripts]
+        order = grids[::-1] if dims[1] == 0 or dims[0] == 1 else grids
+        deals = (layout.block_deal(n, grid, self.policy.size) for n, grid in zip(shape, order, strict=True))
+        return Mapping(tuple(map(AxisMap, deals))) if min(dims) >= 0 else None
 
     def is_uniform(self, partition: Mapping, reference: Reference) -> bool:
         """Whether all ranks read the same elements."""
@@ -546,6 +626,21 @@ class Step:
             self._gather(slot, boxes.whole(facts.shape))
             self.after[slot] = _replicated(facts)
         self.private.append(Private(slot, op, self.extent(slot), owners))
+
+
+@lru_cache(maxsize=512)
+def plan_step(
+    policy: Policy,
+    region: RegionKernel,
+    sizes: tuple[int, ...],
+    slots: tuple[int, ...],
+    facts: tuple[Facts, ...],
+    cuts: Cuts,
+    choice: Choice | None,
+) -> Step:
+    """The step for buffers in `slots`, whose `facts` list no copies."""
+    known = dict(zip(slots, facts, strict=True))
+    return Step(policy, region, tuple(map(int, sizes)), slots, known, cuts, choice)
 
 
 def _replicated(facts: Facts) -> Facts:

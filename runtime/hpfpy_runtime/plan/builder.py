@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from hpfpy_runtime.data.boxes import Block, Box
-from hpfpy_runtime.data.exchange import TAG, Collective, Exchange, Message, batches
+from hpfpy_runtime.data.exchange import TAG, Collective, Exchange, Message, Rounds, batches
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.describe.kernel import Kernel
 from hpfpy_runtime.program import operations as ops
@@ -66,11 +66,23 @@ class Builder:
         `meanwhile` must leave alone what is received, and not write what is sent. A synchronized `pattern`,
         which all ranks must then use, takes the first message to and from each peer.
         """
+        if isinstance(exchange, Rounds):
+            self.add(*meanwhile)
+            for part in exchange.parts:
+                self.exchange(part, op=op)
+            return
         for slot, wanted in (*exchange.read.items(), *exchange.written.items()):
             self.reserve(slot, wanted)
         if isinstance(exchange, Collective):
             self.add(*meanwhile)
             self._collective(exchange, pattern)
+            return
+        if exchange.turns and not pattern:
+            self.add(*meanwhile)
+            for sent, received in exchange.bundles():
+                packed, staging = self.pack(sent.message), self.staging(received.message.length)
+                self.add(ops.AllToAll(packed, sent.places, staging, received.places))
+                self.add(ops.Unpack(received.message, staging, op))
             return
         rounds = exchange.batches
         if pattern:

@@ -11,9 +11,9 @@ from typing import Any
 from hpfpy_runtime.data import memory
 from hpfpy_runtime.data.state import Facts, State
 from hpfpy_runtime.describe.kernel import RegionKernel
-from hpfpy_runtime.place.choice import plan_step
+from hpfpy_runtime.place.decision import Choice
 from hpfpy_runtime.place.policy import MAX_DEPTH, Policy
-from hpfpy_runtime.place.step import Cuts, Step
+from hpfpy_runtime.place.step import Cuts, Step, plan_step
 
 MAX_LINKS = 512
 MAX_NEW_ARRAYS = 6
@@ -56,6 +56,7 @@ class Chain:
         slots: tuple[int, ...],
         new: list[State],
         cuts: Cuts,
+        choice: Choice | None = None,
     ) -> Chain | None:
         """This chain and one more launch, which brings `new` buffers; None if this one must run first."""
         added = tuple([state.facts for state in new])
@@ -65,7 +66,7 @@ class Chain:
         plain = tuple(
             [facts[slot]._replace(copies=()) if facts[slot].copies else facts[slot] for slot in slots]
         )
-        step = plan_step(self.policy, region, sizes, slots, plain, cuts)
+        step = plan_step(self.policy, region, sizes, slots, plain, cuts, choice)
         lag = max(
             [self.lags[r.slot] + step.reach.get(r.slot, 0) for r in step.reads if r.slot in self.lags],
             default=0,

@@ -10,11 +10,12 @@ import numpy as np
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
-from hpfpy_runtime.data.exchange import Collective, Exchange
+from hpfpy_runtime.data.exchange import Collective, Exchange, staying
 from hpfpy_runtime.data.state import intern
 from hpfpy_runtime.describe.references import Cover
 from hpfpy_runtime.place.step import Step
-from hpfpy_runtime.plan import accumulation, table, threads, tiling
+from hpfpy_runtime.plan import table, threads, tiling
+from hpfpy_runtime.plan.accumulation import Accumulation
 from hpfpy_runtime.plan.axes import Numbering
 from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.chain import Chain
@@ -55,16 +56,19 @@ class ChainPlan:
         self.last = self.steps[-1]
         self.transfers = Transfers(chain, self.demands)
         self.panels = Panels(self.last) if self.last.streamed else None
+        self.sums = [Accumulation(self.last, private) for private in self.last.private]
         stages = self.transfers.before + self.transfers.after
         self.reorganizations = sum([stage.reorganizations for stage in stages])
         self.written = {slot for step in self.steps for slot in step.written}
+        self.renewed = self.written.union(move.slot for move in self.steps[0].moves)
         self.states = [intern(facts) for facts in self.transfers.facts]
         self.released = [
             slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined
         ]
 
     def builder(self, rank: int) -> Builder:
-        return Builder(rank, self.size, self.initial, [step.region for step in self.steps])
+        operands = [*self.initial, *self.transfers.vacated.values()]
+        return Builder(rank, self.size, operands, [step.region for step in self.steps])
 
     def of(self, rank: int, calls: bool = True) -> RankPlan:
         """A dry run can do without the kernel `calls`, which are many if a rank's part is huge."""
@@ -77,6 +81,7 @@ class ChainPlan:
         for slot, wanted in room.items():
             if tiles is None or slot not in tiles.rings:
                 opening.reserve(slot, wanted, padded=tiles is not None or self.initial[slot].scratch)
+        self._keep(opening)
         before = [(stage, stage.part(rank)) for stage in self.transfers.before]
         work, early = self._work(rank) if calls else [], list[Run]()
         if (
@@ -92,19 +97,29 @@ class ChainPlan:
         for stage, exchange in before:
             meanwhile = early if exchange is before[-1][1] else ()
             opening.exchange(exchange, meanwhile, pattern=self._pattern(stage, exchange))
-        copies = {private.slot: accumulation.begin(main, self.last, private) for private in self.last.private}
+        copies = {each.private.slot: each.begin(main) for each in self.sums}
         work = [part._replace(callee=_on(part.callee, copies)) for part in work]
         if self.panels is not None:
             self.panels.add(main)
             work = []
         main.add(*(_tiled(main, work, tiles, room) if tiles and work else self._runs(main, work)))
-        for private in self.last.private:
-            accumulation.end(main, self.transfers, self.last, private, copies[private.slot])
+        for each in self.sums:
+            each.end(main, copies[each.private.slot])
         if self.last.region.reports and self.last.partition is not None:
             main.add(Reduce())
         for stage in self.transfers.after:
             closing.exchange(exchange := stage.part(rank), pattern=self._pattern(stage, exchange))
         return RankPlan(tuple([b.program() for b in dict.fromkeys((opening, main, closing))]), tiles)
+
+    def _keep(self, builder: Builder) -> None:
+        """Copy to new storage what moves there without a message."""
+        for slot, layout, within in self.steps[0].moves:
+            if (facts := self.transfers.vacated.get(slot)) is not None:
+                for box in staying(facts, layout, within, builder.rank):
+                    slots = slot, self.transfers.former(slot)
+                    for each in slots:
+                        builder.reserve(each, [box], padded=True)
+                    builder.add(table.sweep(Fold(None), slots, box))
 
     def _pattern(self, stage: Stage, exchange: Exchange) -> str:
         """The synchronized pattern that calibration found faster for a stage, if there is one."""
@@ -160,7 +175,9 @@ class ChainPlan:
         computes would start when that one ends.
         """
         step = self.steps[0]
-        if step.region.interpreted or step.private or step.scheduled or step.scatters:
+        if step.region.interpreted or step.stands_alone or step.moves:
+            return False
+        if self.size > MAX_NEIGHBOURS and self.transfers.before[-1].reorganizations:
             return False
         typical = self.transfers.before[-1].part(self.size // 2)
         nbytes = max(typical.bytes, sum(message.length for message in typical.receives))

@@ -7,6 +7,7 @@ write demanded elements, which then demand what they read. What is left at the s
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -14,10 +15,15 @@ from typing import NamedTuple
 from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.boxes import Axis, Box
 from hpfpy_runtime.data.layout import Layout
-from hpfpy_runtime.data.mapping import GridAxis, Mapping
+from hpfpy_runtime.data.mapping import GridAxis, Mapping, ranks_at
 from hpfpy_runtime.data.state import Facts
-from hpfpy_runtime.describe.references import Cover, Reference
+from hpfpy_runtime.describe.references import NARROW, Cover, Reference
 from hpfpy_runtime.place.step import Step
+
+Places = dict[GridAxis, set[int]]
+"""The ranks that lie at any of these places of any of these axes."""
+
+ANYWHERE = GridAxis(1, 1)
 
 
 class Work(NamedTuple):
@@ -113,35 +119,44 @@ class Demands:
                 boxes.include(room.setdefault(slot, []), boxes.hull([owned]))
         return room
 
+    @cached_property
+    def _is_traceable(self) -> bool:
+        """Images of positions with gaps are exact only through narrow windows that move one by one."""
+        mappings = [step.partition for step in self.steps if step.partition]
+        mappings += [used.mapping for step in self.steps for used in step.layouts.values()]
+        if not any(axis.deal.cyclic for mapping in mappings for _, axis in mapping.split):
+            return True
+        subscripts = [s for step in self.steps for r in (*step.reads, *step.writes) for s in r.subscripts]
+        return all(
+            s.dim < 0 or (s.sliding and abs(s.scale) == s.divisor == 1 and s.width <= NARROW)
+            for s in subscripts
+        )
+
     def readers(self, slot: int, layout: Layout, rank: int) -> Iterable[int]:
         """Every rank that may need what `rank` owns of a buffer, and few others if dependences are near."""
-        mappings = [layout.mapping, *(step.partition for step in self.steps if step.partition)]
-        mappings += [used.mapping for step in self.steps for used in step.layouts.values()]
-        if self.size == 2 or any(axis.deal.cyclic for mapping in mappings for _, axis in mapping.split):
+        if self.size == 2 or not self._is_traceable:
             return range(self.size)
-        terms = [
-            [grid.stride * place for place in self._places(slot, layout, rank, grid)]
-            for grid in layout.mapping.grid
-        ]
-        return sorted(map(sum, itertools.product(*terms)))
+        found = [self._places(slot, layout, rank, grid) for grid in layout.mapping.grid]
+        ways = itertools.product(*(places.items() for places in found))
+        return sorted({reader for way in ways for reader in ranks_at(way, self.size)})
 
-    def _places(self, slot: int, layout: Layout, rank: int, grid: GridAxis) -> Iterable[int]:
-        """Follow the influence of a rank's elements forwards, along one grid axis.
+    def _places(self, slot: int, layout: Layout, rank: int, grid: GridAxis) -> Places:
+        """Follow the influence of a rank's elements forwards, along the axis that is dealt along `grid`.
 
         Demands are products over axes, so that they can be traced axis by axis. `reached` has, for
-        each buffer, the axis that is dealt along `grid` (-1 if none is) and its influenced coordinates.
+        each buffer, the influenced coordinates along some of its axes, where an axis of -1 stands for all.
         """
         if grid in layout.mapping.replicated:
-            return [grid.place(rank)]
+            return {grid: {grid.place(rank)}}
         k = _dealt(layout.mapping, grid)
-        reached = {slot: (k, [layout.owned(rank)[k]] if k >= 0 else [])}
-        places: set[int] = set()
+        reached: dict[int, dict[int, list[Axis]]] = {slot: {k: [layout.owned(rank)[k]] if k >= 0 else []}}
+        places: Places = defaultdict(set)
         for step in self.steps:
             hits = [
                 hit
                 for read in step.reads
-                if read.slot in reached
-                for hit in _hits(read, *reached[read.slot], step)
+                for axis, pieces in reached.get(read.slot, {}).items()
+                for hit in _hits(read, axis, pieces, step)
             ]
             for written in step.written:
                 if written not in step.live:
@@ -149,20 +164,21 @@ class Demands:
             for dim, positions in hits:
                 assert step.partition is not None
                 if step.required:
-                    d = _dealt(step.partition, grid)
-                    places.update(
-                        _owners(step.partition, grid, positions if d == dim else step.space[d : d + 1])
+                    d = _dealt(step.partition, grid) if dim is None else dim
+                    _add_owners(
+                        places, step.partition, grid, d, step.space[d : d + 1] if dim is None else positions
                     )
                 for write in step.writes:
-                    k = _dealt(step.layouts[write.slot].mapping, grid)
-                    pieces = reached.get(write.slot, (k, []))[1]
-                    if k >= 0:
-                        pieces = boxes.unite([*pieces, *_written(write, k, dim, positions)])
-                    reached[write.slot] = k, pieces
+                    walked = (k for k, subscript in enumerate(write.subscripts) if subscript.dim == dim)
+                    k = next(walked, _dealt(step.layouts[write.slot].mapping, grid))
+                    axes = reached.setdefault(write.slot, {})
+                    axes[k] = (
+                        boxes.unite([*axes.get(k, ()), *_written(write, k, dim, positions)]) if k >= 0 else []
+                    )
         for output, final in self.outputs.items():
-            if output in reached:
-                places.update(_owners(final.mapping, grid, reached[output][1]))
-        return places
+            for k, pieces in reached.get(output, {}).items():
+                _add_owners(places, final.mapping, grid, k, pieces)
+        return {ANYWHERE: {0}} if ANYWHERE in places else places
 
 
 def _positions(step: Step, rank: int, needs: dict[int, list[Box]]) -> Cover | None:
@@ -184,12 +200,14 @@ def _dealt(mapping: Mapping, grid: GridAxis) -> int:
     return next((k for k, axis in mapping.split if axis.deal.grid == grid), -1)
 
 
-def _owners(mapping: Mapping, grid: GridAxis, pieces: Sequence[Axis]) -> Iterable[int]:
-    """The places along `grid` that hold `pieces` of the axis dealt along it, or anything if there is none."""
-    for _, axis in mapping.split:
-        if axis.deal.grid == grid:
-            return [place for piece in pieces for place in axis.places(piece)]
-    return [place for axis, place in mapping.fixed if axis == grid] or range(grid.length)
+def _add_owners(places: Places, mapping: Mapping, grid: GridAxis, k: int, pieces: Sequence[Axis]) -> None:
+    """Those that hold `pieces` of axis k. If that is not dealt, they can only be told by a fixed place."""
+    if k >= 0 and (axis := mapping.axes[k]) is not None:
+        places[axis.deal.grid].update(place for piece in pieces for place in axis.places(piece))
+    elif fixed := [place for axis, place in mapping.fixed if axis == grid]:
+        places[grid].update(fixed)
+    else:
+        places[ANYWHERE].add(0)
 
 
 def _hits(read: Reference, k: int, pieces: list[Axis], step: Step) -> list[tuple[int | None, list[Axis]]]:

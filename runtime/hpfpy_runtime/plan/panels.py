@@ -6,11 +6,13 @@ Ranks start at different panels, as in Cannon's method, so that the owners of al
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Block, Box
-from hpfpy_runtime.data.exchange import Exchange, Parcels
+from hpfpy_runtime.data.exchange import Exchange, Parcels, Rounds
 from hpfpy_runtime.describe.references import Reference
 from hpfpy_runtime.place.step import Step
 from hpfpy_runtime.plan import table
@@ -22,10 +24,15 @@ INNER = 2
 
 
 class Turn(NamedTuple):
-    """What a rank sends and receives for one panel, by the slots of the factors."""
+    """What a rank sends for one panel, by the slots of the factors, and receives, by their numbers."""
 
     sends: Parcels
     receives: Parcels
+
+    def exchange(self, rank: int, size: int, dtypes: list[np.dtype[Any]], slots: list[int]) -> Exchange:
+        """With the panels in `slots`."""
+        into = {peer: [(slots[k], box) for k, box in parcel] for peer, parcel in self.receives.items()}
+        return Exchange(rank, size, dtypes, self.sends, into)
 
 
 class Panels:
@@ -34,7 +41,7 @@ class Panels:
     def __init__(self, step: Step) -> None:
         assert step.partition is not None
         self.step, self.partition, self.size = step, step.partition, step.policy.size
-        self.factors = [step.by_slot[slot][0] for slot in step.streamed]
+        self.factors = [reference for reference in step.references if reference.slot in step.streamed]
         inner = step.space[INNER]
         self.width = -(-len(inner) // (2 * max(grid.length for grid in self.partition.grid)))
         self.count = -(-len(inner) // self.width)
@@ -66,13 +73,13 @@ class Panels:
 
     def turns(self, rank: int) -> list[Turn]:
         turns = [Turn({}, {}) for _ in range(self.count)]
-        for factor in self.factors:
+        for number, factor in enumerate(self.factors):
             mapping = self.step.layouts[factor.slot].mapping
             for turn, positions in zip(turns, self._sequence(rank), strict=False):
                 block = self._block(factor, positions)
                 for owner in mapping.holders(block, mapping.replica(rank)):
                     if owner != rank and (piece := mapping.share(owner, block)) is not None:
-                        turn.receives.setdefault(owner, []).append((factor.slot, piece))
+                        turn.receives.setdefault(owner, []).append((number, piece))
             for reader, panel, piece in self._wanted_of(rank, factor):
                 turn = turns[(panel - self._first(reader)) % self.count]
                 turn.sends.setdefault(reader, []).append((factor.slot, piece))
@@ -106,13 +113,9 @@ class Panels:
     def traffic(self, rank: int) -> Exchange:
         """All of a rank's messages, to be counted."""
         dtypes = [self.step.facts[slot].dtype for slot in range(len(self.step.facts))]
-        whole = Exchange(rank, self.size, dtypes, {}, {})
-        for turn in self.turns(rank):
-            part = Exchange(rank, self.size, dtypes, *turn)
-            whole.sends += part.sends
-            whole.receives += part.receives
-            whole.bytes += part.bytes
-        return whole
+        slots = [factor.slot for factor in self.factors]
+        parts = [turn.exchange(rank, self.size, dtypes, slots) for turn in self.turns(rank)]
+        return Rounds(rank, self.size, parts)
 
     def add(self, builder: Builder) -> None:
         step, rank, sequence = self.step, builder.rank, list(self._sequence(builder.rank))
@@ -120,19 +123,20 @@ class Panels:
         if sequence:
             builder.add(table.sweep(Fill(0), (result.slot,), self._block(result, sequence[0])))
         dtypes = [operand.dtype for operand in builder.operands]
-        for number, (sends, receives) in enumerate(self.turns(rank)):
+        factors = [reference for reference in step.references if not reference.writes]
+        factors.sort(key=lambda factor: all(subscript.dim != 0 for subscript in factor.subscripts))
+        for number, turn in enumerate(self.turns(rank)):
             panels = {}
             for factor in self.factors if sequence else ():
                 block = self._block(factor, sequence[number])
-                panels[factor.slot] = builder.local(factor.slot, block)
+                panels[factor] = builder.local(factor.slot, block)
                 dtypes.append(dtypes[factor.slot])
                 if (own := step.layouts[factor.slot].mapping.share(rank, block)) is not None:
                     builder.reserve(factor.slot, [own])
-                    builder.add(table.sweep(Fold(None), (panels[factor.slot], factor.slot), own))
-            into = {peer: [(panels[slot], box) for slot, box in parcel] for peer, parcel in receives.items()}
-            builder.exchange(Exchange(rank, self.size, dtypes, sends, into))
+                    builder.add(table.sweep(Fold(None), (panels[factor], factor.slot), own))
+            builder.exchange(turn.exchange(rank, self.size, dtypes, list(panels.values())))
             if sequence:
-                callee = Callee(
-                    step.region, tuple(panels.get(slot, slot) for slot in step.slots), len(step.space)
-                )
+                # The kernel takes the left and the right panel after its own operands.
+                slots = (*step.slots, *(panels.get(factor, factor.slot) for factor in factors))
+                callee = Callee(step.region, slots, len(step.space))
                 builder.add(table.in_order([callee], [table.Call(0, [(axis,) for axis in sequence[number]])]))

@@ -141,7 +141,7 @@ def _cut(policy: Policy, step: Step, dim: int, extent: int, operations: float, t
         return None
     if any(len({reference.op for reference in step.by_slot[slot]}) > 1 for slot in private):
         return None
-    repeated = step.region.hints.repeated[dim] if step.region.hints.repeated else 0
+    repeated = step.region.repeated[dim] if step.region.repeated else 0
     busiest = operations * (repeated + (1 - repeated) * math.ceil(extent / threads) / extent)
     if _is_along_rows(step, dim):
         busiest *= 1 + ROW_START * threads / extent
@@ -154,7 +154,7 @@ def _cut(policy: Policy, step: Step, dim: int, extent: int, operations: float, t
 
 def _may_be_fine(step: Step, dim: int) -> bool:
     """Whether more cuts along a dim cost next to nothing."""
-    repeated = step.region.hints.repeated
+    repeated = step.region.repeated
     return not (meets(step, dim) or (repeated and repeated[dim]) or _is_along_rows(step, dim))
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from hpfpy_runtime.data import boxes, exchange
-from hpfpy_runtime.data.boxes import Block, Box
-from hpfpy_runtime.data.exchange import Exchange, Parcels
+from hpfpy_runtime.data import boxes, exchange, storage
+from hpfpy_runtime.data.boxes import Box
+from hpfpy_runtime.data.exchange import Exchange
+from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.data.state import Everywhere, Facts
 from hpfpy_runtime.place import alignment
-from hpfpy_runtime.place.step import Move, Private, Step
+from hpfpy_runtime.place.step import Move, Step
 from hpfpy_runtime.plan.chain import Chain
 from hpfpy_runtime.plan.demand import Demands, Halo
 
@@ -27,7 +28,11 @@ class Stage(NamedTuple):
 
 
 class Transfers:
-    """The stages `before` a chain (its halo exchange last) and `after` it, and the `facts` they leave."""
+    """The stages `before` a chain (its halo exchange last) and `after` it, and the `facts` they leave.
+
+    The buffers in `vacated`, whose facts were these, move to new storage. Their old storage is in the slots
+    that follow the chain's.
+    """
 
     def __init__(self, chain: Chain, demands: Demands) -> None:
         self.size = chain.policy.size
@@ -35,10 +40,12 @@ class Transfers:
         self.before: list[Stage] = []
         self.after: list[Stage] = []
         self.facts = list(chain.facts)
+        self.vacated: dict[int, Facts] = {}
         if self.size == 1:
             return
         first, last = demands.steps[0], demands.steps[-1]
         known = list(chain.initial)
+        self._renew(first, known)
         self._move(self.before, "reorganize", first, first.moves, known)
         self._gather(self.before, [(step, step.gathered) for step in demands.steps], known)
         self._fetch(demands, known)
@@ -49,17 +56,43 @@ class Transfers:
         sources = [written.get(slot, facts) for slot, facts in enumerate(self.facts)]
         self._move(self.after, "write-back", last, last.returns, sources)
 
+    def _renew(self, step: Step, known: list[Facts]) -> None:
+        for slot, layout, _ in step.moves:
+            is_lasting = all(slot != back.slot for back in step.returns)
+            is_dealt = any(
+                axis.deal.cyclic
+                for each in (layout, known[slot].home)
+                if each
+                for _, axis in each.mapping.split
+            )
+            if is_lasting and not is_dealt and storage.is_renewed(known[slot].nbytes, self.size):
+                self.vacated[slot] = known[slot]
+        self.dtypes += [facts.dtype for facts in self.vacated.values()]
+
+    def former(self, slot: int) -> int:
+        """Where a buffer's elements are sent from, when it moves."""
+        return len(self.facts) + list(self.vacated).index(slot) if slot in self.vacated else slot
+
     def _move(
         self, stages: list[Stage], kind: str, step: Step, moves: list[Move], known: list[Facts]
     ) -> None:
         if not moves:
             return
         wanted = [exchange.move(slot, known[slot], layout, within) for slot, layout, within in moves]
-        part = partial(exchange.satisfy, wanted, size=self.size, dtypes=self.dtypes)
+        if stages is self.before:
+            wanted = [demand._replace(source=self.former(demand.slot)) for demand in wanted]
         major = sum(2 * boxes.volume(within) >= known[slot].volume for slot, _, within in moves)
+        part = self._satisfying(wanted, [move.layout for move in moves], major)
         stages.append(Stage(kind, step, tuple(move.slot for move in moves), part, major))
         for slot, layout, _ in moves:
             known[slot] = known[slot]._replace(layout=layout, copies=())
+
+    def _satisfying(
+        self, wanted: list[exchange.Demand], layouts: list[Layout], reorganizations: int
+    ) -> Callable[[int], Exchange]:
+        part = partial(exchange.satisfy, wanted, size=self.size, dtypes=self.dtypes)
+        homes = filter(None, (demand.facts.home for demand in wanted))
+        return exchange.transposing(part, [*layouts, *homes], self.size) if reorganizations else part
 
     def _gather(
         self, stages: list[Stage], asked: list[tuple[Step, dict[int, list[Box]]]], known: list[Facts]
@@ -108,39 +141,6 @@ class Transfers:
         if wanted:
             slots = tuple(demand.slot for demand in wanted)
             causes = [step for step in demands.steps if any(slot in step.reach for slot in slots)]
-            part = partial(exchange.satisfy, wanted, size=self.size, dtypes=self.dtypes)
+            layouts = [layout for step in causes for layout in step.layouts.values()]
+            part = self._satisfying(wanted, layouts, reorganizations)
             self.before.append(Stage("halo", (causes or demands.steps)[0], slots, part, reorganizations))
-
-    def accumulation(self, step: Step, private: Private, copy: int) -> Stage:
-        """The stage that takes private copies, in the slot `copy`, to the ranks that combine them."""
-
-        def part(rank: int) -> Exchange:
-            sends: Parcels = {}
-            receives: Parcels = {}
-            own = private_block(step, private, rank)
-            for peer in range(self.size):
-                if peer != rank:
-                    if (box := _combined_by(private, own, peer)) is not None:
-                        sends[peer] = [(copy, box)]
-                    if (box := _combined_by(private, private_block(step, private, peer), rank)) is not None:
-                        receives[peer] = [(private.slot, box)]
-            dtypes = self.dtypes + [self.dtypes[private.slot]] * (copy + 1 - len(self.dtypes))
-            return Exchange(rank, self.size, dtypes, sends, receives)
-
-        return Stage("accumulate", step, (private.slot,), part)
-
-
-def private_block(step: Step, private: Private, rank: int) -> Block | None:
-    """The elements that a rank keeps a private copy of."""
-    if private.layout is None:
-        return private.extent
-    assert step.partition is not None
-    share = step.partition.share(rank, step.space)
-    if share is None:
-        return None
-    touched = [box for r in step.by_slot[private.slot] for box in r.image([(axis,) for axis in share])]
-    return boxes.hull(touched) if touched else None
-
-
-def _combined_by(private: Private, block: Block | None, rank: int) -> Box | None:
-    return block if block is None or private.layout is None else private.layout.mapping.share(rank, block)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpfpy_runtime.program.operations import Broadcast, Gather, Program, Send, Synchronized
+from hpfpy_runtime.program.operations import AllToAll, Broadcast, Gather, Program, Send, Synchronized
 
 
 def sent(program: Program) -> list[tuple[int, int]]:
@@ -14,6 +14,8 @@ def sent(program: Program) -> list[tuple[int, int]]:
                 messages.append((peer, program.stagings[staging]))
             case Synchronized(sends=sends):
                 messages += [(peer, program.stagings[staging]) for peer, staging in sends]
+            case AllToAll(sends=places):
+                messages += [(peer, length) for peer, _, length in places]
             case Broadcast(staging, root) if root == program.rank:
                 messages += _to_all(program, staging)
             case Gather(part) if program.stagings[part]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpfpy_runtime.data.boxes import Block, Box, Coordinates
-from hpfpy_runtime.data.exchange import Message
+from hpfpy_runtime.data.exchange import Message, Places
 from hpfpy_runtime.describe.kernel import Kernel
 
 CALLEE, DISCARDED, BOX = range(3)
@@ -163,6 +163,15 @@ class Gather(NamedTuple):
     lengths: tuple[int, ...]
 
 
+class AllToAll(NamedTuple):
+    """MPI's all-to-all, from and to places in two stagings. All ranks take part."""
+
+    outgoing: int
+    sends: Places
+    incoming: int
+    receives: Places
+
+
 class Synchronized(NamedTuple):
     """Messages, as (peer, staging), that go by one of the synchronized patterns. All ranks take part."""
 
@@ -193,6 +202,7 @@ Operation = (
     | Reset
     | Broadcast
     | Gather
+    | AllToAll
     | Synchronized
     | Reduce
     | Free
@@ -246,6 +256,8 @@ def stagings_of(operation: Operation) -> Sequence[int]:
             return operation.stagings
         case Gather():
             return operation.part, operation.staging
+        case AllToAll():
+            return operation.outgoing, operation.incoming
         case Synchronized():
             return [staging for _, staging in operation.sends + operation.receives]
         case Pack() | Send() | Receive() | Unpack() | Broadcast():

@@ -65,6 +65,8 @@ def _operation(operation: ops.Operation) -> Iterator[str]:
             yield f"wait for {_stagings(stagings)}"
         case ops.Unpack(message, staging, op):
             yield f"unpack s{staging} to {_elements(message)}{f' by {op}' if op else ''}"
+        case ops.AllToAll(outgoing, sends, incoming, receives):
+            yield f"all to all: s{outgoing} to {len(sends)} ranks, and s{incoming} from {len(receives)}"
         case ops.Reset(message, op):
             yield f"reset {_elements(message)} for {op}"
         case _:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -70,6 +70,8 @@ def check_messages(programs: Sequence[Program]) -> None:
             raise InvalidPlan(f"the ranks {sorted(running)} wait for ever")
     if any(len(calls) != len(programs) or len(set(calls)) > 1 for calls in network.collectives.values()):
         raise InvalidPlan("the ranks make different collective calls")
+    if any(network.balance.values()):
+        raise InvalidPlan("the ranks disagree on the lengths in an all-to-all")
 
 
 class _Network:
@@ -79,6 +81,7 @@ class _Network:
         self.unmatched: dict[object, deque[tuple[object, Any]]] = defaultdict(deque)
         self.matched: set[object] = set()
         self.collectives: dict[int, list[object]] = defaultdict(list)
+        self.balance: Counter[tuple[int, int, int]] = Counter()
         self.events = 0
 
     def post(self, sends: bool, source: int, destination: int, tag: object, message: Message) -> object:
@@ -123,7 +126,10 @@ def _messages(program: Program, network: _Network) -> Iterator[bool]:
                     yield True
                 receiving.difference_update(stagings)
                 network.events += 1
-            case ops.Broadcast() | ops.Gather() | ops.Reduce() | ops.Synchronized():
+            case ops.Broadcast() | ops.Gather() | ops.Reduce() | ops.Synchronized() | ops.AllToAll():
+                if isinstance(operation, ops.AllToAll):
+                    network.balance.update((rank, peer, n) for peer, _, n in operation.sends)
+                    network.balance.subtract((peer, rank, n) for peer, _, n in operation.receives)
                 calls = network.collectives[next(collectives)]
                 calls.append(_signature(program, operation))
                 network.events += 1
@@ -142,7 +148,7 @@ def _signature(program: Program, operation: ops.Operation) -> object:
             return "gather", lengths, program.stagings[part] == lengths[program.rank]
         case ops.Synchronized(pattern):
             return pattern
-    return "reduce"
+    return type(operation)
 
 
 def _touched(callee: ops.Callee, box: Block, steps: Sequence[Step]) -> Iterator[tuple[int, bool, Box]]:
@@ -151,7 +157,7 @@ def _touched(callee: ops.Callee, box: Block, steps: Sequence[Step]) -> Iterator[
         yield from ((slot, number == 0, box) for number, slot in enumerate(callee.slots))
         return
     step = steps[callee.launch]
-    slots = dict(zip(step.slots, callee.slots, strict=True))
+    slots = dict(zip(step.slots, callee.slots, strict=False))
     for reference in step.references:
         for image in reference.image([(axis,) for axis in box]):
             yield slots[reference.slot], reference.writes, image
