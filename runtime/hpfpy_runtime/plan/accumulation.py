@@ -91,7 +91,11 @@ class Accumulation:
             return
         number, seat = self._number(rank), self._seat(rank)
         if number < 2 * self.pairs:
-            yield (self._member(rank, number ^ 1), *((block, None) if seat is None else (None, block)))
+            yield (
+                self._member(rank, number ^ 1),
+                block if seat is None else None,
+                None if seat is None else block,
+            )
         half = self.seats // 2
         while seat is not None and half:
             own = seat - seat % half
@@ -151,13 +155,12 @@ class Accumulation:
     def _delivery(self, rank: int, copy: int) -> Exchange:
         """Totals go to their owners, or to all."""
         slot, _, extent, owners = self.private
-        if owners is None:
-            peers = [peer for peer in range(self.size) if peer != rank]
-            return self._exchange(
-                rank, copy, *({peer: [(k, extent)] for peer in peers} for k in (copy, slot))
-            )
         sends: Parcels = {}
         receives: Parcels = {}
+        if owners is None:
+            for peer in set(range(self.size)) - {rank}:
+                sends[peer], receives[peer] = [(copy, extent)], [(slot, extent)]
+            return self._exchange(rank, copy, sends, receives)
         if (total := self._total(rank)) is not None:
             for peer in owners.mapping.holders(total):
                 if peer != rank and (box := owners.mapping.share(peer, total)) is not None:
