@@ -80,13 +80,13 @@ def explain(
     Nothing is run and no array is allocated. Types and sizes come from --signature, or else from the
     annotations, with sizes assumed.
     """
-    from hpfpy.report import explanation, loops, text
+    from hpfpy.report import explanation, loops, merging, text
 
     target = explanation.machine_for(ranks, profile.load(machine) if machine else None)
     reports = []
     with asking(**question) as subjects:
         for subject in subjects:
-            reports.append(explanation.report(subject.rehearsal, target, math.inf if exact else loops.BUDGET))
+            reports.append(merging.explained(subject.rehearsal, target, math.inf if exact else loops.BUDGET))
             reports[-1].notes[:0] = subject.notes
     if html:
         from hpfpy.report.page import page

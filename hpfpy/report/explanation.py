@@ -43,6 +43,7 @@ class Line:
     text: str
     form: str = ""
     layouts: dict[str, str] = field(default_factory=dict)
+    grids: list[tuple[int, ...]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: float = 0
     messages: float = 0
@@ -53,6 +54,17 @@ class Line:
 
     def note(self, *notes: str, first: bool = False) -> None:
         self.notes = list(dict.fromkeys([*notes, *self.notes] if first else [*self.notes, *notes]))
+
+
+@dataclass
+class Merged:
+    """So many `nests`, on these `lines`, that one decomposition serves, and the `grids` that they ran on."""
+
+    lines: list[int]
+    nests: int
+    equations: list[str]
+    solutions: list[str]
+    grids: list[tuple[int, ...]]
 
 
 @dataclass
@@ -71,6 +83,8 @@ class Report:
     traffic: dict[tuple[int, int], float] = field(default_factory=lambda: defaultdict(float))
     exact: bool = True
     doubts: dict[int, str] = field(default_factory=dict)
+    regions: list[Merged] = field(default_factory=list)
+    unmerged: "Report | None" = None
 
     def total(self, name: str) -> int:
         """Of "messages", "bytes" or "reorganizations"."""
@@ -92,8 +106,10 @@ def machine_for(ranks: int, described: profile.Profile | None = None) -> cost.Ma
     return cost.Machine(profile.extended(described, ranks) if described else profile.default(ranks), ranks)
 
 
-def report(rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET) -> Report:
-    outcome = rehearsal.run(machine, budget)
+def report(
+    rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET, merges: bool = True
+) -> Report:
+    outcome = rehearsal.run(machine, budget, merges=merges)
     shown = ", ".join(map(_shown, rehearsal.arguments.values()))
     name = rehearsal.function.__name__
     result = Report(f"{name}({shown})" if rehearsal.start is None else _title(rehearsal), machine)
@@ -258,6 +274,8 @@ class _Listing:
             line.form = "serial"
         if event.form == "serial" and event.space and self.machine.size > 1:
             line.note("could be split, but every rank runs all of it where that is too little work to share")
+        if event.grid and event.grid not in line.grids:
+            line.grids.append(event.grid)
         if event.member == 0:
             deep = event.depth > 1 and self.machine.size > 1
             gains = [f"one exchange {event.depth} layers deep"] * deep + ["tiles in cache"] * bool(

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from hpfpy.report.explanation import Report, machine_for, report
+from hpfpy.report.explanation import Report, machine_for
+from hpfpy.report.merging import explained
 from hpfpy.report.page import framed, page
 from hpfpy.report.rehearsal import Rehearsal
 from hpfpy.report.text import COUNTS, document, table
@@ -50,7 +51,7 @@ def explain(function: Function, arguments: Mapping[str, Any], ranks: int | None 
     """What `Function.explain` returns."""
     if ranks is not None and (not isinstance(ranks, int) or ranks < 1):
         raise ValueError(f"`ranks` must be a positive whole number, not {ranks!r}")
-    return Explanation(report(Rehearsal(function, arguments), machine_for(ranks or world.size())))
+    return Explanation(explained(Rehearsal(function, arguments), machine_for(ranks or world.size())))
 
 
 class Commentary:
@@ -71,7 +72,7 @@ class Commentary:
                 Function(hooks.function, hooks.options), dict(found.variables), (hooks, position)
             )
             with contextlib.suppress(Exception):  # The run itself reports its mistakes.
-                print(Explanation(report(rehearsal, machine_for(world.size()))), file=sys.stderr)
+                print(Explanation(explained(rehearsal, machine_for(world.size()))), file=sys.stderr)
         if self.then is not None:
             return self.then(hooks, version, found, position)
         return stretches.run(version, found, hooks.options.disable)

@@ -44,6 +44,9 @@ def _section(report: Report) -> Iterator[str]:
     yield f"<tr>{''.join(f'<th>{name}</th>' for name in ('line', 'source', *text.HEADINGS))}</tr>"
     yield from (_row(line, report) for line in report.lines)
     yield "</table></div>"
+    if paragraphs := text.decomposition(report):
+        yield _heading("Decomposition", paragraphs[0].removeprefix("Decomposition. "))
+        yield f"<pre>{escape(chr(10).join(paragraphs[1:]))}</pre>"
     if figures := list(_owners(report)):
         yield _heading(
             "Who owns what", "Each block is marked with its rank; a + means that others have it too."

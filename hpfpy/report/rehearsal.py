@@ -100,7 +100,9 @@ class Rehearsal:
     needs_python: bool = False
     versions: dict[object, list[Version]] = field(default_factory=dict)
 
-    def run(self, machine: cost.Machine, budget: float = BUDGET, turns: int = MAX_TURNS) -> Outcome:
+    def run(
+        self, machine: cost.Machine, budget: float = BUDGET, turns: int = MAX_TURNS, merges: bool = True
+    ) -> Outcome:
         """Raises what the call would raise before its first statement, such as TypeError or CompileError."""
         timeline, failure = Timeline(budget), None
         with cost.assume(machine), world.pretend(machine.size), controller.aside():
@@ -108,7 +110,8 @@ class Rehearsal:
             values = {name: _stand_in(value, machine.size, made) for name, value in self.arguments.items()}
             stage = _Stage(self, timeline, turns)
             try:
-                with stage.entered(self.function.python, values), trace.listen(timeline):
+                options = rt.engine.options(frozenset(() if merges else ["merge"]))
+                with stage.entered(self.function.python, values), trace.listen(timeline), options:
                     self._perform(values)
             except (Exception, Vetoed) as error:
                 failure = _failure(error, self.function.python)

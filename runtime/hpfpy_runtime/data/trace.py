@@ -39,7 +39,8 @@ class Launch:
 
     `positions` include those computed redundantly; `work` is per position; `touched` is the bytes
     read or written, `stored` those written, and `memory` the bytes held of the operands of the whole
-    chain. The launch is number `member` of a chain of `chain`, whose halos are `depth` deep. In a real
+    chain. `grid` has the ranks along each dim, unless all run everything.
+    The launch is number `member` of a chain of `chain`, whose halos are `depth` deep. In a real
     run the chain's time is shared between its launches in proportion to their work; `start` is a
     `perf_counter`.
     """
@@ -61,6 +62,7 @@ class Launch:
     depth: int
     tiles: tuple[int, ...]
     contracted: tuple[str, ...]
+    grid: tuple[int, ...] = ()
     start: float = 0.0
     compute: float = 0.0
     wait: float = 0.0

@@ -364,6 +364,7 @@ class options:
         self._disabled = frozenset(disable)
 
     def __enter__(self) -> None:
+        self._disabled |= current().disabled
         self._swap(failed=False)
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:

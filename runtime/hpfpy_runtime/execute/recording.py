@@ -105,6 +105,7 @@ class Report:
             stored={rank: _touched(step, cover, step.written) for rank, cover in covers.items()},
             memory=self.memory,
             collectives=int(region.reports and step.partition is not None),
+            grid=tuple(a.deal.grid.length if a else 1 for a in step.partition.axes) if step.partition else (),
             member=number,
             chain=len(plan.steps),
             depth=int(plan.depth),

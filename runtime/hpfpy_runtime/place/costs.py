@@ -14,6 +14,7 @@ from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.describe.references import Reference, Subscript
 from hpfpy_runtime.machine.cost import Machine
 from hpfpy_runtime.place.alignment import THIN
+from hpfpy_runtime.place.policy import crowds
 
 INNER_AXIS, MIDDLE_AXIS = 0.02, 0.005
 """What splitting an array's last axis, or one between, adds to a pass over it, however long the rows stay."""
@@ -178,6 +179,8 @@ def _overhead(machine: Machine, nest: Nest, use: Use, split: Split) -> float:
         seconds += (
             _sending(machine, machine.size.bit_length(), 2 * nbytes) if use.accumulates else nest.seconds
         )
+        if crowds(nbytes, sum(each.nbytes for each in nest.uses), machine.size):
+            seconds += nest.seconds
     # Writes count double, so that what is written decides between otherwise equal dims.
     passing = (1 + use.writes) * machine.compute_time(0, nbytes)
     for axis, (along, extent, halo) in enumerate(zip(layout, use.extents, use.halos, strict=True)):

@@ -40,6 +40,11 @@ TILE_WIDTH = 1024
 NARROWEST_TILE = 128
 
 
+def crowds(nbytes: float, operands: int, size: int) -> bool:
+    """Whether a rank that has its share of so many bytes of `operands` should not hold `nbytes` more."""
+    return nbytes > max(PANEL_BYTES, 2 * operands / size)
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
     """`cache` is the bytes of cache that a core has to itself.
@@ -82,8 +87,8 @@ class Policy:
         return self.is_tiny(nbytes) or positions >= (DENSE_SHORT if short else DENSE) * elements * self.size
 
     def streams(self, fetched: int, operands: int) -> bool:
-        """Whether a rank that has its share of so many bytes of `operands` should not hold `fetched` more."""
-        return fetched > max(PANEL_BYTES, 2 * operands / self.size)
+        """Whether a product takes its factors a panel at a time."""
+        return crowds(fetched, operands, self.size)
 
     def gathers(self, nbytes: int, fetches: int) -> bool:
         """Whether single elements of an array have cost as much as all of it would, as in a traceback."""
