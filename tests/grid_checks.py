@@ -8,18 +8,20 @@ import numpy as np
 import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime.data import exchange, memory
-from hpfpy_runtime.place import policy, step
+from hpfpy_runtime.place import decision, policy, step
 from hpfpy_runtime.plan import accumulation
 
 # Few ranks and small arrays take the ways of large ones: new storage, trees, MPI's all-to-all, and panels.
 memory.SMALL = 64
 step.ALLGATHER_BYTES = 4096
+decision.PLANNING = 0
 accumulation.DIRECT_SUMS = exchange.ALL_TO_ALL_PEERS = 2
 policy.Policy.streams = lambda self, fetched, operands: fetched > 0
 
 PYTHON = runpy.run_path(str(Path(__file__).parent / "kernels" / "grids.hpy"))
 COMPILED = {
-    name: hpfpy.jit(PYTHON[name], strict=True) for name in ("relax", "spectrum", "products", "sums", "turned")
+    name: hpfpy.jit(PYTHON[name], strict=True)
+    for name in ("relax", "spectrum", "product", "square", "sums", "turned")
 }
 rng = np.random.default_rng(0)
 
@@ -48,7 +50,8 @@ check("relax", rng.random((40, 43, 46)), 150, axes=2)
 check("relax", rng.random((31, 32, 33)), 3, dists=("BLOCK, BLOCK, BLOCK", None), axes=3)
 check("spectrum", rng.random((36, 40, 30)) + 0j, tolerance=1e-9)
 check("spectrum", rng.random((6, 6, 6000)) + 0j, dists=["BLOCK, BLOCK, *"], tolerance=1e-8)
-check("products", whole_numbers(701, 699), whole_numbers(699, 710), axes=2)
+check("product", whole_numbers(701, 699), whole_numbers(699, 710), axes=2)
+check("square", whole_numbers(701, 699), axes=2)
 check("sums", whole_numbers(9001, 7), whole_numbers(500, 50, 19), axes=0)
 check("sums", whole_numbers(900, 700), whole_numbers(500, 3, 900), dists=("CYCLIC, *", "BLOCK, *, BLOCK"))
 check("turned", rng.random((50, 61)), axes=2)

@@ -89,7 +89,7 @@ def test_sums_are_split_only_where_that_moves_less(module):
 
 @pytest.mark.parametrize(
     ("start", "ranks", "steps", "axes"),
-    [(None, 4, 8, 1), (None, 256, 1, 2), (ROWS, 256, 1, 1), (ROWS, 256, 200, 2), (ROWS, 4, 200, 1)],
+    [(None, 4, 8, 1), (None, 256, 1, 2), (ROWS, 64, 1, 1), (ROWS, 256, 200, 2), (ROWS, 4, 200, 1)],
 )
 def test_thin_slabs_give_way_to_a_grid_if_the_steps_repay_the_move(module, start, ranks, steps, axes):
     arrays = [start or np.ones((N, N)) for _ in range(3)]

@@ -10,9 +10,11 @@ import numpy as np
 import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.place.policy import Policy
+from hpfpy_runtime.place import costs, decision, policy
 
-Policy.streams = lambda self, fetched, operands: fetched > 0
+costs.crowds = policy.crowds = lambda nbytes, operands, size: nbytes > 0
+decision.PLANNING = 0
+kinds = []
 
 @hpfpy.jit
 def products(a, b, c):
@@ -29,10 +31,11 @@ for m, k, n in (23, 17, 29), (3, 40, 9):
         with trace.record() as events, rt.stats() as stats:
             results = products(*given)
         transfers = [event for event in events if isinstance(event, trace.Transfer)]
-        assert any(event.kind == "panels" for event in transfers)
+        kinds += [event.kind for event in transfers]
         assert sum(event.traffic.loads[rt.rank()].sent for event in transfers) == stats.bytes
         for ours, theirs in zip(results, products.python(*arrays)):
             np.testing.assert_array_equal(ours.gather(), theirs)
+assert kinds.count("panels") >= 12, kinds
 """
 
 

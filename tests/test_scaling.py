@@ -50,8 +50,8 @@ def test_a_stencil_that_arrives_in_rows_uses_all_of_4096_ranks_and_plans_for_few
     [
         ("relax(float64[24, 24, 24], 300)", 48, {}),
         ("spectrum(complex128[16, 16, 512])", 64, {}),
-        ("products(float64[4096, 4096], float64[4096, 4096])", 12, {}),
-        ("sums(float64[300000, 60], float64[4000, 50000, 9])", 44, {"b": "BLOCK, BLOCK, *"}),
+        ("square(float64[16384, 16384])", 24, {}),
+        ("sums(float64[300000, 60], float64[4000, 450000])", 44, {"b": "BLOCK, BLOCK"}),
         ("relax(float64[400, 90, 90], 2)", 20, {"u": "CYCLIC(2), *, *"}),
     ],
 )
@@ -61,7 +61,7 @@ def test_all_ranks_agree_on_their_messages(signature, ranks, dists):
 
 
 def test_sums_take_a_logarithmic_number_of_rounds():
-    _, plans = planned("sums(float64[30000000, 60], float64[409600, 50000, 9])", 4096)
+    _, plans = planned("sums(float64[30000000, 60], float64[409600, 450000])", 4096)
     summing = [plan for plan in plans if plan.sums]
     assert {each.private.layout is None for plan in summing for each in plan.sums} == {True, False}
     for plan in summing:

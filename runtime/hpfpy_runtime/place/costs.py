@@ -180,7 +180,7 @@ def _overhead(machine: Machine, nest: Nest, use: Use, split: Split) -> float:
             _sending(machine, machine.size.bit_length(), 2 * nbytes) if use.accumulates else nest.seconds
         )
         if crowds(nbytes, sum(each.nbytes for each in nest.uses), machine.size):
-            seconds += nest.seconds
+            seconds += nest.seconds + machine.exchange_time(machine.size, nbytes)
     # Writes count double, so that what is written decides between otherwise equal dims.
     passing = (1 + use.writes) * machine.compute_time(0, nbytes)
     for axis, (along, extent, halo) in enumerate(zip(layout, use.extents, use.halos, strict=True)):
