@@ -1,5 +1,6 @@
-"""Checks kernels/wavefronts.hpy against CPython: `python wavefront_checks.py MODULE [NAME...]`."""
+"""Checks kernels/wavefronts.hpy against CPython: `wavefront_checks.py MODULE [NAME... | --lattices]`."""
 
+import itertools
 import runpy
 import sys
 from functools import partial
@@ -11,6 +12,7 @@ import oracle
 
 import hpfpy_runtime as rt
 from hpfpy_runtime.data import exchange, trace
+from hpfpy_runtime.plan.tasks import runs
 
 SOURCE = Path(__file__).parent / "kernels" / "wavefronts.hpy"
 ROUNDING = 1e-11
@@ -39,9 +41,11 @@ def scores(count):
 
 # Arguments for a size, and the tolerance: none unless sums are reordered.
 CASES = {
-    **dict.fromkeys(("lu_outer", "lu_loops", "lu_rows", "lu_dots"), (lambda n: [unsymmetric(n)], ROUNDING)),
     **dict.fromkeys(
-        ("cholesky_dots", "cholesky_columns", "cholesky_loops"), (lambda n: [dominant(n)], ROUNDING)
+        ("lu_outer", "lu_loops", "lu_rows", "lu_dots", "crout"), (lambda n: [unsymmetric(n)], ROUNDING)
+    ),
+    **dict.fromkeys(
+        ("cholesky_dots", "cholesky_columns", "cholesky_loops", "ldl"), (lambda n: [dominant(n)], ROUNDING)
     ),
     **dict.fromkeys(
         ("eliminate", "forward", "forward_loops", "backward"),
@@ -49,7 +53,9 @@ CASES = {
     ),
     "doolittle": (lambda n: [unsymmetric(n).astype(np.float32)], 1e-5),
     "sparse_pivots": (lambda n: [unsymmetric(n)], ROUNDING),
-    "forward_many": (lambda n: [unsymmetric(n), uniform(n, n // 2 + 1)], ROUNDING),
+    **dict.fromkeys(
+        ("forward_many", "backward_many"), (lambda n: [unsymmetric(n), uniform(n, n // 2 + 1)], ROUNDING)
+    ),
     "rank_update": (lambda n: [uniform(n, n), uniform(n, n // 2 + 1), 1.5, 0.5], ROUNDING),
     "seidel5": (lambda n: [uniform(n, n + 3), 9], 0),
     "seidel9": (lambda n: [uniform(n, n), 4], 0),
@@ -66,13 +72,25 @@ LAYOUTS = {
 }
 
 
-def check(compiled, reference, make, tolerance, dist, tiled):
+DEALT = (
+    "lu_outer",
+    "eliminate",
+    "crout",
+    "cholesky_loops",
+    "ldl",
+    "backward_many",
+    "rank_update",
+    "sparse_pivots",
+)
+
+
+def check(compiled, reference, make, tolerance, dist, tiled, method=""):
     with trace.record() as events:
         oracle.check(compiled, reference, make, tolerance, dist=dist)
     graphs = [event for event in events if isinstance(event, trace.Schedule)]
     assert not tiled or graphs, "no task graph ran"
     if tiled and rt.size() > 1:
-        assert any("scheduled as" in graph.method for graph in graphs), graphs[0].method
+        assert any(f"scheduled as {method}" in graph.method for graph in graphs), graphs[0].method
 
 
 def checks(module_path, *only):
@@ -94,5 +112,15 @@ def checks(module_path, *only):
     yield "an error", partial(oracle.check, module.align, source["align"], broken, dist=LAYOUTS["rows"])
 
 
+def lattices(module_path):
+    """The plan that thousands of ranks get."""
+    runs.MOST_SCHEDULED = 0
+    module, source = oracle.load(module_path), runpy.run_path(str(SOURCE))
+    for name, (n, layout) in zip(DEALT, itertools.cycle([(41, "rows"), (23, "scattered"), (30, "whole")])):
+        make, tolerance = CASES[name]
+        arguments = getattr(module, name), source[name], partial(make, n), tolerance, LAYOUTS[layout]
+        yield name, partial(check, *arguments, True, "block-cyclic")
+
+
 if __name__ == "__main__":
-    oracle.run_all(checks(*sys.argv[1:]))
+    oracle.run_all(lattices(sys.argv[1]) if sys.argv[2:] == ["--lattices"] else checks(*sys.argv[1:]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, product
 from typing import NamedTuple
 
 from hpfpy.analysis import scalars
@@ -12,10 +13,11 @@ from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, unpack_argumen
 from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
 from hpfpy.codegen.regions import Context, kernel_fields
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Dim, If, Launch, Load, Tasks, Var
+from hpfpy.ir.nodes import Const, Dim, Expr, If, Launch, Load, Op, Tasks, Var
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.walk import names, substitute
 from hpfpy.transform.blocking import box_bounds
+from hpfpy.transform.projections import DIMS
 from hpfpy.transform.tiles import MatrixProduct, Range, Tiling
 
 
@@ -52,7 +54,7 @@ def _interface(tiling: Tiling) -> Interface:
     described = [
         *(bound for pair in ranges for bound in pair),
         *(part.present for part in tiling.parts),
-        *(product.applies for product in tiling.products),
+        *(each.applies for each in tiling.products),
         *(extent for alloc in tiling.temporaries for extent in alloc.shape),
     ]
     box = {bound for dim in range(len(tiling.space)) for bound in box_bounds(dim)}
@@ -64,8 +66,10 @@ def _interface(tiling: Tiling) -> Interface:
 
 def _graph(context: Context, name: str, tiling: Tiling, launch: Launch, interface: Interface) -> list[str]:
     """A function that describes any tile, and the `rt.TaskGraph`."""
-    kernel = emit_kernel(launch, interface, frozenset(), context.aliases, context.library.vector_math)
-    symbol = _add_kernels(context, name, kernel, tiling, launch, interface)
+    windows = tiling.windows.arrays if tiling.windows else {}
+    called = replace(interface, buffers=(*interface.buffers, *windows))
+    kernel = emit_kernel(launch, called, frozenset(), tiling.aliases, context.library.vector_math)
+    symbol = _add_kernels(context, name, kernel, tiling, launch, called)
     box = {b: context.fresh(b.name.rstrip(".")) for dim in range(len(tiling.space)) for b in box_bounds(dim)}
     printer = Printer(name=lambda v: box.get(v, v.name) if isinstance(v, Var) else v.name)
     sizes, describer = [size.name for size in interface.sizes], context.fresh(f"{name}_tile")
@@ -80,6 +84,10 @@ def _graph(context: Context, name: str, tiling: Tiling, launch: Launch, interfac
     ]
     dims = {"parallel": tiling.parallel, "unordered": tiling.unordered, "indivisible": tiling.indivisible}
     fields += [f"{field}={some}" for field, some in dims.items() if some]
+    if windows:
+        fields.append(f"windows={tuple(map(interface.buffers.index, windows.values()))}")
+    if lattice := _statements(printer, tiling, called):
+        fields.append(Listing(f"statements=lambda {', '.join([*box.values(), *sizes])}: [", lattice, "]"))
     if tiling.temporaries:
         temporaries = [
             f"([{', '.join(printer.text(algebra.size(e)) for e in a.shape)}], {a.buffer.element.name!r})"
@@ -113,8 +121,55 @@ def _parts(printer: Printer, tiling: Tiling) -> Iterator[str]:
             f"work={part.work}",
             Listing("accesses=[", touches, "]"),
         ]
+        if part.loops < len(part.hull):
+            fields.append(f"loops={part.loops}")
         yield f"if {printer.text(part.present)}:"
         yield from indented(Listing("yield rt.engine.Part(", fields, ")").lines(3 * len(INDENT)))
+
+
+def _statements(printer: Printer, tiling: Tiling, called: Interface) -> list[str | Listing]:
+    """Each part as an `rt.engine.Statement`, or none unless all can be."""
+    found: list[str | Listing] = []
+    if tiling.windows is None:
+        return []
+    for part in tiling.parts:
+        uses: list[str | Listing] = []
+        for window, writes in part.windows.items():
+            corner = ["None" if e is None else printer.text(e) for e in tiling.windows.corners[window]]
+            uses.append(
+                f"rt.engine.Use({called.buffers.index(window)}, [{', '.join(corner)}], writes={writes})"
+            )
+        for case in _cases(part.present):
+            margins = list(map(_margin, case))
+            if None in margins:
+                return []
+            listed = Listing("margins=[", [printer.text(margin) for margin in margins if margin], "]")
+            fields: list[str | Listing] = [listed, f"work={part.work}", f"loops={part.loops}"]
+            found.append(Listing("rt.engine.Statement(", [*fields, Listing("uses=[", uses, "]")], ")"))
+    return found
+
+
+def _cases(condition: Expr) -> list[list[Expr]]:
+    """The disjunctive normal form."""
+    match condition:
+        case Const():
+            return [[]] if condition.value else []
+        case Op("or", args):
+            return [case for arg in args for case in _cases(arg)]
+        case Op("and", args):
+            return [list(chain(*cases)) for cases in product(*map(_cases, args))]
+        case Op("equal", (a, b)):
+            return [[algebra.le(a, b), algebra.le(b, a)]]
+    return [[condition]]
+
+
+def _margin(comparison: Expr) -> Expr | None:
+    """What is not negative if it holds, unless that is not linear in the bounds of the box."""
+    if not isinstance(comparison, Op) or comparison.name not in ("less", "less_equal"):
+        return None
+    margin = algebra.sub(comparison.args[1], algebra.add(comparison.args[0], int(comparison.name == "less")))
+    box = {bound for dim in range(DIMS) for bound in box_bounds(dim)}
+    return margin if all(atom in box or not names(atom) & box for atom in algebra.linear(margin)[0]) else None
 
 
 def _add_kernels(
@@ -123,7 +178,7 @@ def _add_kernels(
     """Add the kernel that bisects a box, after the two that it calls, and return its symbol."""
     library = context.library
     library.headers.add("tiles.h")
-    shortcut = library.add(_shortcut(tiling, interface, context.aliases), f"{name}_shortcut", launch.span)
+    shortcut = library.add(_shortcut(tiling, interface, tiling.aliases), f"{name}_shortcut", launch.span)
     leaves = library.add(loops, f"{name}_leaf", launch.span)
     sides = ", ".join(map(str, tiling.leaf))
     leaf = f"{len(tiling.leaf)}, (const int64_t[]){{{sides}}}"
@@ -139,9 +194,9 @@ def _shortcut(tiling: Tiling, interface: Interface, aliases: Aliases) -> Kernel:
     for dim in range(len(tiling.space)):
         for side, bound in enumerate(box_bounds(dim)):
             out.declare(bound, f"box[{2 * dim + side}]")
-    for product in tiling.products:
-        with out.braces(f"if ({c.index(product.applies)})"):
-            out.line(f"{_product_call(c, product)};")
+    for each in tiling.products:
+        with out.braces(f"if ({c.index(each.applies)})"):
+            out.line(f"{_product_call(c, each)};")
             out.line("return 1;")
     out.line(f"return !({c.index(algebra.either(*(part.present for part in tiling.parts)))});")
     return Kernel("\n".join(out.lines), arrays, (), frozenset())

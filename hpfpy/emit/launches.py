@@ -32,7 +32,8 @@ from hpfpy_runtime.place.decision import Choice
 from hpfpy_runtime.place.step import Step
 from hpfpy_runtime.plan.chains import ChainPlan
 from hpfpy_runtime.plan.tasks import actions
-from hpfpy_runtime.plan.tasks.runs import Scheduled
+from hpfpy_runtime.plan.tasks.dealing import Dealt
+from hpfpy_runtime.plan.tasks.runs import Scheduled, scheduled
 from hpfpy_runtime.program.operations import BOX, DISCARDED, Run
 from hpfpy_runtime.program.reductions import UFUNCS, identity, neutral
 
@@ -277,8 +278,11 @@ class Launcher:
             shape = ", ".join(out.text(algebra.size(extent)) for extent in alloc.shape)
             out.add(f"{safe(alloc.buffer.name)} = np.zeros([{shape}], {alloc.buffer.element.name!r})")
         extra = [safe(array.name) for array in arrays[len(graph.interface.buffers) :]]
+        extra += [safe(arrays[slot].name) for slot in graph.kernel.windows]
         given = self._operands(graph)
         way = given and graph.kernel.plan(given[1], given[0]).way
+        if isinstance(way, Dealt):  # Every rank has whole arrays here, and so no use for separate tiles.
+            way = scheduled(way.planner, {}, way.policy)
         if not isinstance(way, Scheduled):
             self._everywhere(graph, "" if given else "what it touches changes as the program runs", extra)
             return

@@ -136,22 +136,26 @@ def traffic(report: Report) -> str:
 def gantt(schedule: trace.Schedule, size: int) -> str:
     """A row of tasks for each rank, with the critical path marked and each rank's idle time beside it."""
     makespan = max(task.end for task in schedule.tasks) or 1.0
-    size, left, width = min(size, trace.ALL_RANKS), 56, 620
+    ranks = range(size) if size <= trace.ALL_RANKS else sorted({task.rank for task in schedule.tasks})
+    rows = {rank: row for row, rank in enumerate(ranks[: trace.ALL_RANKS])}
+    size, left, width = len(rows), 56, 620
     height = max(min(26, 520 / size), 13)
     parts = []
-    for rank in range(size):
+    for rank, row in rows.items():
         busy = sum(task.end - task.start for task in schedule.tasks if task.rank == rank)
-        y = (rank + 0.5) * height + 3
+        y = (row + 0.5) * height + 3
         parts += [
-            _rect(left, rank * height, width, height - 2, "#e4e4e4", "idle"),
+            _rect(left, row * height, width, height - 2, "#e4e4e4", "idle"),
             _text(left - 6, y, f"rank {rank}", "end"),
             _text(left + width + 6, y, f"{max(1 - busy / makespan, 0):.0%} idle", "start"),
         ]
     for task in _coalesced(schedule.tasks):
-        if task.rank < size:
+        if task.rank in rows:
             x, length = left + width * task.start / makespan, width * (task.end - task.start) / makespan
             fill, tip = "#d9534f" if task.critical else colour(0), units.seconds(task.end - task.start)
-            parts.append(_rect(x, task.rank * height, length, height - 2, fill, tip, "cell" * (length > 4)))
+            parts.append(
+                _rect(x, rows[task.rank] * height, length, height - 2, fill, tip, "cell" * (length > 4))
+            )
     parts += [
         _text(left + width * k / 4, size * height + 14, units.seconds(makespan * k / 4)) for k in range(5)
     ]

@@ -55,18 +55,27 @@ class Unit:
 class Band:
     """The `units` of a nest, deepest first, and their `dependences`: instance -> later instance.
 
-    Raises NotAffine unless there is a band of two dims or more.
+    They have no positions until they are placed.
     """
 
     def __init__(self, nest: For) -> None:
-        variant = effects(nest).writes
+        self.variant = variant = effects(nest).writes
         self.isl = Translator(lambda expr: is_size(expr) and not names(expr) & variant)
         self.units = sorted(self._units((nest,), (), ()), key=lambda unit: -len(unit.loops))
         if not 0 < len(self.units) <= MAX_UNITS or len(self.units[0].loops) < 2:
             raise NotAffine
         self.dependences = self._meetings(commuting=False)
-        self.units = self._placed()
-        self.dims = len(self.units[0].position)
+
+    @property
+    def dims(self) -> int:
+        return len(self.units[0].position)
+
+    def is_affine(self, value: Expr, unit: Unit) -> bool:
+        try:
+            self.isl.value(value, unit.indices)
+        except NotAffine:
+            return False
+        return True
 
     def _units(self, block: Block, loops: tuple[For, ...], order: tuple[int, ...]) -> Iterator[Unit]:
         indices = [loop.index for loop in loops]
@@ -128,7 +137,8 @@ class Band:
                 found = found.union(reduce(isl.Map.union, meetings).intersect(before).coalesce())
         return found
 
-    def _placed(self) -> list[Unit]:
+    def scheduled(self) -> list[Unit]:
+        """The units as isl places them. Raises NotAffine unless there is a band of two dims or more."""
         context = isl.DEFAULT_CONTEXT
         context.set_schedule_whole_component(1)
         context.set_schedule_separate_components(0)

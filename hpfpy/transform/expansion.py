@@ -55,6 +55,9 @@ def expand(nest: For, results: scalars.Vars, aliases: Aliases) -> tuple[For, tup
     (aligned,) = _aligned(_guards_sunk((nest,), count()), (), allocated(nest), effects(nest).writes)
     expander = _Expander(aligned, aliases)
     (expanded,) = expander.block((aligned,), (), (scalars.assigned(aligned) - results) | allocated(aligned))
+    # Loops that walk nothing but temporaries can be aligned only now.
+    own = allocated(expanded, *expander.arrays)
+    (expanded,) = _aligned((expanded,), (), own, effects(expanded).writes, own - allocated(expanded))
     assert isinstance(expanded, For)
     return expanded, tuple(expander.arrays)
 
@@ -78,13 +81,21 @@ def _guards_sunk(block: Block, numbers: Iterator[int], guard: Expr | None = None
 
 
 def _aligned(
-    block: Block, outer: tuple[Var, ...], local: frozenset[Buffer], variant: frozenset[Name]
+    block: Block,
+    outer: tuple[Var, ...],
+    local: frozenset[Buffer],
+    variant: frozenset[Name],
+    otherwise: frozenset[Buffer] = frozenset(),
 ) -> Block:
-    """Shift each loop so that its index is a subscript: `a[k + 1:]` then walks the same i at every k."""
+    """Shift each loop so that its index is a subscript: `a[k + 1:]` then walks the same i at every k.
+
+    The `local` arrays do not count, but for those in `otherwise` where there is no other.
+    """
     result: list[Stmt] = []
     for s in block:
         if isinstance(s, For) and has_loop(s):
             found = sorted((a for a in accesses(s.body) if a.buffer not in local), key=lambda a: not a.writes)
+            found = found or [a for a in accesses(s.body) if a.buffer in otherwise]
             offsets = (algebra.sub(index, s.index) for a in found for index in a.element.indices)
             fixed = (
                 e for e in offsets if names(e) & variant <= set(outer) and not loads(e) and not may_fail(e)
@@ -92,7 +103,7 @@ def _aligned(
             shift = next(fixed, algebra.ZERO)
             index = replace(s.index, nonnegative=False)
             body = rewrite_block(s.body, replacing({s.index: algebra.sub(index, shift)}))
-            body = _aligned(body, (*outer, index), local, variant)
+            body = _aligned(body, (*outer, index), local, variant, otherwise)
             s = For(index, algebra.add(s.start, shift), algebra.add(s.stop, shift), body, s.span)
         result.append(s)
     return tuple(result)
@@ -141,7 +152,10 @@ class _Expander:
         ):
             return None
         test = Dependences(self.aliases, *rest)
-        writes = [a for a in accesses(rest, loops) if a.writes]
+        # A store reads before it writes, so the last use may be the one that changes the element.
+        last = max(k for k, s in enumerate(rest) if name in effects(s).reads)
+        meanwhile = rest[: last + (not isinstance(rest[last], Store))]
+        writes = [a for a in accesses(meanwhile, loops) if a.writes]
         for read in accesses((definition,), loops):
             if any(write.buffer == read.buffer and test.meets(read, write) for write in writes):
                 return None
@@ -225,13 +239,12 @@ def _stored(block: Block, variable: Var, element: Load) -> Block:
 
 def _rebased(block: Block, old: Buffer, new: Buffer, over: list[Var], outer: set[Var]) -> Block:
     """Give a temporary leading axes, and keep its elements from sliding as the `outer` loops advance."""
-    sample = next(a.element for a in accesses(block) if a.buffer == old)
-    drifts = [
-        algebra.from_linear(
-            {atom: weight for atom, weight in algebra.linear(e)[0].items() if atom in outer}, 0
-        )
-        for e in sample.indices
-    ]
+    found = (a for a in accesses(block) if a.buffer == old)
+    sample = max(found, key=lambda a: (len(a.loops), bool(names(a.element) & outer))).element
+    drifts = []
+    for terms, offset in map(algebra.linear, sample.indices):
+        sliding = {atom: weight for atom, weight in terms.items() if atom in outer}
+        drifts.append(algebra.from_linear(sliding, offset if sliding else 0))
 
     def moved(e: Expr) -> Expr | None:
         if isinstance(e, Load) and e.buffer == old:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 
 import islpy as isl
@@ -46,15 +46,17 @@ from hpfpy.transform.bands import Band, Unit
 from hpfpy.transform.blocking import box_bounds
 from hpfpy.transform.expansion import expand, has_loop
 from hpfpy.transform.interchange import STRIDED
+from hpfpy.transform.projections import Windows, project
 from hpfpy.transform.wavefronts import interleave
+from hpfpy_runtime.machine.profile import OPTIONAL_RATES
 
 MAX_OPERATIONS = 3_000_000
 # Kernels halve a box until it is this small, so as to work in cache. Sides are powers of two: of a
 # cube, or by the number of dims, along the innermost loop and along the others.
 CUBE = 32
 LEAVES = {2: (2048, 64), 3: (512, 32), 4: (256, 8)}
-# What an operation costs in a matrix product and in a recurrence, beside one in a vector loop.
-PRODUCT_COST, RECURRENCE_COST = 0.125, 2.0
+# In operations of a vector loop: what a term of a matrix product costs, and an operation in a recurrence.
+PRODUCT_WORK, RECURRENCE_COST = 2 / OPTIONAL_RATES["matrix_flops"][1], 2.0
 
 Range = tuple[Expr, Expr]
 
@@ -73,12 +75,16 @@ class Part:
     """What one statement does in a tile, if it is `present` there.
 
     `hull` bounds its instances along the dims and then along its other loops; each takes `work` operations.
+    They lie in so many `loops`.
+    `windows` are those that it uses, if the nest has any, each with whether it writes there.
     """
 
     present: Expr
     hull: tuple[Range, ...]
     work: float
+    loops: int
     touches: tuple[Touch, ...]
+    windows: dict[Buffer, bool]
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,8 @@ class Tiling:
     unordered    those of them that no sum crosses either
     indivisible  the dims that threads must not cut, or two might add to one element at once
     temporaries  zeroed arrays that live as long as the nest runs
+    windows      if every subscript follows one dim, the names by which `code` and `products` reach arrays
+    aliases      includes those names
     """
 
     reason: str
@@ -123,6 +131,8 @@ class Tiling:
     indivisible: tuple[int, ...]
     temporaries: tuple[Alloc, ...]
     results: tuple[tuple[Var, str], ...]
+    windows: Windows | None
+    aliases: Aliases
 
 
 def tile(
@@ -137,7 +147,7 @@ def tile(
         expanded, temporaries = expand(nest, frozenset(results), aliases)
         context.reset_operations()
         context.set_max_operations(MAX_OPERATIONS)
-        tiler = _Tiler(expanded)
+        tiler = _Tiler(expanded, temporaries)
         space, parts, code = tiler.space(), tuple(map(tiler.part, tiler.band.units)), tiler.code()
         axes, parallel = tiler.axes(), tiler.parallel()
         unordered, indivisible = tiler.sharing(parallel)
@@ -145,6 +155,8 @@ def tile(
         return None
     finally:
         context.set_max_operations(0)
+    if tiler.windows:
+        aliases = tiler.windows.added_to(aliases)
     code = interleave(code) if tiler.recurs else mark_independent(code, aliases)
     return Tiling(
         reason=reason,
@@ -160,6 +172,8 @@ def tile(
         indivisible=indivisible,
         temporaries=temporaries,
         results=tuple(results.items()),
+        windows=tiler.windows,
+        aliases=aliases,
     )
 
 
@@ -188,9 +202,12 @@ def _is_plain(nest: For, aliases: Aliases) -> bool:
 
 
 class _Tiler:
-    def __init__(self, nest: For) -> None:
+    def __init__(self, nest: For, temporaries: tuple[Alloc, ...]) -> None:
         self.span, self.variant = nest.span, effects(nest).writes
         self.band = band = Band(nest)
+        projected = project(band, {alloc.buffer for alloc in temporaries})
+        band.units = projected or band.scheduled()
+        self.windows = Windows(projected) if projected else None
         self.main = main = band.units[0]
         self.dims = range(band.dims)
         self.deepest = [unit for unit in band.units if len(unit.loops) == len(main.loops)]
@@ -202,7 +219,7 @@ class _Tiler:
         self.context = self.box.params()
         self.inner = min(reversed(self.dims), key=self._stride_penalty)
         alone = " and ".join(f"d{dim} {'>' if dim == self.inner else '='} 0" for dim in self.dims)
-        self.products = tuple(filter(None, map(self._product, self.deepest)))
+        self.products = tuple(filter(None, (self._product(self._windowed(unit)) for unit in self.deepest)))
         self.recurs = self.complete and not self.products and band.spans(band.distances(self.deepest), alone)
 
     def _stride_penalty(self, dim: int) -> int:
@@ -263,10 +280,17 @@ class _Tiler:
         present = band.isl.test(instances.params(), self.context)
         points = instances.apply(band.mapping(unit, (*unit.position, *self._other_loops(unit))))
         hull = tuple(band.isl.extent(points, axis) for axis in range(points.dim(isl.dim_type.set)))
-        work = (cost(*expressions(unit.body)) + 1) * (
-            PRODUCT_COST if self.products else RECURRENCE_COST if self.recurs else 1.0
-        )
-        return Part(present, hull, work, tuple(self._touches(unit, instances)))
+        work = (cost(*expressions(unit.body)) + 1) * (RECURRENCE_COST if self.recurs else 1.0)
+        if self.products and unit in self.deepest:
+            work = round(PRODUCT_WORK, 2)
+        used = sorted((a.writes, k, a.buffer) for k, a in enumerate(self._windowed(unit).accesses))
+        windows = {window: writes for writes, _, window in used} if self.windows else {}
+        return Part(present, hull, work, len(unit.loops), tuple(self._touches(unit, instances)), windows)
+
+    def _windowed(self, unit: Unit) -> Unit:
+        if self.windows is None:
+            return unit
+        return replace(unit, body=rewrite_block(unit.body, partial(self.windows.renamed, unit)))
 
     def _other_loops(self, unit: Unit) -> list[Var]:
         """The indices that the position in the band leaves open."""
@@ -307,7 +331,7 @@ class _Tiler:
         build = isl.AstBuild.from_context(self.context).set_options(
             isl.UnionMap(f"{{ [{vector}] -> {style} }}")
         )
-        units = {unit.name: unit for unit in band.units}
+        units = {unit.name: self._windowed(unit) for unit in band.units}
 
         margins: dict[int, list[Expr]] = {}
 
@@ -330,7 +354,7 @@ class _Tiler:
         if len(self.dims) != 3 or not self.complete or len(unit.body) > 1 or not isinstance(store, Store):
             return None
         factors = _factors(store.value)
-        matrices = [store.target, *(factor for factor in factors if names(factor) & self.variant)]
+        matrices = [store.target, *(factor for factor in factors if self._varies(factor))]
         of = store.target.type
         if store.op != "add" or of.kind != "f" or len(matrices) != 3 or (_steps(unit) % 1).any():
             return None
@@ -346,12 +370,15 @@ class _Tiler:
             rows, columns, left, right = columns, rows, right, left
         own = self._instances(unit)
         spoilers = [self.box.subtract(band.mapping(unit, unit.position).range()).params()]
-        spoilers += [self._instances(other).params() for other in band.units if other is not unit]
+        spoilers += [self._instances(other).params() for other in band.units if other.name != unit.name]
         spoilers.append(band.dependences.intersect_domain(own).intersect_range(own).wrap().params())
         applies = band.isl.test(reduce(isl.Set.subtract, spoilers, self.context), self.context)
-        constants = (factor for factor in factors if not names(factor) & self.variant)
+        constants = (factor for factor in factors if not self._varies(factor))
         scale = reduce(lambda a, b: Op("multiply", (a, b), of), [Const(of.python(1), of), *constants])
         return MatrixProduct(applies, (rows, columns, inner), target, left, right, scale)
+
+    def _varies(self, factor: Expr) -> bool:
+        return bool(names(factor) & {*self.variant, *(self.windows.arrays if self.windows else ())})
 
     def _is_linear(self, unit: Unit, element: Load) -> bool:
         atoms = (atom for index in element.indices for atom in algebra.linear(index)[0])

@@ -15,7 +15,7 @@ from hpfpy_runtime.describe.footprint import (
     span,
 )
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
-from hpfpy_runtime.describe.nest import Part
+from hpfpy_runtime.describe.nest import Part, Statement, Use
 from hpfpy_runtime.execute.decomposition import Decomposition
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, workers
 from hpfpy_runtime.execute.queue import (
@@ -57,7 +57,9 @@ __all__ = [
     "Room",
     "Scatter",
     "Solved",
+    "Statement",
     "Transfer",
+    "Use",
     "Write",
     "cleared",
     "empty",

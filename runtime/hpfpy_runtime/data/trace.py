@@ -129,6 +129,7 @@ class Schedule:
 
     `seconds` is the predicted time, if that is more than the tasks take. `borrowed` is the most bytes of
     others' tiles that a rank holds, and would hold if it freed none.
+    `estimates` has the seconds of each method that was weighed.
     """
 
     source: str
@@ -141,6 +142,7 @@ class Schedule:
     notes: tuple[str, ...] = ()
     memory: dict[int, int] = field(default_factory=dict)
     borrowed: tuple[int, int] = (0, 0)
+    estimates: dict[str, float] = field(default_factory=dict)
     start: float = 0.0
     compute: float = 0.0
     wait: float = 0.0

@@ -122,15 +122,19 @@ class Encoded:
         program = self._program
         operands = _numbered(FROM_OPERANDS, [words_of(len(array.shape)) for array in program.operands])
         values = _numbered(FROM_VALUES, [kernel.values.size // 8 for kernel in program.launches])
-        return operands + list(map(self._local, program.locals)), values
+        starts: dict[int | None, int] = {}
+        own = [self._local(local, slot, starts) for slot, local in enumerate(program.locals, len(operands))]
+        return operands + own, values
 
-    def _local(self, local: Local) -> list[Word]:
+    def _local(self, local: Local, slot: int, starts: dict[int | None, int]) -> list[Word]:
         dtype, shape = self._program.operands[local.like].dtype, boxes.shape_of(local.block)
-        if not shape:
-            return [(FROM_ARENA, self._arena.take(dtype.itemsize))]
         strides = storage.strides_of(shape, dtype, padded=local.ring)
+        nbytes = strides[0] * (shape[0] if shape else 1)
+        starts[slot] = self._arena.take(nbytes) if local.over is None else starts[local.over]
+        if not shape:
+            return [(FROM_ARENA, starts[slot])]
         origin = sum(axis.start * stride for axis, stride in zip(local.block, strides, strict=True))
-        address = FROM_ARENA, self._arena.take(shape[0] * strides[0]) - origin
+        address = FROM_ARENA, starts[slot] - origin
         constants = [shape[0] - 1 if local.ring else -1, *(s // dtype.itemsize for s in strides[:-1])]
         return [address, *[(CONSTANT, value) for value in constants if len(shape) > 1]]
 

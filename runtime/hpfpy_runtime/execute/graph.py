@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,13 +14,14 @@ from hpfpy_runtime.data import boxes, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.state import Facts, intern
 from hpfpy_runtime.describe.kernel import Kernel
-from hpfpy_runtime.describe.nest import Nest, Parts
+from hpfpy_runtime.describe.nest import Nest, Parts, Statement
 from hpfpy_runtime.execute import graph_events, queue
 from hpfpy_runtime.execute.executor import Executable
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.place.policy import MAX_GATHERED
 from hpfpy_runtime.plan import moving
-from hpfpy_runtime.plan.tasks.runs import Everywhere, Scheduled, choose
+from hpfpy_runtime.plan.tasks.dealing import Dealt
+from hpfpy_runtime.plan.tasks.runs import Everywhere, Scheduled, Way, choose
 from hpfpy_runtime.program import verify
 
 MAX_CACHED = 16
@@ -35,7 +38,7 @@ _describe = lru_cache(maxsize=MAX_CACHED)(graph_events.describe)
 class _Planned:
     """A way to run a nest, whose program is made only if it is taken."""
 
-    way: Everywhere | Scheduled
+    way: Way
     world: World
 
     @cached_property
@@ -43,7 +46,23 @@ class _Planned:
         if verify.is_due(self.world):
             with verify.fatal(self.world):
                 verify.check([[self.way.program(rank)] for rank in range(self.world.size)])
-        return Executable(self.way.program(self.world.rank))
+        with _without_collection():
+            executable = Executable(self.way.program(self.world.rank))
+            if self.world.comm is not None:
+                executable.code  # noqa: B018
+        return executable
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A plan is many small objects and no garbage, over which Python's collector would take a third as long."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -52,7 +71,8 @@ class TaskGraph(Kernel):
 
     `space` and `temporaries` take the sizes; the latter gives the shapes and dtypes of the last buffers,
     which start as zeros and are not passed. `tile` takes the bounds of a box, then the sizes. No dependence
-    crosses the `parallel` dims, though the terms of a sum may. For the rest, see `Nest`.
+    crosses the `parallel` dims, though the terms of a sum may. The kernel takes the buffers numbered in
+    `windows` again, after the others. For the rest, see `Nest`.
     """
 
     tile: Callable[..., Parts]
@@ -62,6 +82,8 @@ class TaskGraph(Kernel):
     parallel: tuple[int, ...] = ()
     unordered: tuple[int, ...] = ()
     indivisible: tuple[int, ...] = ()
+    windows: tuple[int, ...] = ()
+    statements: Callable[..., Sequence[Statement]] = lambda *bounds: ()
     temporaries: Callable[..., Sequence[tuple[Sequence[int], str]]] | None = None
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...] | None:
@@ -75,7 +97,7 @@ class TaskGraph(Kernel):
         if isinstance(way, Everywhere):
             _make_whole(way, buffers)
         status = executor.run(planned.executable, buffers, [values])
-        if isinstance(way, Scheduled):
+        if not isinstance(way, Everywhere):
             _leave_with_owners(way, buffers)
         if trace.recordings:
             event, computing = (
@@ -103,12 +125,12 @@ class TaskGraph(Kernel):
             if each.home
             and any(dims[axis] not in (None, *self.parallel) for axis, _ in each.home.mapping.split)
         )
-        if not crossed or not isinstance(run := self.plan(facts, arguments[given:]).way, Scheduled):
+        if not crossed or isinstance(run := self.plan(facts, arguments[given:]).way, Everywhere):
             return False
         size = pending.world.size
         # Each rank packs, sends and unpacks its share, and later the arrays must come back.
         moving = 2 * pending.machine.collective_time("alltoall", 2 * crossed / size * (1 - 1 / size))
-        return run.plan.seconds < run.planner.seconds / size + moving
+        return run.seconds < run.planner.seconds / size + moving
 
     def _temporaries(self, sizes: Sequence[int]) -> list[Buffer]:
         return [Buffer.zeros(*each) for each in self.temporaries(*sizes)] if self.temporaries else []
@@ -133,6 +155,8 @@ class TaskGraph(Kernel):
                 self.leaf,
                 self.unordered,
                 self.indivisible,
+                (*range(len(self.buffers)), *self.windows),
+                lambda *bounds: self.statements(*bounds, *sizes),
             )
             planned = _Planned(choose(nest, policy), pending.world)
             if len(cache) >= MAX_CACHED:
@@ -148,7 +172,7 @@ def _make_whole(way: Everywhere, buffers: Sequence[Buffer]) -> None:
             buffers[slot].replicated = True
 
 
-def _leave_with_owners(way: Scheduled, buffers: Sequence[Buffer]) -> None:
+def _leave_with_owners(way: Scheduled | Dealt, buffers: Sequence[Buffer]) -> None:
     for slot, layout in way.planner.layouts.items():
         buffer = buffers[slot]
         # Copies of what was only read may have been freed, so they lapse as well.

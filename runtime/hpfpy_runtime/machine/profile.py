@@ -80,6 +80,16 @@ class Processor:
             self.flops, *(self.rate(n) / OPTIONAL_RATES[n][1] for n in ("serial_flops", "matrix_flops"))
         )
 
+    def streaming(self, working_set: float) -> float:
+        """Bytes moved per second, between the figures measured for each level of the memory."""
+        inner, outer = self.caches[:2][-1], self.caches[-1]
+        sizes = [inner / 2, self.outer_working_set, max(4 * outer, 8 * inner)]
+        times = [1 / self.rate(name) for name in ("cache_bandwidth", "outer_bandwidth", "bandwidth")]
+        level = int(working_set > sizes[1])
+        share = math.log(max(working_set, sizes[0]) / sizes[level], sizes[level + 1] / sizes[level])
+        # The triad that measures them also reads the line that it stores to, which it does not count.
+        return 4 / 3 / (times[level] + min(share, 1) * (times[level + 1] - times[level]))
+
     def rate(self, name: str) -> float:
         """The field `name`, or if it was left out, what is usual beside the other rates."""
         basis, factor = OPTIONAL_RATES.get(name, (name, 1))

@@ -39,10 +39,10 @@ class Builder:
     def add(self, *operations: Operation) -> None:
         self.operations += operations
 
-    def local(self, like: int, block: Block, ring: bool = False) -> int:
+    def local(self, like: int, block: Block, ring: bool = False, over: int | None = None) -> int:
         """The slot of a new `Local`."""
         count = len(self.operands)
-        self.locals.append(Local(like if like < count else self.locals[like - count].like, block, ring))
+        self.locals.append(Local(like if like < count else self.locals[like - count].like, block, ring, over))
         return count + len(self.locals) - 1
 
     def staging(self, nbytes: int) -> int:

@@ -218,11 +218,13 @@ class Local(NamedTuple):
     """Undefined room for a `block` of an array like that in the slot `like`.
 
     If it is a `ring`, it has a power of two of rows, from 0, and row i is kept at i modulo their number.
+    It may lie `over` the slot of an earlier local of the same size, which is not used any more.
     """
 
     like: int
     block: Block
     ring: bool = False
+    over: int | None = None
 
 
 class Program(NamedTuple):

@@ -23,6 +23,16 @@ from hpfpy_runtime.plan.tasks.planning import Plan
 FREE_ABOVE = 64 << 20
 """A rank that borrows fewer bytes keeps them to the end, since fresh pages are slow to come by."""
 
+FIRST_TAG = 1024
+"""Messages between tiles have tags from here on."""
+
+
+def relatives(tree: Sequence[int], node: int) -> tuple[int | None, list[int]]:
+    """The parent and the children of a node of a binomial tree, which reaches earlier members sooner."""
+    steps = (1 << level for level in range(node.bit_length(), (len(tree) - 1).bit_length()))
+    parent = tree[node - (1 << node.bit_length() - 1)] if node else None
+    return parent, [tree[node + step] for step in steps if node + step < len(tree)]
+
 
 class Version(NamedTuple):
     """The version of some elements that `tile` wrote."""
@@ -140,12 +150,10 @@ class Timetable:
                 parcel = sorted(flow.parcel(cells), key=lambda piece: -self.facts[piece[0]].dtype.itemsize)
                 message, tree = Version(writer, parcel, flow.size(cells)), [self.ranks[writer], *group]
                 for node, rank in enumerate(tree):
-                    steps = (1 << level for level in range(node.bit_length(), len(group).bit_length()))
-                    children = [tree[node + step] for step in steps if node + step < len(tree)]
-                    if not node:
+                    parent, children = relatives(tree, node)
+                    if parent is None:
                         yield rank, self._at(writer, AFTER), Send(message, children)
                         continue
-                    parent = tree[node - (1 << node.bit_length() - 1)]
                     yield rank, (schedule.start[writer], POSTING, 0, 0), Post(message, parent)
                     if children:
                         yield rank, (schedule.finish[writer], FORWARDING, node, 0), Forward(message, children)

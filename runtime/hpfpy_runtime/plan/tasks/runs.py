@@ -1,4 +1,4 @@
-"""The two ways to run a tiled nest, and the rank program of each."""
+"""Choosing a way to run a tiled nest, and the rank programs of those that look at every tile."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from hpfpy_runtime.data import boxes
 from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.exchange import Exchange, Message, Parcels, messages_of
 from hpfpy_runtime.describe.nest import Nest, Tile
+from hpfpy_runtime.job.world import flag
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.plan.builder import Builder
 from hpfpy_runtime.plan.tasks import actions, planning, wavefront
-from hpfpy_runtime.plan.tasks.actions import Timetable
+from hpfpy_runtime.plan.tasks.actions import FIRST_TAG, Timetable
+from hpfpy_runtime.plan.tasks.dealing import Dealt
+from hpfpy_runtime.plan.tasks.lattice import Misaligned
 from hpfpy_runtime.plan.tasks.planning import Plan, Planner
 from hpfpy_runtime.program import operations as ops
 from hpfpy_runtime.program.operations import Callee, Program
@@ -20,14 +23,17 @@ from hpfpy_runtime.program.operations import Callee, Program
 PLANNING_SECONDS = 1e-3
 """A nest that takes less than this is not worth scheduling."""
 
-FIRST_TAG = 1024
-"""A rank gets at most one version from a tile, whose messages keep their order under the tile's own tag."""
+LEAST_DEALT, MOST_SCHEDULED = 4, 16
+"""A lattice is tried from this many ranks on, and beyond this many nothing else is."""
+
+SURELY_SHARED = 1.0
+"""Seconds of work that a lattice does sooner than one rank, with no need to weigh it."""
 
 MAX_SENDING_BYTES = 16 << 20
 """With more than this under way, a rank waits for its oldest messages to leave."""
 
 
-def choose(nest: Nest, policy: Policy) -> Everywhere | Scheduled:
+def choose(nest: Nest, policy: Policy) -> Way:
     machine, forced = policy.machine, policy.force_parallel
     whole = nest.tile(nest.space) if all(nest.space) else None
     serial = Everywhere(nest, whole, policy)
@@ -38,19 +44,40 @@ def choose(nest: Nest, policy: Policy) -> Everywhere | Scheduled:
     if serial.estimates["serial"] < PLANNING_SECONDS and not forced:
         return serial
     planner = Planner(nest, whole, machine, forced)
-    plans = list(planner.plans())
-    serial.estimates |= {plan.method: plan.seconds for plan in plans}
+    estimates, dealt = serial.estimates, _dealt(planner, serial.estimates, policy)
+    if dealt and policy.size > MOST_SCHEDULED:
+        if forced or planner.seconds > SURELY_SHARED:
+            return dealt
+        estimates[dealt.method] = dealt.seconds
+        return dealt if dealt.seconds < estimates["serial"] else serial
+    way: Scheduled | Dealt = (found := scheduled(planner, estimates, policy))
+    if dealt:
+        estimates[dealt.method] = dealt.seconds
+        way = dealt if dealt.seconds < found.seconds else found
     # The work of a triangle is known better tile by tile than from the box around it.
-    work = sum(planning.seconds(nest, tile, machine) - planning.TASK_SECONDS for tile in plans[-1].tiles)
-    serial.estimates["serial"] += min(work - planner.seconds, 0)
-    best = min(plans, key=lambda plan: plan.seconds)
-    if serial.estimates["serial"] <= best.seconds and not forced:
-        return serial
-    return Scheduled(planner, best, serial.estimates, policy)
+    work = sum(planning.seconds(nest, tile, machine) - planning.TASK_SECONDS for tile in found.plan.tiles)
+    estimates["serial"] += min(work - planner.seconds, 0)
+    return serial if estimates["serial"] <= way.seconds and not forced else way
+
+
+def scheduled(planner: Planner, estimates: dict[str, float], policy: Policy) -> Scheduled:
+    """The best schedule of a listed graph. The times of all that were tried are added to `estimates`."""
+    plans = list(planner.plans())
+    estimates |= {plan.method: plan.seconds for plan in plans}
+    return Scheduled(planner, min(plans, key=lambda plan: plan.seconds), estimates, policy)
+
+
+def _dealt(planner: Planner, estimates: dict[str, float], policy: Policy) -> Dealt | None:
+    if policy.size < LEAST_DEALT or flag("HPFPY_OWNER_COMPUTES"):
+        return None
+    try:
+        return Dealt(planner, estimates, policy)
+    except Misaligned:
+        return None
 
 
 def _callee(nest: Nest) -> Callee:
-    return Callee(nest.kernel, tuple(range(len(nest.facts))), len(nest.space))
+    return Callee(nest.kernel, nest.slots, len(nest.space))
 
 
 class Everywhere:
@@ -67,6 +94,13 @@ class Everywhere:
         gathering = sum(machine.collective_time("allgather", 2 * nbytes) for nbytes in gathered)
         self.estimates = {"serial": self.seconds + gathering}
 
+    def refined(self) -> float:
+        """Its seconds, from the work in the nest rather than in the box around it."""
+        if self.whole is None:
+            return 0.0
+        exact = self.whole._replace(operations=self.nest.operations())
+        return planning.seconds(self.nest, exact, self.policy.machine)
+
     def program(self, rank: int) -> Program:
         nest = self.nest
         builder = Builder(rank, self.policy.size, nest.facts, [nest.kernel])
@@ -82,7 +116,7 @@ class Scheduled:
 
     def __init__(self, planner: Planner, plan: Plan, estimates: dict[str, float], policy: Policy) -> None:
         self.planner, self.plan, self.estimates, self.policy = planner, plan, estimates, policy
-        self.nest, self.written = planner.nest, plan.flow.written
+        self.nest, self.written, self.seconds = planner.nest, plan.flow.written, plan.seconds
 
     @cached_property
     def timetable(self) -> Timetable:
@@ -123,7 +157,10 @@ class Scheduled:
         return room
 
     def _follow(self, builder: Builder) -> None:
-        """A receive is posted before its send, by the timetable, so waiting for a send cannot deadlock."""
+        """A receive is posted before its send, by the timetable, so waiting for a send cannot deadlock.
+
+        A rank gets at most one version from a tile, whose messages keep their order under the tile's own tag.
+        """
         stagings: dict[int, list[int]] = {}
         sending: deque[int] = deque()
         passed: set[int] = set()
@@ -161,3 +198,6 @@ class Scheduled:
 
     def _messages(self, version: actions.Version, peer: int) -> list[Message]:
         return messages_of(peer, list(version.parcel), [facts.dtype for facts in self.nest.facts])
+
+
+Way = Everywhere | Scheduled | Dealt
