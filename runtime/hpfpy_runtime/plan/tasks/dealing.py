@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from hpfpy_runtime.describe.nest import Nest
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.plan.tasks.actions import FIRST_TAG
 from hpfpy_runtime.plan.tasks.itinerary import Itinerary
