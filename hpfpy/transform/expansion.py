@@ -243,7 +243,7 @@ def _rebased(block: Block, old: Buffer, new: Buffer, over: list[Var], outer: set
     sample = max(found, key=lambda a: (len(a.loops), bool(names(a.element) & outer))).element
     drifts = []
     for terms, offset in map(algebra.linear, sample.indices):
-        sliding = {atom: weight for atom, weight in terms.items() if atom in outer}
+        sliding: dict[Expr, int] = {atom: weight for atom, weight in terms.items() if atom in outer}
         drifts.append(algebra.from_linear(sliding, offset if sliding else 0))
 
     def moved(e: Expr) -> Expr | None:

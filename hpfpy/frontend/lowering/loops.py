@@ -32,7 +32,7 @@ MAX_COPIES = 256
 """No statement of the user's is unrolled more often than this, by all the loops around it."""
 
 MAX_NESTS, FEW_COPIES = 600, 9
-"""Past a few copies, unrolling may not make more array operations than this: they take too long to compile."""
+"""Past a few copies, unrolling makes no more array operations than this: they take too long to compile."""
 
 
 def _body(cx: Context, node: ast.For | ast.While) -> Suite:

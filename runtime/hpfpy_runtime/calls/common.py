@@ -59,7 +59,9 @@ class Common:
 
 def _wrap(numbers: dict[int, Hashable]) -> None:
     for k, number in numbers.items():
-        controller.shared[number] = Buffer.wrap(np.require(surveys[0].objects[k], requirements="CAW"))
+        controller.shared[number] = Buffer.wrap(
+            np.require(surveys[0].objects[k], requirements=("C", "A", "W"))
+        )
 
 
 def _complete(numbers: dict[int, Hashable]) -> None:

@@ -55,7 +55,7 @@ class _Planned:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A plan is many small objects and no garbage, over which Python's collector would take a third as long."""
+    """A plan is many small objects and no garbage, and Python's collector would add a third to its time."""
     enabled = gc.isenabled()
     gc.disable()
     try:

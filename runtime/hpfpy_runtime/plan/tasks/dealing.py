@@ -10,7 +10,7 @@ import numpy as np
 from hpfpy_runtime.place.policy import Policy
 from hpfpy_runtime.plan.tasks.actions import FIRST_TAG
 from hpfpy_runtime.plan.tasks.itinerary import Itinerary
-from hpfpy_runtime.plan.tasks.lattice import COLUMN, ROW, STEP, Lattice, roles
+from hpfpy_runtime.plan.tasks.lattice import COLUMN, ROW, STEP, Lattice, Misaligned, roles
 from hpfpy_runtime.plan.tasks.planning import TASK_SECONDS, Planner
 from hpfpy_runtime.program import cost
 from hpfpy_runtime.program.operations import BOX, Program, Receive, Run
@@ -76,8 +76,8 @@ class Dealt:
         (alone,) = cost.replay([program], machine, self.running)
         bounds = np.concatenate([run.calls[:, BOX:] for run, _, _ in alone.runs if self.has_tiles(run)])
         numbers = bounds[:, 2 * lattice.dims[STEP]] // lattice.side - lattice.spans[STEP].start
-        steps = np.bincount(numbers, lattice.operations(bounds), len(lattice.spans[STEP]))
-        steps *= machine.compute_time(1, rank=program.rank)
+        operations = np.bincount(numbers, lattice.operations(bounds), len(lattice.spans[STEP]))
+        steps = operations * machine.compute_time(1, rank=program.rank)
         tile = TASK_SECONDS + machine.compute_time(lattice.rules[0].work * lattice.side**3)
         nbytes = max(map(lattice.cell_bytes, lattice.slots))
         hop = machine.message_time(nbytes)

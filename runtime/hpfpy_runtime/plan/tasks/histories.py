@@ -50,10 +50,10 @@ def history(lattice: Lattice, cell: Cell, lines: list[Line]) -> list[Version]:
 def _are_entangled(writers: list[Line], lines: list[Line]) -> bool:
     """Whether the cell is written during a line that involves another rank, so that lines are too coarse."""
     for writer in writers:
-        if writer.dim != STEP and writer.count > 1:
+        if writer.dim != STEP and writer.length > 1:
             return True
-        for line in lines if writer.count > 1 else (line for line in lines if line.count > 1):
-            apart = line.rank != writer.rank or (line.dim != STEP and line.count > 1)
+        for line in lines if writer.length > 1 else (line for line in lines if line.length > 1):
+            apart = line.rank != writer.rank or (line.dim != STEP and line.length > 1)
             if apart and line.first < writer.last and writer.first < line.last:
                 return True
     return False

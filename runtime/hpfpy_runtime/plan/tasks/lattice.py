@@ -72,7 +72,7 @@ class Rule(NamedTuple):
 
 
 class Line(NamedTuple):
-    """`count` tiles from `start` along `dim`, which all touch a cell. The first is on `rank`.
+    """`length` tiles from `start` along `dim`, which all touch a cell. The first is on `rank`.
 
     `first`, `second` and `last` are their turns. A PLANE stands for all tiles of its step, on all ranks.
     """
@@ -83,7 +83,7 @@ class Line(NamedTuple):
     last: int
     rank: int
     dim: int
-    count: int
+    length: int
     start: list[int]
 
 
@@ -312,12 +312,12 @@ class Lattice:
         if line.dim == PLANE:
             starts = np.array(list(itertools.product(line.start[:1], *self.spans[ROW:])))
         else:
-            starts = np.outer(np.arange(line.count), np.eye(3, dtype=np.int64)[line.dim]) + line.start
+            starts = np.outer(np.arange(line.length), np.eye(3, dtype=np.int64)[line.dim]) + line.start
         return self._lines(starts, STEP, np.ones(len(starts), np.int64), not line.reads)
 
     def passed(self, line: Line) -> list[int]:
         """The ranks through which a line goes, in order."""
-        if line.dim == STEP or line.count == 1:
+        if line.dim == STEP or line.length == 1:
             return [line.rank]
         if (
             line.dim == PLANE
@@ -325,7 +325,7 @@ class Lattice:
             ranks, (row, column) = np.arange(math.prod(self.grid)), divmod(line.rank, self.grid[1])
             busy = (ranks // self.grid[1] == row) | (ranks % self.grid[1] == column)
             return [*ranks[~busy].tolist(), *ranks[busy].tolist()]
-        return self._passed(line.rank, line.dim, line.start[line.dim], line.count)
+        return self._passed(line.rank, line.dim, line.start[line.dim], line.length)
 
     def _ranks_along(self, rank: int, dim: int, start: int, count: int) -> list[int]:
         deal = self.deals[dim][start - self.spans[dim].start :][:count]
