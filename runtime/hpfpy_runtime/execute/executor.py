@@ -216,11 +216,13 @@ _making_pool = threading.Lock()
 
 
 def pool(library: ctypes.CDLL) -> int | None:
-    """The process's one pool of helper threads, which the first library to run makes."""
+    """The process's one pool of helper threads, which the first library to run makes. A dry run's has no code."""
     if not _pools:
+        if not (maker := address_of(library.hp_new_pool)):
+            return None
         with _making_pool:
             if not _pools:
-                _pools.append(ctypes.CFUNCTYPE(ctypes.c_void_p)(address_of(library.hp_new_pool))())
+                _pools.append(ctypes.CFUNCTYPE(ctypes.c_void_p)(maker)())
     return _pools[0]
 
 
