@@ -64,3 +64,8 @@ def test_the_runtime_needs_no_compiler():
     needed = {name[0] for path in (ROOT / "runtime").rglob("*.py") for name in imports(path)}
     assert "numpy" in needed
     assert not needed & {"hpfpy", "lark", "islpy", "sympy"}
+
+
+def test_one_module_is_the_bridge_to_isl():
+    paths = (ROOT / "hpfpy").rglob("*.py")
+    assert {path.name for path in paths for name in imports(path) if name[0] == "islpy"} == {"polyhedra.py"}

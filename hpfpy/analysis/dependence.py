@@ -10,7 +10,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Block, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
-from hpfpy.ir.sets import satisfiable
+from hpfpy.ir.polyhedra import satisfiable
 from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import (
     Name,

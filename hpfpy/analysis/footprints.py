@@ -24,7 +24,7 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.operations import REDUCTIONS, cost
-from hpfpy.ir.sets import satisfiable
+from hpfpy.ir.polyhedra import satisfiable
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     blocks,

@@ -1,20 +1,44 @@
-"""Exact translation between the IR and isl, for passes that generate loops rather than ask questions."""
+"""The bridge to isl, which no other module imports.
 
-from collections.abc import Callable, Collection, Mapping
-from functools import reduce
+A `Formula` asks questions of any conditions, and may answer cautiously. A `Translator` is exact, for passes
+that generate loops. Both write isl's syntax, and one reader turns isl's expressions back into the IR.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, reduce
 
 import islpy as isl
 
 from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Const, Expr, For, If, Op, Sum, Var
-from hpfpy.ir.types import INT
+from hpfpy.ir.types import BOOL, INT
+
+Set, Map, UnionSet, UnionMap = isl.Set, isl.Map, isl.UnionSet, isl.UnionMap
+
+# Past this, a question counts as unanswered and the caller takes the cautious plan.
+MAX_OPERATIONS = 30_000
 
 _RELATIONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "="}
+_RELATIONS |= {"not_equal": "!="}
 
 
 class NotAffine(Exception):
-    """An expression or a loop that the other side cannot express."""
+    """An expression or a loop that the other side cannot express, or not within the budget."""
+
+
+@contextmanager
+def budget(operations: int = MAX_OPERATIONS) -> Iterator[None]:
+    context = isl.DEFAULT_CONTEXT
+    context.reset_operations()
+    context.set_max_operations(operations)
+    try:
+        yield
+    except isl.Error as error:
+        raise NotAffine from error
+    finally:
+        context.set_max_operations(0)
 
 
 def _truth(expr: Expr) -> Expr:
@@ -39,6 +63,133 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "ge": lambda a, b: algebra.le(b, a),
     "gt": lambda a, b: algebra.lt(b, a),
 }
+
+
+def _read(expr: isl.AstExpr, scope: Mapping[str, Expr]) -> Expr:
+    if expr.get_type() == isl.ast_expr_type.id:
+        return scope[expr.get_id().get_name()]
+    if expr.get_type() == isl.ast_expr_type.int:
+        return algebra.integer(int(expr.get_val().to_python()))
+    args = (_read(expr.get_op_arg(k), scope) for k in range(expr.get_op_n_arg()))
+    return _OPERATIONS[expr.get_op_type().name](*args)
+
+
+class Formula:
+    """A conjunction of conditions. Whatever is not quasi-affine becomes a free dimension.
+
+    So the set is a superset of the true one. Dimensions are numbered, which keeps users' names out of isl.
+    """
+
+    def __init__(self, conditions: Iterable[Expr]) -> None:
+        self.atoms: dict[Expr, str] = {}
+        self.text = " and ".join(map(self._condition, conditions)) or "true"
+
+    def _atom(self, expr: Expr) -> str:
+        return self.atoms.setdefault(expr, f"x{len(self.atoms)}")
+
+    def _value(self, expr: Expr) -> str:
+        match expr:
+            case Const():
+                return f"({int(expr.value)})"
+            case Sum():
+                terms = " + ".join(f"{c} * {self._value(atom)}" for atom, c in expr.terms)
+                return f"({terms} + {expr.constant})"
+            case Op("greatest" | "least", args) if expr.type == INT:
+                return f"{'max' if expr.name == 'greatest' else 'min'}({', '.join(map(self._value, args))})"
+            case Op("floor_divide", (a, Const(divisor))) if expr.type == INT and divisor > 0:
+                return f"floor(({self._value(a)}) / {divisor})"
+            case Op("remainder", (a, Const(divisor))) if expr.type == INT and divisor > 0:
+                return f"(({self._value(a)}) mod {divisor})"
+        return self._atom(expr)
+
+    def _condition(self, expr: Expr, holds: bool = True) -> str:
+        match expr:
+            case Const():
+                return "true" if bool(expr.value) == holds else "false"
+            case Op("logical_not", (inner,)) if inner.type.kind == "b":
+                return self._condition(inner, not holds)
+            case Op("and" | "or", args):
+                joint = " and " if (expr.name == "and") == holds else " or "
+                return f"({joint.join(self._condition(arg, holds) for arg in args)})"
+            case Op(name, (a, b)) if name in _RELATIONS and a.type == b.type == INT:
+                if not holds:
+                    return self._condition(algebra.negate(Op(name, (a, b), BOOL)))
+                return f"0 + {self._value(a)} {_RELATIONS[name]} 0 + {self._value(b)}"
+        return f"{self._atom(expr)} = {int(holds)}"
+
+    def bounds(self) -> str:
+        """What the form of each free dimension tells about it."""
+        known: list[Expr] = []
+        for atom in list(self.atoms):
+            if atom.type == INT and algebra.is_nonnegative(atom):
+                known.append(Op("less_equal", (algebra.ZERO, atom), BOOL))
+            if isinstance(atom, Op) and atom.name in ("index", "remainder") and atom.type == INT:
+                inside = algebra.both(algebra.le(0, atom), algebra.lt(atom, atom.args[1]))
+                known.append(algebra.either(algebra.le(atom.args[1], 0), inside))
+        return " and ".join(map(self._condition, known)) or "true"
+
+
+def satisfiable(conditions: Iterable[Expr]) -> bool:
+    """False only if the conditions certainly cannot hold together."""
+    formula = Formula(conditions)
+    bounds = formula.bounds()
+    return _satisfiable(f"{{ [{', '.join(formula.atoms.values())}] : {formula.text} and {bounds} }}")
+
+
+@lru_cache(maxsize=1 << 14)
+def _satisfiable(text: str) -> bool:
+    try:
+        with budget():
+            return not isl.Set(text).is_empty()
+    except NotAffine:
+        return True
+
+
+def project(conditions: Iterable[Expr], kept: Callable[[Expr], bool]) -> Expr:
+    """A condition on the `kept` atoms that holds whenever some values of the others satisfy `conditions`."""
+    formula = Formula(conditions)
+    bounds = formula.bounds()
+    parameters = {name: atom for atom, name in formula.atoms.items() if atom.type == INT and kept(atom)}
+    others = ", ".join(name for name in formula.atoms.values() if name not in parameters)
+    head = f"[{', '.join(parameters)}] -> {{ [{others}] : "
+    try:
+        with budget():
+            context = isl.Set(f"{head}{bounds} }}").params()
+            shadow = isl.Set(f"{head}{formula.text} and {bounds} }}").params().gist(context).coalesce()
+            build = isl.AstBuild.from_context(isl.Set.universe(shadow.get_space()))
+            return _truth(_read(build.expr_from_set(shadow), parameters))
+    except (NotAffine, KeyError):
+        return algebra.TRUE
+
+
+def outer_band(domain: isl.UnionSet, dependences: isl.UnionMap, most: int) -> dict[str, list[isl.Aff]]:
+    """Each statement's coordinates in the outermost permutable band, with no coefficient above `most`.
+
+    Raises NotAffine unless that has two dims or more. Statements that never run are left out.
+    """
+    context = isl.DEFAULT_CONTEXT
+    context.set_schedule_whole_component(1)
+    context.set_schedule_separate_components(0)
+    context.set_schedule_max_coefficient(most)
+    constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(dependences)
+    node = constraints.set_proximity(dependences).compute_schedule().get_root().get_child(0)
+    if node.get_type() != isl.schedule_node_type.band or node.band_n_member() < 2:
+        raise NotAffine
+    schedule = node.band_get_partial_schedule()
+    functions: dict[str, list[isl.Aff]] = {}
+    for dim in range(node.band_n_member()):
+        pieces = schedule.get_union_pw_aff(dim).get_pw_aff_list()
+        for piece in map(pieces.get_at, range(len(pieces))):
+            for _, function in piece.get_pieces()[:1]:
+                name = piece.get_domain_space().get_tuple_name(isl.dim_type.set)
+                functions.setdefault(name, []).append(function)
+    return functions
+
+
+def loops_of(schedule: isl.UnionMap, context: isl.Set, options: str) -> isl.AstNode:
+    """The tree that runs instances in the order of `schedule`, for parameters in `context`."""
+    build = isl.AstBuild.from_context(context).set_options(isl.UnionMap(options))
+    return build.node_from_schedule_map(schedule)
 
 
 class Translator:
@@ -108,6 +259,9 @@ class Translator:
         build = isl.AstBuild.from_context(context.align_params(wanted.get_space()))
         return _truth(self._expression(build.expr_from_set(wanted.coalesce()), {}))
 
+    def hull(self, points: isl.Set) -> tuple[tuple[Expr, Expr], ...]:
+        return tuple(self.extent(points, axis) for axis in range(points.dim(isl.dim_type.set)))
+
     def extent(self, points: isl.Set, axis: int) -> tuple[Expr, Expr]:
         """A half-open range that holds a coordinate, for parameters at which there are points.
 
@@ -131,13 +285,7 @@ class Translator:
         return reduce(algebra.least, firsts), algebra.add(reduce(algebra.greatest, lasts), 1)
 
     def _expression(self, expr: isl.AstExpr, scope: Mapping[str, Expr]) -> Expr:
-        if expr.get_type() == isl.ast_expr_type.id:
-            name = expr.get_id().get_name()
-            return scope.get(name) or next(atom for atom, own in self.parameters.items() if own == name)
-        if expr.get_type() == isl.ast_expr_type.int:
-            return algebra.integer(int(expr.get_val().to_python()))
-        args = (self._expression(expr.get_op_arg(k), scope) for k in range(expr.get_op_n_arg()))
-        return _OPERATIONS[expr.get_op_type().name](*args)
+        return _read(expr, {name: atom for atom, name in self.parameters.items()} | dict(scope))
 
     def code(self, tree: isl.AstNode, instance: Callable[[str, list[Expr]], Block], span: Span) -> Block:
         """Generated loops. `instance` gives the body of a named statement at some indices."""

@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 
-import islpy as isl
-
 from hpfpy.analysis.bounds import is_size
 from hpfpy.analysis.dependence import Access, accesses, allocated
-from hpfpy.ir import algebra
+from hpfpy.ir import algebra, polyhedra
 from hpfpy.ir.nodes import Block, Expr, For, If, Var
 from hpfpy.ir.polyhedra import NotAffine, Translator
 from hpfpy.ir.walk import effects, names
@@ -91,10 +89,10 @@ class Band:
                     domain, body = f"{domain} and {self.isl.condition(guard.condition, indices)}", guard.body
             yield Unit(f"S{'_'.join(map(str, (*order, number)))}", body, loops, (*order, number), domain)
 
-    def mapping(self, unit: Unit, values: tuple[Expr, ...]) -> isl.Map:
+    def mapping(self, unit: Unit, values: tuple[Expr, ...]) -> polyhedra.Map:
         """Instance -> values, exactly."""
         listed = ", ".join(self.isl.value(value, unit.indices) for value in values)
-        return isl.Map(self.isl.declared(f"{unit.instance} -> [{listed}] : {unit.domain}"))
+        return polyhedra.Map(self.isl.declared(f"{unit.instance} -> [{listed}] : {unit.domain}"))
 
     def original_order(self, unit: Unit) -> tuple[Expr, ...]:
         """A vector that grows lexicographically as the source runs."""
@@ -102,7 +100,7 @@ class Band:
         vector = [part for pair in zip(unit.indices, places, strict=True) for part in pair]
         return (*vector, *[algebra.ZERO] * (2 * len(self.units[0].loops) - len(vector)))
 
-    def elements(self, unit: Unit, access: Access) -> isl.Map:
+    def elements(self, unit: Unit, access: Access) -> polyhedra.Map:
         """Instance -> element. A superset: a subscript or a condition that is not affine says nothing."""
         known = [unit.domain]
         for axis, index in enumerate(access.element.indices):
@@ -112,20 +110,20 @@ class Band:
             with suppress(NotAffine):
                 known.append(self.isl.condition(condition, unit.indices))
         element = ", ".join(f"a{axis}" for axis in range(access.buffer.ndim))
-        return isl.Map(self.isl.declared(f"{unit.instance} -> [{element}] : {' and '.join(known)}"))
+        return polyhedra.Map(self.isl.declared(f"{unit.instance} -> [{element}] : {' and '.join(known)}"))
 
-    def sums(self) -> isl.UnionMap:
+    def sums(self) -> polyhedra.UnionMap:
         """Instance -> later instance, where both accumulate into one element and either may go first."""
         return self._meetings(commuting=True)
 
-    def _meetings(self, commuting: bool) -> isl.UnionMap:
+    def _meetings(self, commuting: bool) -> polyhedra.UnionMap:
         written = {a.buffer for unit in self.units for a in unit.accesses if a.writes}
         touched = {
             unit.name: [(a, self.elements(unit, a)) for a in unit.accesses if a.buffer in written]
             for unit in self.units
         }
         times = {unit.name: self.mapping(unit, self.original_order(unit)) for unit in self.units}
-        found = isl.UnionMap("{ }")
+        found = polyhedra.UnionMap("{ }")
         for early, late in product(times, repeat=2):
             meetings = [
                 here.apply_range(there.reverse())
@@ -134,43 +132,33 @@ class Band:
             ]
             if meetings:
                 before = times[early].lex_lt_map(times[late])
-                found = found.union(reduce(isl.Map.union, meetings).intersect(before).coalesce())
+                found = found.union(reduce(polyhedra.Map.union, meetings).intersect(before).coalesce())
         return found
 
     def scheduled(self) -> list[Unit]:
         """The units as isl places them. Raises NotAffine unless there is a band of two dims or more."""
-        context = isl.DEFAULT_CONTEXT
-        context.set_schedule_whole_component(1)
-        context.set_schedule_separate_components(0)
-        context.set_schedule_max_coefficient(MAX_COEFFICIENT)
-        domain = isl.UnionSet(self.isl.declared("; ".join(f"{u.instance} : {u.domain}" for u in self.units)))
-        constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(self.dependences)
-        node = constraints.set_proximity(self.dependences).compute_schedule().get_root().get_child(0)
-        if node.get_type() != isl.schedule_node_type.band or node.band_n_member() < 2:
-            raise NotAffine
-        schedule = node.band_get_partial_schedule()
-        functions: dict[str, list[isl.Aff]] = {unit.name: [] for unit in self.units}
-        for dim in range(node.band_n_member()):
-            pieces = schedule.get_union_pw_aff(dim).get_pw_aff_list()
-            for piece in map(pieces.get_at, range(len(pieces))):
-                name = piece.get_domain_space().get_tuple_name(isl.dim_type.set)
-                functions[name] += (function for _, function in piece.get_pieces()[:1])
+        domain = polyhedra.UnionSet(
+            self.isl.declared("; ".join(f"{u.instance} : {u.domain}" for u in self.units))
+        )
+        functions = polyhedra.outer_band(domain, self.dependences, MAX_COEFFICIENT)
         return [
             replace(unit, position=tuple(self.isl.affine(f, unit.indices) for f in functions[unit.name]))
             for unit in self.units
-            if functions[unit.name]  # The others never run.
+            if unit.name in functions  # The others never run.
         ]
 
-    def distances(self, among: list[Unit], pairs: isl.UnionMap | None = None) -> isl.UnionSet:
+    def distances(self, among: list[Unit], pairs: polyhedra.UnionMap | None = None) -> polyhedra.UnionSet:
         """How far apart in the band the dependent instances of some units are, or those in `pairs`."""
-        place = reduce(isl.UnionMap.union, (self.mapping(u, u.position) for u in among), isl.UnionMap("{ }"))
+        place = reduce(
+            polyhedra.UnionMap.union, (self.mapping(u, u.position) for u in among), polyhedra.UnionMap("{ }")
+        )
         pairs = self.dependences if pairs is None else pairs
         return pairs.apply_domain(place).apply_range(place).deltas()
 
-    def spans(self, distances: isl.UnionSet, condition: str) -> bool:
+    def spans(self, distances: polyhedra.UnionSet, condition: str) -> bool:
         """Whether one of the distances (d0, d1, ...) satisfies the condition."""
         vector = ", ".join(f"d{k}" for k in range(self.dims))
-        return not distances.intersect(isl.UnionSet(f"{{ [{vector}] : {condition} }}")).is_empty()
+        return not distances.intersect(polyhedra.UnionSet(f"{{ [{vector}] : {condition} }}")).is_empty()
 
 
 def _commute(a: Access, b: Access) -> bool:

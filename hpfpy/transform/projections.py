@@ -9,11 +9,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import combinations, islice, product
 
-import islpy as isl
-
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.bounds import extremes
-from hpfpy.ir import algebra
+from hpfpy.ir import algebra, polyhedra
 from hpfpy.ir.nodes import Buffer, Expr, Load, Var
 from hpfpy.ir.walk import loads, names
 from hpfpy.transform.bands import Band, Unit
@@ -65,7 +63,7 @@ class _Search:
         self.band, self.units, self.temporaries = band, band.units, temporaries
         self.line = cache(lambda unit, value: band.mapping(self.units[unit], (value,)))
         self.is_forward = cache(self._is_forward)
-        self.backwards = isl.UnionMap("{ [from] -> [to] : to < from }")
+        self.backwards = polyhedra.UnionMap("{ [from] -> [to] : to < from }")
 
     def best(self, index: Var) -> list[tuple[Expr, ...]]:
         """Dims along a loop of the deepest unit, first those that keep references to one axis together."""

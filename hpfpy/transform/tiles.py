@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import combinations
 
-import islpy as isl
 import numpy as np
 
 from hpfpy.analysis import scalars
@@ -13,7 +12,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.bounds import extremes
 from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.analysis.parallel import mark_independent
-from hpfpy.ir import algebra
+from hpfpy.ir import algebra, polyhedra
 from hpfpy.ir.nodes import (
     Alloc,
     Assign,
@@ -142,19 +141,15 @@ def tile(
     results = _results(nest, live)
     if results is None or not _is_plain(nest, aliases):
         return None
-    context = isl.DEFAULT_CONTEXT
     try:
         expanded, temporaries = expand(nest, frozenset(results), aliases)
-        context.reset_operations()
-        context.set_max_operations(MAX_OPERATIONS)
-        tiler = _Tiler(expanded, temporaries)
-        space, parts, code = tiler.space(), tuple(map(tiler.part, tiler.band.units)), tiler.code()
-        axes, parallel = tiler.axes(), tiler.parallel()
-        unordered, indivisible = tiler.sharing(parallel)
-    except (NotAffine, isl.Error):
+        with polyhedra.budget(MAX_OPERATIONS):
+            tiler = _Tiler(expanded, temporaries)
+            space, parts, code = tiler.space(), tuple(map(tiler.part, tiler.band.units)), tiler.code()
+            axes, parallel = tiler.axes(), tiler.parallel()
+            unordered, indivisible = tiler.sharing(parallel)
+    except NotAffine:
         return None
-    finally:
-        context.set_max_operations(0)
     if tiler.windows:
         aliases = tiler.windows.added_to(aliases)
     code = interleave(code) if tiler.recurs else mark_independent(code, aliases)
@@ -215,7 +210,9 @@ class _Tiler:
         self.complete = len(main.loops) == band.dims
         bounds = [[band.isl.value(bound) for bound in box_bounds(dim)] for dim in self.dims]
         inside = " and ".join(f"{low} <= c{dim} < {high}" for dim, (low, high) in enumerate(bounds))
-        self.box = isl.Set(band.isl.declared(f"[{', '.join(f'c{dim}' for dim in self.dims)}] : {inside}"))
+        self.box = polyhedra.Set(
+            band.isl.declared(f"[{', '.join(f'c{dim}' for dim in self.dims)}] : {inside}")
+        )
         self.context = self.box.params()
         self.inner = min(reversed(self.dims), key=self._stride_penalty)
         alone = " and ".join(f"d{dim} {'>' if dim == self.inner else '='} 0" for dim in self.dims)
@@ -229,7 +226,7 @@ class _Tiler:
             for move, writes in moves
         )
 
-    def _instances(self, unit: Unit) -> isl.Set:
+    def _instances(self, unit: Unit) -> polyhedra.Set:
         return self.band.mapping(unit, unit.position).intersect_range(self.box).domain()
 
     def space(self) -> tuple[Range, ...]:
@@ -279,7 +276,7 @@ class _Tiler:
         band, instances = self.band, self._instances(unit)
         present = band.isl.test(instances.params(), self.context)
         points = instances.apply(band.mapping(unit, (*unit.position, *self._other_loops(unit))))
-        hull = tuple(band.isl.extent(points, axis) for axis in range(points.dim(isl.dim_type.set)))
+        hull = band.isl.hull(points)
         work = (cost(*expressions(unit.body)) + 1) * (RECURRENCE_COST if self.recurs else 1.0)
         if self.products and unit in self.deepest:
             work = round(PRODUCT_WORK, 2)
@@ -300,7 +297,7 @@ class _Tiler:
             chosen += [index] * int(np.linalg.matrix_rank(known[1]) > np.linalg.matrix_rank(known[0]))
         return chosen
 
-    def _touches(self, unit: Unit, instances: isl.Set) -> Iterator[Touch]:
+    def _touches(self, unit: Unit, instances: polyhedra.Set) -> Iterator[Touch]:
         """References that differ by constants, as those of a stencil do, share one box."""
         groups: dict[object, list[Access]] = {}
         for access in self._by_importance(unit):
@@ -321,16 +318,14 @@ class _Tiler:
         """In a complete band the loop of unit stride goes innermost. Otherwise the source's order stays."""
         band = self.band
         order = sorted(self.dims, key=lambda dim: dim == self.inner) if self.complete else []
-        schedule = isl.UnionMap("{ }")
+        schedule = polyhedra.UnionMap("{ }")
         for unit in band.units:
             times = band.mapping(unit, (*(unit.position[dim] for dim in order), *band.original_order(unit)))
             schedule = schedule.union(times.intersect_domain(self._instances(unit)))
         vector = ", ".join(f"t{k}" for k in range(len(order) + len(band.original_order(self.main))))
         # A vector loop must be free of guards, and a recurrence must be one loop to be interleaved.
         style = f"separate[{len(order) - 1}]" if self.complete and not self.recurs else "atomic[x]"
-        build = isl.AstBuild.from_context(self.context).set_options(
-            isl.UnionMap(f"{{ [{vector}] -> {style} }}")
-        )
+        tree = polyhedra.loops_of(schedule, self.context, f"{{ [{vector}] -> {style} }}")
         units = {unit.name: self._windowed(unit) for unit in band.units}
 
         margins: dict[int, list[Expr]] = {}
@@ -344,9 +339,7 @@ class _Tiler:
             margins.update((id(s), [rewrite(algebra.sub(*pair), rule) for pair in ends]) for s in body)
             return body
 
-        return _restated(band.isl.code(build.node_from_schedule_map(schedule), instance, self.span), margins)[
-            0
-        ]
+        return _restated(band.isl.code(tree, instance, self.span), margins)[0]
 
     def _product(self, unit: Unit) -> MatrixProduct | None:
         """The tiles that hold all instances of one accumulation of products, and nothing else."""
@@ -372,7 +365,7 @@ class _Tiler:
         spoilers = [self.box.subtract(band.mapping(unit, unit.position).range()).params()]
         spoilers += [self._instances(other).params() for other in band.units if other.name != unit.name]
         spoilers.append(band.dependences.intersect_domain(own).intersect_range(own).wrap().params())
-        applies = band.isl.test(reduce(isl.Set.subtract, spoilers, self.context), self.context)
+        applies = band.isl.test(reduce(polyhedra.Set.subtract, spoilers, self.context), self.context)
         constants = (factor for factor in factors if not self._varies(factor))
         scale = reduce(lambda a, b: Op("multiply", (a, b), of), [Const(of.python(1), of), *constants])
         return MatrixProduct(applies, (rows, columns, inner), target, left, right, scale)

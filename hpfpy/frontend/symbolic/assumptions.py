@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Expr, Op, Var
-from hpfpy.ir.sets import project, satisfiable
+from hpfpy.ir.polyhedra import project, satisfiable
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import loads, names, substitute
 
