@@ -95,9 +95,7 @@ def _build(job: _Job, path: Path, signatures: tuple[str, ...]) -> Path:
     _report_interpreted(job, [obstacle for rehearsal in rehearsals for obstacle in rehearsal.interpreted])
     old, options, kernels = records.read(target), job.options, _compile(library, c_file, job.options.cpu)
     record = records.Record(kernels.name, options.strict, options.cpu, tuple(sorted(options.disable)))
-    versions = [
-        (r, c.python) for each in rehearsals for r, c in zip(each.requests, each.compiled, strict=True)
-    ]
+    versions = [(r, c.host) for each in rehearsals for r, c in zip(each.requests, each.compiled, strict=True)]
     _write(target, module.assemble(source, record, kernels, loading.types_in(source), versions))
     if (
         old
@@ -157,12 +155,12 @@ def _write(path: Path, text: str) -> None:
 
 def _compile(library: Library, c_file: Path, cpu: str | None) -> module.Kernels:
     """The library's name changes with its contents, since a process loads each path only once."""
-    if not library.functions:
+    if library.is_empty:
         return module.Kernels()
-    text = library.source()
+    text = (source := library.source()).text
     name = f"{c_file.stem}-{hashlib.sha256((text + toolchain.identity(cpu)).encode()).hexdigest()[:12]}.so"
     _write(c_file, text)
-    toolchain.compile_library(c_file, c_file.with_name(name), cpu)
+    toolchain.compile_library(c_file, c_file.with_name(name), cpu, source)
     return module.Kernels(name, libraries.checksum(c_file.with_name(name)), toolchain.cpu_features(cpu))
 
 

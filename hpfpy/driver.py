@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from hpfpy.analysis.aliases import Aliases, find_aliases
 from hpfpy.analysis.induction import close_forms
-from hpfpy.codegen.host import emit_version
+from hpfpy.codegen.host import HostCode
 from hpfpy.codegen.library import Library
 from hpfpy.decomposition.chunks import split_scans
 from hpfpy.decomposition.layouts import choose_layouts
@@ -20,10 +20,10 @@ from hpfpy.transform.passes import optimize_loops
 
 @dataclass(frozen=True)
 class Compiled:
-    """`python` defines the binder of the version; `function` is the program that it was printed from."""
+    """`host` has the binder of the version; `function` is the program that it was printed from."""
 
     function: Function
-    python: str
+    host: HostCode
 
 
 def plan(function: Function, disable: frozenset[str]) -> tuple[Function, Aliases]:
@@ -40,7 +40,5 @@ def plan(function: Function, disable: frozenset[str]) -> tuple[Function, Aliases
 def compile_version(stretch: Stretch, library: Library, disable: frozenset[str]) -> Compiled:
     function, aliases = plan(stretch.function, disable)
     with deep_recursion():
-        python = emit_version(
-            replace(stretch, function=function), aliases, library, "symbolic" not in disable
-        )
-    return Compiled(function, python)
+        host = HostCode(replace(stretch, function=function), aliases, library, "symbolic" not in disable)
+        return Compiled(function, host)

@@ -157,16 +157,18 @@ def _with_code(stretch: "Stretch", request: Request, entry: Path) -> Artifact:
         Library(toolchain.vector_math() if stretch.work is not None else frozenset()),
         request.options.cpu,
     )
-    python = compile_version(stretch, library, request.options.disable).python
-    if not library.functions:
+    python = compile_version(stretch, library, request.options.disable).host.text()
+    if library.is_empty:
         return Artifact(python)
     toolchain.find_compiler()
     source = library.source()
-    stem = caches.checksum((source + _toolchain(cpu)).encode())
+    stem = caches.checksum((source.text + _toolchain(cpu)).encode())
 
     def fill(folder: Path) -> Path:
-        caches.write(folder / f"{stem}.c", source.encode())
-        toolchain.compile_library(folder / f"{stem}.c", built := folder / f"{stem}.{os.getpid()}", cpu)
+        caches.write(folder / f"{stem}.c", source.text.encode())
+        toolchain.compile_library(
+            folder / f"{stem}.c", built := folder / f"{stem}.{os.getpid()}", cpu, source
+        )
         # Another version may have the same C, and linking it again need not give the same bytes.
         return built.replace(folder / f"{stem}-{libraries.checksum(built)[:8]}.so")
 

@@ -31,7 +31,7 @@ def in_one_piece():
     from hpfpy.codegen import objects
 
     def leave_to_the_linking_command(source, command, identity, scratch):
-        (file := scratch / "whole.c").write_text(source, encoding="utf-8")
+        (file := scratch / "whole.c").write_text(source.text, encoding="utf-8")
         return [file]
 
     return mock.patch.object(objects, "compile_objects", leave_to_the_linking_command)

@@ -23,7 +23,7 @@ def stages(name):
         with mock.patch.object(ChainPlan, "of", autospec=True, side_effect=ChainPlan.of) as planned:
             subject.rehearsal.run(machine_for(3))
         plans = dict.fromkeys(call.args[0] for call in planned.call_args_list)
-        host = subject.rehearsal.compiled[0].python
+        host = subject.rehearsal.compiled[0].host.text()
         yield "host.txt", host[: host.index("    def guard(")]
         yield "kernels.txt", "\n".join(subject.rehearsal.library.functions)
         yield "rank1.txt", "\n".join(printing.text(each) for plan in plans for each in plan.of(1).programs)

@@ -22,9 +22,9 @@ x86_linux = pytest.mark.skipif(
 )
 
 
-def compiled(folder, text, cpu=None):
+def compiled(folder, text, cpu=None, source=None):
     (folder / "k.c").write_text(text)
-    toolchain.compile_library(folder / "k.c", folder / "k.so", cpu)
+    toolchain.compile_library(folder / "k.c", folder / "k.so", cpu, source)
     return library.load(folder / "k.so")
 
 
@@ -56,7 +56,11 @@ def test_only_kernels_that_the_cache_lacks_are_compiled(tmp_path, monkeypatch):
         source, seen, run = Library(frozenset()), [], probing.run
         for symbol, variable, value in kernels:
             text = f"    int64_t {variable} = {value};\n    return {variable};"
-            source.add(Kernel(text, (), (), frozenset()), symbol, Span("f.hpy", len(symbol), 0, 0, 0))
+            source.add(
+                Kernel(text, (), (), frozenset(), names=(variable,)),
+                symbol,
+                Span("f.hpy", len(symbol), 0, 0, 0),
+            )
 
         def spy(command):
             files = [Path(word).read_text() for word in command if word.endswith(".c")]
@@ -65,7 +69,9 @@ def test_only_kernels_that_the_cache_lacks_are_compiled(tmp_path, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(probing, "run", spy)
-            loaded = compiled(Path(tempfile.mkdtemp(dir=tmp_path)), source.source())
+            loaded = compiled(
+                Path(tempfile.mkdtemp(dir=tmp_path)), source.source().text, source=source.source()
+            )
         assert [loaded[symbol](None, None, None) for symbol, _, _ in kernels] == [k[2] for k in kernels]
         return sorted(map(int, seen))
 

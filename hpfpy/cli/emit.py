@@ -43,7 +43,7 @@ def emit(file: str, ranks: int, signature: str | None, output: str, cpu: str | N
     for text in [*assumed, *(note.render("warning") for note in emitted.notes)]:
         click.echo(text, err=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    c_file.write_text(library.source(), encoding="utf-8")
-    toolchain.compile_library(c_file, c_file.with_suffix(".so"), cpu)
+    c_file.write_text((source := library.source()).text, encoding="utf-8")
+    toolchain.compile_library(c_file, c_file.with_suffix(".so"), cpu, source)
     path.write_text(emitted.python, encoding="utf-8")
     click.echo(f"wrote {path}, {c_file} and {c_file.with_suffix('.so')}", err=True)

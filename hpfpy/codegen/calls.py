@@ -1,20 +1,37 @@
-"""The Python around a call of a kernel: its scalar arguments, and what becomes of its results."""
+"""A call of a kernel: its scalar arguments, and what becomes of its results.
 
-from collections.abc import Callable
+Host code, steady loops in C and emitted programs all take both from here.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hpfpy.codegen.kernels import Interface, result_slots
-from hpfpy.codegen.listing import INDENT
-from hpfpy.ir.nodes import Launch, Op, Python
+from hpfpy.codegen.listing import Expression, Names, assigning
+from hpfpy.codegen.suites import Line
+from hpfpy.ir import algebra
+from hpfpy.ir.nodes import Assign, Expr, Launch, Op, Var
 from hpfpy.ir.operations import REDUCTIONS
-from hpfpy.ir.printing import Printer, class_name
+from hpfpy.ir.printing import Printer
+
+
+class Outcome(NamedTuple):
+    """One result: the variables for its `parts`, and the `update` that folds them in.
+
+    One that `may_be_absent` has a value only if some position has stored it.
+    """
+
+    parts: list[Var]
+    update: Assign
+    may_be_absent: bool
 
 
 class Receipt(NamedTuple):
-    """`assignment` goes before the call, and the `lines` after it fold the results into their variables."""
+    """In Python, `assignment` goes before the call, and the `lines` after it."""
 
-    assignment: str
-    lines: list[str]
+    assignment: Names
+    lines: list[Line]
 
 
 def scalar_arguments(interface: Interface, printer: Printer) -> list[str]:
@@ -28,18 +45,36 @@ def scalar_arguments(interface: Interface, printer: Printer) -> list[str]:
     return arguments
 
 
-def receipt(launch: Launch, printer: Printer, fresh: Callable[[str], str]) -> Receipt:
-    targets, lines = [], []
+def outcomes(
+    launch: Launch, name: Callable[[Var, int], str], value: Callable[[Var], Expr] = lambda part: part
+) -> list[Outcome]:
+    """`name` names each part of a result, and `value` reads it."""
+    found = []
     for variable, op in launch.results:
-        name = printer.text(variable)
-        targets += (parts := [fresh(f"{name}_part") for _ in result_slots(variable, op)])
-        value = f"{class_name(variable.type)}({parts[0]})" if variable.type.weak else parts[0]
-        if op in REDUCTIONS:
-            value = f"({value} << 32) + int({parts[1]})" if parts[1:] else value
-            total = Op(op, (variable, Python(value, (), variable.type)), variable.type)
-            lines.append(f"{name} = {printer.text(total)}")
-        elif op == "same":
-            lines.append(f"{name} = {value}")
-        else:
-            lines += [f"if {parts[0]} is not None:", f"{INDENT}{name} = {value}"]
-    return Receipt(f"{', '.join(targets)}{',' if len(targets) == 1 else ''} = " if targets else "", lines)
+        count = len(result_slots(variable, op))
+        parts = [replace(variable, name=name(variable, k), small=False) for k in range(count)]
+        values: Sequence[Expr] = list(map(value, parts))
+        total = algebra.weighted(zip(values, (1 << 32, 1), strict=True)) if parts[1:] else values[0]
+        update = Assign(variable, total, launch.span, op if op in REDUCTIONS else None)
+        found.append(Outcome(parts, update, op == "last"))
+    return found
+
+
+def assignment(s: Assign, printer: Printer) -> Line:
+    value = Op(s.op, (s.target, s.value), s.target.type) if s.op else s.value
+    return Line(Expression(printer.tree(value), f"{printer.text(s.target)} = "), s.span)
+
+
+def receipt(launch: Launch, printer: Printer, fresh: Callable[[str], str]) -> Receipt:
+    def converted(part: Var) -> Expr:
+        """The runtime gives NumPy's scalars."""
+        return Op("cast", (part,), part.type) if part.type.weak else part
+
+    targets, lines = list[str](), []
+    for parts, update, may_be_absent in outcomes(
+        launch, lambda v, _: fresh(f"{printer.text(v)}_part"), converted
+    ):
+        targets += map(printer.text, parts)
+        line = assignment(update, printer)._replace(span=None)
+        lines.append(Line(f"if {targets[-1]} is not None:", suite=[line]) if may_be_absent else line)
+    return Receipt(assigning(targets, unpacks=True), lines)

@@ -1,68 +1,78 @@
 """The Python that describes the edges of a stretch: what it reads, when it applies, and where it ends."""
 
-from collections.abc import Iterable, Mapping
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import PurePath
 from typing import Any
 
-from hpfpy.codegen.listing import INDENT, Listing, indented, prose, tuple_of
+from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, indented, lines_of, prose, tuple_of
+from hpfpy.diagnostics import Span
 from hpfpy.frontend.lowering.lower import Stretch
-from hpfpy.ir.nodes import Sum
 from hpfpy.ir.printing import Printer
+from hpfpy_runtime.rewriting import sources
 
 _MARGIN = len(INDENT)
 
 
-def binder(stretch: Stretch, run: Iterable[str] = (), fields: Mapping[str, str] | None = None) -> str:
-    """A function `bind(library)` that returns the `rt.Version`.
+def binder(stretch: Stretch, run: Iterable[str] = (), fields: Iterable[Item] = (), name: str = "bind") -> str:
+    """A function `name(library)` that returns the `rt.Version`. With nothing to `run`, Python works."""
+    tree, parameters = Printer().tree, [parameter.name for parameter in stretch.function.parameters]
 
-    With no code to `run`, Python does the work.
-    """
-    text, parameters = Printer().text, [parameter.name for parameter in stretch.function.parameters]
+    def function(name: str, result: ast.expr) -> list[str]:
+        head = Listing(f"def {name}(", parameters, "):").lines(_MARGIN)
+        return [*head, *indented(Expression(result, "return ").lines(2 * _MARGIN)), ""]
 
-    def function(name: str, parts: list[str], joint: str) -> list[str]:
-        rest = [
-            f"{joint} ({part})" if " or " in part or " if " in part else f"{joint} {part}" for part in parts
-        ]
-        result = Listing("return (", [rest[0].removeprefix(joint).strip(), *rest[1:]], ")", separator="")
-        return [
-            *Listing(f"def {name}(", parameters, "):").lines(_MARGIN),
-            *indented(result.lines(2 * _MARGIN)),
-            "",
-        ]
-
-    lines = [*run, *function("guard", list(map(text, stretch.function.guards)) or ["True"], "and")]
-    fields = {"guard": "guard", **(fields or {})}
-    if (work := stretch.work) is not None:
-        terms = [Sum((term,), 0) for term in work.terms] if isinstance(work, Sum) else [work]
-        lines += function(
-            "work", [*map(text, terms), *filter("0".__ne__, [str(getattr(work, "constant", 0))])], "+"
-        )
-        fields["work"] = "work"
+    guards = list(map(tree, stretch.function.guards)) or [ast.Constant(True)]
+    lines = [*run, *function("guard", ast.BoolOp(ast.And(), guards) if guards[1:] else guards[0])]
+    fields = ["guard=guard", *fields]
+    if stretch.work is not None:
+        lines += function("work", tree(stretch.work))
+        fields.append("work=work")
     reads = [line for k, read in enumerate(stretch.inputs) for line in _numbered(_record(read), k)]
     exits = [line for k, taken in enumerate(stretch.exits) for line in _numbered(_record(taken), k)]
     parts = ["inputs=(", *(indented(reads) if reads else ()), "),", "exits=(", *indented(exits), "),"]
-    parts += [f"{name}={value}," for name, value in fields.items() if value not in ("()", "False")]
-    return "\n".join(
-        ["def bind(library):", *indented([*lines, "return rt.Version(", *indented(parts), ")"]), ""]
-    )
+    for field in fields:
+        *first, last = lines_of(field, 2 * _MARGIN)
+        parts += [*first, f"{last},"]
+    version = ["return rt.Version(", *indented(parts), ")"]
+    return "\n".join([f"def {name}(library):", *indented([*lines, *version]), ""])
+
+
+def citations(spans: Sequence[Span | None]) -> Listing:
+    """The field that ties each line of a function, given what it comes from, to the source."""
+    changes: dict[str, list[str]] = defaultdict(list)
+    for offset, (before, span) in enumerate(pairwise([None, *spans])):
+        if span and span is not before:
+            changes[span.file].append(f"{offset}: {span.line}")
+    digests = {unit.file: unit.digest for unit in sources.units()}
+    files = []
+    for file, lines in changes.items():
+        source = [f"source={PurePath(file).name!a}", f"digest={digests.get(file, '')!r}"]
+        files.append(Listing("rt.Citations(", [*source, Listing("lines={", lines, "}")], ")"))
+    return tuple_of(files, "cites=")
 
 
 def _numbered(record: Listing, number: int) -> list[str]:
-    *first, last = record.lines(5 * _MARGIN)
+    *first, last = record.lines(6 * _MARGIN)
     return [*first, f"{last},  # {number}"]
 
 
 def _record(record: Any, prefix: str = "") -> Listing:
     """With the fields that differ from their defaults; the leading strings need no names."""
-    shown: list[str | Listing] = []
+    shown: list[Item] = []
     for k, (name, value) in enumerate(record._asdict().items()):
         if name not in record._field_defaults or ascii(value) != ascii(record._field_defaults[name]):
             label = "" if k == len(shown) < 2 and isinstance(record[0], str) else f"{name}="
             if hasattr(value, "_fields"):
                 shown.append(_record(value, label))
             elif name == "outputs":
-                shown.append(tuple_of([str(_record(output)) for output in value], label))
-            elif isinstance(value, str) and isinstance(parts := prose(value), Listing):
-                shown.append(Listing(f"{label}(", parts.items, ")", separator=""))
+                shown.append(tuple_of(list(map(_record, value)), label))
+            elif isinstance(value, str):
+                shown.append(prose(value, label))
+            elif type(value) is tuple:
+                shown.append(tuple_of(list(map(ascii, value)), label))
             else:
                 shown.append(label + ascii(value))
     return Listing(f"{prefix}rt.{type(record).__name__}(", shown, ")")

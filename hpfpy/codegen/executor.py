@@ -32,15 +32,6 @@ _PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)
 """Every library has the first. The others are compiled when a program first needs them."""
 
 
-def note(part: str) -> str:
-    """How a library's source asks for a part."""
-    return f"/* Linked with the runtime's {part}. */\n"
-
-
-def parts_for(source: str) -> list[str]:
-    return [part for part in _PARTS if part == "executor" or note(part) in source]
-
-
 @cache
 def text(name: str) -> str:
     """One of the executor's files."""

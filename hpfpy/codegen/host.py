@@ -6,16 +6,29 @@ from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
-from hpfpy.codegen.calls import receipt, scalar_arguments
+from hpfpy.codegen.calls import assignment, receipt, scalar_arguments
 from hpfpy.codegen.decompositions import describe_decomposition
 from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import Library, quote
-from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
+from hpfpy.codegen.listing import (
+    INDENT,
+    Expression,
+    Item,
+    Listing,
+    Names,
+    assigning,
+    comment,
+    prose,
+    tuple_of,
+)
 from hpfpy.codegen.regions import Context, describe_region
 from hpfpy.codegen.routines import call_draw, describe_draw, describe_transform, launch_routines
 from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
+from hpfpy.codegen.steering import find_steering
+from hpfpy.codegen.suites import Line, render
 from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.decomposition.chunks import chunk_width, chunked
+from hpfpy.diagnostics import Span
 from hpfpy.frontend.lowering.lower import Stretch
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -27,6 +40,7 @@ from hpfpy.ir.nodes import (
     Check,
     Decide,
     Draw,
+    Expr,
     For,
     Function,
     Host,
@@ -35,8 +49,8 @@ from hpfpy.ir.nodes import (
     Launch,
     LibraryCall,
     Load,
-    Op,
     Place,
+    Return,
     Stmt,
     Store,
     Tasks,
@@ -52,30 +66,36 @@ CHUNKS_PER_RANK = 64
 """How finely rows of unequal length are weighed."""
 
 
-def emit_version(stretch: Stretch, aliases: Aliases, library: Library, symbolic: bool) -> str:
-    """A function `bind(library)` that returns the `rt.Version`. Kernels are added to `library`."""
-    function = stretch.function
-    emitter = _Emitter(function, aliases, library, symbolic)
-    if stretch.recurs:
-        emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
-    body = list(emitter.block(emitter.body))
-    parameters = ["call", *(parameter.name for parameter in function.parameters)]
-    arrays = {k: p for k, p in enumerate(function.parameters) if isinstance(p, Buffer)}
-    stored, touched = stored_buffers(function.body), effects(*function.body).touched
-    fields = {
-        "run": emitter.name,
-        "stores": str(tuple(k for k, buffer in arrays.items() if buffer in stored)),
-        "unused": str(tuple(k for k, buffer in arrays.items() if buffer not in touched)),
-        "appends": str(stretch.appends),
-    }
-    run = [
-        *emitter.regions,
-        *emitter.decompositions(),
-        *Listing(f"def {emitter.name}(", parameters, "):").lines(len(INDENT)),
-        *indented(body),
-        "",
-    ]
-    return edges.binder(stretch, run, fields)
+class HostCode:
+    """The Python of one version. Its kernels are added to `library`."""
+
+    def __init__(self, stretch: Stretch, aliases: Aliases, library: Library, symbolic: bool) -> None:
+        self._stretch, function = stretch, stretch.function
+        self._emitter = emitter = _Emitter(function, aliases, library, symbolic)
+        if stretch.recurs:
+            emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
+        self._body = list(emitter.block(emitter.body))
+        self.steering = find_steering(emitter.body, lambda s: emitter.sites[id(s)].interface.sizes)
+        self._definitions = [*emitter.regions, *emitter.decompositions()]
+        self._definitions += [*(f"{name} = {number}" for number, name in sorted(emitter.exits.items())), ""]
+
+    def text(self, name: str = "bind", is_dry: bool = False) -> str:
+        """A function `name(library)` that returns the `rt.Version`. Dry loops go through `call.loop`."""
+        function, margin = self._stretch.function, len(INDENT)
+        parameters = ["call", *(parameter.name for parameter in function.parameters)]
+        head = Line(Listing(f"def {self._emitter.name}(", parameters, "):"), suite=self._body)
+        lines = list(render([head], margin, is_dry))
+        arrays = [parameter for parameter in function.parameters if isinstance(parameter, Buffer)]
+        stored, touched = stored_buffers(function.body), effects(*function.body).touched
+        fields: list[Item] = [f"run={self._emitter.name}", edges.citations([span for _, span in lines])]
+        if stores := [ascii(array.name) for array in arrays if array in stored]:
+            fields.append(tuple_of(stores, "stores="))
+        if unused := [ascii(array.name) for array in arrays if array not in touched]:
+            fields.append(tuple_of(unused, "unused="))
+        if self._stretch.appends:
+            fields.append("appends=True")
+        run = [*self._definitions, *(text[margin:] for text, _ in lines), ""]
+        return edges.binder(self._stretch, run, fields, name)
 
 
 def stored_buffers(body: Block) -> set[Buffer]:
@@ -97,8 +117,7 @@ class _Emitter:
         self.aliases = aliases
         self.python = Printer()
         self.regions: list[str] = []
-        self.cited: object = None
-        self.margin = len(INDENT)
+        self.exits: dict[int, str] = {}
         self.variant: frozenset[Var] = frozenset()
         self.sites: dict[int, Site] = {}
         self.weighed: dict[int, frozenset[Var | Buffer]] = {}
@@ -109,95 +128,98 @@ class _Emitter:
         self.name = self.fresh(function.name)
         self.body = launch_routines(function.body)
 
-    def block(self, block: Block) -> Iterator[str]:
+    def code(self, expr: Expr, before: str | Names = "", after: str = "") -> Expression:
+        return Expression(self.python.tree(expr), before, after)
+
+    def define(self, span: Span, lines: list[str]) -> None:
+        self.regions += [*comment(quote(span), len(INDENT)), *lines, ""]
+
+    def block(self, block: Block) -> Iterator[Line]:
         own = {s.buffer for s in block if isinstance(s, Alloc)} & self.scratch
         last_use = {name: k for k, s in enumerate(block) if own for name in effects(s).touched & own}
         dead: dict[int, list[str]] = {}
         for buffer, k in last_use.items():
             dead.setdefault(k, []).append(buffer.name)
-        self.margin += len(INDENT)
         for k, s in enumerate(block):
-            if (s.span.file, s.span.line) != self.cited and not isinstance(s, Jump):
-                self.cited = (s.span.file, s.span.line)
-                yield f"# {quote(s.span)}"
-            yield from self.statement(s)
+            for number, line in enumerate(self.statement(s)):
+                yield line if number or isinstance(s, Jump) else line._replace(span=s.span)
             if k in dead:
-                yield f"rt.release({', '.join(sorted(dead[k]))})"
-        self.margin -= len(INDENT)
+                yield Line(Listing("rt.release(", sorted(dead[k]), ")"))
 
-    def statement(self, s: Stmt) -> Iterator[str]:
-        text = self.python.text
+    def statement(self, s: Stmt) -> Iterator[Line]:
         match s:
             case Assign():
-                value = Op(s.op, (s.target, s.value), s.target.type) if s.op else s.value
-                yield f"{s.target.name} = {text(value)}"
+                yield assignment(s, self.python)
             case For() | While():
                 yield from self.loop(s)
             case If() if s.orelse and not s.body:
                 yield from self.statement(If(algebra.negate(s.condition), s.orelse, (), s.span))
             case If():
-                yield from (f"if {text(s.condition)}:", *indented(self.block(s.body)))
-                yield from ("else:", *indented(self.block(s.orelse))) if s.orelse else ()
+                yield Line(self.code(s.condition, "if ", ":"), suite=list(self.block(s.body)))
+                if s.orelse:
+                    yield Line("else:", suite=list(self.block(s.orelse)))
             case Jump():
-                yield "break" if s.leaves else "continue"
+                yield Line("break" if s.leaves else "continue")
             case Check():
-                error = f"raise {s.error}({ascii(s.message) if s.message else ''})"
-                yield from (
-                    (error,)
-                    if s.condition == algebra.FALSE
-                    else (f"if {text(algebra.negate(s.condition))}:", INDENT + error)
-                )
+                error = Line(Listing(f"raise {s.error}(", [prose(s.message)] if s.message else [], ")"))
+                failed = algebra.negate(s.condition)
+                yield error if failed == algebra.TRUE else Line(self.code(failed, "if ", ":"), suite=[error])
             case Alloc():
                 maker = "cleared" if s.zeroed else "scratch" if s.buffer in self.scratch else "empty"
-                shape = tuple_of([text(algebra.size(extent)) for extent in s.shape])
+                shape = tuple_of([self.code(algebra.size(extent)) for extent in s.shape])
                 opening = f"{s.buffer.name} = {self.rooms.get(id(s), 'rt')}.{maker}("
-                yield from Listing(opening, [shape, repr(s.buffer.element.name)], ")").lines(self.margin)
+                yield Line(Listing(opening, [shape, repr(s.buffer.element.name)], ")"))
             case Bind():
-                sources = (source.name if source else "None" for source in s.sources)
-                yield f"{', '.join(target.name for target in s.targets)} = {', '.join(sources)}"
+                sources = [source.name if source else "None" for source in s.sources]
+                left = assigning([target.name for target in s.targets])
+                yield Line(tuple_of(sources, left) if sources[2:] else left + ", ".join(sources))
             case Place():
-                yield f"call.place({s.buffer.name}, {text(s.layout)})"
+                yield Line(Listing("call.place(", [s.buffer.name, self.code(s.layout)], ")"))
             case Decide():
-                yield from self.decide(s)
+                self.decisions[name := self.fresh(f"{self.name}_{s.span.line}_layouts")] = s
+                yield Line(Listing(f"{name}(", list(map(self.code, s.code.args)), ")"))
+            case Return():
+                if s.number not in self.exits:
+                    self.exits[s.number] = self.fresh(f"exit_at_{s.span.line}")
+                yield Line(tuple_of([self.exits[s.number], *map(self.code, s.code.args)], "return "))
             case Host():
                 if isinstance(s, LibraryCall):
                     self.context.library.link("executor")
-                targets = ", ".join(target.name for target in s.targets)
-                yield f"{targets} = {text(s.code)}" if targets else text(s.code)
+                yield Line(self.code(s.code, assigning([target.name for target in s.targets])))
             case Launch():
                 yield from self.launch(s)
             case Tasks():
                 yield from self.tasks(s)
 
-    def loop(self, loop: For | While) -> Iterator[str]:
-        outer, steady = self.variant, may_be_steady(loop, self.aliases)
+    def loop(self, loop: For | While) -> Iterator[Line]:
+        outer = self.variant
         self.variant = outer | scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
         for alloc in self._reshaped(loop):
             self.rooms[id(alloc)] = self.fresh(f"{alloc.buffer.name}_room")
-            yield f"{self.rooms[id(alloc)]} = rt.engine.Room()"
-        self.margin += len(INDENT) if steady else 0
+            yield Line(f"{self.rooms[id(alloc)]} = rt.engine.Room()")
         body = list(self.block(loop.body))
-        self.margin -= len(INDENT) if steady else 0
         self.variant = outer
-        head, rounds = "while True:", ""
+        head: Item = "while True:"
+        dry: Item = f"for {self.fresh('turn')} in call.loop(None, {loop.span.line}):"
         if isinstance(loop, For):
-            bounds = (loop.stop,) if loop.start == algebra.ZERO else (loop.start, loop.stop)
-            rounds = f"range({', '.join(map(self.python.text, bounds))})"
-            head = f"for {loop.index.name} in {rounds}:"
+            ends = (loop.stop,) if loop.start == algebra.ZERO else (loop.start, loop.stop)
+            opening, bounds = f"for {loop.index.name} in ", list(map(self.code, ends))
+            head = Listing(f"{opening}range(", bounds, "):")
+            dry = Listing(f"{opening}call.loop(range(", bounds, f"), {loop.span.line}):")
+        line = Line(head, suite=body)
         # Only Python can weigh a region's rows again, as it must if what gives their lengths changes.
         weighed = [name for s in statements(loop.body) for name in self.weighed.get(id(s), ())]
-        if not steady or not self.aliases.close(effects(loop).writes).isdisjoint(weighed):
-            yield from (head, *indented(body))
-            return
-        name, watch = self.fresh(f"{self.name}_{loop.span.line}_loop"), self.fresh("rounds")
-        described = describe_loop(self.context.library, name, loop, self.sites, self.rooms, self.body)
-        self.regions += [f"# {quote(loop.span)}", *described.lines, ""]
-        if isinstance(loop, For):
-            head = f"for {loop.index.name} in {watch}.over({rounds}):"
-        resume = Listing("(", described.carried, f") = {watch}.resumed", lone=",")
-        top = [f"if {watch}.watching and {watch}.repeat(locals()):"]
-        top += indented(resume.lines(self.margin + 3 * len(INDENT)) if described.carried else [])
-        yield from (f"with {name}.watch() as {watch}:", *indented([head, *indented(top + body)]))
+        if may_be_steady(loop, self.aliases) and self.aliases.close(effects(loop).writes).isdisjoint(weighed):
+            name, watch = self.fresh(f"{self.name}_{loop.span.line}_loop"), self.fresh("rounds")
+            described = describe_loop(self.context.library, name, loop, self.sites, self.rooms, self.body)
+            self.define(loop.span, described.lines)
+            if isinstance(loop, For):
+                head = Listing(f"{opening}{watch}.over(range(", bounds, ")):")
+            resume = Line(Listing("(", described.carried, f") = {watch}.resumed", lone=","))
+            top = f"if {watch}.watching and {watch}.repeat(locals()):"
+            rounds = Line(head, suite=[Line(top, suite=[resume] if described.carried else []), *body])
+            line = Line(f"with {name}.watch() as {watch}:", suite=[rounds])
+        yield line._replace(dry=Line(dry, suite=body))
 
     def _reshaped(self, loop: For | While) -> list[Alloc]:
         """The temporaries whose shapes change with each round."""
@@ -205,17 +227,12 @@ class _Emitter:
         allocations = (s for s in loop.body if isinstance(s, Alloc))
         return [s for s in allocations if s.buffer in self.scratch and names(*s.shape) & varying]
 
-    def decide(self, decide: Decide) -> Iterator[str]:
-        name = self.fresh(f"{self.name}_{decide.span.line}_layouts")
-        self.decisions[name] = decide
-        yield from Listing(f"{name}(", list(map(self.python.text, decide.code.args)), ")").lines(self.margin)
-
     def decompositions(self) -> Iterator[str]:
         """They name the regions, and so come after all of them."""
         for name, decide in self.decisions.items():
             yield from (*describe_decomposition(name, decide, lambda s: self.sites[id(s)]), "")
 
-    def launch(self, launch: Launch) -> Iterator[str]:
+    def launch(self, launch: Launch) -> Iterator[Line]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
         first = launch.body[0]
         if isinstance(first, Transform):
@@ -225,36 +242,36 @@ class _Emitter:
         else:
             region = describe_region(self.context, name, launch, self.variant)
         self.sites[id(launch)] = self.sites[id(launch.body[0])] = Site(name, region.interface)
-        self.regions += [f"# {quote(launch.span)}", *region.lines, ""]
+        self.define(launch.span, region.lines)
         if region.irregular:
             yield from self._weigh(name, launch)
         if isinstance(first, Draw):
-            yield from call_draw(name, first, self.python).lines(self.margin)
+            yield Line(call_draw(name, first, self.python))
         else:
             yield from self.call(name, launch, region.interface)
 
-    def tasks(self, tasks: Tasks) -> Iterator[str]:
+    def tasks(self, tasks: Tasks) -> Iterator[Line]:
         name = self.fresh(f"{self.name}_{tasks.span.line}_tasks")
         graph = describe_tasks(self.context, name, tasks)
-        self.regions += [f"# {quote(tasks.span)}", *graph.lines, ""]
+        self.define(tasks.span, graph.lines)
         call = self.call(name, graph.launch, graph.interface)
         if not tasks.graph.optional:
             yield from call
             return
         operands = [operand.name for operand in graph.interface.buffers + graph.interface.sizes]
-        yield from Listing(f"if {name}.pays(", operands, "):").lines(self.margin)
-        yield from (*indented(call), "else:", *indented(self.block(tasks.body)))
+        yield Line(Listing(f"if {name}.pays(", operands, "):"), suite=list(call))
+        yield Line("else:", suite=list(self.block(tasks.body)))
 
-    def call(self, name: str, launch: Launch, interface: Interface) -> Iterator[str]:
+    def call(self, name: str, launch: Launch, interface: Interface) -> Iterator[Line]:
         """Call what `name` is bound to, and fold its results into their variables."""
         arguments = [
             *(buffer.name for buffer in interface.buffers),
             *scalar_arguments(interface, self.python),
         ]
-        assignment, lines = receipt(launch, self.python, self.fresh)
-        yield from (*Listing(f"{assignment}{name}(", arguments, ")").lines(self.margin), *lines)
+        targets, lines = receipt(launch, self.python, self.fresh)
+        yield from (Line(Listing(targets + f"{name}(", arguments, ")")), *lines)
 
-    def _weigh(self, name: str, launch: Launch) -> Iterator[str]:
+    def _weigh(self, name: str, launch: Launch) -> Iterator[Line]:
         """Count the inner iterations of rows whose lengths are data, so that the ranks get equal work."""
         weights = Buffer(f"{name}_weights", INT.strong, 1)
         chunk, width = (
@@ -269,5 +286,6 @@ class _Emitter:
         values = [variable.name for variable in counting.inputs if variable != width]
         weighing = Alloc(weights, (counting.dims[0].stop,), launch.span, zeroed=True)
         steps = (chunk_width(loop, width, CHUNKS_PER_RANK), weighing, counting)
-        yield f"if {name}.needs_weights({tuple_of(buffers)}, {tuple_of(values)}):"
-        yield from indented([*self.block(steps), f"{name}.balance({weights.name}, {width.name})"])
+        test = Listing(f"if {name}.needs_weights(", [tuple_of(buffers), tuple_of(values)], "):")
+        balance = Line(Listing(f"{name}.balance(", [weights.name, width.name], ")"))
+        yield Line(test, suite=[*self.block(steps), balance])

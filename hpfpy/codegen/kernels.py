@@ -33,6 +33,7 @@ class Kernel:
     """`text` is the function's body, and `arrays` its further parameters, each with the slot that holds it.
 
     A status of k stands for `errors[k - 1]`. The scratch arrays in `unringed` must have all their rows.
+    `names` are those of its variables, and `calls` the symbols of the other kernels that it uses.
     """
 
     text: str
@@ -40,6 +41,8 @@ class Kernel:
     errors: tuple[tuple[str, str], ...]
     vector_math: frozenset[str]
     unringed: frozenset[Buffer] = frozenset()
+    names: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()
 
 
 def slot_codes(of: Type) -> str:
@@ -91,7 +94,9 @@ def emit_kernel(
         *(f"    int64_t {flag} = 0;" for flag in c.errors.values()),
         *(f"    hp_local {memory} = {{0}};" for memory in out.memories),
     ]
-    return Kernel("\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector), unringed)
+    return Kernel(
+        "\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector), unringed, (*c.names.values(),)
+    )
 
 
 def _walked_down(body: Block) -> set[Buffer]:

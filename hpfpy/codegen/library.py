@@ -31,31 +31,38 @@ class Library:
         self.functions: list[str] = []
         self.vector: set[str] = set()
         self.headers: set[str] = set()
+        self._kernels: dict[str, objects.Definition] = {}
+        self._measures: list[str] = []
+        self._parts: set[str] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.functions or self._parts)
 
     def add(self, kernel: Kernel, name: str, span: Span) -> str:
         """Return the symbol of the kernel."""
         parameters = "".join(f", {declaration}" for declaration, _ in kernel.arrays)
         arguments = "".join(f", args[{slot}].p" for _, slot in kernel.arrays)
-        key = objects.essence("_", objects.definition("_", parameters, kernel.text, arguments))
-        if key not in self.symbols:
+        definition = objects.Definition(parameters, kernel.text, arguments, kernel.names, kernel.calls)
+        if (key := definition.essence()) not in self.symbols:
             symbol = self._symbol(key, name)
             comment = quote(span).replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?")
-            definition = objects.definition(symbol, parameters, kernel.text, arguments)
-            self.functions.append(f"/* {comment} */\n{definition}")
+            self.functions.append(f"/* {comment} */\n{definition.text(symbol)}")
+            self._kernels[symbol] = definition
             self.vector |= kernel.vector_math
         return self.symbols[key]
 
     def link(self, part: str) -> None:
         """Link a part of the runtime's C. Then a library is made even without a kernel."""
-        if (note := executor.note(part)) not in self.functions:
-            self.functions.insert(0, note)
+        self._parts.add(part)
 
     def add_measure(self, body: str, name: str) -> str:
         """Return the symbol of an `hp_measure`."""
         if body not in self.symbols:
             parameters = "int64_t *box, const hp_slot *args, hp_subscript *hp_reach"
             head = f"int64_t {self._symbol(body, name)}({parameters})"
-            self.functions.append(f"{head}\n{{\n{body}\n}}\n")
+            self._measures.append(f"{head}\n{{\n{body}\n}}\n")
+            self.functions.append(self._measures[-1])
         return self.symbols[body]
 
     def _symbol(self, key: str, name: str) -> str:
@@ -65,7 +72,7 @@ class Library:
         self.symbols[key] = symbol
         return symbol
 
-    def source(self) -> str:
+    def source(self) -> objects.Source:
         declarations = [_header("vector_math.h")] * bool(self.vector)
         for name in sorted(self.vector):
             single = name.endswith("f") and name != "erf"
@@ -75,6 +82,9 @@ class Library:
             declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
         banner = f"/* {MARK}; do not edit. The kernels follow the support code. */\n"
         support = [executor.text("driver.h"), *map(_header, ["kernel.h", *sorted(self.headers)])]
-        if executor.note("fourier") in self.functions:
+        if "fourier" in self._parts:
             support.append(executor.text("fourier.h"))
-        return "\n".join([banner, *support, "".join(declarations), objects.DIVIDER, *self.functions])
+        head, parts = "\n".join([banner, *support, "".join(declarations)]), sorted(self._parts - {"executor"})
+        notes = [f"/* Linked with the runtime's {part}. */\n" for part in parts]
+        text = "\n".join([head, "/* The kernels. */\n", *notes, *self.functions])
+        return objects.Source(text, head, self._kernels, "".join(self._measures), tuple(parts))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hpfpy.codegen.host import HostCode
+from hpfpy.codegen.listing import Item, Listing, pieces, prose
 from hpfpy.frontend.source import Source
 from hpfpy_runtime.calls.records import MARK, Record
 from hpfpy_runtime.calls.versions import FORMAT, Request
@@ -26,34 +28,46 @@ def assemble(
     record: Record,
     kernels: Kernels,
     types: Mapping[int, Any],
-    versions: Sequence[tuple[Request, str]],
+    versions: Sequence[tuple[Request, HostCode]],
 ) -> str:
-    """`versions` has the text of each binder, with what it was made for."""
+    """`versions` has the code of each binder, with what it was made for."""
     binders, built = [], []
-    for k, (request, python) in enumerate(versions):
+    for k, (request, host) in enumerate(versions):
         name = f"_bind_{re.sub(r'[^A-Za-z0-9_]', '_', request.inputs.function.__name__)}_{k}"
-        binders.append(python.replace("def bind(", f"def {name}(", 1) + "\n")
-        place = f"source={request.unit.digest!r}, function={request.address}, step={request.position}"
-        built.append(f"        rt.Built({name}, {place}),")
+        binders.append(host.text(name) + "\n")
+        place = [f"source={request.unit.digest!r}", f"function={request.address}", f"step={request.position}"]
+        built.append(Listing("rt.Built(", [name, *place], ")"))
     file = ascii(Path(source.file).name)
-    options = f"strict={record.strict}, disable=frozenset({list(record.disable)}), cpu={record.cpu!a}"
+    options = [f"strict={record.strict}", f"disable=frozenset({list(record.disable)})", f"cpu={record.cpu!a}"]
+    lines = re.findall(r"[^\n]*\n|[^\n]+", source.text) or [""]
+    program: list[Item] = [
+        "globals()",
+        f"format={FORMAT}",
+        f"source={file}",
+        Listing("text=(", [piece for line in lines for piece in pieces(line, 8)], ")", separator=""),
+        prose(kernels.name, "library="),
+        f"checksum={kernels.checksum!a}",
+        Listing("features=[", list(map(ascii, kernels.features)), "]"),
+        Listing("options=rt.Options(", options, ")"),
+    ]
+    declared = [
+        Listing(f"{line}: {{", [_declared(name, *each) for name, each in own.items()], "}")
+        for line, own in types.items()
+    ]
+    run = [Listing("types={", declared, "}"), Listing("built=[", built, "]")]
     rest = [
         "import math\n\nimport numpy as np\n\nimport hpfpy_runtime as rt\n\n",
         *binders,
         "# This text is what runs. What was not foreseen above is compiled from it when it is reached.",
-        "rt.Program(\n    globals(),",
-        f"    format={FORMAT},\n    source={file},\n    text=(",
-        *(f"        {line!a}" for line in re.findall(r"[^\n]*\n|[^\n]+", source.text) or [""]),
-        f"    ),\n    library={kernels.name!a},\n    checksum={kernels.checksum!a},",
-        f"    features={' '.join(kernels.features)!a}.split(),",
-        f"    options=rt.Options({options}),",
-        ").run(\n    types={",
-        *(f"        {line}: {declared!a}," for line, declared in types.items()),
-        "    },\n    built=[",
-        *built,
-        "    ],\n)\n",
+        *Listing("rt.Program(", program, "").lines(0)[:-1],
+        *Listing(").run(", run, ")\n").lines(0),
     ]
     text = "\n".join(rest)
     record = replace(record, source=checksum(source.text.encode()), rest=checksum(text.encode()))
     header = f"# {MARK} from {file[1:-1]}; edit that file, not this one.\n{record.line()}\n"
     return re.sub("coding(?=[:=])", r"\\u0063oding", header) + text  # Python would take it for an encoding.
+
+
+def _declared(name: str, kind: str, extents: tuple[Any, ...] | None) -> Listing:
+    fields = [repr(kind)] if extents is None else [repr(kind), f"extents={extents!a}"]
+    return Listing(f"{name!a}: rt.Declared(", fields, ")")

@@ -7,7 +7,7 @@ their code, and weak, so that any batches can be linked together.
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -20,34 +20,47 @@ BATCH_CHARACTERS = 1500
 
 MAX_BATCHES = 16
 
-DIVIDER = "/* The kernels. */\n"
-"""What comes before it is compiled with each batch, and so may define nothing that is not static."""
-
-_KERNEL = re.compile(
-    r"^/\* line .*\n(static int64_t hp_loops_(\w+)\((?s:.*?)^\{ return hp_loops_\2\(.*\n)", re.MULTILINE
-)
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
-_PARAMETER = re.compile(r"[ *](\w+)[,)]")
-_VARIABLE = re.compile(r"(?:_t|float|double|_Complex|restrict|hp_local|,) \*?([A-Za-z]\w*)(?= = |\[\d+\];)")
 
 
-def definition(symbol: str, parameters: str, body: str, arguments: str) -> str:
-    """A kernel's loops, and its entry point. It stands below a comment that cites its line."""
-    return (
-        f"static int64_t hp_loops_{symbol}(HP_PARAMETERS{parameters})\n{{\n{body}\n}}\n"
-        f"int64_t {symbol}(HP_PARAMETERS)\n{{ return hp_loops_{symbol}(box, args, results{arguments}); }}\n"
-    )
+class Definition(NamedTuple):
+    """A kernel's loops. `names` are those of its variables, and `calls` the other kernels that it uses."""
+
+    parameters: str
+    body: str
+    arguments: str
+    names: tuple[str, ...] = ()
+    calls: tuple[str, ...] = ()
+
+    def text(self, symbol: str, entry: str = "") -> str:
+        return (
+            f"static int64_t hp_loops_{symbol}(HP_PARAMETERS{self.parameters})\n{{\n{self.body}\n}}\n"
+            f"int64_t {entry or symbol}(HP_PARAMETERS)\n"
+            f"{{ return hp_loops_{symbol}(box, args, results{self.arguments}); }}\n"
+        )
+
+    def essence(self) -> str:
+        """Equal for definitions that differ only in their names."""
+        own, numbers = set(self.names), dict[str, str]()
+
+        def numbered(name: re.Match[str]) -> str:
+            return numbers.setdefault(name[0], f"${len(numbers)}") if name[0] in own else name[0]
+
+        return _NAME.sub(numbered, self.text("_"))
 
 
-def essence(symbol: str, text: str) -> str:
-    """Equal for definitions that differ only in their names."""
-    own = [*_PARAMETER.findall(text.partition("\n")[0]), *_VARIABLE.findall(text)]
-    numbers = {name: f"${k}" for k, name in enumerate(dict.fromkeys([f"hp_loops_{symbol}", *own]))}
-    return _NAME.sub(lambda name: numbers.get(name[0], name[0]), _renamed(symbol, text, "$"))
+class Source(NamedTuple):
+    """The C of a library, whole in `text`, and in the pieces that may be compiled apart.
 
+    `support` goes with each batch, and so may define nothing that is not static. `parts` are those of the
+    runtime that it needs besides the executor.
+    """
 
-def _renamed(symbol: str, text: str, name: str) -> str:
-    return text.replace(f"\nint64_t {symbol}(HP_PARAMETERS)\n", f"\nint64_t {name}(HP_PARAMETERS)\n")
+    text: str
+    support: str
+    kernels: Mapping[str, Definition]
+    others: str
+    parts: tuple[str, ...] = ()
 
 
 class Batch(NamedTuple):
@@ -57,17 +70,16 @@ class Batch(NamedTuple):
     keys: tuple[str, ...] = ()
 
 
-def compile_objects(source: str, command: Sequence[str], identity: str, scratch: Path) -> list[Path]:
+def compile_objects(source: Source, command: Sequence[str], identity: str, scratch: Path) -> list[Path]:
     """Objects in `scratch` that stand for `source`. The cache knows `command` by `identity`."""
-    support, _, functions = source.partition(DIVIDER)
-    kernels = {found[2]: found[1] for found in _KERNEL.finditer(functions)}
-    others, support_key = _KERNEL.sub("", functions).strip(), cache.checksum((identity + support).encode())
+    support, others = source.support, source.others
+    support_key = cache.checksum((identity + support).encode())
     entries, callers, missing, cached = [], [], {}, dict[str, bytes]()
-    for symbol, text in kernels.items():
-        if any(name in kernels and name != symbol for name in _NAME.findall(text)):
-            callers.append(text)  # Other libraries lack the names that it uses.
+    for symbol, kernel in source.kernels.items():
+        if kernel.calls:
+            callers.append(kernel.text(symbol))  # Other libraries lack the names that it uses.
             continue
-        key = cache.checksum((support_key + essence(symbol, text)).encode())
+        key = cache.checksum((support_key + kernel.essence()).encode())
         hidden = f'__attribute__((visibility("hidden"))) int64_t hp_{key}(HP_PARAMETERS);\n'
         entries.append(
             f"{hidden}int64_t {symbol}(HP_PARAMETERS) {{ return hp_{key}(box, args, results); }}\n"
@@ -75,7 +87,7 @@ def compile_objects(source: str, command: Sequence[str], identity: str, scratch:
         if (name := _holder(key)) and (content := cached.get(name) or _read(name)):
             cached[name] = content
         else:
-            missing[key] = f"__attribute__((weak)) {hidden}" + _renamed(symbol, text, f"hp_{key}")
+            missing[key] = f"__attribute__((weak)) {hidden}" + kernel.text(symbol, f"hp_{key}")
     head = executor.text("driver.h") if entries and not (callers or others) else support
     batches = [*_divide(support, missing), Batch("".join([head, *entries, *callers, others]))]
     with ThreadPoolExecutor(len(batches)) as pool:

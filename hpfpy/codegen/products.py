@@ -36,7 +36,11 @@ def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Ke
         arguments += [f"&{corner}", f"&{below} - &{corner}"]
     out.line(f"hp_gemm(sizeof {c.value(substitute(store.target, origin))}, {', '.join(arguments)});")
     out.line("return 0;")
-    return None if c.errors else Kernel("\n".join(out.lines), arrays, (), frozenset())
+    return (
+        None
+        if c.errors
+        else Kernel("\n".join(out.lines), arrays, (), frozenset(), names=(*c.names.values(),))
+    )
 
 
 def _slow_axis(element: Load, *axes: Var) -> Var | None:

@@ -13,7 +13,7 @@ from hpfpy.analysis.inspection import Inspection, inspect
 from hpfpy.analysis.permutations import permutable_dims
 from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library
-from hpfpy.codegen.listing import INDENT, Listing, prose, tuple_of
+from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, prose, tuple_of
 from hpfpy.codegen.measures import emit_measure
 from hpfpy.codegen.products import emit_product
 from hpfpy.ir import algebra
@@ -22,7 +22,7 @@ from hpfpy.ir.nodes import Alloc, Buffer, Expr, Function, Launch, Place, Product
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
 
-Fields = Iterator[str | Listing]
+Fields = Iterator[Item]
 
 
 class Context:
@@ -70,7 +70,7 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
     inspection = inspect(launch, footprints.references(launch, aliases), aliases, context.symbolic)
     work = footprints.work(launch.body, launch.dims, effects(launch).writes)
     interface = _interface(launch, inspection.references, work)
-    function: str | Listing
+    function: Item
     if isinstance(product := launch.body[0], Product):
         function, kernel = _product(product, interface), None
     else:
@@ -130,11 +130,14 @@ def kernel_fields(launch: Launch, interface: Interface, kernel: Kernel | None) -
     if interface.scalars:
         yield Listing("scalars={", [f"{v.name!a}: {v.type.name!r}" for v in interface.scalars], "}")
     if launch.results:
-        yield tuple_of([repr(slot) for v, op in launch.results for slot in result_slots(v, op)], "results=")
+        slots = [slot for variable, op in launch.results for slot in result_slots(variable, op)]
+        yield tuple_of([f"rt.Result(op={op!r}, dtype={dtype!r})" for op, dtype in slots], "results=")
     if kernel and kernel.unringed:
         yield _named((buffer for buffer in interface.buffers if buffer in kernel.unringed), "unringed=")
     if kernel and kernel.errors:
-        yield tuple_of([tuple_of([error, prose(message)]) for error, message in kernel.errors], "errors=")
+        yield tuple_of(
+            [Listing(f"{error}(", [prose(message)], ")") for error, message in kernel.errors], "errors="
+        )
 
 
 def _decisions(launch: Launch, interface: Interface) -> Fields:
@@ -164,7 +167,7 @@ def _inspector(
     ]
     read = context.aliases.close(effects(*(s for body in inspection.bodies for s in body)).reads)
     slots = [v for v in interface.sizes + interface.scalars for _ in slot_codes(v.type)]
-    fields: list[str | Listing] = [
+    fields: list[Item] = [
         Listing("[", kernels, "]"),
         f"levels={inspection.levels}",
         _named((buffer for buffer in interface.buffers if buffer in read), "sources="),
@@ -175,21 +178,29 @@ def _inspector(
 
 def _footprint(launch: Launch, interface: Interface, references: Sequence[Reference], work: Expr) -> Listing:
     axes: dict[Var | Buffer, str] = {position(k): _axis_name(k, interface) for k in range(len(launch.dims))}
-    text = Printer(name=lambda variable: axes.get(variable, variable.name)).text
+    printer = Printer(name=lambda variable: axes.get(variable, variable.name))
+
+    def text(expr: Expr, keyword: str = "") -> Expression:
+        return Expression(printer.tree(expr), keyword)
+
     read = {r.buffer for r in references if r.mode == "Read"}
     accesses = []
     for r in references:
         mode = "engine.Overwrite" if r.overwrites and r.buffer in read else r.mode
-        arguments = [ascii(r.buffer.name), *map(text, r.subscripts), *([f"op={r.op!r}"] if r.op else [])]
+        arguments: list[Item] = [
+            ascii(r.buffer.name),
+            *map(text, r.subscripts),
+            *([f"op={r.op!r}"] if r.op else []),
+        ]
         accesses.append(Listing(f"rt.{mode}(", arguments, ")"))
     space = [Listing("range(", [text(dim.start), text(dim.stop)], ")") for dim in launch.dims]
-    parameters = ", ".join([*axes.values(), *(v.name for v in interface.sizes)])
-    fields: list[str | Listing] = [
+    parameters = [*axes.values(), *(v.name for v in interface.sizes)]
+    fields: list[Item] = [
         tuple_of(space, "space="),
-        f"work={text(work)}",
+        text(work, "work="),
         tuple_of(accesses, "accesses="),
     ]
-    return Listing(f"footprint=lambda {parameters}: rt.Footprint(", fields, ")")
+    return Listing(lambda_of(parameters, "rt.Footprint(", "footprint"), fields, ")")
 
 
 def _axis_name(dim: int, interface: Interface) -> str:
@@ -200,20 +211,25 @@ def _axis_name(dim: int, interface: Interface) -> str:
 
 
 def _product(product: Product, interface: Interface) -> Listing:
-    """BLAS gets each matrix as its buffer's number and its subscripts over a box of rows and columns."""
     loops, (store,) = perfect_nest(product.nest)
     assert isinstance(store, Store)
     labels = dict(zip((loop.index for loop in loops), ("rows", "columns", "inner"), strict=True))
-    text, matrices = Printer().text, []
-    for element in (store.target, *loads(store.value)):
-        walks = []
+    tree = Printer().tree
+    fields: list[Item] = [Expression(tree(trips(loops[2])), "inner=")]
+    for role, element in zip(("result", "left", "right"), (store.target, *loads(store.value)), strict=True):
+        subscripts = []
         for index in element.indices:
             terms, offset = algebra.linear(index)
             walked = next((v for v in labels if v in terms), None)
-            step = terms.pop(walked) if walked else 0
-            walks.append(
-                f"({walked and labels[walked]!r}, {text(algebra.from_linear(terms, offset))}, {step})"
-            )
-        matrices.append(tuple_of([str(interface.buffers.index(element.buffer)), tuple_of(walks)]))
-    parameters = ", ".join(v.name for v in interface.sizes + interface.scalars)
-    return Listing(f"rt.matrix_product(lambda {parameters}: (", [text(trips(loops[2])), *matrices], "))")
+            step = terms.pop(walked) if walked else 1
+            along: list[Item] = [repr(walked and labels[walked])]
+            if (start := algebra.from_linear(terms, offset)) != algebra.ZERO:
+                along.append(Expression(tree(start), "start="))
+            if step != 1:
+                along.append(f"step={step}")
+            subscripts.append(Listing("rt.Along(", along, ")"))
+        matrix: list[Item] = [ascii(element.buffer.name), tuple_of(subscripts, "subscripts=")]
+        fields.append(Listing(f"{role}=rt.Matrix(", matrix, ")"))
+    parameters = [v.name for v in interface.sizes + interface.scalars]
+    described = Listing(lambda_of(parameters, "rt.Product(", "describe"), fields, ")")
+    return Listing("rt.matrix_product(", [_named(interface.buffers, "names="), described], ")")

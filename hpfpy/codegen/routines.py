@@ -7,10 +7,11 @@ import numpy as np
 from hpfpy.codegen.c_expressions import CPrinter, bare
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel
-from hpfpy.codegen.listing import INDENT, Listing, tuple_of
+from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, tuple_of
 from hpfpy.codegen.regions import Context, RegionText
+from hpfpy.frontend.numpy.libraries import usage
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Transform, Var
+from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Python, Transform, Var
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.walk import map_blocks, names
 from hpfpy_runtime.library.table import ENTRIES
@@ -33,8 +34,13 @@ def _sizes(call: Transform | Draw) -> tuple[Var, ...]:
 def describe_draw(context: Context, name: str, call: Draw) -> RegionText:
     context.library.link("draws")
     sizes = _sizes(call)
-    place = f"{PurePath(call.span.file).name!a}, {call.span.line}"
-    fields: list[str | Listing] = ["library", str(call.key), place, tuple_of([ascii(v.name) for v in sizes])]
+    is_legacy, method, dtype = call.key
+    fields: list[Item] = [
+        "library",
+        f"rt.Method(is_legacy={is_legacy}, name={method!r}, dtype={dtype!r})",
+        f"source={PurePath(call.span.file).name!a}, line={call.span.line}",
+        tuple_of([ascii(v.name) for v in sizes], "sizes="),
+    ]
     lines = Listing(f"{name} = rt.Draw(", fields, ")").lines(len(INDENT))
     return RegionText(lines, Interface((), sizes, ()), False)
 
@@ -52,13 +58,13 @@ def describe_transform(context: Context, name: str, call: Transform) -> RegionTe
     interface, library = Interface((result, operand), _sizes(call), ()), context.library
     sizes = [size.name for size in interface.sizes]
     library.link("fourier")
-    fields: list[str | Listing] = [
+    fields: list[Item] = [
         f"library.{library.add(_kernel(call, interface), name, call.span)}",
         "library",
-        f"rt.Usage({call.function!r}, {PurePath(call.span.file).name!a}, {call.span.line}, {call.axes})",
+        Expression(Printer().tree(Python(usage(call.function, call.span, call.axes)))),
         f"norm={call.norm!r}",
         tuple_of(list(map(ascii, sizes)), "sizes="),
-        tuple_of(list(map(Printer().text, extents)), f"extents=lambda {', '.join(sizes)}: "),
+        tuple_of(list(map(Printer().text, extents)), lambda_of(sizes, "", "extents")),
     ]
     return RegionText(Listing(f"{name} = rt.Transform(", fields, ")").lines(len(INDENT)), interface, False)
 
@@ -78,4 +84,4 @@ def _kernel(call: Transform, interface: Interface) -> Kernel:
     extents = ", ".join(bare(c.index(extent)) for extent in call.code.args[2:])
     out.line(f"static const hp_fourier hp_form = {{{', '.join(map(str, fields))}}};")
     out.line(f"return hp_transform(&hp_form, box, args, (const int64_t[]){{{extents}}});")
-    return Kernel("\n".join(out.lines), (), (), frozenset())
+    return Kernel("\n".join(out.lines), (), (), frozenset(), names=(*c.names.values(),))

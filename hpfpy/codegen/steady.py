@@ -2,14 +2,14 @@
 
 from collections.abc import Container, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import NamedTuple
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
-from hpfpy.codegen.kernels import Interface, Kernel, result_slots, slot_field
+from hpfpy.codegen.calls import outcomes
+from hpfpy.codegen.kernels import Interface, Kernel, slot_field
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import INDENT, Listing, tuple_of
 from hpfpy.ir import algebra
@@ -33,7 +33,6 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
-from hpfpy.ir.operations import REDUCTIONS
 from hpfpy.ir.printing import class_name
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, evaluated, loads, names, statements, subexpressions
@@ -226,7 +225,13 @@ class _LoopWriter(Writer):
             self.block(body)
             self._exit_on_error()
         self.lines[preamble:preamble] = [f"    int64_t {flag} = 0;" for flag in self.c.errors.values()]
-        return Kernel("\n".join([*self.lines, "done:", "    return 0;"]), (), (), frozenset())
+        return Kernel(
+            "\n".join([*self.lines, "done:", "    return 0;"]),
+            (),
+            (),
+            frozenset(),
+            names=(*self.c.names.values(),),
+        )
 
     def _exit_on_error(self) -> None:
         if self.c.errors:
@@ -260,18 +265,14 @@ class _LoopWriter(Writer):
         site, slot = self.sites[id(launch)], 0
         with self.braces(f"/* {self.c.name(site.name)} */"):
             self._event(list(self.sites).index(id(launch)), [*site.interface.sizes, *site.interface.scalars])
-            for variable, op in launch.results:
-                parts = [
-                    replace(variable, name=f"{variable.name}.part{k}", small=False)
-                    for k in range(len(result_slots(variable, op)))
-                ]
+            for parts, update, may_be_absent in outcomes(
+                launch, lambda variable, k: f"{variable.name}.part{k}"
+            ):
                 for k, part in enumerate(parts, slot):
                     self.declare(part, f"*(const {c_type(part.type)} *)hp_parts[{k}].value")
-                total = algebra.weighted(zip(parts, (1 << 32, 1), strict=True)) if parts[1:] else parts[0]
-                update = Assign(variable, total, launch.span, op if op in REDUCTIONS else None)
                 with (
                     self.braces(f"if (hp_parts[{slot}].stamp != INT64_MIN)")
-                    if op == "last"
+                    if may_be_absent
                     else nullcontext()
                 ):
                     self.statement(update)

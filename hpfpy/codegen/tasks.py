@@ -1,6 +1,6 @@
 """C and host code for nests that run as graphs of tile tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.codegen.c_expressions import CPrinter, bare
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, unpack_arguments
-from hpfpy.codegen.listing import INDENT, Listing, indented, tuple_of
+from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, indented, lambda_of, tuple_of
 from hpfpy.codegen.regions import Context, kernel_fields
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Dim, Expr, If, Launch, Load, Op, Tasks, Var
@@ -73,12 +73,11 @@ def _graph(context: Context, name: str, tiling: Tiling, launch: Launch, interfac
     box = {b: context.fresh(b.name.rstrip(".")) for dim in range(len(tiling.space)) for b in box_bounds(dim)}
     printer = Printer(name=lambda v: box.get(v, v.name) if isinstance(v, Var) else v.name)
     sizes, describer = [size.name for size in interface.sizes], context.fresh(f"{name}_tile")
-    of_sizes = f"lambda {', '.join(sizes)}: ["
-    fields: list[str | Listing] = [
+    fields: list[Item] = [
         f"library.{symbol}",
         *kernel_fields(launch, interface, kernel),
         f"tile={describer}",
-        Listing(f"space={of_sizes}", _ranges(printer, tiling.space), "]"),
+        Listing(lambda_of(sizes, "[", "space"), _ranges(printer, tiling.space), "]"),
         tuple_of([repr(tiling.axes.get(b, (None,) * b.ndim)) for b in interface.buffers], "axes="),
         f"leaf={tiling.leaf}",
     ]
@@ -87,13 +86,20 @@ def _graph(context: Context, name: str, tiling: Tiling, launch: Launch, interfac
     if windows:
         fields.append(f"windows={tuple(map(interface.buffers.index, windows.values()))}")
     if lattice := _statements(printer, tiling, called):
-        fields.append(Listing(f"statements=lambda {', '.join([*box.values(), *sizes])}: [", lattice, "]"))
+        fields.append(Listing(lambda_of([*box.values(), *sizes], "[", "statements"), lattice, "]"))
     if tiling.temporaries:
         temporaries = [
-            f"([{', '.join(printer.text(algebra.size(e)) for e in a.shape)}], {a.buffer.element.name!r})"
+            Listing(
+                "rt.engine.Array(",
+                [
+                    tuple_of(_codes(printer, map(algebra.size, a.shape)), "shape="),
+                    f"dtype={a.buffer.element.name!r}",
+                ],
+                ")",
+            )
             for a in tiling.temporaries
         ]
-        fields.append(Listing(f"temporaries={of_sizes}", temporaries, "]"))
+        fields.append(Listing(lambda_of(sizes, "[", "temporaries"), temporaries, "]"))
     return [
         *Listing(f"def {describer}(", [*box.values(), *sizes], "):").lines(len(INDENT)),
         *indented(_parts(printer, tiling)),
@@ -102,8 +108,12 @@ def _graph(context: Context, name: str, tiling: Tiling, launch: Launch, interfac
     ]
 
 
-def _ranges(printer: Printer, ranges: tuple[Range | None, ...]) -> list[str | Listing]:
-    return [Listing("range(", [printer.text(end) for end in r], ")") if r else "rt.ANY" for r in ranges]
+def _codes(printer: Printer, expressions: Iterable[Expr | None]) -> list[Item]:
+    return ["None" if expr is None else Expression(printer.tree(expr)) for expr in expressions]
+
+
+def _ranges(printer: Printer, ranges: tuple[Range | None, ...]) -> list[Item]:
+    return [Listing("range(", _codes(printer, r), ")") if r else "rt.ANY" for r in ranges]
 
 
 def _parts(printer: Printer, tiling: Tiling) -> Iterator[str]:
@@ -116,35 +126,39 @@ def _parts(printer: Printer, tiling: Tiling) -> Iterator[str]:
             )
             for touch in part.touches
         ]
-        fields: list[str | Listing] = [
+        fields: list[Item] = [
             Listing("hull=[", _ranges(printer, part.hull), "]"),
             f"work={part.work}",
             Listing("accesses=[", touches, "]"),
         ]
         if part.loops < len(part.hull):
             fields.append(f"loops={part.loops}")
-        yield f"if {printer.text(part.present)}:"
+        yield from Expression(printer.tree(part.present), "if ", ":").lines(2 * len(INDENT))
         yield from indented(Listing("yield rt.engine.Part(", fields, ")").lines(3 * len(INDENT)))
 
 
-def _statements(printer: Printer, tiling: Tiling, called: Interface) -> list[str | Listing]:
+def _statements(printer: Printer, tiling: Tiling, called: Interface) -> list[Item]:
     """Each part as an `rt.engine.Statement`, or none unless all can be."""
-    found: list[str | Listing] = []
+    found: list[Item] = []
     if tiling.windows is None:
         return []
     for part in tiling.parts:
-        uses: list[str | Listing] = []
+        uses: list[Item] = []
         for window, writes in part.windows.items():
-            corner = ["None" if e is None else printer.text(e) for e in tiling.windows.corners[window]]
+            corner = Listing("corner=[", _codes(printer, tiling.windows.corners[window]), "]")
             uses.append(
-                f"rt.engine.Use({called.buffers.index(window)}, [{', '.join(corner)}], writes={writes})"
+                Listing(
+                    "rt.engine.Use(",
+                    [f"window={called.buffers.index(window)}", corner, f"writes={writes}"],
+                    ")",
+                )
             )
         for case in _cases(part.present):
             margins = list(map(_margin, case))
             if None in margins:
                 return []
-            listed = Listing("margins=[", [printer.text(margin) for margin in margins if margin], "]")
-            fields: list[str | Listing] = [listed, f"work={part.work}", f"loops={part.loops}"]
+            listed = Listing("margins=[", _codes(printer, margins), "]")
+            fields: list[Item] = [listed, f"work={part.work}", f"loops={part.loops}"]
             found.append(Listing("rt.engine.Statement(", [*fields, Listing("uses=[", uses, "]")], ")"))
     return found
 
@@ -183,7 +197,9 @@ def _add_kernels(
     sides = ", ".join(map(str, tiling.leaf))
     leaf = f"{len(tiling.leaf)}, (const int64_t[]){{{sides}}}"
     call = f"hp_bisect(box, {leaf}, {shortcut}, {leaves}, args, results)"
-    return library.add(Kernel(f"{INDENT}return {call};", (), (), frozenset()), name, launch.span)
+    return library.add(
+        Kernel(f"{INDENT}return {call};", (), (), frozenset(), calls=(shortcut, leaves)), name, launch.span
+    )
 
 
 def _shortcut(tiling: Tiling, interface: Interface, aliases: Aliases) -> Kernel:
@@ -199,7 +215,7 @@ def _shortcut(tiling: Tiling, interface: Interface, aliases: Aliases) -> Kernel:
             out.line(f"{_product_call(c, each)};")
             out.line("return 1;")
     out.line(f"return !({c.index(algebra.either(*(part.present for part in tiling.parts)))});")
-    return Kernel("\n".join(out.lines), arrays, (), frozenset())
+    return Kernel("\n".join(out.lines), arrays, (), frozenset(), names=(*c.names.values(),))
 
 
 def _product_call(c: CPrinter, product: MatrixProduct) -> str:

@@ -15,6 +15,7 @@ import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpfpy.codegen import executor, probing
 from hpfpy.codegen.probing import FEATURES, FLAGS, INSTALL_ADVICE, Target
@@ -22,6 +23,9 @@ from hpfpy.codegen.probing import RejectedCode as RejectedCode
 from hpfpy.codegen.probing import ToolchainError as ToolchainError
 from hpfpy_runtime.job import cache
 from hpfpy_runtime.job.library import host_features
+
+if TYPE_CHECKING:
+    from hpfpy.codegen.objects import Source
 
 RECORD_VERSION = 3
 
@@ -59,18 +63,22 @@ def _first_sound(compilers: tuple[Command, ...], directory: Path) -> Command:
     raise failures[0]
 
 
-def compile_library(c_source: Path, output: Path, cpu: str | None = None) -> None:
-    """Compile `c_source` for `cpu` (None: this one). `output` appears whole or not at all.
+def compile_library(
+    c_source: Path, output: Path, cpu: str | None = None, source: "Source | None" = None
+) -> None:
+    """Compile `c_source` for `cpu` (None: this one), kernel by kernel if its `source` is given.
 
-    OSError means that `output` could not be written.
+    `output` appears whole or not at all. OSError means that `output` could not be written.
     """
     from hpfpy.codegen import objects
 
     compiler = find_compiler()
     found = _target(compiler, cpu, cache.directory())
     command, key = _command(compiler, found), _identity(found)
-    source = c_source.read_text(encoding="utf-8")
-    parts = {part: executor.object_code(command, key, part) for part in executor.parts_for(source)}
+    if source is None:
+        text = c_source.read_text(encoding="utf-8")
+        source = objects.Source(text, text, {}, "")
+    parts = {part: executor.object_code(command, key, part) for part in ("executor", *source.parts)}
     with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
         built, linked = Path(folder) / output.name, [Path(folder) / f"{part}.o" for part in parts]
         try:

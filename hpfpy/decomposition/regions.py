@@ -20,10 +20,10 @@ from hpfpy.ir.nodes import (
     For,
     Host,
     If,
+    IsSmall,
     Launch,
     Place,
     Product,
-    Python,
     Stmt,
     Store,
     Tasks,
@@ -139,7 +139,7 @@ class _Former:
         slots = [f"__{k}" for k in range(1 + len(buffers))]
         sweeps = sum(isinstance(s, Tasks) and s.graph.optional for s in statements((stepped,)))
         options = [f"sweeps={sweeps}"] * bool(sweeps)
-        small = Python(f"rt.is_small({', '.join(slots + options)})", (step, *buffers), BOOL)
+        small = IsSmall(f"rt.is_small({', '.join(slots + options)})", (step, *buffers), BOOL)
         if tiled:  # Tiles are faster than plain loops, even on one rank.
             return algebra.both(algebra.lt(step, MIN_TILED_STEP), small)
         own = {loop.index} if isinstance(loop, For) else set()
@@ -150,7 +150,7 @@ class _Former:
             return small
         if planned := _planned(stepped, changing, varying):
             slots.append(f"planned={planned}")
-        brief = Python(f"rt.is_brief({len(changing)}, {', '.join(slots)})", (step, *buffers), BOOL)
+        brief = IsSmall(f"rt.is_brief({len(changing)}, {', '.join(slots)})", (step, *buffers), BOOL)
         return algebra.either(small, brief)
 
     def launch(self, s: Stmt, dims: tuple[Dim, ...], why: str | None) -> Launch:

@@ -7,7 +7,6 @@ same layouts, so that one set of messages serves them.
 
 import ast
 import builtins
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,12 +34,13 @@ from hpfpy.ir.nodes import (
     Function,
     Host,
     If,
+    IsSmall,
     Jump,
     Launch,
     LibraryCall,
     Op,
     Place,
-    Python,
+    Return,
     Stmt,
     Tasks,
     Var,
@@ -52,8 +52,6 @@ from hpfpy_runtime.calls.versions import Exit
 from hpfpy_runtime.data import layout
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.rewriting.steps import RESULT, Steps
-
-_FOR_SMALL_SIZES = ("rt.is_small", "rt.is_brief")
 
 
 class Control:
@@ -174,8 +172,8 @@ class Control:
 
     def _host(self, s: Host) -> bool:
         out = self.out
-        if returned := re.match(r"return \((\d+),", s.code.text):
-            self._return(self.exits[int(returned[1])], s.code.args)
+        if isinstance(s, Return):
+            self._return(self.exits[s.number], s.code.args)
             return False
         if isinstance(s, LibraryCall):
             raise refusal(CALLS_LIBRARY, s.span)
@@ -226,9 +224,7 @@ class Control:
 
     def _branch(self, s: If) -> bool:
         out = self.out
-        if any(
-            isinstance(e, Python) and e.text.startswith(_FOR_SMALL_SIZES) for e in subexpressions(s.condition)
-        ):
+        if any(isinstance(e, IsSmall) for e in subexpressions(s.condition)):
             return self.block(s.orelse)
         if (truth := self._certain(s.condition)) is not None:
             return self.block(s.body if truth else s.orelse)

@@ -17,6 +17,12 @@ class Constants:
         self.size = size
         self._names: dict[str, str] = {}
         self.lines: list[str] = []
+        self.helpers: set[str] = set()
+
+    def helper(self, name: str) -> str:
+        """Note that the module needs this definition of support.py."""
+        self.helpers.add(name)
+        return name
 
     def define(self, stem: str, value: str | Listing) -> str:
         """The name of a value, which is `stem` unless another has that."""

@@ -70,8 +70,8 @@ class State:
 class _Plain(ast.NodeTransformer):
     """Puts the module's own helpers in place of the runtime. `inputs` names what some reads gave."""
 
-    def __init__(self, inputs: Mapping[int, str], span: Span) -> None:
-        self.inputs, self.span = inputs, span
+    def __init__(self, inputs: Mapping[int, str], span: Span, constants: Constants) -> None:
+        self.inputs, self.span, self.constants = inputs, span, constants
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match ast.unparse(node.func), node.args:
@@ -79,12 +79,14 @@ class _Plain(ast.NodeTransformer):
                 return ast.Name("RANKS")
             case "rt.engine.is_spread", _:
                 return ast.Constant(True)
+            case "rt.Along", _:
+                return ast.Tuple([self.visit(word.value) for word in node.keywords])
             case "rt.retag", [value, _]:
                 return self.visit(value)  # type: ignore[no-any-return]
             case "call.input", [ast.Constant(int(read))] if read in self.inputs:
                 return ast.Name(self.inputs[read])
             case name, _ if name in HELPERS:
-                node.func = ast.Name(HELPERS[name])
+                node.func = ast.Name(self.constants.helper(HELPERS[name]))
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -143,7 +145,7 @@ class Writer:
                 self.gather(element.buffer, tuple(range(k, k + 1) for k in places))
             else:
                 self.gather(element.buffer)
-        return ast.unparse(_Plain(self.inputs, self.span).visit(self.printer.tree(expr)))
+        return ast.unparse(_Plain(self.inputs, self.span, self.constants).visit(self.printer.tree(expr)))
 
     def known(self, expr: Expr, **namespace: Any) -> Known | None:
         """The value of an expression. It may use the runtime if the `namespace` stands in for that."""

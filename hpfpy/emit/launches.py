@@ -16,6 +16,7 @@ from hpfpy.codegen.library import quote
 from hpfpy.codegen.listing import Listing
 from hpfpy.codegen.regions import Context, describe_region
 from hpfpy.codegen.steady import Site
+from hpfpy.codegen.suites import Line, render
 from hpfpy.codegen.tasks import describe_tasks
 from hpfpy.diagnostics import Diagnostic
 from hpfpy.emit import messages
@@ -72,6 +73,7 @@ class Launcher:
         described = self._description(s)
         if not described.kernel.interpreted:
             definition = _definition(described.name, described.kernel)
+            self.out.constants.helper("Kernel")
             self.kernels[described.name] = [f"# {quote(s.span)}", *definition]
         return described
 
@@ -242,7 +244,8 @@ class Launcher:
         out, launch = self.out, described.launch
         if described.kernel.reports:
             assignment, lines = described.receipt
-            out.add(f"{assignment}{described.name}.finish({'' if shared else 'shared=False'})", *lines)
+            finish = Line(assignment + f"{described.name}.finish({'' if shared else 'shared=False'})")
+            out.add(*(text[out.margin :] for text, _ in render([finish, *lines], out.margin, False)))
         for variable, _ in launch.results:
             out.state.scalars.pop(variable, None)
 
@@ -300,7 +303,11 @@ class Launcher:
         run = Listing(f"lambda piece: {graph.name}.run(", ["piece", *self._arguments(graph, extra)], ")")
         out.add(f"# {len(way.plan.tiles)} tiles, scheduled as {way.plan.method}.")
         travelling = [f"{names[slot]}={names[slot]}" for slot in sorted(way.written)]
-        out.add(*Listing("follow(", [schedule, run, *travelling], ")").lines(out.margin))
+        out.add(
+            *Listing(out.constants.helper("follow") + "(", [schedule, run, *travelling], ")").lines(
+                out.margin
+            )
+        )
         self._finish(graph, shared=True)
         out.exchange("Results go to their owners.", lambda rank: way.exchanges(rank)[1], arrays)
         out.state.arrays |= after
@@ -365,9 +372,7 @@ def _definition(name: str, kernel: Kernel) -> list[str]:
     if results:
         fields.append(Listing("results=[", results, "]"))
     if kernel.errors:
-        fields.append(
-            Listing("errors=[", [f"{builtin(kind)}({text!a})" for kind, text in kernel.errors], "]")
-        )
+        fields.append(Listing("errors=[", [f"{builtin(type(e))}({e.args[0]!a})" for e in kernel.errors], "]"))
     return Listing(f"{name} = Kernel(", fields, ")").lines(0)
 
 

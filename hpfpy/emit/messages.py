@@ -106,7 +106,7 @@ def _is_broadcast(pairs: Pairs, size: int) -> bool:
 def _broadcasts(constants: Constants, array: str, pairs: Pairs) -> list[str]:
     owned = {sender: box for (sender, _), box in pairs.items()}
     root = "owner" if len(owned) > 1 else min(owned)
-    call = f"broadcast({array}[{constants.subscript(owned, 'owner')}], {root})"
+    call = f"{constants.helper('broadcast')}({array}[{constants.subscript(owned, 'owner')}], {root})"
     if len(owned) == 1:
         return [call]
     condition = constants.condition(owned, "owner")
@@ -142,7 +142,7 @@ def _all_to_all(constants: Constants, array: str, pairs: Pairs, margin: int) -> 
 
     arguments = [elements("rank", "destination"), "destination", elements("source", "rank"), "source"]
     ring = "destination, source = (rank + turn) % RANKS, (rank - turn) % RANKS"
-    call = Listing("shift(", arguments, ")").lines(margin + len(INDENT))
+    call = Listing(constants.helper("shift") + "(", arguments, ")").lines(margin + len(INDENT))
     return ["for turn in range(1, RANKS):", *indented([ring, *call])]
 
 
@@ -154,7 +154,7 @@ def _shift(constants: Constants, array: str, offset: int, pairs: Pairs) -> Listi
         neighbour = f"rank {'+' if distance > 0 else '-'} {abs(distance)}"
         peer = f"{neighbour} if {constants.condition(own)} else MPI.PROC_NULL"
         arguments += [f"{array}[{constants.subscript(own)}]", constants.define(stem.upper(), peer)]
-    return Listing("shift(", arguments, ")")
+    return Listing(constants.helper("shift") + "(", arguments, ")")
 
 
 def _listed(constants: Constants, families: Mapping[Family, Pairs], margin: int) -> list[str]:
@@ -166,4 +166,4 @@ def _listed(constants: Constants, families: Mapping[Family, Pairs], margin: int)
             receives[receiver].append(step("receive", box, array, sender))
     own = table(constants, "MESSAGES", [first + then for first, then in zip(sends, receives, strict=True)])
     arrays = [f"{array}={array}" for array in dict.fromkeys(family.array for family in families)]
-    return Listing("follow(", [own, *arrays], ")").lines(margin)
+    return Listing(constants.helper("follow") + "(", [own, *arrays], ")").lines(margin)

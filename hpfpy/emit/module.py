@@ -84,7 +84,7 @@ class _Module:
         self.launcher = Launcher(
             self.out, Context(self.function, aliases, library, True, has_runtime=False), self.function.name
         )
-        self.checks: dict[str, str] = {}
+        self.checks: dict[str, tuple[str, str]] = {}
 
     def text(self, library_file: str) -> Emitted:
         out = self.out
@@ -97,7 +97,7 @@ class _Module:
             f"{safe(name)}={self._check(name)}" for name in self.arguments if name in self.variables.values()
         ]
         body = [
-            *Listing("@accepts(", checks, ")").lines(0),
+            *Listing(f"@{out.constants.helper('accepts')}(", checks, ")").lines(0),
             *Listing(f"def {self.python.__name__}(", list(self._parameters()), "):").lines(0),
             *out.lines,
         ]
@@ -123,7 +123,7 @@ class _Module:
             f"library = ctypes.CDLL(str(Path(__file__).resolve().with_name({library_file!a})))",
             "box = np.index_exp",
         ]
-        parts = ["\n".join(head), *_helpers([*definitions, *body]), "\n".join(definitions), "\n".join(body)]
+        parts = ["\n".join(head), *_helpers(out.constants.helpers), "\n".join(definitions), "\n".join(body)]
         return Emitted("\n\n\n".join(filter(None, parts)) + "\n", list(out.notes.values()))
 
     def _parameters(self) -> Iterator[str]:
@@ -139,8 +139,10 @@ class _Module:
 
     def _check(self, name: str) -> str:
         if name in self.checks and name not in self.out.fixed:
-            return self.checks[name]
-        return f"exactly({self._literal(self.arguments[name])})"
+            helper, arguments = self.checks[name]
+        else:
+            helper, arguments = "exactly", self._literal(self.arguments[name])
+        return f"{self.out.constants.helper(helper)}({arguments})"
 
     def _literal(self, value: Any) -> str:
         if isinstance(value, np.ndarray) and value.size <= MAX_WRITTEN_OUT:
@@ -179,7 +181,7 @@ class _Module:
                 out.add(f"{safe(parameter.name)} = {given}")
             if isinstance(parameter, Var):
                 out.state.scalars[parameter] = Known(part, frozenset([argument] if argument else []))
-                self.checks[argument or ""] = f"number({class_name(parameter.type)})"
+                self.checks[argument or ""] = "number", class_name(parameter.type)
                 continue
             slots.add(kind.slot)
             self._receive_array(parameter, [next(parameters)[0] for _ in value.shape], value, argument)
@@ -194,12 +196,11 @@ class _Module:
             targets = ", ".join(safe(extent.name) for extent in extents) + ("," if len(extents) == 1 else "")
             out.add(f"{targets} = {safe(array.name)}.shape")
         fields = [repr(value.dtype.name), *map(str, value.shape), *(["written=True"] if written else [])]
-        self.checks[argument or ""] = f"array({', '.join(fields)})"
+        self.checks[argument or ""] = "array", ", ".join(fields)
 
 
-def _helpers(lines: list[str]) -> list[str]:
-    """The definitions in support.py that some code uses."""
+def _helpers(used: set[str]) -> list[str]:
+    """Their definitions in support.py."""
     source = (files("hpfpy.emit") / "support.py").read_text(encoding="utf-8")
-    used = {node.id for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Name)}
     found = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef))
     return [ast.get_source_segment(source, node) or "" for node in found if node.name in used]

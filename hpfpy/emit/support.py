@@ -173,9 +173,9 @@ def view(whole, shape, walks, new=False):
     return np.lib.stride_tricks.as_strided(first, shape, strides)
 
 
-def reshaped(whole, shape, origin, neighbours, part=None, writeable=True):
-    """The view from the element at `origin`, whose next ones along each axis are at `neighbours`."""
-    strides = [int(np.dot(np.subtract(neighbour, origin), whole.strides)) for neighbour in neighbours]
+def reshaped(whole, shape, origin, steps, part=None, writeable=True):
+    """The view from the element at `origin`, whose next ones along each axis are at `steps`."""
+    strides = [int(np.dot(np.subtract(neighbour, origin), whole.strides)) for neighbour in steps]
     first = (getattr(whole, part) if part else whole)[(*(slice(start, None) for start in origin), ...)]
     return np.lib.stride_tricks.as_strided(first, shape, strides, writeable=writeable)
 

@@ -95,6 +95,11 @@ class Python:
     type: Type = OBJECT
 
 
+@node
+class IsSmall(Python):
+    """The runtime's advice that a loop should be one serial call. Either answer gives the same values."""
+
+
 Expr = Const | Var | Buffer | Load | Sum | Op | Python
 
 
@@ -231,6 +236,13 @@ class Host:
     code: Python
     span: Span = field(compare=False)
     pure: bool = False
+
+
+@node
+class Return(Host):
+    """Leave the stretch by its exit of this `number`, with the operands of `code` as the values."""
+
+    number: int = 0
 
 
 @node

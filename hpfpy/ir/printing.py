@@ -68,12 +68,7 @@ class Printer:
         self.name = name
 
     def text(self, expr: Expr) -> str:
-        return ast.unparse(self.statement(expr) if isinstance(expr, Python) else self.tree(expr))
-
-    def statement(self, code: Python) -> ast.AST:
-        parsed = ast.parse(code.text).body[0]
-        filled: ast.AST = _Filler([self.tree(arg) for arg in code.args]).visit(parsed)
-        return filled.value if isinstance(filled, ast.Expr) else filled
+        return ast.unparse(self.tree(expr))
 
     def tree(self, expr: Expr) -> ast.expr:
         match expr:
@@ -88,8 +83,7 @@ class Printer:
             case Sum():
                 return self._sum(expr)
             case Python():
-                filled = self.statement(expr)
-                assert isinstance(filled, ast.expr)
+                filled: ast.expr = _Filler([self.tree(arg) for arg in expr.args]).visit(_parse(expr.text))
                 return filled
         return self._op(expr)
 

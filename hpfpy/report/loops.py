@@ -4,9 +4,6 @@ A loop that returns to an earlier state repeats itself, so whole periods are cou
 exact. Any other is run until the budget is spent, and from there on sampled.
 """
 
-import ast
-import builtins
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import count
 from numbers import Number
@@ -26,100 +23,6 @@ PLANNING_EFFORT = 25
 BURSTS = 8
 ASSUMED_ROUNDS = 100
 """Of a `while` loop that only the data can end."""
-
-_ONLY_SHOW = ("call.append", "rt.retag")
-
-
-def instrument(python: str) -> tuple[ast.Module, bool]:
-    """A binder whose loops go through `call.loop`, and whether computed values steer it."""
-    tree = _Unwatched().visit(ast.parse(python))
-    regions = {
-        ast.unparse(node.targets[0]): sum(
-            len(word.value.elts)
-            for word in node.value.keywords
-            if word.arg in ("buffers", "sizes") and isinstance(word.value, ast.Tuple)
-        )
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assign)
-        and isinstance(node.value, ast.Call)
-        and ast.unparse(node.value.func) == "rt.Region"
-    }
-    steering, by_data = _steering(tree, regions)
-    return ast.fix_missing_locations(_Loops(tuple(sorted(steering))).visit(tree)), by_data
-
-
-def _names(*nodes: ast.AST) -> set[str]:
-    return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
-def _steering(tree: ast.Module, regions: dict[str, int]) -> tuple[set[str], bool]:
-    """The variables that may decide what is launched, and whether a kernel's result is among them.
-
-    `regions` tells how many of each one's arguments are more than operands of arithmetic.
-    """
-    steering: set[str] = set()
-    computed: set[str] = set()
-    flows = []
-    for node in ast.walk(tree):
-        match node:
-            case ast.If(test, body) if not isinstance(body[0], ast.Raise) or node.orelse:
-                steering |= _names(test)
-            case ast.For(iter=values):
-                steering |= _names(values)
-            case ast.Call(function, arguments) if (name := ast.unparse(function)) not in _ONLY_SHOW:
-                if not name.startswith(("np.", "math.")) and not hasattr(builtins, name):
-                    steering |= _names(*arguments[: regions.get(name)])
-            case ast.Assign(targets, value):
-                calls = [ast.unparse(part.func) for part in ast.walk(value) if isinstance(part, ast.Call)]
-                if any(name in regions or name == "rt.item" for name in calls):
-                    computed |= _names(*targets)
-                if not any(name in regions for name in calls):
-                    flows.append((_names(*targets), _names(value)))
-    while more := {name for targets, used in flows if targets & steering for name in used} - steering:
-        steering |= more
-    return steering, bool(steering & computed)
-
-
-class _Unwatched(ast.NodeTransformer):
-    """Makes steady loops plain ones."""
-
-    def visit_With(self, node: ast.With) -> ast.AST:
-        self.generic_visit(node)
-        match node.items[0].context_expr, node.body:
-            case ast.Call(ast.Attribute(attr="watch")), [ast.For() | ast.While() as loop]:
-                del loop.body[0]
-                if isinstance(loop, ast.For) and isinstance(loop.iter, ast.Call):
-                    loop.iter = loop.iter.args[0]
-                return loop
-        return node
-
-
-class _Loops(ast.NodeTransformer):
-    def __init__(self, steering: tuple[str, ...]) -> None:
-        self.steering = steering
-
-    def _through(self, values: ast.expr, line: int) -> ast.expr:
-        method = ast.Attribute(ast.Name("call", ast.Load()), "loop", ast.Load())
-        names = ast.Tuple([ast.Constant(name) for name in self.steering], ast.Load())
-        call = ast.Call(method, [values, names], [])
-        for node in ast.walk(call):
-            node.__dict__.update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
-        return call
-
-    def visit_For(self, node: ast.For) -> ast.AST:
-        self.generic_visit(node)
-        if ast.unparse(node.iter).startswith("range("):
-            node.iter = self._through(node.iter, node.lineno)
-        return node
-
-    def visit_While(self, node: ast.While) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.test, ast.Constant):
-            return node
-        loop = ast.For(
-            ast.Name("<round>", ast.Store()), self._through(ast.Constant(None), node.lineno), node.body, []
-        )
-        return ast.copy_location(loop, node)
 
 
 class Timeline:
@@ -155,10 +58,10 @@ class Timeline:
             counts[id(event)] += weight
         return [(events[key], weight) for key, weight in counts.items()]
 
-    def loop(self, values: range | None, steering: tuple[str, ...]) -> Iterable[int]:
-        """What generated code iterates over in place of `values`, or of `while True`."""
-        frame = sys._getframe(2)
-        line = trace.cited_line(frame.f_code, frame.f_lineno)
+    def loop(
+        self, values: range | None, line: int, frame: FrameType, steering: tuple[str, ...]
+    ) -> Iterable[int]:
+        """What the generated code in `frame` iterates over in place of `values`, or of `while True`."""
         if values is None:
             return self._rounds(frame, steering, line)
         return values if len(values) < 4 else self._counted(values, frame, steering, line)

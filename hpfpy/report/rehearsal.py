@@ -5,6 +5,7 @@ import ctypes
 import io
 import linecache
 import math
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,10 +20,11 @@ import hpfpy_runtime as rt
 from hpfpy import recovery
 from hpfpy.codegen import edges
 from hpfpy.codegen.library import Library
+from hpfpy.codegen.steering import Steering
 from hpfpy.diagnostics import CompileError
 from hpfpy.driver import Compiled, compile_version
 from hpfpy.loading import Vetoed, without_writes
-from hpfpy.report.loops import BUDGET, Timeline, instrument
+from hpfpy.report.loops import BUDGET, Timeline
 from hpfpy_runtime.calls import callees, controller, handover, stretches
 from hpfpy_runtime.calls.callees import Manner
 from hpfpy_runtime.calls.function import Function
@@ -132,24 +134,23 @@ class Rehearsal:
         if request.position == 0 and request.inputs.function is self.function.python:
             request = replace(request, invented=self.invented)
         stretch = recovery.find_stretch(request)
-        python = edges.binder(stretch)
+        python, steering = edges.binder(stretch), Steering((), False)
         if not recovery.is_idle(stretch, request):
             self.compiled.append(compiled := compile_version(stretch, self.library, request.options.disable))
             self.requests.append(request)
-            python = compiled.python
-        tree, by_data = instrument(python)
-        self.steered_by_data |= by_data
+            python, steering = compiled.host.text(is_dry=True), compiled.host.steering
+        self.steered_by_data |= steering.by_data
         name = f"<hpfpy rehearsal {hash(python)}>"
         linecache.cache[name] = (len(python), None, python.splitlines(keepends=True), name)
-        namespace: dict[str, Any] = {"rt": rt, "np": np, "math": math}
-        exec(compile(tree, name, "exec"), namespace)
+        namespace: dict[str, Any] = {"rt": rt, "np": np, "math": math, "<steering>": steering.variables}
+        exec(compile(python, name, "exec"), namespace)
         version: Version = namespace["bind"](_NoKernels())
         return version
 
 
 def _failure(error: BaseException, function: FunctionType) -> tuple[int, str]:
     lines = [
-        trace.cited_line(frame.f_code, number) if frame.f_code.co_filename.startswith("<hpfpy ") else number
+        trace.cited(frame.f_code, number).line if frame.f_code.co_filename.startswith("<hpfpy ") else number
         for frame, number in traceback.walk_tb(error.__traceback__)
         if frame.f_code.co_filename.startswith(("<hpfpy ", function.__code__.co_filename))
     ]
@@ -209,8 +210,9 @@ class _Stage(stretches.Call):
             suits(version := self.rehearsal.compile(request))
         return version
 
-    def loop(self, values: range | None, steering: tuple[str, ...]) -> Iterable[int]:
-        return self.timeline.loop(values, steering)
+    def loop(self, values: range | None, line: int) -> Iterable[int]:
+        frame = sys._getframe(1)
+        return self.timeline.loop(values, line, frame, frame.f_globals["<steering>"])
 
     def remember(self, value: Any) -> None:
         if id(value) not in self.undo:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import hpfpy_runtime as rt
 from hpfpy import loading
 from hpfpy.diagnostics import did_you_mean
 from hpfpy.frontend import source as sources
@@ -100,7 +101,9 @@ def _subject(
     function: Function, types: Mapping[str, Declared], given: tuple[Any, ...], question: Question
 ) -> Subject:
     signature, called = function.signature, function.__name__
-    function.types = {name: (np.dtype(each.dtype).name, each.extents) for name, each in types.items()}
+    function.types = {
+        name: rt.Declared(np.dtype(each.dtype).name, each.extents) for name, each in types.items()
+    }
     try:
         bound = signature.bind_partial(*given)
     except TypeError:

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
+from hpfpy_runtime.calls.arguments import Declared as Declared
 from hpfpy_runtime.calls.built import Built as Built
 from hpfpy_runtime.calls.built import Program as Program
 from hpfpy_runtime.calls.function import distributed as distributed
@@ -10,6 +11,10 @@ from hpfpy_runtime.calls.inputs import UNBOUND as UNBOUND
 from hpfpy_runtime.calls.inputs import Input as Input
 from hpfpy_runtime.calls.inputs import Kind as Kind
 from hpfpy_runtime.calls.inputs import retag as retag
+from hpfpy_runtime.calls.products import Along as Along
+from hpfpy_runtime.calls.products import Matrix as Matrix
+from hpfpy_runtime.calls.products import Product as Product
+from hpfpy_runtime.calls.products import matrix_product as matrix_product
 from hpfpy_runtime.calls.reports import InterpretedWarning as InterpretedWarning
 from hpfpy_runtime.calls.spmd import collective as _collective
 from hpfpy_runtime.calls.verify import VerificationError as VerificationError
@@ -20,13 +25,14 @@ from hpfpy_runtime.calls.versions import Output as Output
 from hpfpy_runtime.calls.versions import Version as Version
 from hpfpy_runtime.calls.views import Reshaped as Reshaped
 from hpfpy_runtime.calls.views import View as View
-from hpfpy_runtime.calls.views import matrix_product as matrix_product
 from hpfpy_runtime.calls.views import position as position
 from hpfpy_runtime.data import creation as _creation
 from hpfpy_runtime.data import files as _files
 from hpfpy_runtime.data import layout as layout
 from hpfpy_runtime.data.creation import from_local as from_local
 from hpfpy_runtime.data.distarray import DistArray as DistArray
+from hpfpy_runtime.data.trace import Citations as Citations
+from hpfpy_runtime.describe.kernel import Result as Result
 from hpfpy_runtime.engine import ANY as ANY
 from hpfpy_runtime.engine import Accumulate as Accumulate
 from hpfpy_runtime.engine import Footprint as Footprint
@@ -65,8 +71,10 @@ _LATER = {
     "TaskGraph": "execute.graph",
     "is_brief": "execute.graph",
     "draw": "library.draws",
+    "Method": "library.streams",
     "Draw": "library.streams",
     "Transform": "library.transforms",
+    "Axis": "library.shares",
     "Usage": "library.shares",
     "call_library": "library.shares",
     "warn": "library.warnings",

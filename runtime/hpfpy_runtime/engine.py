@@ -1,7 +1,7 @@
 """What calls and generated code use of the layers below, to run kernels over distributed buffers."""
 
 from hpfpy_runtime.data.trace import Launch, Operand, Transfer, record
-from hpfpy_runtime.describe.decomposition import Batch, Directive, Flow, Graph, Phase
+from hpfpy_runtime.describe.decomposition import Array, Batch, Directive, Flow, Graph, Phase
 from hpfpy_runtime.describe.footprint import (
     ANY,
     Accumulate,
@@ -36,6 +36,7 @@ from hpfpy_runtime.execute.steady import Loop
 __all__ = [
     "ANY",
     "Accumulate",
+    "Array",
     "Batch",
     "Decomposition",
     "Directive",

@@ -118,8 +118,13 @@ class Boxer:
         if not array.read_only and not all(self.cx.build.holds(algebra.le(extent, 1)) for extent in still):
             raise Unsupported("a broadcast array, which warns when it is written, is handed to Python")
         if not array.read_only and (strides := arrays.strides(array)) is not None:
-            walks = (tuple_of(literal(k), start, algebra.integer(step)) for k, start, step in strides)
-            return invoke("rt.View", array.buffer, shape, tuple_of(*walks), new=literal(array.derived))
+            walks = (
+                invoke("rt.Along", axis=literal(k), start=start, step=algebra.integer(step))
+                for k, start, step in strides
+            )
+            return invoke(
+                "rt.View", array.buffer, shape=shape, walks=tuple_of(*walks), new=literal(array.derived)
+            )
         if not self.cx.build.holds(algebra.both(*(algebra.lt(0, extent) for extent in array.shape))):
             raise Unsupported("a reshaped view that may be empty is handed to Python")
 
@@ -129,7 +134,7 @@ class Boxer:
 
         steps = tuple_of(*map(element, range(array.ndim)))
         options = {"part": literal(array.part), "writeable": literal(not array.read_only)}
-        return invoke("rt.Reshaped", array.buffer, shape, element(None), steps, **options)
+        return invoke("rt.Reshaped", array.buffer, shape=shape, origin=element(None), steps=steps, **options)
 
 
 def _constant(known: Any) -> Python:

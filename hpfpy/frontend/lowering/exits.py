@@ -14,7 +14,7 @@ from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Location
 from hpfpy.frontend.symbolic.values import Retry, Unreachable, Unsupported
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, Host, If, Jump, Python, Var, While
+from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import Name, effects, rewrite_block
 from hpfpy_runtime.calls.versions import Exit, Output
@@ -45,8 +45,8 @@ def leave(
     outputs = _outputs(cx, cx.definition.liveness.before[step], boxer)
     number, values = len(cx.exits), (SPENT, *outputs.values()) if cx.loops else tuple(outputs.values())
     cx.exits.append(Exit(position, tuple(outputs), reason, intended, repeats, is_side=bool(cx.loops)))
-    result = Python(f"return ({number}, {', '.join(slots(len(values)))})", values)
-    code = (*boxer.prologue, Host((), result, cx.build.span))
+    result = Python(f"[{', '.join(slots(len(values)))}]", values)
+    code = (*boxer.prologue, Return((), result, cx.build.span, number=number))
     if cx.loops:
         _leave_loops(cx, number, code)
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hpfpy.diagnostics import Span
 from hpfpy.frontend.numpy import arrays, conformity, scalars, standins
 from hpfpy.frontend.numpy.intrinsics import PRELUDE_NAMES, Context, element_type, primitive, ravel
 from hpfpy.frontend.symbolic.builder import Builder
@@ -244,7 +245,7 @@ class _Caller:
     ) -> None:
         span, arguments = self.build.span, Arguments(self.build)
         texts = [
-            f"rt.Usage({self.name!r}, {span.file.rpartition('/')[2]!a}, {span.line}, {described})",
+            usage(self.name, span, described),
             arguments.text(pack(*results)),
             *map(arguments.text, operands),
             *(f"{name}={arguments.text(value)}" for name, value in options.items()),
@@ -276,6 +277,13 @@ class _Caller:
                 axes=described,
             )
         )
+
+
+def usage(function: str, span: Span, arrays: Sequence[Axes]) -> str:
+    """The text of an `rt.Usage`."""
+    axes = ("".join(f"rt.Axis(stored={stored}, dim={dim}), " for stored, dim in own) for own in arrays)
+    place = f"source={span.file.rpartition('/')[2]!a}, line={span.line}"
+    return f"rt.Usage({function!r}, {place}, arrays=({''.join(f'({own}), ' for own in axes)}))"
 
 
 def _dims_of(described: tuple[Axes, ...]) -> tuple[tuple[int | None, ...], ...]:

@@ -6,7 +6,7 @@ import marshal
 import numbers
 from collections.abc import Container, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,13 @@ from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import agreement
 from hpfpy_runtime.job.world import World
 
-Declared = tuple[str, tuple[Any, ...] | None]
-"""The name of a type, and for an array its extents: names, numbers or None."""
+
+class Declared(NamedTuple):
+    """The name of a type, and for an array its extents: names, numbers or None."""
+
+    kind: str
+    extents: tuple[Any, ...] | None = None
+
 
 _NUMBERS: dict[str, Any] = {
     "b": (numbers.Integral, np.bool_),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import os
 from types import FrameType, TracebackType
 
@@ -17,16 +16,13 @@ _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def locate(error: Exception, frame: FrameType | None, routine: ast.AST) -> None:
     """Let the traceback of an error in compiled code end at the line that the code came from."""
-    link, line, name = error.__traceback__, 0, ""
+    link, line, digest = error.__traceback__, 0, ""
     while link is not None:
-        if (code := link.tb_frame.f_code).co_filename.startswith("<hpfpy "):
-            line, name = trace.cited_line(code, link.tb_lineno), code.co_filename
+        if (cited := trace.cited(link.tb_frame.f_code, link.tb_lineno)).line:
+            line, digest = cited
         link = link.tb_next
-    if not line:
-        return
-    cited = {text.strip() for text in linecache.getlines(name)}
     for unit in sources.units():
-        if f"# line {line}: {''.join(unit.text.splitlines()[line - 1 : line]).strip()}" in cited:
+        if line and unit.digest == digest:
             inner = unit.routine_at(line)
             if inner is routine and frame is not None:
                 error.__traceback__ = TracebackType(None, frame, -1, line)

@@ -18,6 +18,7 @@ import numpy as np
 
 from hpfpy_runtime.calls import matching
 from hpfpy_runtime.calls.inputs import Input, Inputs
+from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import agreement, library
 from hpfpy_runtime.job import cache as caches
 from hpfpy_runtime.job import world as worlds
@@ -119,7 +120,7 @@ class Version:
     """Code for the frames in which the `inputs` are found, and pass `guard`.
 
     `run` returns the number of one of the `exits`, and a value for each of its outputs. It is None if Python
-    runs all up to the first exit. `work` counts operations. `stores` numbers the arrays that it may write,
+    runs all up to the first exit. `work` counts operations. `stores` names the arrays that it may write,
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
     """
 
@@ -130,13 +131,17 @@ class Version:
         guard: Callable[..., bool],
         work: Callable[..., float] | None = None,
         run: Callable[..., Any] | None = None,
-        stores: tuple[int, ...] = (),
-        unused: tuple[int, ...] = (),
+        cites: tuple[trace.Citations, ...] = (),
+        stores: tuple[str, ...] = (),
+        unused: tuple[str, ...] = (),
         appends: bool = False,
     ) -> None:
         self.inputs, self.exits, self.guard = inputs, exits, guard
-        self.work, self.run, self.stores = work, run, stores
-        self.unused, self.appends = unused, appends
+        self.work, self.run, self.appends = work, run, appends
+        parameters = run.__code__.co_varnames[1:] if run else ()
+        self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
+        if run is not None:
+            trace.citations[run.__code__.co_filename, run.__name__] = cites
         #: How many of its latest runs in a row have left by a side exit before they had done much.
         self.brief = 0
         self.artifact: Artifact | None = None

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.engine import Footprint, Read, Region, Write
-from hpfpy_runtime.job.threads import limit_blas
 
 Walk = tuple[Any, int, int]
 """One axis of a buffer as a view sees it: the view's axis along it (or None), its start and step."""
@@ -112,44 +111,6 @@ def _copier(ndim: int, *forms: tuple[tuple[Any, int], ...]) -> Region:
 
     sizes = [f"n{k}" for k in range(ndim + sum(map(len, forms)))]
     return Region(kernel, footprint=footprint, buffers=("copy", "original"), sizes=sizes, dims=ndim)
-
-
-class Matrix(NamedTuple):
-    """Which of a region's buffers holds an operand, and how "rows", "columns" and "inner" walk it."""
-
-    buffer: int
-    walks: tuple[Walk, ...]
-
-
-def matrix_product(describe: Callable[..., tuple[Any, ...]]) -> Callable[..., None]:
-    """A kernel for BLAS. `describe(*sizes)` gives the inner extent, the result and both factors.
-
-    Two more buffers than those that it names are panels, which stand for the factors.
-    """
-
-    def kernel(box: Sequence[range], buffers: Sequence[Buffer], sizes: Sequence[int]) -> None:
-        limit_blas()
-        inner, *matrices = describe(*sizes)
-        if len(buffers) > (count := 1 + max(matrix[0] for matrix in matrices)):
-            matrices[1:] = [(count + k, walks) for k, (_, walks) in enumerate(matrices[1:])]
-        spans = {"rows": box[0], "columns": box[1], "inner": box[2] if len(box) > 2 else range(inner)}
-
-        def part(matrix: Matrix, *axes: str) -> NDArray[Any]:
-            walks = [(axes.index(name) if name else None, start, step) for name, start, step in matrix[1]]
-            return local(buffers[matrix[0]], walks, [spans[name] for name in axes])
-
-        if inner <= 0:
-            part(matrices[0], "rows", "columns")[...] = 0
-            return
-        left, right = part(matrices[1], "rows", "inner"), part(matrices[2], "inner", "columns")
-        with np.errstate(all="ignore"):
-            result = part(matrices[0], "rows", "columns")
-            if len(spans["inner"]) < inner:  # One rank's part of the sum, into its private copy.
-                result += left @ right
-            else:
-                np.matmul(left, right, out=result)
-
-    return kernel
 
 
 def position(index: int, extent: int) -> int:

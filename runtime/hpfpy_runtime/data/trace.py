@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import linecache
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -238,13 +236,40 @@ def generated_frame() -> FrameType | None:
 def current_line() -> int:
     """The source line that generated code is running, or 0."""
     frame = generated_frame()
-    return cited_line(frame.f_code, frame.f_lineno) if frame else 0
+    return cited(frame.f_code, frame.f_lineno).line if frame else 0
+
+
+class Citations(NamedTuple):
+    """What a generated function takes from one source, of which `digest` tells the text.
+
+    `lines` has the source's line for the code from each offset after the `def` up to the next.
+    """
+
+    source: str
+    digest: str
+    lines: Mapping[int, int]
+
+
+class Cited(NamedTuple):
+    line: int = 0
+    digest: str = ""
+
+
+citations: dict[tuple[str, str], Sequence[Citations]] = {}
+"""Those of each generated function, by its file and name."""
 
 
 @lru_cache(maxsize=1024)
-def cited_line(code: CodeType, number: int) -> int:
-    """The source line that the last comment before a line of generated code cites."""
-    for text in reversed(linecache.getlines(code.co_filename)[code.co_firstlineno : number]):
-        if cited := re.match(r"\s*# line (\d+):", text):
-            return int(cited[1])
-    return 0
+def _cited(file: str, function: str, offset: int) -> Cited:
+    passed = [
+        (start, Cited(line, each.digest))
+        for each in citations.get((file, function), ())
+        for start, line in each.lines.items()
+        if start <= offset
+    ]
+    return max(passed)[1] if passed else Cited()
+
+
+def cited(code: CodeType, number: int) -> Cited:
+    """Where a line of generated code comes from."""
+    return _cited(code.co_filename, code.co_name, number - code.co_firstlineno)

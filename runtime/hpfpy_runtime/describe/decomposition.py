@@ -80,9 +80,14 @@ class Flow(NamedTuple):
     times: int = 1
 
 
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
 class Graph(NamedTuple):
     """`arrays` has the shape and dtype of each buffer that is yet to be made, or the name of one like it."""
 
     phases: Sequence[Phase]
     flows: Sequence[Flow] = ()
-    arrays: Mapping[str, tuple[tuple[int, ...], Any] | str] = {}
+    arrays: Mapping[str, Array | str] = {}

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,6 +26,13 @@ def codes_of(dtype: DTypeLike) -> str:
     return {"f": "d", "c": "dd"}.get(np.dtype(dtype).kind, "Q" if np.dtype(dtype) == np.uint64 else "q")
 
 
+class Result(NamedTuple):
+    """A scalar that a kernel gives, and how its parts combine."""
+
+    op: str
+    dtype: Any
+
+
 @dataclass(eq=False, repr=False)
 class Kernel:
     """`function` follows `driver.h`, and its `library` has the executor too.
@@ -34,7 +41,7 @@ class Kernel:
     scalars, which works on views. A single rank may then run the C kernel `native` in its place.
 
     It is launched on `buffers`, then `sizes`, then `scalars`, which are given
-    with their dtypes. `results` are (op, dtype) pairs. A status of k raises `errors[k - 1]` on every rank.
+    with their dtypes. A status of k raises `errors[k - 1]` on every rank.
     The buffers in `unringed` cannot be shrunk to a ring of rows.
     """
 
@@ -47,8 +54,8 @@ class Kernel:
     buffers: Sequence[str] = ()
     sizes: Sequence[str] = ()
     scalars: Mapping[str, str] = field(default_factory=dict)
-    results: Sequence[tuple[str, Any]] = ()
-    errors: Sequence[tuple[type[BaseException], str]] = ()
+    results: Sequence[Result] = ()
+    errors: Sequence[BaseException] = ()
     unringed: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -85,8 +92,8 @@ class Kernel:
     def failure(self, status: int) -> BaseException:
         if status < 0:
             return MemoryError(f"no memory for the work of {self.source}:{self.line}")
-        kind, message = self.errors[status - 1]
-        return kind(message)
+        error = self.errors[status - 1]
+        return type(error)(*error.args)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.source}:{self.line}>"

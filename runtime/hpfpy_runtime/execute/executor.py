@@ -216,9 +216,9 @@ _making_pool = threading.Lock()
 
 
 def pool(library: ctypes.CDLL) -> int | None:
-    """The process's one pool of helper threads, which the first library to run makes. A dry run's has no code."""
+    """The process's one pool of helper threads, which the first library to run makes."""
     if not _pools:
-        if not (maker := address_of(library.hp_new_pool)):
+        if not (maker := address_of(library.hp_new_pool)):  # That of a dry run has no code.
             return None
         with _making_pool:
             if not _pools:

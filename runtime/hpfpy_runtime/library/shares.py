@@ -53,6 +53,13 @@ _running = threading.local()
 _pace: dict[Usage, float] = {}
 
 
+class Axis(NamedTuple):
+    """An axis as a library sees it: that of the buffer, and the dim of the batch that it follows."""
+
+    stored: int
+    dim: int | None = None
+
+
 class Usage(NamedTuple):
     """One call in a program. `arrays` describes its results, and then the arrays among its arguments."""
 

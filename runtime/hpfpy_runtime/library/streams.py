@@ -12,7 +12,7 @@ import struct
 import threading
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -194,6 +194,14 @@ def _is_numpys(library: ctypes.CDLL, key: tuple[bool, str, str]) -> bool:
             verdict = np.array_equal(drawn, getattr(theirs, method)(size=len(drawn), **options))
         _verdicts[key] = verdict
     return _verdicts[key]
+
+
+class Method(NamedTuple):
+    """A key of `KINDS`."""
+
+    is_legacy: bool
+    name: str
+    dtype: str
 
 
 class Draw(Region):
