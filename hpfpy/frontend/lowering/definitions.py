@@ -187,7 +187,10 @@ def _prelude() -> tuple[Unit, dict[str, ast.FunctionDef]]:
         "\n".join(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".hpy"))
     )
     unit = Unit(sources.Source("<prelude>", "", tree, {}, (), {}))
-    return unit, {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+    named = {node.name: node for node in functions}
+    assert len(named) == len(functions), "two functions of the prelude have the same name"
+    return unit, named
 
 
 def prelude(name: str) -> Definition | None:

@@ -156,6 +156,8 @@ class Chain:
             return True
         # Cutting at the top of a loop makes the next chain the same as this one.
         if recurs and self.head in (None, step.region):
+            if any(region.batched for region in self.sizes):  # It has no tiles, so more rounds gain nothing.
+                return True
             depth = max(self.depth, *self.lags.values(), lag) if self.lags else 0
             return self.rounds >= MAX_DEPTH or depth * (self.rounds + 1) > limit * self.rounds
         return False
