@@ -25,6 +25,7 @@ _SOURCES = (
     "moving.c",
     "pool.c",
     "replay.c",
+    "direct.c",
     "products.c",
     "few_rows.c",
 )

@@ -1,6 +1,7 @@
 """The Python side of one version of a function: its regions, its guard, and the code that steers them."""
 
 from collections.abc import Iterator
+from itertools import count
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
@@ -8,6 +9,8 @@ from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import assignment, receipt, scalar_arguments
 from hpfpy.codegen.decompositions import describe_decomposition
+from hpfpy.codegen.direct.description import describe_direct
+from hpfpy.codegen.direct.selection import may_be_direct, straight_runs, without_serial_copies
 from hpfpy.codegen.kernels import Interface
 from hpfpy.codegen.library import Library, quote
 from hpfpy.codegen.listing import (
@@ -61,6 +64,7 @@ from hpfpy.ir.nodes import (
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, names, statements
+from hpfpy_runtime.calls.stretches import UNKNOWN_TRIPS
 
 CHUNKS_PER_RANK = 64
 """How finely rows of unequal length are weighed."""
@@ -126,7 +130,8 @@ class _Emitter:
         self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
-        self.body = launch_routines(function.body)
+        self.body = without_serial_copies(launch_routines(function.body))
+        self.is_in_direct = False
 
     def code(self, expr: Expr, before: str | Names = "", after: str = "") -> Expression:
         return Expression(self.python.tree(expr), before, after)
@@ -140,11 +145,40 @@ class _Emitter:
         dead: dict[int, list[str]] = {}
         for buffer, k in last_use.items():
             dead.setdefault(k, []).append(buffer.name)
-        for k, s in enumerate(block):
-            for number, line in enumerate(self.statement(s)):
-                yield line if number or isinstance(s, Jump) else line._replace(span=s.span)
-            if k in dead:
-                yield Line(Listing("rt.release(", sorted(dead[k]), ")"))
+        numbers = count()
+        for is_direct, run in [(False, block)] if self.is_in_direct else straight_runs(block):
+            outer, self.is_in_direct, lines = self.is_in_direct, self.is_in_direct or is_direct, list[Line]()
+            for s, k in zip(run, numbers, strict=False):
+                for number, line in enumerate(self.statement(s)):
+                    lines.append(line if number or isinstance(s, Jump) else line._replace(span=s.span))
+                if k in dead:
+                    lines.append(Line(Listing("rt.release(", sorted(dead[k]), ")")))
+            self.is_in_direct = outer
+            yield from (
+                (self.direct(run)._replace(span=run[0].span), Line("else:", suite=lines))
+                if is_direct
+                else lines
+            )
+
+    def direct(self, block: Block, watch: str = "") -> Line:
+        """The `if` that runs a straight run, or what is left of a loop, as direct code where that pays."""
+        name, first = self.fresh(f"{self.name}_{block[0].span.line}_direct"), block[0]
+        lines, work, outputs = describe_direct(self.context, name, block, self.sites, self.body)
+        self.define(first.span, lines)
+        options: list[Item] = [f"watch={watch}"] if watch else []
+        if isinstance(first, For | While):
+            rounds = (
+                algebra.sub(first.stop, first.index)
+                if isinstance(first, For)
+                else algebra.integer(UNKNOWN_TRIPS)
+            )
+            options.append(self.code(rounds, "rounds="))
+        suite = [Line(Listing("(", outputs, f") = {name}.results()", lone=","))] * bool(outputs)
+        suite += [Line("break")] * isinstance(first, For | While)
+        return Line(
+            Listing(f"if {name}.pays(", [self.code(work), *options], f") and {name}.run(locals()):"),
+            suite=suite,
+        )
 
     def statement(self, s: Stmt) -> Iterator[Line]:
         match s:
@@ -197,8 +231,10 @@ class _Emitter:
         for alloc in self._reshaped(loop):
             self.rooms[id(alloc)] = self.fresh(f"{alloc.buffer.name}_room")
             yield Line(f"{self.rooms[id(alloc)]} = rt.engine.Room()")
+        is_direct, was_in_direct = may_be_direct(loop), self.is_in_direct
+        self.is_in_direct |= is_direct or may_be_steady(loop, self.aliases)
         body = list(self.block(loop.body))
-        self.variant = outer
+        self.variant, self.is_in_direct = outer, was_in_direct
         head: Item = "while True:"
         dry: Item = f"for {self.fresh('turn')} in call.loop(None, {loop.span.line}):"
         if isinstance(loop, For):
@@ -206,7 +242,6 @@ class _Emitter:
             opening, bounds = f"for {loop.index.name} in ", list(map(self.code, ends))
             head = Listing(f"{opening}range(", bounds, "):")
             dry = Listing(f"{opening}call.loop(range(", bounds, f"), {loop.span.line}):")
-        line = Line(head, suite=body)
         # Only Python can weigh a region's rows again, as it must if what gives their lengths changes.
         weighed = [name for s in statements(loop.body) for name in self.weighed.get(id(s), ())]
         if may_be_steady(loop, self.aliases) and self.aliases.close(effects(loop).writes).isdisjoint(weighed):
@@ -217,8 +252,11 @@ class _Emitter:
                 head = Listing(f"{opening}{watch}.over(range(", bounds, ")):")
             resume = Line(Listing("(", described.carried, f") = {watch}.resumed", lone=","))
             top = f"if {watch}.watching and {watch}.repeat(locals()):"
-            rounds = Line(head, suite=[Line(top, suite=[resume] if described.carried else []), *body])
-            line = Line(f"with {name}.watch() as {watch}:", suite=[rounds])
+            shortcuts = [self.direct((loop,), watch)] if is_direct else []
+            shortcuts.append(Line(top, suite=[resume] if described.carried else []))
+            line = Line(f"with {name}.watch() as {watch}:", suite=[Line(head, suite=shortcuts + body)])
+        else:
+            line = Line(head, suite=[self.direct((loop,)), *body] if is_direct else body)
         yield line._replace(dry=Line(dry, suite=body))
 
     def _reshaped(self, loop: For | While) -> list[Alloc]:

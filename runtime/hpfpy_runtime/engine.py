@@ -17,6 +17,7 @@ from hpfpy_runtime.describe.footprint import (
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
 from hpfpy_runtime.describe.nest import Part, Statement, Use
 from hpfpy_runtime.execute.decomposition import Decomposition
+from hpfpy_runtime.execute.direct import Direct, Holder, Step
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, workers
 from hpfpy_runtime.execute.queue import (
     Room,
@@ -39,12 +40,14 @@ __all__ = [
     "Array",
     "Batch",
     "Decomposition",
+    "Direct",
     "Directive",
     "Flow",
     "Graph",
     "Phase",
     "Footprint",
     "Found",
+    "Holder",
     "Index",
     "Inspector",
     "Launch",
@@ -59,6 +62,7 @@ __all__ = [
     "Scatter",
     "Solved",
     "Statement",
+    "Step",
     "Transfer",
     "Use",
     "Write",

@@ -21,6 +21,7 @@ def locate(error: Exception, frame: FrameType | None, routine: ast.AST) -> None:
         if (cited := trace.cited(link.tb_frame.f_code, link.tb_lineno)).line:
             line, digest = cited
         link = link.tb_next
+    line, digest = vars(error).pop(trace.CITED, (line, digest))
     for unit in sources.units():
         if line and unit.digest == digest:
             inner = unit.routine_at(line)

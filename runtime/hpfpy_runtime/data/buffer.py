@@ -205,6 +205,13 @@ class Buffer:
         """Forget copies, after owners changed their values, or all ranks alike if replicated."""
         self.defined = True
 
+    def written_everywhere(self) -> None:
+        """Note that all ranks, which have all of it, have changed it alike."""
+        if self.replicated:
+            self.renew()
+        else:
+            self._change(defined=True, replicated=True, copies=())
+
     def renew(self) -> None:
         self.version = next(_versions)
 

@@ -261,9 +261,17 @@ citations: dict[tuple[str, str], Sequence[Citations]] = {}
 
 @lru_cache(maxsize=1024)
 def _cited(file: str, function: str, offset: int) -> Cited:
+    return cited_at(citations.get((file, function), ()), offset)
+
+
+CITED = "_hpfpy_cited"
+"""Where an error keeps its `Cited` on the way out, if no line of generated Python stands for it."""
+
+
+def cited_at(cites: Sequence[Citations], offset: int) -> Cited:
     passed = [
         (start, Cited(line, each.digest))
-        for each in citations.get((file, function), ())
+        for each in cites
         for start, line in each.lines.items()
         if start <= offset
     ]

@@ -132,6 +132,14 @@ class RegionKernel(Kernel):
         self.site = self.site or self
         self.is_product = bool(self.interpreted and self.dims == 3 and self.shared and self.shared[2])
 
+    def runs_unplanned(self, *sizes: int) -> bool:
+        """Whether direct code may call the kernel itself."""
+        return not self.interpreted or self.is_native
+
+    def request(self) -> int:
+        """After Python has launched it: the first argument with which direct code can repeat that, or 0."""
+        return 0
+
     def footprint_at(self, sizes: Sequence[int]) -> Footprint:
         footprint = self.footprint(*map(Index, range(self.dims)), *sizes)
         return footprint._replace(accesses=self.numbered(footprint.accesses))

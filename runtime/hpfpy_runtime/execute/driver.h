@@ -33,4 +33,20 @@ enum { HP_DIVERGED, HP_WITHIN_PERIOD, HP_NEW_PERIOD };
 int hp_round(hp_tape *tape);
 const hp_result *hp_event(hp_tape *tape, int64_t site, const hp_slot *values);
 
+/* Direct code (see direct.py) is a kernel whose arguments are its run, its scalar variables and its array
+   variables, of HP_ARRAY_WORDS each. Its box is the place at which it goes on, after it left for Python. */
+enum { HP_MAX_AXES = 8, HP_ARRAY_WORDS = 20 };
+typedef struct hp_direct hp_direct;
+int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int zeroed, int64_t ndim, const int64_t *shape);
+void hp_bind(hp_direct *run, int64_t count, const int64_t *targets, const int64_t *sources);
+void hp_drop(hp_direct *run, int64_t variable);
+int64_t hp_launch(hp_direct *run, int64_t site, const int64_t *box, int64_t work, int64_t operands,
+                  const int64_t *variables, int64_t count, const hp_slot *values);
+const hp_result *hp_results(const hp_direct *run);
+/* Whether Python must look at a launch with these values, and this array's shape; and has then made it. */
+int hp_is_new(hp_direct *run, int64_t site, int64_t shaped, int64_t count, const hp_slot *values);
+int hp_is_served(const hp_direct *run);
+int hp_is_due(hp_direct *run);
+int64_t hp_leave(hp_direct *run, int64_t site, int64_t place, int64_t status);
+
 #endif

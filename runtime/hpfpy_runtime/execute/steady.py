@@ -133,6 +133,10 @@ class Watch:
         self._queue.executor.count_moved()
         self._queue.answers.clear()  # They are out of date on the ranks that followed a tape.
 
+    @property
+    def has_begun(self) -> bool:
+        return self._round > 0
+
     def over(self, rounds: range) -> Iterable[int]:
         """The values of a `for` loop's index, without those that C runs."""
         self.watching &= -_ENDLESS < rounds.start < rounds.stop - MIN_ROUNDS and rounds.stop < _ENDLESS

@@ -228,9 +228,15 @@ class Draw(Region):
     def _footprint(self, *sizes: int) -> Footprint:
         return Footprint((), None, [Read(0, ANY), Write(1, *map(range, self.local.request.shape))])
 
+    def runs_unplanned(self, *sizes: int) -> bool:
+        return False
+
+    def request(self) -> int:
+        return int(self.local.__dict__.pop("repeatable", 0))
+
     def draw(self, result: Buffer, sizes: tuple[int, ...], source: Any, /, **options: Any) -> None:
         """Fill an undefined buffer from `source`, which only rank 0 need have. Collective."""
-        pending = queue.current()
+        pending, self.local.repeatable = queue.current(), 0
         world, request = pending.world, getattr(self.local, "request", None)
         if request is None or request.threads != pending.threads:
             request = self.local.request = _Request(self.library, self.key, pending.threads)
@@ -245,6 +251,7 @@ class Draw(Region):
             queue.interrupt()
             if world.size == 1 and usable:
                 request.make_alone(blocks.new_whole(result).words)
+                self.local.repeatable = request.address
                 return
             if world.size > 1 and request.make_on_ranks(world.comm, result, usable):
                 return

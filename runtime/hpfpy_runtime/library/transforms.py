@@ -58,6 +58,9 @@ class Transform(Region):
         axis = [dim for _, dim in self.usage.arrays[0]].index(None)
         shares.call_library(self.library, self.usage, (result,), operand, n=n, axis=axis, norm=self.norm)
 
+    def runs_unplanned(self, *sizes: int) -> bool:
+        return _suits(self.extents(*sizes))
+
     def _footprint(self, *arguments: Any) -> Footprint:
         at, (*space, given, n) = arguments[: self.dims], self.extents(*arguments[self.dims :])
         form = table.ENTRIES[self.usage.function].fourier

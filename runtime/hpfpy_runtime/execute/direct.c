@@ -1,0 +1,192 @@
+/* What direct code calls (see direct.py): arrays that count their holders, and launches that need no plan. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "executor.h"
+
+enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8 };
+static const double TURN_SECONDS = 0.05; /* Then Python gets a turn, in which it handles signals. */
+
+typedef struct hp_block { struct hp_block *next; int64_t holders, room; char *data; } hp_block;
+
+/* `count` of the `words` describe it to kernels. It is Python's array number `given`, or lies in `block`. */
+typedef struct {
+    hp_slot words[1 + HP_MAX_AXES];
+    int64_t count, given;
+    hp_block *block;
+    int64_t shape[HP_MAX_AXES];
+} hp_array;
+_Static_assert(sizeof(hp_array) == HP_ARRAY_WORDS * sizeof(hp_slot), "direct code subscripts the arrays itself");
+
+/* Threads may split the `cuts` dims that `cut` lists. The kernel takes its `request` first, if it has one.
+   Python has found it `ready` to run for the values in `key`. */
+typedef struct {
+    hp_kernel kernel;
+    hp_reduction reduction;
+    int64_t dims, cuts, cut[HP_MAX_AXES], ready, request;
+    hp_slot key[MAX_KEY];
+} hp_site;
+
+struct hp_direct {
+    hp_job *job;
+    hp_array *arrays;
+    hp_site *sites;
+    char *workspace;
+    hp_result *results;
+    int64_t arrays_count, threads, least, each, grain, site, place, served, rounds, spares, made;
+    hp_block *spare;
+    double since;
+};
+
+static void let_go(hp_direct *run, hp_block *block)
+{
+    if (!block || --block->holders)
+        return;
+    block->next = run->spare, run->spare = block;
+    if (++run->spares <= MAX_SPARE)
+        return;
+    while (block->next->next)
+        block = block->next;
+    free(block->next), block->next = 0, --run->spares;
+}
+
+/* The latest to be let go is the likeliest to be in cache. Sizes that creep upwards find room in the old. */
+static hp_block *obtain(hp_direct *run, int64_t bytes)
+{
+    for (hp_block **link = &run->spare, *block; (block = *link); link = &block->next)
+        if (bytes <= block->room && block->room <= 2 * bytes + PAGE) {
+            *link = block->next, --run->spares;
+            return block;
+        }
+    /* Large arrays start at different offsets into a page, and so fall in different cache sets. */
+    const int64_t room = bytes + bytes / 8, offset = bytes < 4 * PAGE ? 0 : 17 * run->made++ % 64 * LINE;
+    hp_block *block = malloc(sizeof *block + LINE + offset + room);
+    if (block)
+        *block = (hp_block){.room = room, .data = (char *)((uintptr_t)(block + 1) / LINE * LINE + LINE + offset)};
+    return block;
+}
+
+void hp_drop(hp_direct *run, int64_t variable)
+{
+    hp_array *array = run->arrays + variable;
+    let_go(run, array->block);
+    array->block = 0, array->given = -1;
+}
+
+int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int zeroed, int64_t ndim, const int64_t *shape)
+{
+    hp_array *array = run->arrays + variable;
+    int64_t count = 1, bytes, overflows = 0;
+    hp_drop(run, variable);
+    array->words[1].i = -1;
+    for (int64_t axis = ndim - 1; axis >= 0; --axis) {
+        if (axis < ndim - 1)
+            array->words[2 + axis].i = count;
+        overflows |= __builtin_mul_overflow(count, array->shape[axis] = shape[axis], &count);
+    }
+    if (overflows || __builtin_mul_overflow(count, itemsize, &bytes) || bytes > INT64_MAX / 4
+        || !(array->block = obtain(run, bytes)))
+        return HP_NO_MEMORY;
+    array->block->holders = 1, array->words[0].p = array->block->data;
+    if (zeroed)
+        memset(array->block->data, 0, bytes);
+    return 0;
+}
+
+void hp_bind(hp_direct *run, int64_t count, const int64_t *targets, const int64_t *sources)
+{
+    hp_array moved[count];
+    for (int64_t k = 0; k < count; ++k)
+        if (sources[k] >= 0 && (moved[k] = run->arrays[sources[k]]).block)
+            ++moved[k].block->holders;
+    for (int64_t k = 0; k < count; ++k) {
+        hp_drop(run, targets[k]);
+        if (sources[k] >= 0)
+            run->arrays[targets[k]] = moved[k];
+    }
+}
+
+/* The first dim that gives every thread several positions, or else the longest. */
+static int64_t dim_to_cut(const hp_site *site, const int64_t *box, int64_t threads)
+{
+    int64_t best = -1, longest = 0;
+    for (int64_t k = 0; k < site->cuts && longest < 4 * threads; ++k) {
+        const int64_t dim = site->cut[k], extent = box[2 * dim + 1] - box[2 * dim];
+        if (extent > longest)
+            best = dim, longest = extent;
+    }
+    return best;
+}
+
+int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t work, int64_t operands,
+                  const int64_t *variables, int64_t count, const hp_slot *values)
+{
+    const hp_site *site = run->sites + number;
+    hp_slot frame[1 + operands * (1 + HP_MAX_AXES) + count], *next = frame;
+    double operations = work;
+    for (int64_t k = 0; k < site->reduction.count; ++k)
+        run->results[k] = site->reduction.initial[k];
+    for (int64_t d = 0; d < site->dims; ++d) {
+        if (box[2 * d] >= box[2 * d + 1])
+            return 0;
+        operations *= box[2 * d + 1] - box[2 * d];
+    }
+    if (site->request)
+        next++->i = site->request;
+    for (int64_t k = 0; k < operands; ++k) { /* A copy of fixed length takes a few instructions. */
+        const hp_array *array = run->arrays + variables[k];
+        memcpy(next, array->words, sizeof array->words), next += array->count;
+    }
+    for (int64_t k = 0; k < count; ++k)
+        next[k] = values[k];
+    if (operations < 2 * run->least)
+        return site->kernel(box, frame, run->results);
+    const hp_spread spread = {
+        site->kernel, 0, site->dims, dim_to_cut(site, box, run->threads), run->threads, run->least, run->each, run->grain};
+    return hp_run_spread(&spread, box, work, run->job, frame, &site->reduction, run->results, run->workspace);
+}
+
+const hp_result *hp_results(const hp_direct *run) { return run->results; }
+
+int hp_is_new(hp_direct *run, int64_t number, int64_t shaped, int64_t count, const hp_slot *values)
+{
+    hp_site *site = run->sites + number;
+    hp_slot key[MAX_KEY] = {{0}};
+    run->served = 0;
+    if (count > MAX_KEY - HP_MAX_AXES)
+        return 1;
+    if (shaped >= 0)
+        memcpy(key, run->arrays[shaped].shape, sizeof run->arrays->shape);
+    memcpy(key + HP_MAX_AXES, values, count * sizeof *values);
+    if (site->ready && !memcmp(site->key, key, sizeof key))
+        return 0;
+    memcpy(site->key, key, sizeof key);
+    return 1;
+}
+
+int hp_is_served(const hp_direct *run) { return run->served; }
+
+int hp_is_due(hp_direct *run)
+{
+    if (++run->rounds % ROUNDS_PER_LOOK)
+        return 0;
+    const double now = hp_seconds();
+    if (run->rounds == ROUNDS_PER_LOOK)
+        run->since = now;
+    return now - run->since > TURN_SECONDS && (run->since = now, 1);
+}
+
+int64_t hp_leave(hp_direct *run, int64_t site, int64_t place, int64_t status)
+{
+    run->site = site, run->place = place;
+    return status;
+}
+
+void hp_end_direct(hp_direct *run)
+{
+    for (int64_t k = 0; k < run->arrays_count; ++k)
+        hp_drop(run, k);
+    for (hp_block *block; (block = run->spare); free(block))
+        run->spare = block->next;
+    run->spares = run->rounds = run->place = 0;
+}

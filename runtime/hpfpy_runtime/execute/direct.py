@@ -1,0 +1,310 @@
+"""Direct code: host code as C, for launches so short that planning and queueing them would outweigh them.
+
+It calls each kernel at once, on whole arrays, with threads where they pay. Sizes may change as they like. On
+several ranks, each runs all of it. For a statement that only Python can run, it returns, and is then resumed.
+Its own arrays are C's memory, so those that outlive it are copied out.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpfpy_runtime.data import boxes, trace
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.data.storage import Storage
+from hpfpy_runtime.describe.kernel import RegionKernel, address_of
+from hpfpy_runtime.execute import executor, queue
+from hpfpy_runtime.execute.encoding import LINE, combiner, words_of
+from hpfpy_runtime.execute.results import RESULT_BYTES, Results
+from hpfpy_runtime.execute.steady import Watch
+from hpfpy_runtime.place.policy import THREAD_WORK
+from hpfpy_runtime.plan.threads import MAX_TASKS_PER_THREAD, TASK_OPERATIONS
+
+TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 300_000, 2_000_000
+"""Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
+would repeat, outside loops, and in any other loop."""
+
+LAUNCH_SECONDS = 15e-6
+"""What a launch takes from Python."""
+
+MAX_GATHERED = 256 << 20
+MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
+_COUNT, _GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
+_READY, _REQUEST = 6 + MAX_AXES, 7 + MAX_AXES
+_CODE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+Wrapped = dict[int, tuple[Buffer, NDArray[Any]]]
+
+
+class Step(NamedTuple):
+    """A statement for Python: a `function` of the variables that its parameters name.
+
+    If it launches a `region`, C does that itself wherever the region allows.
+    """
+
+    function: Callable[..., object]
+    region: RegionKernel | None = None
+
+
+class Holder(NamedTuple):
+    """A variable for arrays."""
+
+    dtype: str
+    ndim: int
+
+
+@dataclass(eq=False, repr=False)
+class Direct:
+    """`function` has the `scalars` and `arrays` for its variables, and numbers its `steps`.
+
+    It takes the variables in `inputs`, stores into the arrays in `stores`, and gives those in `outputs`. Its
+    loop, or one inside, `repeats` if a tape could follow it. Unless `counted`, its work is partly guessed.
+    """
+
+    function: Any
+    _: KW_ONLY
+    library: Any
+    cites: Sequence[trace.Citations]
+    steps: Sequence[RegionKernel | Step]
+    scalars: Mapping[str, type[Any]]
+    arrays: Mapping[str, Holder]
+    inputs: Sequence[str]
+    outputs: Sequence[str] = ()
+    stores: Sequence[str] = ()
+    errors: Sequence[BaseException] = ()
+    is_loop: bool = False
+    repeats: bool = False
+    counted: bool = True
+    _local: threading.local = field(default_factory=threading.local)
+
+    def pays(self, work: float, watch: Watch | None = None, rounds: int = 1) -> bool:
+        """Whether to `run` it, given the operations of one of the `rounds` left. All ranks answer alike."""
+        pending = queue.current()
+        world, repeats, launches = pending.world, self.repeats, len(self.steps)
+        if world.force_parallel or pending.executor.dry or trace.recordings:
+            return False
+        if watch is not None:
+            if watch.has_begun and (watch.watching or world.size > 1):  # Other ranks may be following a tape.
+                return False
+            repeats &= watch.watching
+        self._local.rounds = rounds
+        if world.size == 1:
+            return work <= launches * (
+                TAPED_WORK if repeats else LOOP_WORK if self.is_loop else STRAIGHT_WORK
+            )
+        saved = pending.machine.compute_time(work) * (1 - 1 / world.size)
+        return saved <= pending.machine.exchange_time(2, 0) + (0 if repeats else launches * LAUNCH_SECONDS)
+
+    def run(self, variables: dict[str, Any]) -> bool:
+        """Run it on the host's variables, unless they do not suit it after all. Collective."""
+        pending, local = queue.current(), self._local
+        run: _Run | None = getattr(local, "run", None)
+        if run is None or run.pending is not pending or run.state.threads != pending.threads:
+            run = local.run = _Run(self, pending)
+        given = {name: variables[name] for name in run.taken if variables.get(name) is not None}
+        suits = self._may_take(pending, {*given.values()}, local.rounds) and run.set_scalars(variables)
+        call = variables["call"]
+        variables.clear()  # This snapshot would keep arrays alive.
+        if suits:
+            pending.flush()
+            local.outputs = run.run(given, call)
+        return suits
+
+    def results(self) -> list[Any]:
+        found: list[Any] = self._local.__dict__.pop("outputs")
+        return found
+
+    def _may_take(self, pending: queue.Queue, buffers: set[Buffer], rounds: int) -> bool:
+        is_alone = pending.world.size == 1
+        if is_alone and (self.counted or self.is_loop):
+            return True
+        facts = list(map(pending.facts, buffers))
+        nbytes = sum([each.nbytes for each in facts])
+        if nbytes <= 2 * pending.cache or is_alone or not self.counted:
+            return nbytes <= 2 * pending.cache
+        apart = sum([each.nbytes for each in facts if not each.replicated])
+        gathering = pending.machine.exchange_time(1, 2 * apart) if apart else 0
+        return nbytes <= MAX_GATHERED and gathering <= rounds * len(self.steps) * LAUNCH_SECONDS
+
+
+class _State(ctypes.Structure):
+    """`hp_direct` of direct.c."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("job", "arrays", "sites", "workspace", "results")),
+        *((name, ctypes.c_int64) for name in ("arrays_count", "threads", "least", "each", "grain", "site")),
+        *((name, ctypes.c_int64) for name in ("place", "served", "rounds", "spares", "made", "spare")),
+        ("since", ctypes.c_double),
+    )
+
+
+class _Run:
+    """The memory in which one Python thread runs direct code. `taken` numbers the arrays among its inputs."""
+
+    def __init__(self, code: Direct, pending: queue.Queue) -> None:
+        self.code, self.pending, self._kept = code, pending, list[Any]()
+        self._numbers = {name: k for k, name in enumerate(code.arrays)}
+        self.taken = {name: self._numbers[name] for name in code.inputs if name in code.arrays}
+        self._scalar_inputs = [name for name in code.inputs if name in code.scalars]
+        record = np.zeros(1, np.dtype([*code.scalars.items()], align=True))
+        self._scalars = record[0]
+        self._arrays = np.zeros((len(code.arrays) + 1, ARRAY_WORDS), np.int64)
+        self._arrays[:-1, _COUNT] = [words_of(array.ndim) for array in code.arrays.values()]
+        self._arrays[:, _GIVEN] = -1
+        self._bytes, self._words = self._arrays.data.cast("B"), self._arrays.data.cast("B").cast("q")
+        regions = [step.region if isinstance(step, Step) else step for step in code.steps]
+        self._sites = np.array(list(map(self._site, regions)), np.int64)
+        self._asks = any(isinstance(step, Step) and step.region for step in code.steps)
+        results = RESULT_BYTES * max(len(region.results) if region else 0 for region in regions)
+        pending.executor.job.pool = executor.pool(code.library)
+        ctypes.c_void_p.in_dll(code.library, "hp_blas_pool").value = executor.pool(code.library)
+        self.state = _State(
+            job=pending.executor.address,
+            arrays=self._arrays.ctypes.data,
+            sites=self._sites.ctypes.data,
+            workspace=self._room(pending.threads * MAX_TASKS_PER_THREAD * (LINE + results)),
+            results=self._room(results),
+            arrays_count=len(code.arrays),
+            threads=pending.threads,
+            least=THREAD_WORK,
+            each=MAX_TASKS_PER_THREAD,
+            grain=TASK_OPERATIONS,
+        )
+        self._address = ctypes.addressof(self.state)
+        self._kept.append(arguments := np.array([self._address, record.ctypes.data, self.state.arrays]))
+        self._arguments = self._address + _State.place.offset, arguments.ctypes.data, None
+        self._function = _CODE(address_of(code.function))
+        self._end = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of(code.library.hp_end_direct))
+
+    def _room(self, nbytes: int) -> int:
+        self._kept.append(arena := executor.Arena.of(nbytes))
+        return arena.address
+
+    def _site(self, region: RegionKernel | None) -> list[int]:
+        words: list[int] = []
+        if region is not None and (not region.interpreted or region.native):
+            results = Results(region.results)
+            combiners = np.array([combiner(*kind) for kind in results.kinds], np.int64)
+            self._kept += results, combiners
+            cuts = [dim for dim in region.order if not (region.shared and region.shared[dim])][:MAX_AXES]
+            words = [region.address, len(results.kinds), combiners.ctypes.data, results.initial.ctypes.data]
+            words += [region.dims, len(cuts), *cuts]
+        return words + [0] * (SITE_WORDS - len(words))
+
+    def set_scalars(self, variables: Mapping[str, Any]) -> bool:
+        """False if C cannot hold one."""
+        record = self._scalars
+        try:
+            for name in self._scalar_inputs:
+                record[name] = variables.get(name, 0)
+        except OverflowError:
+            return False
+        return True
+
+    def run(self, given: dict[str, Buffer], call: object) -> list[Any]:
+        state, buffers = self.state, dict[int, Buffer]()
+        try:
+            for name, buffer in given.items():
+                buffers[k := self.taken[name]] = buffer
+                words, start = _whole(buffer, self.pending.world.size).words, 8 * ARRAY_WORDS * k
+                self._bytes[start : start + len(words)], self._words[ARRAY_WORDS * k + _GIVEN] = words, k
+            if self._asks:
+                self._sites[:, _READY] = 0
+            while not (status := self._function(*self._arguments)) and state.place:
+                if state.site >= 0:
+                    self._serve(state.site, buffers, call)
+            if status:
+                raise self._failure(status)
+            made: dict[int, Buffer] = {}
+            return [self._output(name, buffers, made) for name in self.code.outputs]
+        except Exception as error:
+            vars(error)[trace.CITED] = trace.cited_at(self.code.cites, state.place)
+            raise
+        finally:
+            self._end(self._address)
+            for name in self.code.stores:
+                if name in given:
+                    given[name].written_everywhere()
+
+    def _failure(self, status: int) -> BaseException:
+        if self.state.site >= 0:
+            step = self.code.steps[self.state.site]
+            region = step.region if isinstance(step, Step) else step
+            assert region is not None
+            return region.failure(status)
+        if status < 0:
+            return MemoryError("cannot allocate an array")
+        return type(error := self.code.errors[status - 1])(*error.args)
+
+    def _scalar(self, name: str) -> Any:
+        return self.code.scalars[name](self._scalars[name])
+
+    def _output(self, name: str, buffers: dict[int, Buffer], made: dict[int, Buffer]) -> Any:
+        if name in self.code.scalars:
+            return self._scalar(name)
+        start = ARRAY_WORDS * self._numbers[name]
+        if not (block := self._words[start + _BLOCK]):
+            return buffers.get(self._words[start + _GIVEN])
+        if block not in made:
+            array = self._in_block(name).copy()
+            made[block] = Buffer(array.shape, array.dtype, replicated=True)
+            made[block].storage = Storage(array)
+        return made[block]
+
+    def _in_block(self, name: str) -> NDArray[Any]:
+        start, (dtype, ndim) = ARRAY_WORDS * self._numbers[name], self.code.arrays[name]
+        shape = self._words[start + _SHAPE : start + _SHAPE + ndim].tolist()
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return np.ndarray(shape, dtype, _memory_at(self._words[start], nbytes, _WRITABLE))
+
+    def _serve(self, number: int, buffers: dict[int, Buffer], call: object) -> None:
+        step, site = self.code.steps[number], self._sites[number]
+        assert isinstance(step, Step)
+        if (region := step.region) and region.runs_unplanned(*map(self._scalar, region.sizes)):
+            site[_READY] = 1
+            return
+        wrapped: Wrapped = {}
+        code = step.function.__code__
+        names = code.co_varnames[: code.co_argcount]
+        step.function(*[call if name == "call" else self._operand(name, buffers, wrapped) for name in names])
+        if wrapped:
+            self.pending.flush()
+            for buffer, array in wrapped.values():
+                if array.size and (values := buffer.replicate()) is not array:  # It has got other storage.
+                    array[...] = values
+        if region:
+            self.state.served, site[_REQUEST] = 1, region.request()
+            site[_READY] = site[_REQUEST] != 0
+
+    def _operand(self, name: str, buffers: dict[int, Buffer], wrapped: Wrapped) -> Any:
+        if name in self.code.scalars:
+            return self._scalar(name)
+        start = ARRAY_WORDS * self._numbers[name]
+        block, given = self._words[start + _BLOCK], buffers.get(self._words[start + _GIVEN])
+        if (key := block or id(given)) not in wrapped:
+            array = self._in_block(name) if given is None else _whole(given, 1).array
+            wrapped[key] = Buffer.wrap(array), array
+        return wrapped[key][0]
+
+
+_WRITABLE = 0x200
+_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def _whole(buffer: Buffer, ranks: int) -> Storage:
+    if not all(buffer.shape):
+        return Storage(np.empty(buffer.shape, buffer.dtype))
+    if buffer.folded is not None or (ranks > 1 and not buffer.replicated):
+        buffer.replicate()
+    held = buffer.storage
+    return held if held is not None and held.complete else buffer.reserve([boxes.whole(buffer.shape)])
