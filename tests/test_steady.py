@@ -24,14 +24,19 @@ def test_steady_loops_match_numpy(module, mpi, ranks):
     mpi(ranks, TESTS / "steady_checks.py", module, env={"HPFPY_CFLAGS": "-O0"})
 
 
-def test_ctrl_c_ends_a_loop_that_never_would(module, start):
+@pytest.mark.parametrize("forced", [1, 0])  # On a tape, and as direct code.
+def test_ctrl_c_ends_a_loop_that_never_would(module, start, forced):
     program = """
 import numpy as np, steady
 steady.converging(np.ones((9, 9)), np.ones((9, 9)), 1.0)
 print(flush=True)
 steady.converging(np.ones((9, 9)), np.ones((9, 9)), -1.0)
 """
-    job = start([sys.executable, "-c", program], {"HPFPY_CFLAGS": "-O0"}, module.parent)
+    job = start(
+        [sys.executable, "-c", program],
+        {"HPFPY_CFLAGS": "-O0", "HPFPY_FORCE_PARALLEL": forced},
+        module.parent,
+    )
     job.stdout.readline()
     time.sleep(0.3)
     job.send_signal(signal.SIGINT)

@@ -65,7 +65,7 @@ def describe_direct(
     bound = {n for s in own if isinstance(s, Alloc | Bind) for n in defined(s)}
     outputs = bound & (_used_outside(given, function) | used)
     outputs |= scalars.assigned(*block) & scalars.live_after(function)[id(given[-1])]
-    writer = DirectWriter(sites, _local(block) - outputs)
+    writer = DirectWriter(sites, _local(block) - outputs, context.aliases.close(frozenset(outputs)))
     kernel = writer.kernel(block, loop is not None, outputs)
     at_hand = scalars.exposed(block)
     inputs = (

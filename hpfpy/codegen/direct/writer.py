@@ -85,14 +85,14 @@ class _Printer(CPrinter):
 class DirectWriter(Writer):
     """`steps` are the launches and the statements for Python. `places` tell where each way out comes from.
 
-    The arrays that are `local` die with the block that makes them.
+    The arrays that are `local` die with the block that makes them. The `lasting` ones may outlive the run.
     """
 
     c: _Printer
 
-    def __init__(self, sites: Mapping[int, Site], local: Set[Name]) -> None:
+    def __init__(self, sites: Mapping[int, Site], local: Set[Name], lasting: Set[Name]) -> None:
         super().__init__(_Printer(), {}, algebra.ZERO, set())
-        self.sites, self.local = sites, local
+        self.sites, self.local, self.lasting = sites, local, lasting
         self.scalars, self.arrays = self.c.scalars, self.c.arrays
         self.steps: list[Launch | Host] = []
         self.places: list[Span | None] = [None]
@@ -153,12 +153,7 @@ class DirectWriter(Writer):
                     self.statement(Assign(s.index, s.start, s.span))
                 self._rounds(s)
             case Alloc():
-                with self.braces(f"/* {c.name(s.buffer.name)} */"):
-                    shape = self._table(
-                        "int64_t", "hp_shape", [bare(c.value(algebra.size(n))) for n in s.shape]
-                    )
-                    sizes = f"{s.buffer.element.dtype.itemsize}, {int(s.zeroed)}"
-                    self._try(f"hp_new(hp_run, {c.number(s.buffer)}, {sizes}, {shape})", -1, s.span)
+                self._allocate(s)
             case Bind():
                 self.line(
                     f"hp_bind(hp_run, {len(s.targets)}, {self._named(s.targets)}, {self._named(s.sources)});"
@@ -167,9 +162,23 @@ class DirectWriter(Writer):
                 self._launch(s)
             case Host():
                 self._mention(names(s.code))
-                self._resume(self._suspend_if("1", self._step(s), s.span))
+                self._resume(self._leave_if("1", self._step(s), s.span))
             case _:
                 super().statement(s)
+
+    def _allocate(self, alloc: Alloc) -> None:
+        c, buffer, number = self.c, alloc.buffer, self.c.number(alloc.buffer)
+        flags = ["HP_ZEROED"] * alloc.zeroed + ["HP_LASTING"] * (is_lasting := buffer in self.lasting)
+        if is_lasting:
+            self._resume(place := self._place(alloc.span))
+        with self.braces(f"/* {c.name(buffer.name)} */"):
+            shape = self._table("int64_t", "hp_shape", [bare(c.value(algebra.size(n))) for n in alloc.shape])
+            self._check(alloc.span)
+            sizes = f"{buffer.element.dtype.itemsize}, {' | '.join(flags) or 0}, {shape}"
+            self.line(f"hp_status = hp_new(hp_run, {number}, {sizes});")
+        if is_lasting:
+            self.line(f"if (hp_status == HP_ASKS) return hp_leave(hp_run, {-2 - number}, {place}, 0);")
+        self._leave_if("hp_status", -1, alloc.span, "hp_status")
 
     def _rounds(self, loop: For | While) -> None:
         head = "for (;;)"
@@ -178,7 +187,7 @@ class DirectWriter(Writer):
             self.statement(Assign(stop, loop.stop, loop.span))
             head = "for (; {0} < {1}; ++{0})".format(*map(self.c.value, (loop.index, stop)))
         with self.braces(head):
-            self._resume(self._suspend_if("hp_is_due(hp_run)", -1, loop.span))
+            self._resume(self._leave_if("hp_is_due(hp_run)", -1, loop.span))
             self.block(loop.body)
 
     def _launch(self, launch: Launch) -> None:
@@ -191,7 +200,7 @@ class DirectWriter(Writer):
             with self.braces(f"/* {self.c.name(site.name)} */"):
                 key = self._slots(() if isinstance(first, Product) else site.interface.sizes)
                 shaped = self.c.number(buffers[0]) if isinstance(first, Draw) else -1
-                place = self._suspend_if(f"hp_is_new(hp_run, {step}, {shaped}, {key})", step, launch.span)
+                place = self._leave_if(f"hp_is_new(hp_run, {step}, {shaped}, {key})", step, launch.span)
             self._resume(place)
         with self.braces(
             "if (!hp_is_served(hp_run))" if needs_python(launch) else f"/* {self.c.name(site.name)} */"
@@ -199,9 +208,9 @@ class DirectWriter(Writer):
             bounds, work = _extent(launch)
             self._table("int64_t", "hp_box", list(map(self.c.index, bounds)))
             operands = f"{len(buffers)}, {self._named(buffers)}, {self._slots(values)}"
-            self._try(
-                f"hp_launch(hp_run, {step}, hp_box, {self.c.index(work)}, {operands})", step, launch.span
-            )
+            self.line(f"hp_status = hp_launch(hp_run, {step}, hp_box, {self.c.index(work)}, {operands});")
+            self._check(launch.span)
+            self._leave_if("hp_status", step, launch.span, "hp_status")
             self._receive(launch)
 
     def _receive(self, launch: Launch) -> None:
@@ -235,10 +244,16 @@ class DirectWriter(Writer):
         ]
         return self._table("hp_slot", "hp_values", slots)
 
-    def _leave_if(self, condition: str, step: int, span: Span, status: object) -> int:
+    def _place(self, span: Span) -> int:
         self.places.append(span)
-        self.line(f"if ({condition}) return hp_leave(hp_run, {step}, {len(self.places) - 1}, {status});")
         return len(self.places) - 1
+
+    def _leave_if(self, condition: str, step: int, span: Span, status: object = 0) -> int:
+        """With no `status`, it is to be resumed at the place that this returns."""
+        self.line(
+            f"if ({condition}) return hp_leave(hp_run, {step}, {(place := self._place(span))}, {status});"
+        )
+        return place
 
     def _check(self, span: Span) -> None:
         """Leave if what has just been evaluated has failed."""
@@ -246,13 +261,6 @@ class DirectWriter(Writer):
             if flag in self.c.raised:
                 self._leave_if(flag, -1, span, status)
         self.c.raised.clear()
-
-    def _try(self, call: str, step: int, span: Span) -> None:
-        self._check(span)
-        self._leave_if(f"(hp_status = {call})", step, span, "hp_status")
-
-    def _suspend_if(self, condition: str, step: int, span: Span) -> int:
-        return self._leave_if(condition, step, span, 0)
 
     def _resume(self, place: int) -> None:
         self._resumed.append(place)

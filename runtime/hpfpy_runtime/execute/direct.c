@@ -5,16 +5,18 @@
 #include "executor.h"
 
 enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8 };
+/* An array of this size that may outlive the run gets Python's memory, which spares a copy; but only so many. */
+enum { WORTH_ASKING = 64 << 10, MAX_ASKED = 16 };
 static const double TURN_SECONDS = 0.05; /* Then Python gets a turn, in which it handles signals. */
 
-typedef struct hp_block { struct hp_block *next; int64_t holders, room; char *data; } hp_block;
+typedef struct hp_block { struct hp_block *next; int64_t holders, room, is_pythons; char *data; } hp_block;
 
 /* `count` of the `words` describe it to kernels. It is Python's array number `given`, or lies in `block`. */
 typedef struct {
-    hp_slot words[1 + HP_MAX_AXES];
+    hp_slot words[1 + HP_DIRECT_AXES];
     int64_t count, given;
     hp_block *block;
-    int64_t shape[HP_MAX_AXES];
+    int64_t shape[HP_DIRECT_AXES];
 } hp_array;
 _Static_assert(sizeof(hp_array) == HP_ARRAY_WORDS * sizeof(hp_slot), "direct code subscripts the arrays itself");
 
@@ -23,7 +25,7 @@ _Static_assert(sizeof(hp_array) == HP_ARRAY_WORDS * sizeof(hp_slot), "direct cod
 typedef struct {
     hp_kernel kernel;
     hp_reduction reduction;
-    int64_t dims, cuts, cut[HP_MAX_AXES], ready, request;
+    int64_t dims, cuts, cut[HP_DIRECT_AXES], ready, request;
     hp_slot key[MAX_KEY];
 } hp_site;
 
@@ -33,7 +35,8 @@ struct hp_direct {
     hp_site *sites;
     char *workspace;
     hp_result *results;
-    int64_t arrays_count, threads, least, each, grain, site, place, served, rounds, spares, made;
+    int64_t arrays_count, threads, least, each, grain, site, place, served, rounds, spares, made, asked;
+    char *offered;
     hp_block *spare;
     double since;
 };
@@ -50,19 +53,29 @@ static void let_go(hp_direct *run, hp_block *block)
     free(block->next), block->next = 0, --run->spares;
 }
 
-/* The latest to be let go is the likeliest to be in cache. Sizes that creep upwards find room in the old. */
-static hp_block *obtain(hp_direct *run, int64_t bytes)
+/* The latest to be let go is the likeliest to be in cache. */
+static hp_block *reuse(hp_direct *run, int64_t bytes, int is_pythons)
 {
     for (hp_block **link = &run->spare, *block; (block = *link); link = &block->next)
-        if (bytes <= block->room && block->room <= 2 * bytes + PAGE) {
+        if (block->is_pythons == is_pythons && bytes <= block->room
+            && block->room <= (is_pythons ? bytes : 2 * bytes + PAGE)) {
             *link = block->next, --run->spares;
             return block;
         }
-    /* Large arrays start at different offsets into a page, and so fall in different cache sets. */
+    return 0;
+}
+
+/* Sizes that creep upwards find room. Large arrays start at different offsets into a page, and so fall in
+   different cache sets. */
+static hp_block *make(hp_direct *run, int64_t bytes)
+{
     const int64_t room = bytes + bytes / 8, offset = bytes < 4 * PAGE ? 0 : 17 * run->made++ % 64 * LINE;
-    hp_block *block = malloc(sizeof *block + LINE + offset + room);
-    if (block)
+    hp_block *block = malloc(sizeof *block + (run->offered ? 0 : LINE + offset + room));
+    if (block && run->offered)
+        *block = (hp_block){.room = bytes, .is_pythons = 1, .data = run->offered};
+    else if (block)
         *block = (hp_block){.room = room, .data = (char *)((uintptr_t)(block + 1) / LINE * LINE + LINE + offset)};
+    run->offered = 0;
     return block;
 }
 
@@ -73,7 +86,7 @@ void hp_drop(hp_direct *run, int64_t variable)
     array->block = 0, array->given = -1;
 }
 
-int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int zeroed, int64_t ndim, const int64_t *shape)
+int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int flags, int64_t ndim, const int64_t *shape)
 {
     hp_array *array = run->arrays + variable;
     int64_t count = 1, bytes, overflows = 0;
@@ -84,11 +97,15 @@ int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int zeroed, i
             array->words[2 + axis].i = count;
         overflows |= __builtin_mul_overflow(count, array->shape[axis] = shape[axis], &count);
     }
-    if (overflows || __builtin_mul_overflow(count, itemsize, &bytes) || bytes > INT64_MAX / 4
-        || !(array->block = obtain(run, bytes)))
+    if (overflows || __builtin_mul_overflow(count, itemsize, &bytes) || bytes > INT64_MAX / 4)
+        return HP_NO_MEMORY;
+    if (flags & HP_LASTING && bytes >= WORTH_ASKING && !run->offered && !(array->block = reuse(run, bytes, 1))
+        && run->asked++ < MAX_ASKED)
+        return HP_ASKS;
+    if (!array->block && (run->offered || !(array->block = reuse(run, bytes, 0))) && !(array->block = make(run, bytes)))
         return HP_NO_MEMORY;
     array->block->holders = 1, array->words[0].p = array->block->data;
-    if (zeroed)
+    if (flags & HP_ZEROED)
         memset(array->block->data, 0, bytes);
     return 0;
 }
@@ -122,7 +139,7 @@ int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t wo
                   const int64_t *variables, int64_t count, const hp_slot *values)
 {
     const hp_site *site = run->sites + number;
-    hp_slot frame[1 + operands * (1 + HP_MAX_AXES) + count], *next = frame;
+    hp_slot frame[1 + operands * (1 + HP_DIRECT_AXES) + count], *next = frame;
     double operations = work;
     for (int64_t k = 0; k < site->reduction.count; ++k)
         run->results[k] = site->reduction.initial[k];
@@ -153,11 +170,11 @@ int hp_is_new(hp_direct *run, int64_t number, int64_t shaped, int64_t count, con
     hp_site *site = run->sites + number;
     hp_slot key[MAX_KEY] = {{0}};
     run->served = 0;
-    if (count > MAX_KEY - HP_MAX_AXES)
+    if (count > MAX_KEY - HP_DIRECT_AXES)
         return 1;
     if (shaped >= 0)
         memcpy(key, run->arrays[shaped].shape, sizeof run->arrays->shape);
-    memcpy(key + HP_MAX_AXES, values, count * sizeof *values);
+    memcpy(key + HP_DIRECT_AXES, values, count * sizeof *values);
     if (site->ready && !memcmp(site->key, key, sizeof key))
         return 0;
     memcpy(site->key, key, sizeof key);
@@ -188,5 +205,5 @@ void hp_end_direct(hp_direct *run)
         hp_drop(run, k);
     for (hp_block *block; (block = run->spare); free(block))
         run->spare = block->next;
-    run->spares = run->rounds = run->place = 0;
+    run->spares = run->rounds = run->place = run->asked = 0, run->offered = 0;
 }

@@ -2,7 +2,7 @@
 
 It calls each kernel at once, on whole arrays, with threads where they pay. Sizes may change as they like. On
 several ranks, each runs all of it. For a statement that only Python can run, it returns, and is then resumed.
-Its own arrays are C's memory, so those that outlive it are copied out.
+Its own arrays are C's memory, and are copied out if they outlive it. For large ones it asks NumPy's instead.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpfpy_runtime.data import boxes, trace
+from hpfpy_runtime.data import boxes, memory, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.storage import Storage
 from hpfpy_runtime.describe.kernel import RegionKernel, address_of
@@ -28,7 +28,7 @@ from hpfpy_runtime.execute.steady import Watch
 from hpfpy_runtime.place.policy import THREAD_WORK
 from hpfpy_runtime.plan.threads import MAX_TASKS_PER_THREAD, TASK_OPERATIONS
 
-TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 300_000, 2_000_000
+TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 600_000, 2_000_000
 """Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
 would repeat, outside loops, and in any other loop."""
 
@@ -39,6 +39,9 @@ MAX_GATHERED = 256 << 20
 MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
 _COUNT, _GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
 _READY, _REQUEST = 6 + MAX_AXES, 7 + MAX_AXES
+_PAUSE = -1
+"""The site at which C only lets signals be handled. Those below stand for the arrays that need memory."""
+
 _CODE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 Wrapped = dict[int, tuple[Buffer, NDArray[Any]]]
@@ -141,7 +144,8 @@ class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("job", "arrays", "sites", "workspace", "results")),
         *((name, ctypes.c_int64) for name in ("arrays_count", "threads", "least", "each", "grain", "site")),
-        *((name, ctypes.c_int64) for name in ("place", "served", "rounds", "spares", "made", "spare")),
+        *((name, ctypes.c_int64) for name in ("place", "served", "rounds", "spares", "made", "asked")),
+        *((name, ctypes.c_void_p) for name in ("offered", "spare")),
         ("since", ctypes.c_double),
     )
 
@@ -151,6 +155,7 @@ class _Run:
 
     def __init__(self, code: Direct, pending: queue.Queue) -> None:
         self.code, self.pending, self._kept = code, pending, list[Any]()
+        self._offered: dict[int, NDArray[Any]] = {}
         self._numbers = {name: k for k, name in enumerate(code.arrays)}
         self.taken = {name: self._numbers[name] for name in code.inputs if name in code.arrays}
         self._scalar_inputs = [name for name in code.inputs if name in code.scalars]
@@ -221,6 +226,8 @@ class _Run:
             while not (status := self._function(*self._arguments)) and state.place:
                 if state.site >= 0:
                     self._serve(state.site, buffers, call)
+                elif state.site < _PAUSE:
+                    self._offer(_PAUSE - 1 - state.site)
             if status:
                 raise self._failure(status)
             made: dict[int, Buffer] = {}
@@ -230,6 +237,7 @@ class _Run:
             raise
         finally:
             self._end(self._address)
+            self._offered.clear()
             for name in self.code.stores:
                 if name in given:
                     given[name].written_everywhere()
@@ -254,16 +262,30 @@ class _Run:
         if not (block := self._words[start + _BLOCK]):
             return buffers.get(self._words[start + _GIVEN])
         if block not in made:
-            array = self._in_block(name).copy()
+            array, own = self._in_block(name), self._offered.get(self._words[start])
+            array = (
+                own
+                if own is not None and (own.shape, own.dtype) == (array.shape, array.dtype)
+                else array.copy()
+            )
             made[block] = Buffer(array.shape, array.dtype, replicated=True)
             made[block].storage = Storage(array)
         return made[block]
 
+    def _form(self, name: str) -> tuple[list[int], str]:
+        start, (dtype, ndim) = ARRAY_WORDS * self._numbers[name] + _SHAPE, self.code.arrays[name]
+        return self._words[start : start + ndim].tolist(), dtype
+
+    def _offer(self, number: int) -> None:
+        array = np.empty(*self._form(list(self._numbers)[number]))
+        self.state.offered = address = memory.address_of(array)
+        self._offered[address] = array
+
     def _in_block(self, name: str) -> NDArray[Any]:
-        start, (dtype, ndim) = ARRAY_WORDS * self._numbers[name], self.code.arrays[name]
-        shape = self._words[start + _SHAPE : start + _SHAPE + ndim].tolist()
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        return np.ndarray(shape, dtype, _memory_at(self._words[start], nbytes, _WRITABLE))
+        (shape, dtype), address = self._form(name), self._words[ARRAY_WORDS * self._numbers[name]]
+        return np.ndarray(
+            shape, dtype, _memory_at(address, math.prod(shape) * np.dtype(dtype).itemsize, _WRITABLE)
+        )
 
     def _serve(self, number: int, buffers: dict[int, Buffer], call: object) -> None:
         step, site = self.code.steps[number], self._sites[number]

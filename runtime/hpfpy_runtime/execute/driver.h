@@ -35,9 +35,11 @@ const hp_result *hp_event(hp_tape *tape, int64_t site, const hp_slot *values);
 
 /* Direct code (see direct.py) is a kernel whose arguments are its run, its scalar variables and its array
    variables, of HP_ARRAY_WORDS each. Its box is the place at which it goes on, after it left for Python. */
-enum { HP_MAX_AXES = 8, HP_ARRAY_WORDS = 20 };
+enum { HP_DIRECT_AXES = 8, HP_ARRAY_WORDS = 20 };
 typedef struct hp_direct hp_direct;
-int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int zeroed, int64_t ndim, const int64_t *shape);
+/* For an array that may be HP_LASTING, `hp_new` may answer that it HP_ASKS Python for memory first. */
+enum { HP_ZEROED = 1, HP_LASTING = 2, HP_ASKS = 1 };
+int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int flags, int64_t ndim, const int64_t *shape);
 void hp_bind(hp_direct *run, int64_t count, const int64_t *targets, const int64_t *sources);
 void hp_drop(hp_direct *run, int64_t variable);
 int64_t hp_launch(hp_direct *run, int64_t site, const int64_t *box, int64_t work, int64_t operands,

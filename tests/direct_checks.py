@@ -1,0 +1,66 @@
+"""Checks kernels/direct.hpy against CPython, and who made its launches: `python direct_checks.py MODULE`."""
+
+import runpy
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import oracle
+
+import hpfpy_runtime as rt
+from hpfpy_runtime.execute import queue
+
+SOURCE = Path(__file__).parent / "kernels" / "direct.hpy"
+
+
+def uniform(*shape):
+    return np.random.default_rng(shape).random(shape)
+
+
+# Arguments, the tolerance, and the most launches that Python may make on one rank and on several.
+CASES = [
+    ("filtered", lambda: [uniform(50, 30, 20), uniform(20, 20)], 1e-12, 2, 2),
+    ("sifted", lambda: [uniform(40) / 99, []], 1e-12, 0, 0),
+    ("leapfrog", lambda: [uniform(9, 7), 0], 0, 1, 1),
+    ("leapfrog", lambda: [uniform(9, 7), 1], 0, 1, 1),
+    ("leapfrog", lambda: [uniform(9, 0), 40], 0, 1, 1),
+    ("leapfrog", lambda: [uniform(250, 200), 5], 0, 1, None),  # It has threads, and NumPy's memory.
+    ("noisy", lambda: [uniform(4, 12) + 0j, np.random.default_rng(1), 6], 1e-9, 0, 0),
+    ("noisy", lambda: [uniform(2, 131) + 0j, np.random.default_rng(1), 3], 1e-9, 0, 0),  # A prime.
+    ("straight", lambda: [uniform(30, 12).astype("f4"), np.array([3, -1])], 1e-6, 0, 0),
+    ("series", lambda: [uniform(30), 30], 0, None, None),
+]
+
+
+def check(compiled, reference, make, tolerance, most):
+    with mock.patch.object(queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch) as launch:
+        oracle.check(compiled, reference, make, tolerance)
+    assert most is None or launch.call_count <= most, launch.call_count
+
+
+def fails_at(compiled, text, *args):
+    _, error = oracle.outcome(compiled, args)
+    assert type(error) is IndexError, error
+    lines = SOURCE.read_text().splitlines()
+    assert text in lines[traceback.extract_tb(error.__traceback__)[-1].lineno - 1]
+
+
+def checks(module_path):
+    module, source = oracle.load(module_path), runpy.run_path(str(SOURCE))
+    for name, make, tolerance, *most in CASES:
+        yield name, partial(check, getattr(module, name), source[name], make, tolerance, most[rt.size() > 1])
+    yield (
+        "in a kernel",
+        partial(fails_at, module.failing, "picks + step", uniform(12), np.arange(5), uniform(20)),
+    )
+    yield (
+        "on the host",
+        partial(fails_at, module.failing, "weights[step]", uniform(40), np.arange(5), uniform(9)),
+    )
+
+
+if __name__ == "__main__":
+    oracle.run_all(checks(sys.argv[1]))
