@@ -14,6 +14,7 @@ from hpfpy_runtime.machine import patterns
 
 
 def kernel(u, v):
+    #HPF$ DISTRIBUTE (BLOCK, *) :: u, v
     u[1:-1] = u[2:] - u[:-2] + u[0]
     v += u.T
     u += v

@@ -274,7 +274,7 @@ class Step:
 
     def _chosen(self) -> Split | None:
         """The decomposition's split, decided afresh if it misjudged the sizes or a large operand's layout."""
-        if self.choice is None and len(self.region.order) < 2:
+        if not self.references or (self.choice is None and len(self.region.order) < 2):
             return None
         uses, machine = costs.uses_of(self.references, self.facts), self.policy.machine
         homes = {slot: self.facts[slot] for slot in self.by_slot if self.home_of(slot)}
