@@ -2,9 +2,11 @@
 
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+from hpfpy.codegen import toolchain
 from hpfpy_runtime.job import node, threads
 
 KERNELS = """
@@ -151,3 +153,23 @@ def test_products_are_shared_along_any_axis_and_leave_blas_as_it_was(python):
         print(before == [blas["num_threads"] for blas in threadpoolctl.threadpool_info()])
     """
     assert python(program) == ["True"] * 9
+
+
+def test_every_form_has_threads_and_strided_arguments_stay_in_place(start):
+    script = Path(__file__).with_name("thread_checks.py")
+    assert start([sys.executable, script], {"HPFPY_THREADS": 3, "HPFPY_CFLAGS": "-O0"}).finish().stdout == ""
+
+
+def test_a_compiler_without_threads_gives_one_and_doctor_says_so(start, tmp_path):
+    (tmp_path / "pthread.h").write_text("#error there are no threads here\n")
+    (tmp_path / "smoothing.py").write_text(KERNELS)
+    program = """
+import os
+from smoothing import *
+from hpfpy.cli import doctor
+before = len(os.listdir("/proc/self/task"))
+print(agrees(0), len(os.listdir("/proc/self/task")) <= before, doctor._threads())
+"""
+    env = {"CC": f"{toolchain.find_compiler()[0]} -I{tmp_path}", "HPFPY_THREADS": 3, "HPFPY_CFLAGS": "-O0"}
+    said = start([sys.executable, "-c", program], env | {"HPFPY_CACHE": tmp_path}, tmp_path).finish().stdout
+    assert said.startswith("True True 1, since the C compiler cannot build POSIX threads")

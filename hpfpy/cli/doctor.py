@@ -127,5 +127,7 @@ def _threads() -> str:
         count = threads.count()
     except ValueError as error:
         raise click.ClickException(str(error)) from None
+    if probing.NO_THREADS in toolchain.target().flags:
+        return "1, since the C compiler cannot build POSIX threads: set CC to one that can"
     quota = f"; a quota allows {threads.quota():g} cores" if threads.quota() < launch.cores() else ""
     return f"{count} in a lone process, on POSIX threads, which need no OpenMP{quota}"

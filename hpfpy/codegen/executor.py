@@ -68,7 +68,7 @@ def _find_or_compile(command: Sequence[str], sources: tuple[str, ...], kept: Pat
         for name in _HEADERS + sources:
             whole.with_name(name).write_text(text(name), encoding="utf-8")
         whole.write_text("".join(f'#include "{name}"\n' for name in sources), encoding="utf-8")
-        result = probing.run([*command, "-pthread", "-c", str(whole), "-o", str(built)])
+        result = probing.run([*command, "-c", str(whole), "-o", str(built)])
         if result.returncode:
             raise probing.ToolchainError(
                 f"{command[0]} cannot compile the executor:\n{probing.excerpt(result)}"

@@ -80,6 +80,9 @@ UNARY_MATH = (
 BINARY_MATH = ("atan2", "hypot", "pow")
 EARLY_MATH = ("cos", "sin", "exp", "log", "pow")
 
+NO_THREADS = "-DHP_NO_THREADS"
+"""Among the flags of a compiler that cannot build POSIX threads."""
+
 TRIAL_SOURCES = ("kernel.h", "tiles.h", "trial.c")
 
 INSTALL_ADVICE = (
@@ -122,6 +125,7 @@ def probe(compiler: tuple[str, ...], cpu: str | None) -> Target:
     with ThreadPoolExecutor(1) as pool:
         vector_math = pool.submit(_vector_math, [*compiler, *flags])
         _try_kernel([*compiler, *runnable])
+        flags += ("-pthread" if _has_threads([*compiler, *flags]) else NO_THREADS,)
     banner = " ".join((version.stdout.splitlines()[0], *compiler[1:]))
     return Target(banner, flags, features, vector_math.result())
 
@@ -168,6 +172,15 @@ def _try_kernel(command: Sequence[str]) -> None:
         ran = run([sys.executable, "-I", "-S", str(here / "trial.py"), str(library)])
     if ran.returncode:
         raise ToolchainError(f"{command[0]} failed the numerical self-test; {advice}:\n{excerpt(ran)}")
+
+
+def _has_threads(command: Sequence[str]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "threads.c"
+        source.write_text(
+            "#include <pthread.h>\nint join(pthread_t other) { return pthread_join(other, 0); }\n"
+        )
+        return not run([*command, "-pthread", str(source), "-o", str(source.with_suffix(".so"))]).returncode
 
 
 def _vector_math(command: Sequence[str]) -> tuple[str, ...]:

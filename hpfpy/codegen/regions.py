@@ -21,6 +21,7 @@ from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import Alloc, Buffer, Expr, Function, Launch, Place, Product, Store, Var
 from hpfpy.ir.printing import Printer
 from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
+from hpfpy.transform.ownership import by_owner
 
 Fields = Iterator[Item]
 
@@ -89,8 +90,17 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
         and (body := emit_measure(launch, interface.sizes, work, inspection.references))
     ):
         fields.append(f"measure=library.{context.library.add_measure(body, f'{name}_measure')}")
+    if kernel and any(reference.mode == "engine.Scatter" for reference in inspection.references):
+        fields += _by_owner(context, name, launch, interface, kernel)
     lines = Listing(f"{name} = rt.Region(", fields, ")").lines(len(INDENT))
     return RegionText(lines, interface, bool(inspection.notes))
+
+
+def _by_owner(context: Context, name: str, launch: Launch, interface: Interface, usual: Kernel) -> Fields:
+    if context.has_runtime and (owning := by_owner(launch, context.aliases)):
+        kernel = emit_kernel(owning, interface, context.scratch, context.aliases, context.library.vector_math)
+        if kernel.errors == usual.errors:
+            yield f"by_owner=library.{context.library.add(kernel, f'{name}_by_owner', launch.span)}"
 
 
 def _native(context: Context, name: str, launch: Launch, interface: Interface) -> Fields:

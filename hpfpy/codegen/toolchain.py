@@ -27,7 +27,7 @@ from hpfpy_runtime.job.library import host_features
 if TYPE_CHECKING:
     from hpfpy.codegen.objects import Source
 
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 
 Command = tuple[str, ...]
 
@@ -89,9 +89,7 @@ def compile_library(
             path.write_bytes(code.result())
         # A cached object may hold the kernels of other libraries too.
         prune = "-Wl,-dead_strip" if platform.system() == "Darwin" else "-Wl,--gc-sections"
-        result = probing.run(
-            [*command, *map(str, (*kernels, *linked)), "-o", str(built), prune, "-pthread", "-lm"]
-        )
+        result = probing.run([*command, *map(str, (*kernels, *linked)), "-o", str(built), prune, "-lm"])
         if result.returncode:
             raise RejectedCode(f"{compiler[0]} could not link {c_source}:\n{probing.excerpt(result)}")
         cache.write(output, built.read_bytes(), 0o777)

@@ -63,6 +63,18 @@ class Geometry(NamedTuple):
         return self.strides[-1] == size and all(s > 0 and s % size == 0 for s in self.strides)
 
     @property
+    def forwards(self) -> Geometry:
+        """The same elements, with no negative stride."""
+        return self._replace(address=self.bounds[0], strides=tuple(map(abs, self.strides)))
+
+    @property
+    def with_gaps(self) -> Geometry:
+        """With the memory between neighbours along the last axis, which must be innermost and forwards."""
+        size = self.dtype.itemsize
+        length = (self.shape[-1] - 1) * self.strides[-1] // size + 1
+        return self._replace(shape=(*self.shape[:-1], length), strides=(*self.strides[:-1], size))
+
+    @property
     def repeats(self) -> bool:
         """Whether two elements may lie at one address. The axes must be in memory order."""
         span = self.dtype.itemsize

@@ -33,6 +33,7 @@ class Mirror:
 
     The buffer is made when compiled code first needs it. It is `in_place` if it is that very memory, or
     `is_common` if that memory holds the controller's part, and each other rank's own copy holds theirs.
+    Kernels touch only its `own` elements, which are all unless a strided array lies among others.
     """
 
     __slots__ = (
@@ -43,19 +44,20 @@ class Mirror:
         "is_owner",
         "key",
         "number",
+        "own",
         "owner",
         "registry",
         "stale",
         "where",
     )
 
-    def __init__(self, owner: NDArray[Any], where: Geometry) -> None:
-        self.key, self.where = id(owner), where
+    def __init__(self, owner: NDArray[Any], where: Geometry, own: Geometry | None = None) -> None:
+        self.key, self.where, self.own = id(owner), where, own or where
         self.owner: Callable[[], Any] = weakref.ref(owner, lambda _: self.drop())
         # What is stored into a file's or a buffer's memory counts even after the array is gone.
         self.held = owner if owner.base is not None and owner.flags.writeable else None
         session.is_tangled |= owner.base is not None and type(owner) is not np.memmap
-        self.is_owner = where[1:] == (owner.shape, owner.strides, owner.dtype)
+        self.is_owner = self.own[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
         self.number: Hashable = next(controller.numbers)
         self.stale = self.in_place = self.is_common = False
@@ -159,7 +161,7 @@ def meeting(array: NDArray[Any], owner: NDArray[Any]) -> Iterator[Mirror]:
     else:  # Memory that NumPy does not own may be seen through other owners too.
         found = everyone()
     where = Geometry.of(array)
-    yield from [mirror for mirror in found if mirror.where.meets(where)]
+    yield from [mirror for mirror in found if mirror.own.meets(where)]
 
 
 def locate(
@@ -174,10 +176,17 @@ def locate(
     if type(owner) is np.memmap and any(_maps_too(mirror, owner) for mirror in used):
         return None
     known = session.mirrors.get(id(owner), ())
-    if array is owner and known and known[0].where[1:] == (array.shape, array.strides, array.dtype):
+    if (
+        array is owner
+        and known
+        and known[0].is_owner
+        and known[0].where[1:] == (array.shape, array.strides, array.dtype)
+    ):
         return known[0], None
     where = Geometry.of(array)
     for mirror in known:
+        if mirror.own != mirror.where and where.within(mirror.own) is None:
+            continue
         if where == mirror.where:
             return mirror, None
         if (walks := where.within(mirror.where)) is not None:
@@ -191,7 +200,7 @@ def locate(
     whole = whole.transposed(whole.memory_order)
     inside = where.within(whole) if others or not dense.suits_kernels else None
     if any(mirror in used for mirror in others):
-        if not may_merge or inside is None or any(mirror.where.within(whole) is None for mirror in others):
+        if not may_merge or inside is None or any(mirror.own.within(whole) is None for mirror in others):
             return None
         _clear_and_mirror(owner, whole)
         raise Overlap
@@ -200,6 +209,10 @@ def locate(
     alone = worlds.current().size == 1 and not session.mirrors.get(id(owner))
     if inside is not None and alone and whole.suits_kernels and owner.base is None:
         return Mirror(owner, whole), None if where == whole else inside
+    if not dense.suits_kernels and array.ndim and worlds.current().size == 1:
+        around = dense.forwards.with_gaps
+        if around.suits_kernels and not around.repeats and (walks := where.within(around)) is not None:
+            return Mirror(owner, around, dense.forwards), walks
     if order == tuple(range(array.ndim)):
         return Mirror(owner, where), None
     return Mirror(owner, dense), tuple([(k, 0, 1) for k in order])

@@ -108,6 +108,7 @@ class RegionKernel(Kernel):
     best first, and `cyclic` asks for a cyclic split. `inspector` serves the footprint's `Found` subscripts.
     Positions along the `permutable` dims serve only as subscripts.
     If the sizes may change from round to round of a loop, `measure` is an `hp_measure` of the space.
+    A scatter may have a kernel `by_owner`, whose box has one more dim: the rows that it stores into.
     A kernel that is `batched` needs many positions at a time, and so is slow on tiles.
     `repeated` is for each dim the share of the work that every part would do again. The decomposition
     knows the region by its `site`. `notes` tell users how irregular subscripts are handled.
@@ -123,6 +124,7 @@ class RegionKernel(Kernel):
     site: Hashable = None
     inspector: Inspector | None = None
     measure: Any = None
+    by_owner: Any = None
     batched: bool = False
     notes: Sequence[str] = ()
 

@@ -252,6 +252,9 @@ class Encoded:
             if callee.level:
                 assert isinstance(kernel, RegionKernel) and kernel.inspector is not None
                 address = address_of(kernel.inspector.kernels[callee.level - 1])
+            elif callee.by_owner:
+                assert isinstance(kernel, RegionKernel)
+                address = address_of(kernel.by_owner)
             return address, self._frame(arrays + self._values[callee.launch])
         dtype, fills = self._program.array(callee.slots[0]).dtype, isinstance(kernel, ops.Fill)
         before = (*combiner(kernel.op if isinstance(kernel, ops.Fold) else None, dtype), callee.dims)

@@ -2,13 +2,19 @@
 
    Unlike a team of OpenMP's, they are invited and never waited for: a helper that the system has not got round
    to misses the work, which the others do. So cores that are shared with other programs cost little. */
+#include "executor.h"
+
+#ifdef HP_NO_THREADS
+/* The caller does all the work, in the same tasks, and so with the same results. */
+void hp_relax(int spins) {}
+hp_pool *hp_new_pool(void) { return 0; }
+void hp_share(hp_pool *pool, const hp_offer *offer) { offer->work(offer->subject, 0); }
+#else
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-
-#include "executor.h"
 
 enum { MAX_HELPERS = 1023, STACK_BYTES = 8 << 20, PAUSES = 256 };
 static const double ALERT_SECONDS = 1e-3; /* How long an idle helper stays awake. Waking takes some 50 us. */
@@ -152,3 +158,4 @@ void hp_share(hp_pool *pool, const hp_offer *offer)
         hp_relax(++spins);
     atomic_store(&pool->taken, 0);
 }
+#endif

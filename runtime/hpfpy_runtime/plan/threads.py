@@ -35,6 +35,9 @@ PRIVATE_OPERATIONS = 8
 
 ALIGNMENT = 8
 
+MAX_OWNERS = 8
+"""Every thread of a scatter reads all of its subscripts, so more would gain little."""
+
 
 class Cut(NamedTuple):
     """A way to share a step, and the operations that it leaves to the busiest thread."""
@@ -54,6 +57,10 @@ def meets(step: Step, dim: int) -> set[int]:
 def share(builder: Builder, policy: Policy, step: Step, callee: Callee, call: Call) -> list[Run]:
     """The runs that make one call."""
     cut = _best_cut(policy, step, call.cover)
+    if cut is None and (owners := _owners(policy, step, call.cover)):
+        owning = callee._replace(dims=callee.dims + 1, by_owner=True)
+        tasks = [[Call(0, [*call.cover, (rows,)])] for rows in owners]
+        return [table.side_by_side([owning], tasks, len(tasks))]
     if cut is None:
         return [table.in_order([callee], [call])]
     covers = _parts(call.cover, cut.dim, cut.tasks)
@@ -86,7 +93,7 @@ def share(builder: Builder, policy: Policy, step: Step, callee: Callee, call: Ca
 
 
 def is_shared(policy: Policy, step: Step, cover: Cover) -> bool:
-    return _best_cut(policy, step, cover) is not None
+    return _best_cut(policy, step, cover) is not None or bool(_owners(policy, step, cover))
 
 
 def spread(step: Step) -> Spread:
@@ -104,6 +111,21 @@ def spread(step: Step) -> Spread:
     each = MAX_TASKS_PER_THREAD if best and _may_be_fine(step, dim) else 1
     callee = Callee(step.region, tuple(range(len(step.slots))), len(extents))
     return Spread(callee, dim, threads, 1 if policy.force_parallel else THREAD_WORK, each, TASK_OPERATIONS)
+
+
+def _owners(policy: Policy, step: Step, cover: Cover) -> list[range]:
+    """The rows that each thread of a scatter stores into, if waiting for memory is most of its time."""
+    written = [reference for reference in step.references if reference.writes]
+    if step.region.by_owner is None or not written:
+        return []
+    nbytes = sum(boxes.volume(r.extent) * step.facts[r.slot].dtype.itemsize for r in written)
+    operations = (step.work or 1) * math.prod(sum(map(len, pieces)) for pieces in cover)
+    (rows,) = boxes.hull([reference.extent[:1] for reference in written])
+    threads = min(policy.threads_for(operations), MAX_OWNERS, len(rows))
+    if threads == 1 or not (nbytes > 2 * policy.cache or policy.force_parallel):
+        return []
+    cuts = [-(1 << 60), *(rows[len(rows) * k // threads] for k in range(1, threads)), 1 << 60]
+    return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
 def _folding(policy: Policy, copies: list[tuple[int, int, str, Block]]) -> Run:

@@ -36,6 +36,7 @@ class Callee(NamedTuple):
     """A kernel on the arrays in `slots`, with the sizes and scalars of a `launch`, for boxes of `dims` dims.
 
     With a `level`, it is that kernel of the region's inspector.
+    `by_owner` picks the region's kernel of that name.
     """
 
     kernel: Kernel | Fill | Fold
@@ -43,6 +44,7 @@ class Callee(NamedTuple):
     dims: int
     launch: int = 0
     level: int = 0
+    by_owner: bool = False
 
 
 class Tasks(NamedTuple):
