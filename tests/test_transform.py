@@ -8,7 +8,7 @@ import pytest
 from stages import plan_of
 
 from hpfpy import build
-from hpfpy.codegen import objects, prefetch
+from hpfpy.codegen import prefetch
 from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
 from hpfpy.ir.walk import blocks, names, perfect_nest, statements
 
@@ -55,6 +55,8 @@ def keys(*shape):
         ("smoothed_exponential", (ones(5, 6), ones(5, 6), ones(5, 6)), 2, 1),  # too dear to repeat
         ("both_ends", (ones(5), keys(9), keys(9), ones(5)), 1, 0),
         ("dear_store", (ones(5), keys(9), ones(9)), 2, 1),  # so that threads can share the first
+        ("carried", (ones(9), 3), 4, 3),  # none in the loop
+        ("carried_twice", (ones(9), 3), 4, 3),  # two names for one array
         ("added_then_raised", (ones(5), keys(9), keys(9), ones(5)), 2, 0),  # these do not commute
     ],
 )
@@ -87,7 +89,7 @@ def test_roots_are_not_taken_only_to_be_compared(tmp_path):
         "    return (abs(z) < r) & (2 * r >= np.sqrt(x)) | (x**0.5 > 3)\n"
     )
     build.build(path, tmp_path)
-    kernels = (tmp_path / "rings_kernels.c").read_text().partition(objects.DIVIDER)[2]
+    kernels = (tmp_path / "rings_kernels.c").read_text().partition("/* The kernels. */")[2]
     assert "hp_least_square" in kernels and not re.search("builtin_sqrt|hp_absolute", kernels)
 
 
@@ -145,6 +147,7 @@ def around(r):
         x = np.append(near, [-1, -0.0, 5e-324, 1e308, np.inf, np.nan])
         return x, np.array([0, r, np.nextafter(r, 0), r / 2, 2 * r, 1e-310, 1e300, np.nan]) + 0j, r
 
+CARRIED = ("carried", "carried_twice", "carried_and_kept")
 GROUPS = ("groups_by_masks", "groups_by_loops")
 CASES = [
     ("components", lambda: (random(3, 9, 37),), 1e-14),
@@ -189,6 +192,7 @@ CASES = [
     ("relabelled", lambda: (integers(301).astype(np.int8) % 3, random(301)), 0),
     *((name, lambda: (random(3, 101) - 0.1, 40), 0) for name in ("until_small", "revived")),
     ("wide", lambda: (random(10, 11, 609), random(2, 3, 601)), 0),
+    *((name, lambda n=n: (random(301), n), 1e-12) for name in CARRIED for n in (0, 5)),
     ("coordinates", lambda: (random(101, 3), random(101, 3) + 1), 0),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]

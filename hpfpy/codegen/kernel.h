@@ -134,6 +134,7 @@
     HP_INLINE I hp_mirrored_##M(I k) { return k < 0 ? k ^ MAX : k; } \
     HP_INLINE I hp_rank_nan_first_##N(T a) { I k = hp_mirrored_##M(hp_bits_##N(a)); return a != a ? MIN : k; } \
     HP_INLINE I hp_rank_nan_last_##N(T a) { I k = hp_mirrored_##M(hp_bits_##N(a)); return a != a ? MAX : k; } \
+    HP_INLINE I hp_rank_magnitude_##N(T a) { return hp_bits_##N(a); } /* With no sign, NaN is last anyway. */ \
     HP_INLINE T hp_unrank_##M(I k) { return hp_from_bits_##N(hp_mirrored_##M(k)); }
 
 /* Squares stay in range if numbers beyond FAR or below 1 / FAR are first scaled by its square. */

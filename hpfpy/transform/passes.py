@@ -10,6 +10,7 @@ from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
 from hpfpy.transform.interchange import interchange
 from hpfpy.transform.numbering import lift_checks, number_values
+from hpfpy.transform.reuse import update_in_place
 from hpfpy.transform.snapshots import snapshot_slices
 from hpfpy.transform.sweeps import fuse_sweeps
 from hpfpy.transform.temporaries import contract_temporaries, substitute_temporaries
@@ -33,4 +34,5 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         body = contract_temporaries(fuse(body, aliases, whole_nests=any(axes)), aliases)
         # Fused sweeps can be split only across their lines, which a directive might not allow.
         body = body if axes else fuse_sweeps(body, aliases)
+        body = update_in_place(clean(body))
     return clean(body)

@@ -74,6 +74,9 @@ def rank_extrema(loop: For) -> Block:
 
     def ranked(variable: Var, value: Expr) -> Op:
         name = "rank_nan_last" if ops[variable] in ("maximum", "least") else "rank_nan_first"
+        match value:
+            case Op("absolute" | "fabs", (real,)) if real.type.kind == "f" and name == "rank_nan_last":
+                name = "rank_magnitude"
         return Op(name, (value,), ranks[variable].type)
 
     def visit(block: Block) -> Block:

@@ -31,6 +31,8 @@ MAX_UNROLLED = 120
 COPIES, MAX_COST = 4, 8
 # Likewise for the planes of a stencil in three dimensions.
 PLANES, MAX_STENCIL_COST = 2, 48
+# The share of its loads that a plane must have in common with the next, to repay the extra streams.
+MIN_SHARED = 0.5
 
 
 def unroll_short(block: Block) -> Block:
@@ -119,13 +121,13 @@ def _reuses(loop: For) -> set[bool]:
 
 
 def _shares_planes(loop: Stmt) -> bool:
-    """Whether neighbouring iterations read the same planes, which do not fit in the first cache."""
+    """Whether neighbouring iterations read so many of the same elements that registers should keep them."""
     if not (isinstance(loop, For) and loop.independent and is_long(loop)) or allocated(loop):
         return False
     reads = {a.element for a in accesses(loop.body) if not a.writes and sum(map(is_long, a.loops)) == 2}
     moving = [e for e in reads if loop.index in names(e)]
-    shared = any(substitute(e, {loop.index: algebra.add(loop.index, 1)}) in reads for e in moving)
-    return shared and cost(*expressions(loop.body)) <= MAX_STENCIL_COST
+    shared = sum(substitute(e, {loop.index: algebra.add(loop.index, 1)}) in reads for e in moving)
+    return shared > MIN_SHARED * len(moving) and cost(*expressions(loop.body)) <= MAX_STENCIL_COST
 
 
 def _is_columnwise(loop: For, aliases: Aliases) -> bool:
