@@ -2,16 +2,15 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpfpy.analysis.aliases import Aliases, find_aliases
-from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.diagnostics import Span, source_line
 from hpfpy.ir import nodes
 from hpfpy.ir.walk import statements
 from hpfpy.report import timing
+from hpfpy.report.durations import Durations
 from hpfpy.report.loops import BUDGET
 from hpfpy.report.rehearsal import Array, Rehearsal
 from hpfpy_runtime.calls.reports import ADVICE
@@ -176,20 +175,12 @@ class _Listing:
     def __init__(self, rehearsal: Rehearsal, result: Report) -> None:
         self.result, self.machine = result, result.machine
         self.functions = [compiled.function for compiled in rehearsal.compiled]
-        self.interpreted = rehearsal.interpreted
+        self.interpreted, self.built = rehearsal.interpreted, rehearsal.built
         self.home = _extent(rehearsal)
         self.lines: dict[Place, Line] = {}
         self.program = [s for function in self.functions for s in statements(function.body)]
         self.paths = {os.path.basename(s.span.file): s.span.file for s in self.program}
         self.paths[""] = self.paths[os.path.basename(self.home.file)] = self.home.file
-        self.launches: dict[object, tuple[nodes.Launch, Aliases]] = {}
-        for function in self.functions:
-            aliases = find_aliases(function.body)
-            for s in (s for s in statements(function.body) if isinstance(s, nodes.Launch)):
-                buffers = {access.buffer for access in accesses(s.body)} - allocated(s)
-                key = s.span.line, len(s.dims), frozenset(buffer.name for buffer in buffers)
-                self.launches.setdefault(key, (s, aliases))
-        self.mixes: dict[object, timing.Mix | None] = {}
         for number in range(self.home.line, self.home.end_line + 1):
             self.at("", number)
 
@@ -212,7 +203,7 @@ class _Listing:
 
     def add_events(self, totals: Sequence[tuple[trace.Event, float]]) -> None:
         self.at("", 0).seconds += timing.call_time(self.machine)
-        seconds = dict(self._launch_times([event for event, _ in totals if isinstance(event, trace.Launch)]))
+        durations = Durations(self.machine, self.functions, totals, self.built)
         sent: dict[tuple[Place, str], float] = defaultdict(float)
         interpreted = {(os.path.basename(obstacle.file), obstacle.line) for obstacle in self.interpreted}
         for event, times in totals:
@@ -223,14 +214,15 @@ class _Listing:
                 continue
             line = self.at(event.source, event.line)
             self.result.steps.append((line, event, times))
+            line.seconds += durations.total(event, times)
+            if id(event) in durations.timed:
+                line.note("its kernel was timed here, on made-up values")
             match event:
                 case trace.Launch():
                     self._launch(line, event)
-                    line.seconds += times * seconds[id(event)]
                 case trace.Schedule():
                     line.form = "tasks"
                     line.note(*filter(None, [event.method]), *event.notes)
-                    line.seconds += times * max([event.seconds, *(task.end for task in event.tasks)])
                     self._traffic(line, event.traffic, times)
                 case trace.Transfer():
                     if nbytes := self._traffic(line, event.traffic, times):
@@ -239,10 +231,8 @@ class _Listing:
                         what += f" ({', '.join(dict.fromkeys(event.names))})" * bool(event.names)
                         sent[(line.file, line.line), what + " at the end" * (not event.line)] += nbytes
                     line.reorganizations += times * event.reorganizations
-                    line.seconds += times * timing.traffic_time(self.machine, event.traffic)
                     self.result.exact &= event.kind != "inspected"
                 case trace.Interval():
-                    line.seconds += times * event.compute
                     line.note("its time was measured here, on made-up values")
             line.runs += times * (not isinstance(event, trace.Transfer))
             if isinstance(event, trace.Launch | trace.Schedule):
@@ -252,20 +242,6 @@ class _Listing:
                         line.layouts[operand.name] = str(operand.layout or "replicated")
         for (place, what), nbytes in sent.items():
             self.lines[place].note(f"{what}: {units.size(nbytes)}")
-
-    def _launch_times(self, launches: list[trace.Launch]) -> Iterator[tuple[int, float]]:
-        resident = max((max(launch.memory.values()) for launch in launches), default=0)
-        for first, launch in enumerate(launches):
-            if launch.member == 0:
-                chain = launches[first : first + launch.chain]
-                times = timing.chain_times(self.machine, chain, list(map(self._mix, chain)), resident)
-                yield from zip(map(id, chain), times, strict=True)
-
-    def _mix(self, event: trace.Launch) -> timing.Mix | None:
-        if event.region not in self.mixes:
-            found = self.launches.get((event.line, len(event.space), frozenset(event.region.buffers)))
-            self.mixes[event.region] = timing.instruction_mix(*found) if found else None
-        return self.mixes[event.region]
 
     def _launch(self, line: Line, event: trace.Launch) -> None:
         if event.form == "parallel" or (event.space and self.machine.size == 1):

@@ -6,11 +6,13 @@ import io
 import linecache
 import math
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -18,12 +20,13 @@ import numpy as np
 
 import hpfpy_runtime as rt
 from hpfpy import recovery
-from hpfpy.codegen import edges
+from hpfpy.codegen import edges, toolchain
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.steering import Steering
 from hpfpy.diagnostics import CompileError
 from hpfpy.driver import Compiled, compile_version
 from hpfpy.loading import Vetoed, without_writes
+from hpfpy.report import sampling
 from hpfpy.report.loops import BUDGET, Timeline
 from hpfpy_runtime.calls import callees, controller, handover, stretches
 from hpfpy_runtime.calls.callees import Manner
@@ -88,6 +91,7 @@ class Rehearsal:
 
     With a `start`, the run is only of the stretch at that position of that activation. The values of the
     `invented` arguments are merely typical. `interpreted` collects the statements that need whole arrays.
+    If the first machine is the one at hand, the kernels are `built`, so that they can be timed.
     """
 
     function: Function
@@ -100,6 +104,7 @@ class Rehearsal:
     interpreted: dict[Obstacle, None] = field(default_factory=dict)
     steered_by_data: bool = False
     needs_python: bool = False
+    built: bool = False
     versions: dict[object, list[Version]] = field(default_factory=dict)
 
     def run(
@@ -107,6 +112,9 @@ class Rehearsal:
     ) -> Outcome:
         """Raises what the call would raise before its first statement, such as TypeError or CompileError."""
         timeline, failure = Timeline(budget), None
+        if not self.compiled and sampling.is_at_hand(machine):
+            with contextlib.suppress(toolchain.ToolchainError):
+                self.library, self.built = Library(toolchain.vector_math()), True
         with cost.assume(machine), world.pretend(machine.size), controller.aside():
             made: dict[int, Any] = {}
             values = {name: _stand_in(value, machine.size, made) for name, value in self.arguments.items()}
@@ -144,8 +152,17 @@ class Rehearsal:
         linecache.cache[name] = (len(python), None, python.splitlines(keepends=True), name)
         namespace: dict[str, Any] = {"rt": rt, "np": np, "math": math, "<steering>": steering.variables}
         exec(compile(python, name, "exec"), namespace)
-        version: Version = namespace["bind"](_NoKernels())
+        version: Version = namespace["bind"](self._kernels() if self.built else _NoKernels())
         return version
+
+    def _kernels(self) -> ctypes.CDLL | None:
+        if self.library.is_empty:
+            return None
+        with tempfile.TemporaryDirectory(prefix="hpfpy-") as folder:
+            source, path = self.library.source(), Path(folder) / "kernels.c"
+            path.write_text(source.text, encoding="utf-8")
+            toolchain.compile_library(path, built := path.with_suffix(".so"), source=source)
+            return ctypes.CDLL(str(built))
 
 
 def _failure(error: BaseException, function: FunctionType) -> tuple[int, str]:

@@ -1,10 +1,7 @@
-"""How long the events of a dry run take: the execution-cache-memory model for kernels, and LogGP."""
+"""How long the events of a dry run take: a model of their kernels, and the cost of their rank programs."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-
-import numpy as np
 
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import GUESSED_WHILE_TRIPS, work
@@ -14,11 +11,13 @@ from hpfpy.ir.walk import blocks, evaluated, loads, names, operands, statements,
 from hpfpy.transform.inner import prepare
 from hpfpy.transform.interchange import is_innermost
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.machine.cost import Machine, transfer_time
-from hpfpy_runtime.machine.profile import Processor
+from hpfpy_runtime.machine.cost import Machine
+from hpfpy_runtime.plan.builder import Builder
+from hpfpy_runtime.program import cost
+from hpfpy_runtime.program.operations import Program, Reduce
 
-# Python's part in a call, in running a chain and in an exchange, in units of the profile's `launch_overhead`.
-CALL, CHAIN, EXCHANGE, MESSAGE = 12, 5, 4, 2
+# Python's part in a call and in running a chain, in units of the profile's `launch_overhead`.
+CALL, CHAIN = 12, 5
 
 LOAD_COST, STORE_COST = 1.5, 3.0
 """A vector load and store, in arithmetic operations."""
@@ -138,67 +137,60 @@ def _vectorizes(loop: For) -> bool:
     return loop.independent and not irregular
 
 
-def bandwidth(processor: Processor, working_set: float) -> float:
-    """Bytes moved per second, between the figures measured for each level of the memory."""
-    inner, outer = processor.caches[:2][-1], processor.caches[-1]
-    sizes = [inner / 2, processor.outer_working_set, max(4 * outer, 8 * inner)]
-    rates = [processor.rate(name) for name in ("cache_bandwidth", "outer_bandwidth", "bandwidth")]
-    # The triad that measures them also reads the line that it stores to, which it does not count.
-    return 4 / 3 / float(np.interp(math.log(working_set + 1), np.log(sizes), [1 / rate for rate in rates]))
-
-
 def chain_times(
-    machine: Machine, chain: Sequence[trace.Launch], mixes: Sequence[Mix | None], resident: float
+    machine: Machine, chain: Sequence[trace.Launch], mixes: Sequence[Mix | None], resident: float, rank: int
 ) -> list[float]:
-    """Seconds for each launch of a chain, on the rank that takes longest over it.
+    """Seconds for a rank's kernels in each launch of a chain, by the execution-cache-memory model.
 
     `resident` is the bytes that a rank goes over before it comes back to the same data.
     """
-    slowest: list[float] = []
-    for rank in chain[0].positions:
-        processor, times = machine.processor(rank), []
-        moved = [launch.touched[rank] + launch.stored[rank] for launch in chain]
-        far = bandwidth(processor, resident)
-        near = bandwidth(processor, processor.caches[:2][-1] / 2)
-        # Tiles bring each array from afar once for the whole chain.
-        once = min((chain[0].memory[rank] + max(c.stored[rank] for c in chain)) / (sum(moved) or 1), 1)
-        for launch, mix, nbytes in zip(chain, mixes, moved, strict=True):
-            amount = launch.positions[rank] * (launch.work or 1)
-            parts = {k: amount * n / processor.rate(ACCESSES.get(k, k)) for k, n in (mix or _PLAIN).items()}
-            # Each level of the memory waits for the next, while arithmetic and the divider run beside them.
-            data = sum(parts.pop(kind, 0) for kind in ACCESSES) + nbytes / near
-            inside = max(parts.pop("divisions", 0), sum(parts.values()), data)
-            afar = nbytes * (1 / far - 1 / near)
-            # Only one sweep of a tile waits for memory, so the others hide nothing of it.
-            times.append(inside + once * afar if launch.tiles else max(inside, data + afar))
-        slowest = max(slowest, times, key=sum) if slowest else times
-    python = machine.profile.launch_overhead
-    combine = machine.collective_time("allgather", 64 * machine.size)
-    return [
-        seconds + python * (1 + CHAIN / len(chain)) + combine * launch.collectives
-        for launch, seconds in zip(chain, slowest, strict=True)
-    ]
+    processor, times = machine.processor(rank), []
+    moved = [launch.touched[rank] + launch.stored[rank] for launch in chain]
+    far = processor.streaming(resident)
+    near = processor.streaming(processor.caches[:2][-1] / 2)
+    # Tiles bring each array from afar once for the whole chain.
+    once = min((chain[0].memory[rank] + max(c.stored[rank] for c in chain)) / (sum(moved) or 1), 1)
+    for launch, mix, nbytes in zip(chain, mixes, moved, strict=True):
+        amount = launch.positions[rank] * (launch.work or 1)
+        parts = {k: amount * n / processor.rate(ACCESSES.get(k, k)) for k, n in (mix or _PLAIN).items()}
+        # Each level of the memory waits for the next, while arithmetic and the divider run beside them.
+        data = sum(parts.pop(kind, 0) for kind in ACCESSES) + nbytes / near
+        inside = max(parts.pop("divisions", 0), sum(parts.values()), data)
+        afar = nbytes * (1 / far - 1 / near)
+        # Only one sweep of a tile waits for memory, so the others hide nothing of it.
+        times.append(inside + once * afar if launch.tiles else max(inside, data + afar))
+    return times
+
+
+def launch_time(machine: Machine, launch: trace.Launch) -> float:
+    """Seconds that Python spends on a launch, unless a steady loop makes it."""
+    return machine.profile.launch_overhead * (1 + CHAIN / launch.chain)
+
+
+def combining_time(machine: Machine) -> float:
+    """Seconds to combine the results of a launch."""
+    return _replayed(machine, Program(0, machine.size, (), (), (), (), (), (Reduce(),)))
+
+
+def exchange_program(traffic: trace.Traffic, rank: int, size: int) -> Program:
+    """A rank's operations in an exchange of a dry run."""
+    builder = Builder(rank, size, (), ())
+    if traffic.part is not None:
+        builder.exchange(traffic.part(rank))
+    return builder.program()
 
 
 def traffic_time(machine: Machine, traffic: trace.Traffic) -> float:
-    """Seconds for an exchange, on the rank that has most to do. Data are packed, sent and unpacked."""
-    worst = 0.0
-    for rank, load in traffic.loads.items():
-        messages, nbytes = max(load.sends, load.receives), max(load.sent, load.received)
-        if not messages:
-            continue
-        if traffic.collective:
-            nbytes = load.received + load.sent // max(load.sends, 1)
-            travel = machine.collective_time("allgather" if load.receives > 1 else "broadcast", nbytes)
-            messages = load.receives
-        else:
-            peers = [b for a, b in traffic.pairs if a == rank] + [a for a, b in traffic.pairs if b == rank]
-            links = {machine.link(rank, peer) for peer in peers} or {machine.slowest_link}
-            travel = max(transfer_time(link, nbytes, messages) for link in links)
-        copying = 4 * nbytes / bandwidth(machine.processor(rank), 2 * nbytes)
-        python = machine.profile.launch_overhead * (EXCHANGE + 2 * MESSAGE * messages)
-        worst = max(worst, travel + copying + python)
-    return worst
+    """Seconds for an exchange: the program of the rank that has most to do, among those of each kind."""
+    if traffic.part is None:  # Only its length is known.
+        return max(machine.exchange_time(load.sends, load.sent) for load in traffic.loads.values())
+    by_load = sorted(traffic.loads, key=lambda rank: traffic.loads[rank].sent + traffic.loads[rank].received)
+    busiest = {machine.group(rank).first_rank: rank for rank in by_load}
+    return max(_replayed(machine, exchange_program(traffic, rank, machine.size)) for rank in busiest.values())
+
+
+def _replayed(machine: Machine, program: Program) -> float:
+    return cost.replay([program], machine, lambda program, run: 0.0)[0].seconds
 
 
 def call_time(machine: Machine) -> float:

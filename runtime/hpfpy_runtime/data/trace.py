@@ -11,7 +11,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
-from hpfpy_runtime.data.exchange import Collective, Exchange, Rounds
+from hpfpy_runtime.data.exchange import Exchange
 from hpfpy_runtime.data.layout import Layout
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.machine import cost
@@ -40,7 +40,7 @@ class Launch:
     chain. `grid` has the ranks along each dim, unless all run everything.
     The launch is number `member` of a chain of `chain`, whose halos are `depth` deep. In a real
     run the chain's time is shared between its launches in proportion to their work; `start` is a
-    `perf_counter`.
+    `perf_counter`. A dry run gives the chain's `plan`, and the packed `values` of its first run.
     """
 
     source: str
@@ -61,6 +61,8 @@ class Launch:
     tiles: tuple[int, ...]
     contracted: tuple[str, ...]
     grid: tuple[int, ...] = ()
+    plan: Any = None
+    values: Sequence[bytes] = ()
     start: float = 0.0
     compute: float = 0.0
     wait: float = 0.0
@@ -77,11 +79,14 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """The `loads` of the ranks looked at, and unless they are a sample, the bytes by sender and receiver."""
+    """The `loads` of the ranks looked at, and unless they are a sample, the bytes by sender and receiver.
+
+    A dry run also gives the `part` of any rank.
+    """
 
     loads: dict[int, Load] = field(default_factory=dict)
     pairs: dict[tuple[int, int], int] = field(default_factory=dict)
-    collective: bool = False
+    part: Callable[[int], Exchange] | None = field(default=None, compare=False)
 
     def totals(self, size: int) -> tuple[int, int]:
         """Messages and bytes among `size` ranks. In a sample, a rank stands for all up to the next.
@@ -127,7 +132,8 @@ class Schedule:
 
     `seconds` is the predicted time, if that is more than the tasks take. `borrowed` is the most bytes of
     others' tiles that a rank holds, and would hold if it freed none.
-    `estimates` has the seconds of each method that was weighed.
+    `estimates` has the seconds of each method that was weighed. A dry run gives the `way` that was chosen,
+    and the packed `values`.
     """
 
     source: str
@@ -141,6 +147,8 @@ class Schedule:
     memory: dict[int, int] = field(default_factory=dict)
     borrowed: tuple[int, int] = (0, 0)
     estimates: dict[str, float] = field(default_factory=dict)
+    way: Any = None
+    values: Sequence[bytes] = ()
     start: float = 0.0
     compute: float = 0.0
     wait: float = 0.0
@@ -212,17 +220,15 @@ def traffic(world: World, plan: Callable[[int], Exchange]) -> Traffic:
     """The traffic of an exchange in which `plan(rank)` is a rank's part."""
     loads: dict[int, Load] = {}
     pairs: dict[tuple[int, int], int] = {}
-    for rank in ranks(world):
-        part = plan(rank)
+    parts = {rank: plan(rank) for rank in ranks(world)}
+    for rank, part in parts.items():
         received = sum([message.length for message in part.receives])
         loads[rank] = Load(len(part.sends), part.bytes, len(part.receives), received)
         for message in part.sends if world.size <= ALL_RANKS else ():
             pairs[rank, message.peer] = pairs.get((rank, message.peer), 0) + message.length
-    return Traffic(
-        loads,
-        pairs,
-        isinstance(part.parts[0] if isinstance(part, Rounds) and part.parts else part, Collective),
-    )
+    if world.comm is not None:
+        return Traffic(loads, pairs)
+    return Traffic(loads, pairs, lambda rank: parts[rank] if rank in parts else plan(rank))
 
 
 def generated_frame() -> FrameType | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from hpfpy_runtime.data import trace
@@ -33,10 +32,7 @@ class ChainRunner:
         self.ghosts = Ghosts(plan, executor) if plan.last.scheduled else None
         operations = [operation for program in programs for operation in program.operations]
         self.nbytes = sum([2 * op.calls.nbytes if isinstance(op, Run) else 256 for op in operations])
-
-    @cached_property
-    def report(self) -> Report:
-        return Report(self.plan, self.tiling, self.executor.world)
+        self.report: Report | None = None
 
     def run(self, buffers: Sequence[Buffer], values: Sequence[bytes]) -> tuple[Any, ...] | None:
         """Run on the buffers of the chain's slots, with each launch's packed values. Collective."""
@@ -63,6 +59,7 @@ class ChainRunner:
         for slot in plan.renewed:
             buffers[slot].renew()
         if trace.recordings:
+            self.report = self.report or Report(plan, self.tiling, executor.world, values)
             self.report.emit(
                 started, executor.job.computing, executor.job.computed_until, time.perf_counter()
             )

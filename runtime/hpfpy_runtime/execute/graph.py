@@ -36,10 +36,11 @@ _describe = lru_cache(maxsize=MAX_CACHED)(graph_events.describe)
 
 @dataclass
 class _Planned:
-    """A way to run a nest, whose program is made only if it is taken."""
+    """A way to run a nest, whose program is made only if it is taken. A dry run repeats its `event`."""
 
     way: Way
     world: World
+    event: trace.Schedule | None = None
 
     @cached_property
     def executable(self) -> Executable:
@@ -100,14 +101,14 @@ class TaskGraph(Kernel):
         if not isinstance(way, Everywhere):
             _leave_with_owners(way, buffers)
         if trace.recordings:
-            event, computing = (
-                _describe(way, pending.world, self.source, self.line, self.buffers),
-                executor.job.computing,
-            )
-            waiting = time.perf_counter() - started - computing
-            trace.emit(
-                event if executor.dry else replace(event, start=started, compute=computing, wait=waiting)
-            )
+            about = way, pending.world, self.source, self.line, self.buffers
+            if executor.dry:
+                planned.event = planned.event or replace(_describe(*about), way=way, values=[values])
+                trace.emit(planned.event)
+            else:
+                computing = executor.job.computing
+                waiting = time.perf_counter() - started - computing
+                trace.emit(replace(_describe(*about), start=started, compute=computing, wait=waiting))
         if status:
             raise self.failure(status)
         return executor.outcome(planned.executable)

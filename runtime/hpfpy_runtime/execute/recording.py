@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from hpfpy_runtime.data import boxes, trace
@@ -20,8 +20,8 @@ from hpfpy_runtime.plan.transfers import Stage
 class Report:
     """The events of one plan, but for their times, which differ from run to run."""
 
-    def __init__(self, plan: ChainPlan, tiling: Tiling | None, world: World) -> None:
-        self.plan, self.tiling, self.world = plan, tiling, world
+    def __init__(self, plan: ChainPlan, tiling: Tiling | None, world: World, values: Sequence[bytes]) -> None:
+        self.plan, self.tiling, self.world, self.values = plan, tiling, world, values
         self.rings = tiling.rings if tiling else {}
         self.ranks = trace.ranks(world)
         self.names: dict[int, str] = {}
@@ -106,6 +106,8 @@ class Report:
             memory=self.memory,
             collectives=int(region.reports and step.partition is not None),
             grid=tuple(a.deal.grid.length if a else 1 for a in step.partition.axes) if step.partition else (),
+            plan=plan if self.world.comm is None else None,
+            values=self.values,
             member=number,
             chain=len(plan.steps),
             depth=int(plan.depth),

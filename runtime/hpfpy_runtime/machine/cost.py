@@ -124,8 +124,11 @@ class Machine:
         self.caches = tuple(map(min, zip(*(g.processor.caches for g in self.groups), strict=False)))
         self._cuts: dict[int, tuple[int, ...]] = {}
 
+    def group(self, rank: int) -> Group:
+        return self._locate(rank)[0]
+
     def processor(self, rank: int) -> Processor:
-        return self._locate(rank)[0].processor
+        return self.group(rank).processor
 
     def node_of(self, rank: int) -> int:
         return self._locate(rank)[1]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.machine.cost import Machine
+from hpfpy_runtime.machine.profile import Processor
 from hpfpy_runtime.program import operations as ops
 from hpfpy_runtime.program.operations import AllToAll, Broadcast, Gather, Program, Run, Send, Synchronized
 
@@ -53,6 +54,12 @@ def working_bytes(program: Program) -> int:
     return peak + sum(
         boxes.volume(local.block) * program.operands[local.like].dtype.itemsize for local in own
     )
+
+
+def copying(operation: ops.Pack | ops.Unpack | ops.Reset, processor: Processor) -> float:
+    """Seconds to read and write the elements of a message."""
+    length = operation.message.length
+    return 2 * length / processor.streaming(2 * length)
 
 
 @dataclass
@@ -103,8 +110,8 @@ class _Player:
         """The time for which an operation occupies the rank."""
         machine, rank, lengths = self.machine, self.program.rank, self.program.stagings
         match operation:
-            case ops.Pack(message) | ops.Unpack(message) | ops.Reset(message):
-                return 2 * message.length / self.processor.streaming(2 * message.length)
+            case ops.Pack() | ops.Unpack() | ops.Reset():
+                return copying(operation, self.processor)
             case Send(staging, peer, tag):
                 link = machine.link(rank, peer)
                 start = max(self.now + link.overhead, self.sent_by)
@@ -124,6 +131,9 @@ class _Player:
                 longer = max(
                     ([lengths[staging] for _, staging in side] for side in (sends, receives)), key=sum
                 )
+                return machine.exchange_time(len(longer), sum(longer))
+            case AllToAll(_, outgoing, _, incoming):
+                longer = max(([length for *_, length in side] for side in (outgoing, incoming)), key=sum)
                 return machine.exchange_time(len(longer), sum(longer))
         return 0.0
 
