@@ -10,11 +10,18 @@ import oracle
 from mpi4py import MPI
 
 import hpfpy_runtime as rt
-from hpfpy_runtime.data import trace
+from hpfpy_runtime.data import mapping, trace
+from hpfpy_runtime.execute import ghosts, renumbering, touches
 
 compiled = oracle.load(sys.argv[1])
 source = runpy.run_path(str(Path(__file__).with_name("kernels") / "irregular.hpy"))
 RANKS = rt.size()
+
+if "scaled" in sys.argv:  # Small arrays on few ranks take the ways of large ones on many.
+    sys.argv.remove("scaled")
+    ghosts.SCANNED_RANKS = mapping.FEW_PLACES = renumbering.LEAST_BYTES = touches.SCANNED_BYTES = 0
+    renumbering.CHUNK = 7
+    renumbering.Numbering.saves_memory = lambda *arguments: rt.rank() != 1
 
 
 def values(*shape):

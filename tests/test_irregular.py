@@ -36,6 +36,21 @@ def test_results_and_traffic(mpi, module, ranks):
     mpi(ranks, HERE / "irregular_checks.py", module, timeout=400)
 
 
+def test_renumbered_ghosts_and_sparse_exchanges(mpi, module):
+    names = (
+        "gather",
+        "scatter ",
+        "accumulate",
+        "diffuse",
+        "pull",
+        "csr",
+        "squares",
+        "store_squares",
+        "check_a_time",
+    )
+    mpi(3, HERE / "irregular_checks.py", module, "scaled", *names, timeout=400)
+
+
 def test_without_symbolic_sets_the_inspector_finds_the_same(cli, mpi, tmp_path):
     cli("build", SOURCE, "-o", tmp_path, "--disable", "symbolic")
     names = ("squares", "store_squares", "smooth_packed", "butterfly", "disabled")

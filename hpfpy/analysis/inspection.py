@@ -10,6 +10,7 @@ from hpfpy.analysis import formulas
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated
 from hpfpy.analysis.footprints import Reference, position
+from hpfpy.analysis.index_arrays import Probe, index_arrays
 from hpfpy.analysis.slicing import backward_slice, preceded
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Buffer, Const, Expr, For, If, Launch, Load, Op, Python, Stmt, Store, While
@@ -18,9 +19,6 @@ from hpfpy.ir.types import Type
 from hpfpy.ir.walk import Name, evaluated, loads, names, operands, statements, substitute, trips
 
 _BYTE = Type("uint8")
-
-Probe = tuple[Load, bool, int]
-"""An element, whether it is written, and one of its axes."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,13 @@ def inspect(launch: Launch, references: list[Reference], aliases: Aliases, symbo
         else:
             wanted[reference, axis] = access.element, access.writes, axis
     levels = _levels(launch.body, list(dict.fromkeys(wanted.values())), aliases)
+    through = index_arrays(launch, levels, variant)
     for key, probe in wanted.items():
-        if probe in levels:
+        if probe in through:
+            buffer, extent = through[probe]
+            text = f"rt.engine.Found({list(levels).index(probe)}, through={buffer.name!a}, extent=__0)"
+            chosen[key] = Python(text, (extent,))
+        elif probe in levels:
             chosen[key] = Python(f"rt.engine.Found({list(levels).index(probe)})")
         form = "inspector" if probe in levels else "whole axis, as the loop itself changes the indices"
         notes[f"{_named(*probe)}: {form}"] = None

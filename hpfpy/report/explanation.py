@@ -29,7 +29,7 @@ _TRANSFERS = {
     "write-back": "sends results to their owners",
     "accumulate": "combines private sums",
     "symbolic": "fetches by solved sets",
-    "inspected": "fetches by an inspector's schedule, at most",
+    "inspected": "fetches by an inspector's schedule, if the indices are as local as a partitioned mesh's",
 }
 
 

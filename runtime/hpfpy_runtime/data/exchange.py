@@ -33,7 +33,7 @@ ALL_TO_ALL_PEERS, ALL_TO_ALL_BYTES = 8, 8 << 20
 
 MAX_TURNS = 8
 
-TAG = 7
+TAG, LETTER_TAG = 7, 8
 
 Parcels: TypeAlias = dict[int, list[tuple[int, Box]]]
 """For each peer, the slots and non-empty boxes that travel, in order."""
@@ -162,6 +162,23 @@ def all_to_all(
         return table[0], table[1]
 
     world.comm.Alltoallv([outgoing, spelled_out(sends)], [incoming, spelled_out(receives)])
+
+
+def sparse_exchange(world: World, letters: dict[int, Any]) -> dict[int, Any]:
+    """Deliver objects to ranks that do not know who will write, and return theirs by sender. Collective."""
+    from mpi4py import MPI
+    from mpi4py.util import pkl5  # Its messages may pass 2 GiB on any MPI.
+
+    written, count = np.zeros(world.size, np.intc), np.zeros(1, np.intc)
+    written[list(letters)] = 1
+    world.comm.Reduce_scatter_block(written, count)
+    comm, status, received = pkl5.Intracomm(world.comm), MPI.Status(), {}
+    requests = [comm.isend(letter, peer, LETTER_TAG) for peer, letter in letters.items()]
+    for _ in range(count[0]):
+        letter = comm.recv(tag=LETTER_TAG, status=status)
+        received[status.source] = letter
+    pkl5.Request.waitall(requests)
+    return dict(sorted(received.items()))
 
 
 class Exchange:

@@ -19,6 +19,9 @@ from hpfpy_runtime.data.boxes import Axis, Box
 FAR = 1 << 62
 """Beyond every coordinate."""
 
+FEW_PLACES = 8
+"""So many are sooner tried one by one than searched for."""
+
 
 def solve(scale: int, offset: int, low: int, high: int) -> range:
     """The integers x with `low <= scale * x + offset < high`."""
@@ -130,7 +133,14 @@ class AxisMap(NamedTuple):
         deal = self.deal
         low, high = sorted((self.position(int(axis[0])), self.position(int(axis[-1]))))
         if not deal.cyclic:
-            return range(deal.place(low), deal.place(high) + 1)
+            between = range(deal.place(low), deal.place(high) + 1)
+            if isinstance(axis, range) or len(between) <= FEW_PLACES or self.scale < 0:
+                return between
+            starts = np.array(deal.cuts or np.arange(1, deal.grid.length) * deal.block)[
+                between.start : between[-1]
+            ]
+            ends = axis.searchsorted(-((self.offset - starts * self.divisor) // self.scale))
+            return list(map(int, np.flatnonzero(np.diff(ends, prepend=0, append=len(axis))) + between.start))
         if not isinstance(axis, range):
             positions = (self.scale * axis + self.offset) // self.divisor
             return list(map(int, np.unique(positions // deal.block % deal.grid.length)))

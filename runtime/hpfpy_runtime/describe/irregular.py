@@ -23,10 +23,14 @@ IMBALANCE = 1.15
 
 
 class Found(Anywhere):
-    """The elements that the region's inspector marks in its `probe`-th array. For a store, exactly those."""
+    """The elements that the region's inspector marks in its `probe`-th array. For a store, exactly those.
 
-    def __init__(self, probe: int) -> None:
-        self.probe = probe
+    If it is `through` an index array, whose values are checked against `extent`, they serve for nothing but
+    such subscripts.
+    """
+
+    def __init__(self, probe: int, through: str = "", extent: int = 0) -> None:
+        self.probe, self.through, self.extent = probe, through, extent
 
 
 class Inspector(NamedTuple):

@@ -48,7 +48,7 @@ class ChainRunner:
             opening, main, closing = self.executables
             executor.run(opening, buffers, values)
             schedule = self.ghosts.fetch(buffers, values)
-            status = executor.run(main, buffers, values)
+            status = executor.run(main, schedule.operands(buffers), values)
             self.ghosts.deliver(schedule, buffers, values)
             if closing.program.operations:
                 executor.run(closing, buffers, values)

@@ -1,8 +1,8 @@
 """Ghosts: the remote elements that irregular subscripts touch, and the schedules that move them.
 
-Storage is addressed in global coordinates, so a ghost lies where the element itself would, and the
-executor is the serial kernel. Ghosts that are read are fetched before it; those that it updates start
-from the identity, and go to their owners after it, as do those that it stores.
+Storage is addressed in global coordinates, so a ghost lies where the element itself would, unless it is
+renumbered, and the executor is the serial kernel. Ghosts that are read are fetched before it; those that it
+updates start from the identity, and go to their owners after it, as do those that it stores.
 """
 
 from __future__ import annotations
@@ -11,16 +11,16 @@ import itertools
 import time
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hpfpy_runtime.data import boxes, trace
-from hpfpy_runtime.data.boxes import Axis, Box
+from hpfpy_runtime.data.boxes import Box
 from hpfpy_runtime.data.buffer import Buffer, stamp
-from hpfpy_runtime.data.exchange import Exchange, Parcels
-from hpfpy_runtime.describe.irregular import Found, Solved
+from hpfpy_runtime.data.exchange import Exchange, Parcels, Rounds, sparse_exchange
+from hpfpy_runtime.describe.irregular import Found
 from hpfpy_runtime.describe.references import Reference
+from hpfpy_runtime.execute import renumbering, touches
 from hpfpy_runtime.execute.executor import Executable, Executor
+from hpfpy_runtime.execute.renumbering import Group, Numbering
+from hpfpy_runtime.execute.touches import Marks
 from hpfpy_runtime.job.world import World
 from hpfpy_runtime.plan import table
 from hpfpy_runtime.plan.builder import Builder
@@ -29,7 +29,12 @@ from hpfpy_runtime.program.operations import Array, Callee, Reset
 
 MAX_SCHEDULES = 64
 
-Marks = dict[int, NDArray[np.bool_]]
+SCANNED_RANKS = 64
+"""Among so many ranks, each solves the formulas for all. Among more, it tells the owners what it needs."""
+
+ROUNDS = 8
+"""Renumbered ghosts travel in so many parts, which bounds the memory for messages."""
+
 Route = tuple[int, bool]
 """A slot, and whether its ghosts are written rather than read."""
 Sets = tuple[dict[int, list[Box]], dict[int, list[Box]]]
@@ -37,7 +42,10 @@ Sets = tuple[dict[int, list[Box]], dict[int, list[Box]]]
 
 
 class Schedule:
-    """The sets of each route, for index arrays as of `stamp`. `fetched` has the versions that ghosts hold."""
+    """The sets of each route, for index arrays as of `stamp`. `fetched` has the versions that ghosts hold.
+
+    The arrays in `compact` have their ghosts renumbered on some rank. Here `indices` are the copies for that.
+    """
 
     def __init__(self, stamp: object) -> None:
         self.stamp = stamp
@@ -45,6 +53,16 @@ class Schedule:
         self.fetched: dict[int, object] = {}
         self.exchanges: dict[tuple[Route, ...], Exchange] = {}
         self.programs: dict[object, Executable] = {}
+        self.compact: set[int] = set()
+        self.indices: dict[int, Buffer] = {}
+
+    def operands(self, buffers: Sequence[Buffer]) -> Sequence[Buffer]:
+        """What the kernel is to run on."""
+        return (
+            [self.indices.get(slot, buffer) for slot, buffer in enumerate(buffers)]
+            if self.indices
+            else buffers
+        )
 
 
 def forget(world: World) -> None:
@@ -68,9 +86,16 @@ class Ghosts:
             for reference in step.by_slot[slot]:
                 if reference.writes or step.facts[slot].home is not None:
                     self.routes.setdefault((slot, reference.writes), []).append(reference)
+        self.cover = self.demands.of(world.rank).covers[0]
         self.inspected = {route for route, found in self.routes.items() if any(map(self._level, found))}
-        self.solved = {route: self._sets(route, world.rank) for route in self.routes.keys() - self.inspected}
-        self.key = step.region, repr((step.sizes, step.slots, step.partition, step.layouts, [*self.routes]))
+        self.told = set(self.routes) if world.size > SCANNED_RANKS and world.comm else self.inspected
+        self.solved = {route: self._sets(route, world.rank) for route in self.routes.keys() - self.told}
+        # Renumbered ghosts take the places of other elements, of which there must be no copies.
+        copied = {slot for slot, state in enumerate(plan.states) if state.facts.copies or state.facts.serial}
+        copied.update(slot for slot, facts in enumerate(plan.initial) if facts.copies)
+        self.groups = [group for group in renumbering.groups(step) if copied.isdisjoint(group.targets)]
+        about = step.sizes, step.slots, step.partition, step.layouts, [*self.routes], self.groups
+        self.key = step.region, repr(about)
         self.request = object()
 
     def _probes(self, reference: Reference) -> dict[int, int]:
@@ -85,35 +110,28 @@ class Ghosts:
         inspector = self.step.region.inspector
         return max([inspector.levels[probe] for probe in self._probes(reference) if inspector], default=0)
 
-    def _touched(self, found: Iterable[Reference], rank: int, owner: int, marks: Marks) -> list[Box]:
-        """The elements of `owner` that `rank` touches, each once. An axis without marks counts whole."""
-        cover, touched = self.demands.of(rank).covers[0], list[Box]()
-        for reference in found if cover is not None else ():
-            assert cover is not None
-            owned = self.step.layouts[reference.slot].owned(owner)
-            if not boxes.volume(owned):
-                break
-            axes = reference.axes(cover)
-            for k, given in self.step.irregular(reference).items():
-                within = boxes.bounds(owned[k])
-                if isinstance(given, Solved):
-                    axes[k] = given.elements(cover, within, reference.shape[k])
-                elif given.probe in marks:
-                    axes[k] = _marked(marks[given.probe], within)
-            touched += filter(None, (boxes.intersect(box, owned) for box in itertools.product(*axes)))
-        return boxes.disjoint(touched)
-
-    def _peers(self, route: Route, rank: int) -> list[int]:
-        replica = self.step.layouts[route[0]].mapping.replica
-        return [peer for peer in range(self.world.size) if peer != rank and replica(peer) == replica(rank)]
+    def _ghosts(self, found: Sequence[Reference], rank: int, marks: Marks) -> dict[int, list[Box]]:
+        """What a rank touches of others' elements, by their owner."""
+        step, cover = self.step, self.demands.of(rank).covers[0]
+        peers = (peer for peer in touches.owners(step, found, cover, rank, marks) if peer != rank)
+        return {peer: some for peer in peers if (some := touches.touched(step, found, cover, peer, marks))}
 
     def _sets(self, route: Route, rank: int) -> Sets:
-        """Both sides work out the same boxes from the formulas, so nothing is negotiated."""
-        found, peers = self.routes[route], self._peers(route, rank)
-        return (
-            {peer: self._touched(found, rank, peer, {}) for peer in peers},
-            {peer: self._touched(found, peer, rank, {}) for peer in peers},
-        )
+        """Both sides work out the same boxes, from the formulas or from the marks that a dry run assumes."""
+        step, found, replica = self.step, self.routes[route], self.step.layouts[route[0]].mapping.replica
+        peers: Iterable[int] = range(self.world.size)
+        if route in self.inspected:
+            everything = [(axis,) for axis in step.space]
+            probing = [reference for reference in found if self._level(reference)]
+            peers = touches.owners(step, probing, everything, rank, touches.assumed(step, rank, widths=2))
+        theirs = {
+            peer: touches.touched(
+                step, found, self.demands.of(peer).covers[0], rank, touches.assumed(step, peer)
+            )
+            for peer in peers
+            if peer != rank and replica(peer) == replica(rank)
+        }
+        return self._ghosts(found, rank, touches.assumed(step, rank)), theirs
 
     def fetch(self, buffers: Sequence[Buffer], values: Sequence[bytes]) -> Schedule:
         """Get ready for the kernel, inspecting if need be. Collective."""
@@ -123,7 +141,7 @@ class Ghosts:
             sources = [buffers[slot] for slot in sorted(step.region.slots_of(inspector.sources, step.slots))]
             now = stamp(sources), [values[0][8 * k : 8 * k + 8] for k in inspector.values]
         known: dict[object, Schedule] = self.world.caches.setdefault(Schedule, {})
-        self._reserve(buffers)
+        self._reserve(buffers, spared=[slot for group in self.groups for slot in group.targets])
         schedule = known.get(self.key)
         if schedule is None or schedule.stamp != now:
             if len(known) >= MAX_SCHEDULES:
@@ -133,7 +151,7 @@ class Ghosts:
             schedule.sets |= self.solved
             if self.world.comm is None:
                 schedule.sets |= {route: self._sets(route, self.world.rank) for route in self.inspected}
-            elif self.inspected:
+            elif self.told:
                 self._inspect(schedule, buffers, values)
         self._refresh(schedule, buffers, values, [slot for slot, writes in self.routes if not writes])
         for (slot, writes), (reference, *_) in self.routes.items():
@@ -147,19 +165,25 @@ class Ghosts:
             if writes:
                 self._run(schedule, ((slot, True),), buffers, values, reference.op)
 
-    def _reserve(self, buffers: Sequence[Buffer]) -> None:
-        """Make room for element 0 of each irregular axis, on which a subscript that fails lands."""
-        cover = self.demands.of(self.world.rank).covers[0]
-        for slot in self.step.scheduled if cover is not None and self.world.comm is not None else ():
-            assert cover is not None
+    def _landings(self, slot: int) -> list[Box]:
+        """Element 0 of each irregular axis, on which a subscript that fails lands."""
+        wanted: list[Box] = []
+        for reference in self.step.by_slot[slot] if self.cover is not None else ():
+            assert self.cover is not None
+            axes = reference.axes(self.cover)
+            for k in self.step.irregular(reference):
+                axes[k] = [range(1)]
+            wanted += itertools.product(*axes)
+        return wanted
+
+    def _reserve(self, buffers: Sequence[Buffer], spared: Sequence[int]) -> None:
+        """Make room for the landings. The `spared` get it only if need be, as it may take many addresses."""
+        for slot in self.step.scheduled if self.cover is not None and self.world.comm is not None else ():
             held = buffers[slot].storage
             if held is None or not (held.complete or self.request in held.served):
-                wanted: list[Box] = []
-                for reference in self.step.by_slot[slot]:
-                    axes = reference.axes(cover)
-                    for k in self.step.irregular(reference):
-                        axes[k] = [range(1)]
-                    wanted += itertools.product(*axes)
+                wanted = self._landings(slot)
+                if slot in spared and boxes.volume(owned := self.step.layouts[slot].owned(self.world.rank)):
+                    wanted = [owned]
                 buffers[slot].reserve(wanted or [boxes.whole(buffers[slot].shape)], request=self.request)
 
     def _refresh(
@@ -169,35 +193,47 @@ class Ghosts:
         stale = [slot for slot in slots if schedule.fetched.get(slot) != buffers[slot].version]
         if stale:
             self._run(schedule, tuple([(slot, False) for slot in stale]), buffers, values)
-            schedule.fetched |= {slot: buffers[slot].version for slot in stale}
+            schedule.fetched |= {
+                slot: buffers[slot].version for slot in stale if slot not in schedule.compact
+            }
+        if schedule.compact:  # Other ghosts and copies share the places of these, so none can be kept.
+            overwritten = {buffers[slot].version for slot in schedule.compact}
+            for other in self.world.caches[Schedule].values():
+                other.fetched = {
+                    k: version for k, version in other.fetched.items() if version not in overwritten
+                }
 
     def _inspect(self, schedule: Schedule, buffers: Sequence[Buffer], values: Sequence[bytes]) -> None:
         """Find the sets level by level, since an index array may itself be read through another."""
         step, inspector, started = self.step, self.step.region.inspector, time.perf_counter()
-        assert inspector is not None
-        sources = step.region.slots_of(inspector.sources, step.slots)
+        sources = step.region.slots_of(inspector.sources, step.slots) if inspector else set()
         levels = {route: max(map(self._level, self.routes[route])) for route in self.routes}
         last, marks = max(levels.values()), Marks()
+        grouped = {slot for group in self.groups for slot in group.targets}
+        marked = [r for route in self.inspected if route[0] not in grouped for r in self.routes[route]]
         for level in range(last + 1):
-            wanted = [r for route in self.inspected for r in self.routes[route]]
-            if any(inspector.levels[probe] == level for r in wanted for probe in self._probes(r)):
+            if inspector and any(
+                inspector.levels[probe] == level for r in marked for probe in self._probes(r)
+            ):
                 marks |= self._mark(level, buffers, values)
             indices = [route for route in self.routes if route[0] in sources and level < last]
             asked = {
                 route: [reference for reference in self.routes[route] if self._level(reference) <= level]
-                for route in sorted(self.inspected)
-                if levels[route] == level or (route in indices and level < levels[route])
+                for route in sorted(self.told)
+                if route[0] not in grouped
+                and (levels[route] == level or (route in indices and level < levels[route]))
             }
             if any(asked.values()):
-                schedule.sets |= self._negotiate(asked, marks)
-                schedule.exchanges.clear()
-                schedule.programs.clear()
-                for slot, _ in asked:
-                    schedule.fetched.pop(slot, None)
+                self._adopt(schedule, self._negotiate(asked, marks))
             self._refresh(
                 schedule, buffers, values, [route[0] for route in indices if route in schedule.sets]
             )
-        if trace.recordings:
+        for group in self.groups:
+            self._refresh(
+                schedule, buffers, values, sorted(group.indices & {slot for slot, _ in self.routes})
+            )
+            self._number(schedule, group, buffers, marks)
+        if trace.recordings and self.inspected:
             self._report(
                 "inspect",
                 sorted(sources),
@@ -205,55 +241,94 @@ class Ghosts:
                 started,
             )
 
+    def _adopt(self, schedule: Schedule, sets: dict[Route, Sets]) -> None:
+        schedule.sets |= sets
+        schedule.exchanges.clear()
+        schedule.programs.clear()
+        for slot, _ in sets:
+            schedule.fetched.pop(slot, None)
+
+    def _number(self, schedule: Schedule, group: Group, buffers: Sequence[Buffer], marks: Marks) -> None:
+        """Read the ghosts of a group off its index arrays, and renumber them if they are scattered."""
+        step, rank, cover = self.step, self.world.rank, self.cover
+        used: dict[int, list[Box]] = {}
+        for slot in sorted(group.indices) if cover is not None else ():
+            assert cover is not None
+            if slot in step.scheduled:
+                ranks = touches.owners(step, step.by_slot[slot], cover, rank, marks)
+                used[slot] = [
+                    b for r in ranks for b in touches.touched(step, step.by_slot[slot], cover, r, marks)
+                ]
+            else:
+                used[slot] = boxes.disjoint(box for r in step.by_slot[slot] for box in r.image(cover))
+        layout = step.layouts[min(group.targets)]
+        numbering = Numbering(buffers, used, boxes.bounds(layout.owned(rank)[0]), layout.shape[0])
+        asked = {route: found for route, found in self.routes.items() if route[0] in group.targets}
+        regular = [reference for found in asked.values() for reference in found if reference.access < 0]
+        is_compact = (
+            bool(numbering.own)
+            and not any(buffers[slot].wrapped for slot in group.targets)
+            and not self._ghosts(regular, rank, {})
+            and numbering.saves_memory(buffers, group.targets)
+        )
+        for slot in used if is_compact else ():
+            also = self._landings(slot) if slot in step.scheduled else []
+            schedule.indices[slot] = numbering.renumbered(buffers, slot, also)
+        if numbering.may_fail or not group.indices.isdisjoint(step.scheduled):
+            for slot in (slot for slot in group.targets if cover is not None):
+                buffers[slot].reserve(self._landings(slot))
+        sets = self._negotiate(asked, dict.fromkeys(group.probes, boxes.unite([numbering.ghosts])))
+        for ghosts, _ in sets.values() if is_compact else ():
+            ghosts |= {peer: list(map(numbering.place, some)) for peer, some in ghosts.items()}
+        self._adopt(schedule, sets)
+        if self.world.comm.allreduce(is_compact):
+            schedule.compact |= group.targets
+
     def _mark(self, level: int, buffers: Sequence[Buffer], values: Sequence[bytes]) -> Marks:
         """Run one kernel of the inspector. If it fails, so will the executor, which reports it."""
         step, inspector = self.step, self.step.region.inspector
         assert inspector is not None
-        marks = {
-            given.probe: np.zeros(length or 1, bool)
+        tables = {
+            given.probe: touches.Table(length)
             for access in step.accesses
             for given, length in zip(
                 access.subscripts, step.facts[step.slots[access.buffer]].shape, strict=True
             )
             if isinstance(given, Found) and inspector.levels[given.probe] == level
         }
-        if (cover := self.demands.of(self.world.rank).covers[0]) is not None:
-            tables = [Buffer.wrap(marks.get(k, np.zeros(1, bool))) for k in range(len(inspector.levels))]
-            operands = [*buffers, *tables]
+        if (cover := self.cover) is not None:
+            marks = (tables.get(k) or touches.Table(1) for k in range(len(inspector.levels)))
+            operands = [*buffers, *(Buffer.wrap(each.array) for each in marks)]
             arrays = [Array(operand.shape, operand.dtype) for operand in operands]
             builder = Builder(self.world.rank, self.world.size, arrays, [step.region])
             slots = (*range(len(buffers), len(operands)), *step.slots)
             callee = Callee(step.region, slots, len(cover), level=level)
             builder.add(table.in_order([callee], [table.Call(0, cover)]))
             self.executor.run(Executable(builder.program()), operands, values)
-        return marks
+        return {probe: each.marked() for probe, each in tables.items()}
 
     def _negotiate(self, asked: dict[Route, list[Reference]], marks: Marks) -> dict[Route, Sets]:
         """Tell the owners which of their elements are ghosts here. Collective."""
-        from mpi4py.util import pkl5  # Its messages may pass 2 GiB on any MPI.
-
-        rank, size, comm = self.world.rank, self.world.size, pkl5.Intracomm(self.world.comm)
-        ghosts = {
-            route: {peer: self._touched(found, rank, peer, marks) for peer in self._peers(route, rank)}
-            for route, found in asked.items()
-        }
-        told = comm.alltoall([[ghosts[route].get(peer, []) for route in asked] for peer in range(size)])
-        sets = {}
+        rank, sets = self.world.rank, {}
+        ghosts = {route: self._ghosts(found, rank, marks) for route, found in asked.items()}
+        peers = sorted(set().union(*ghosts.values()))
+        told = sparse_exchange(self.world, {p: [ghosts[route].get(p, []) for route in asked] for p in peers})
         for number, (route, found) in enumerate(asked.items()):
-            theirs = [lists[number] for lists in told]
+            theirs = {peer: lists[number] for peer, lists in told.items() if lists[number]}
             if route[1] and not found[0].op:
                 # The last store wins. Positions ascend with the rank, so only the highest rank need send.
-                if any(theirs[:rank]):
-                    theirs[rank] = self._touched(found, rank, rank, marks)
-                theirs = _winning(theirs)
-                theirs[rank] = []
-                ghosts[route] = dict(enumerate(comm.alltoall(theirs)))
-            sets[route] = ghosts[route], dict(enumerate(theirs))
+                if min(theirs, default=rank) < rank:
+                    theirs[rank] = touches.touched(self.step, found, self.cover, rank, marks)
+                theirs = {peer: won for peer, won in _winning(theirs).items() if won and peer != rank}
+                ghosts[route] = sparse_exchange(self.world, theirs)
+            sets[route] = ghosts[route], theirs
         return sets
 
     def _exchange(self, schedule: Schedule, routes: tuple[Route, ...]) -> Exchange:
         if routes not in schedule.exchanges:
-            schedule.exchanges[routes] = self._part(self.world.rank, {r: schedule.sets[r] for r in routes})
+            rounds = 1 if schedule.compact.isdisjoint(slot for slot, _ in routes) else ROUNDS
+            sets = {route: schedule.sets[route] for route in routes}
+            schedule.exchanges[routes] = self._part(self.world.rank, sets, rounds)
         return schedule.exchanges[routes]
 
     def _resetting(self, schedule: Schedule, slot: int, op: str) -> Executable:
@@ -265,7 +340,7 @@ class Ghosts:
             schedule.programs[slot] = Executable(builder.program())
         return schedule.programs[slot]
 
-    def _part(self, rank: int, sets: dict[Route, Sets]) -> Exchange:
+    def _part(self, rank: int, sets: dict[Route, Sets], rounds: int = 1) -> Exchange:
         sends: Parcels = {}
         receives: Parcels = {}
         for (slot, writes), sides in sets.items():
@@ -273,7 +348,17 @@ class Ghosts:
                 for peer, found in side.items():
                     for box in found:
                         parcels.setdefault(peer, []).append((slot, box))
-        return Exchange(rank, self.world.size, self.dtypes, sends, receives)
+        size = self.world.size
+        if rounds == 1:
+            return Exchange(rank, size, self.dtypes, sends, receives)
+
+        def during(turn: int, parcels: Parcels) -> Parcels:
+            return {peer: parcel for peer, parcel in parcels.items() if (rank + peer) % rounds == turn}
+
+        parts = [
+            Exchange(rank, size, self.dtypes, during(k, sends), during(k, receives)) for k in range(rounds)
+        ]
+        return Rounds(rank, size, parts)
 
     def _run(
         self,
@@ -306,21 +391,13 @@ class Ghosts:
         trace.emit(trace.Transfer(kind, traffic, 0, region.source, region.line, region, names, started, wait))
 
 
-def _marked(marks: NDArray[np.bool_], within: range) -> list[Axis]:
-    part = marks[within.start : within.stop]
-    first, count = int(part.argmax()), int(np.count_nonzero(part))
-    if part[first : first + count].all():
-        return [within[first : first + count]]
-    return [np.flatnonzero(part) + within.start]
-
-
-def _winning(stores: list[list[Box]]) -> list[list[Box]]:
+def _winning(stores: dict[int, list[Box]]) -> dict[int, list[Box]]:
     """Of the elements that each rank stores, those that no higher rank does."""
     later: list[Box] = []
-    won = []
-    for mine in reversed(stores):
+    won = {}
+    for rank, mine in sorted(stores.items(), reverse=True):
         for box in later:
             mine = boxes.subtract(mine, box)
-        won.append(mine)
+        won[rank] = mine
         later += mine
-    return won[::-1]
+    return dict(reversed(won.items()))
