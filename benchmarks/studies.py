@@ -8,8 +8,10 @@ from hpfpy.benchmarks.comparisons import layouts, optimizations, solvers, stream
 from hpfpy.benchmarks.compiling import compiling
 from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.prediction import prediction
+from hpfpy.benchmarks.scaling import scaling
 from hpfpy.benchmarks.schedules import simulated, tasks
 from hpfpy.benchmarks.session import Row, Session
+from hpfpy.benchmarks.simgrid import simgrid
 
 
 def _several(options: Options) -> int:
@@ -89,6 +91,6 @@ STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     study.__name__: study
     for study in (
         *(layouts, optimizations, solvers, streaming, overhead, compiling, memory, bandwidth),
-        *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction),
+        *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction, scaling, simgrid),
     )
 }

@@ -108,20 +108,29 @@ class Rehearsal:
     versions: dict[object, list[Version]] = field(default_factory=dict)
 
     def run(
-        self, machine: cost.Machine, budget: float = BUDGET, turns: int = MAX_TURNS, merges: bool = True
+        self,
+        machine: cost.Machine,
+        budget: float = BUDGET,
+        turns: int = MAX_TURNS,
+        merges: bool = True,
+        rank: int | None = None,
     ) -> Outcome:
-        """Raises what the call would raise before its first statement, such as TypeError or CompileError."""
+        """Raises what the call would raise before its first statement, such as TypeError or CompileError.
+
+        With a `rank`, only that one's plans are made, and nothing is recorded.
+        """
         timeline, failure = Timeline(budget), None
         if not self.compiled and sampling.is_at_hand(machine):
             with contextlib.suppress(toolchain.ToolchainError):
                 self.library, self.built = Library(toolchain.vector_math()), True
-        with cost.assume(machine), world.pretend(machine.size), controller.aside():
+        with cost.assume(machine), world.pretend(machine.size, rank or 0), controller.aside():
             made: dict[int, Any] = {}
             values = {name: _stand_in(value, machine.size, made) for name, value in self.arguments.items()}
             stage = _Stage(self, timeline, turns)
             try:
                 options = rt.engine.options(frozenset(() if merges else ["merge"]))
-                with stage.entered(self.function.python, values), trace.listen(timeline), options:
+                recording = trace.listen(timeline) if rank is None else contextlib.nullcontext()
+                with stage.entered(self.function.python, values), recording, options:
                     self._perform(values)
             except (Exception, Vetoed) as error:
                 failure = _failure(error, self.function.python)

@@ -33,7 +33,8 @@ ALL_TO_ALL_PEERS, ALL_TO_ALL_BYTES = 8, 8 << 20
 
 MAX_TURNS = 8
 
-TAG, LETTER_TAG = 7, 8
+TAG, LETTER_TAG = 7, 11
+"""The executor has those between."""
 
 Parcels: TypeAlias = dict[int, list[tuple[int, Box]]]
 """For each peer, the slots and non-empty boxes that travel, in order."""

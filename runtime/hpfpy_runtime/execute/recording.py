@@ -101,8 +101,8 @@ class Report:
             space=step.space,
             work=step.work,
             positions={rank: _positions(cover) for rank, cover in covers.items()},
-            touched={rank: _touched(step, cover, step.by_slot) for rank, cover in covers.items()},
-            stored={rank: _touched(step, cover, step.written) for rank, cover in covers.items()},
+            touched={rank: _touched(step, rank, cover, step.by_slot) for rank, cover in covers.items()},
+            stored={rank: _touched(step, rank, cover, step.written) for rank, cover in covers.items()},
             memory=self.memory,
             collectives=int(region.reports and step.partition is not None),
             grid=tuple(a.deal.grid.length if a else 1 for a in step.partition.axes) if step.partition else (),
@@ -146,11 +146,16 @@ def _positions(cover: Cover | None) -> int:
     return 0 if cover is None else math.prod(sum(map(len, pieces)) for pieces in cover)
 
 
-def _touched(step: Step, cover: Cover | None, slots: Iterable[int]) -> int:
+def _touched(step: Step, rank: int, cover: Cover | None, slots: Iterable[int]) -> int:
+    """Irregular subscripts are taken to touch as much as the rank owns."""
     if cover is None:
         return 0
     return sum(
-        _volume([box for reference in step.by_slot[slot] for box in reference.image(cover)])
-        * step.facts[slot].dtype.itemsize
+        step.facts[slot].dtype.itemsize
+        * (
+            boxes.volume(step.layouts[slot].owned(rank))
+            if slot in step.scheduled
+            else _volume([box for reference in step.by_slot[slot] for box in reference.image(cover)])
+        )
         for slot in slots
     )

@@ -22,6 +22,9 @@ INNER_AXIS, MIDDLE_AXIS = 0.02, 0.005
 ROW_START = 8
 """Starting a row costs about as much as this many elements of it."""
 
+DEPTH = 8
+"""Halos are typically so many sweeps deep, and ranks do their neighbours' work in them."""
+
 COPIES = 4
 """A byte that is sent is also read and written to pack it, and again to unpack it."""
 
@@ -155,6 +158,7 @@ def running(machine: Machine, nest: Nest, split: Split) -> float:
     dims = [dim for dim, along in enumerate(split) if along]
     again = max([nest.repeated[dim] for dim in dims if dim < len(nest.repeated)], default=0)
     seconds = nest.seconds * (again + (1 - again) * share(nest.extents, split))
+    seconds *= 1 + sum(_redundancy(nest, dim, along) for dim, along in enumerate(split) if along)
     if len(dims) == 1 and not machine.uniform:  # Slabs can be cut to each rank's speed.
         speeds = machine.weights()
         seconds *= min(speeds) * len(speeds) / sum(speeds)
@@ -169,6 +173,13 @@ def running(machine: Machine, nest: Nest, split: Split) -> float:
     if any(halo and dim in dims for use in nest.uses for halo, dim in zip(use.halos, use.dims, strict=True)):
         seconds += machine.exchange_time(1, 0)
     return seconds
+
+
+def _redundancy(nest: Nest, dim: int, along: Along) -> float:
+    """The share of work that deep halos add along a dim. Thin blocks have shallow ones."""
+    halo = max((use.halos[use.dims.index(dim)] for use in nest.uses if dim in use.dims), default=0)
+    block = nest.extents[dim] / along.grid.length
+    return min(DEPTH * halo / 2 / block, 0.1) * min(along.grid.length - 1, 2) / 2
 
 
 def _overhead(machine: Machine, nest: Nest, use: Use, split: Split) -> float:

@@ -99,16 +99,19 @@ class Policy:
         """Whether sweeps over this much data per rank gain from running tile by tile."""
         return nbytes > 2 * self.cache and "time-tile" not in self.disabled
 
-    def depth(self, nbytes: int, ndim: int, block: float, operations: float) -> int:
+    def depth(self, nbytes: int, ndim: int, block: float, operations: float, surface: float = 0) -> int:
         """How many layers a chain of sweeps should reach, over arrays of `nbytes` in all.
 
         Each rank has `block` layers (infinity if the sweeps are serial) and does `operations` per sweep.
+        Each further layer of depth adds the share `surface` to its work.
         """
         deepest = MAX_DEPTH if ndim < 3 else MAX_DEPTH_3D
         if block == math.inf:
             return deepest
         if self.exceeds_cache(nbytes / self.size):
-            return int(min(deepest, max(block / 10, 2)))
+            # Per sweep, depth h costs 1 / h of a pass over memory, which takes about as long as a sweep.
+            balanced = math.sqrt(1 / surface) if surface and ndim > 2 else deepest
+            return int(min(deepest, max(min(block / 10, balanced), 2)))
         # Per sweep, depth h costs 1 / h of an exchange and about h redundant layers.
         layer = self.machine.compute_time(max(operations, 1) / block)
         return max(int(min(deepest, block / 2, math.sqrt(self.machine.exchange_time(2, 0) / layer))), 1)

@@ -152,6 +152,16 @@ class Step:
         split = self.partition.split if self.partition else []
         return min((len(self.space[d]) / axis.deal.grid.length for d, axis in split), default=math.inf)
 
+    @property
+    def surface(self) -> float:
+        """The share of a rank's positions that half a layer on each side with a neighbour would add."""
+        grids = (
+            [(len(self.space[d]), axis.deal.grid.length) for d, axis in self.partition.split]
+            if self.partition
+            else []
+        )
+        return sum(min(places - 1, 2) / 2 * places / extent for extent, places in grids)
+
     def extent(self, slot: int, writes_only: bool = False) -> Block:
         return boxes.hull([r.extent for r in self.by_slot[slot] if r.writes or not writes_only])
 

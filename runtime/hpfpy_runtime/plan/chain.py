@@ -151,6 +151,7 @@ class Chain:
             max((len(reference.shape) for reference in largest.references), default=0),
             largest.block or math.inf,
             (largest.operations or largest.positions) / self.policy.size,
+            largest.surface,
         )
         if lag > min(2 * limit + 4, max(largest.block, 1)):
             return True
