@@ -35,7 +35,7 @@ def index_arrays(launch: Launch, probes: Collection[Probe], variant: Set[Name]) 
         return copies.get(expr) if isinstance(expr, Var) else None
 
     def origin(expr: Expr) -> tuple[Buffer | None, set[Expr]]:
-        extents = set()
+        extents: set[Expr] = set()
         while (inner := passed(expr)) is not None:
             extents.update(expr.args[1:] if isinstance(expr, Op) else ())
             expr = inner

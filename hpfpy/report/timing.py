@@ -158,7 +158,7 @@ def chain_times(
         inside = max(parts.pop("divisions", 0), sum(parts.values()), data)
         afar = nbytes * (1 / far - 1 / near)
         # Only one sweep of a tile waits for memory, so the others hide nothing of it.
-        times.append(inside + once * afar if launch.tiles else max(inside, data + afar))
+        times.append(inside + once * afar if launch.tiles and once < 0.5 else max(inside, data + afar))
     return times
 
 

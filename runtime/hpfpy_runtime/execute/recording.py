@@ -20,7 +20,9 @@ from hpfpy_runtime.plan.transfers import Stage
 class Report:
     """The events of one plan, but for their times, which differ from run to run."""
 
-    def __init__(self, plan: ChainPlan, tiling: Tiling | None, world: World, values: Sequence[bytes]) -> None:
+    def __init__(
+        self, plan: ChainPlan, tiling: Tiling | None, world: World, values: Sequence[bytes] = ()
+    ) -> None:
         self.plan, self.tiling, self.world, self.values = plan, tiling, world, values
         self.rings = tiling.rings if tiling else {}
         self.ranks = trace.ranks(world)

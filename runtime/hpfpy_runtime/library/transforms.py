@@ -18,8 +18,8 @@ MAX_RADIX, MAX_LENGTH = 128, 1 << 30
 SHORT = 1 << 11
 """A line by itself fills the vectors only if its length is a multiple of 4. Up to this one, it need not."""
 
-WORK_PER_LEVEL = 2
-"""The operations for an element in each halving of a line."""
+WORK_PER_LEVEL = 5
+"""The operations for an element in each halving of a line, by the usual count."""
 
 
 class Transform(Region):

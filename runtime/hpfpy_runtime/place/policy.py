@@ -109,8 +109,8 @@ class Policy:
         if block == math.inf:
             return deepest
         if self.exceeds_cache(nbytes / self.size):
-            # Per sweep, depth h costs 1 / h of a pass over memory, which takes about as long as a sweep.
-            balanced = math.sqrt(1 / surface) if surface and ndim > 2 else deepest
+            # Per sweep, depth h costs 1 / h of a pass over memory, which takes about half a sweep.
+            balanced = math.sqrt(0.5 / surface) if surface and ndim > 2 else deepest
             return int(min(deepest, max(min(block / 10, balanced), 2)))
         # Per sweep, depth h costs 1 / h of an exchange and about h redundant layers.
         layer = self.machine.compute_time(max(operations, 1) / block)
