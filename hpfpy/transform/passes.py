@@ -5,6 +5,7 @@ from hpfpy.analysis.parallel import mark_independent
 from hpfpy.analysis.scalars import recognize_updates
 from hpfpy.ir.nodes import Block, Function, Place
 from hpfpy.ir.walk import statements
+from hpfpy.transform.batching import batch_transforms
 from hpfpy.transform.cleanup import clean
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
@@ -22,6 +23,8 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         body = substitute_temporaries(body, aliases)
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
+    if "merge" not in disable:
+        body = batch_transforms(body, aliases)
     body = clean(lift_checks(number_values(body)))
     body = recognize_updates(body, function.reducible)
     if "fuse" not in disable:

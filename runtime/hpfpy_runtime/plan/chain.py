@@ -42,7 +42,7 @@ class Chain:
         self.head: RegionKernel | None = None
         self.rounds = 1
         self.nbytes = 0
-        self.closed = self.last_writes = False
+        self.closed = self.last_writes = self.moves = False
         self.next: dict[Any, Chain | None] = {}
 
     @property
@@ -92,7 +92,7 @@ class Chain:
         chain.sizes = self.sizes | {region: sizes}
         if self.largest is None or step.positions > self.largest.positions:
             chain.largest = step
-        chain.last_writes = bool(step.written)
+        chain.last_writes, chain.moves = bool(step.written), self.moves or bool(step.moves)
         chain.closed = bool(
             region.reports
             or step.returns
@@ -130,7 +130,10 @@ class Chain:
         return max(widths, default=0) // 2
 
     def _ends_before(self, step: Step, lag: float, added: tuple[Facts, ...]) -> bool:
-        if self._stands_alone(step) or step.moves or len(self.links) >= MAX_LINKS:
+        if self._stands_alone(step) or len(self.links) >= MAX_LINKS:
+            return True
+        # Buffers move before the chain. Those that it has not met may join an exchange that is due anyway.
+        if any(not self.moves or move.slot < len(self.facts) for move in step.moves):
             return True
         # A buffer has one layout throughout a chain, so one that is written back must be up to date first.
         if any(slot in self.lags for slot in (*step.gathered, *(move.slot for move in step.returns))):

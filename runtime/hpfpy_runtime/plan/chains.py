@@ -60,7 +60,7 @@ class ChainPlan:
         stages = self.transfers.before + self.transfers.after
         self.reorganizations = sum([stage.reorganizations for stage in stages])
         self.written = {slot for step in self.steps for slot in step.written}
-        self.renewed = self.written.union(move.slot for move in self.steps[0].moves)
+        self.renewed = self.written.union(move.slot for move in self.transfers.moves)
         self.states = [intern(facts) for facts in self.transfers.facts]
         self.released = [
             slot for slot, facts in enumerate(chain.facts) if facts.scratch and not facts.defined
@@ -113,7 +113,7 @@ class ChainPlan:
 
     def _keep(self, builder: Builder) -> None:
         """Copy to new storage what moves there without a message."""
-        for slot, layout, within in self.steps[0].moves:
+        for slot, layout, within in self.transfers.moves:
             if (facts := self.transfers.vacated.get(slot)) is not None:
                 for box in staying(facts, layout, within, builder.rank):
                     slots = slot, self.transfers.former(slot)

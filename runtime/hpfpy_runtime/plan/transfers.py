@@ -41,12 +41,13 @@ class Transfers:
         self.after: list[Stage] = []
         self.facts = list(chain.facts)
         self.vacated: dict[int, Facts] = {}
+        self.moves = [move for step in demands.steps for move in step.moves]
         if self.size == 1:
             return
         first, last = demands.steps[0], demands.steps[-1]
         known = list(chain.initial)
-        self._renew(first, known)
-        self._move(self.before, "reorganize", first, first.moves, known)
+        self._renew(last, known)
+        self._move(self.before, "reorganize", first, self.moves, known)
         self._gather(self.before, [(step, step.gathered) for step in demands.steps], known)
         self._fetch(demands, known)
         for slot, facts in enumerate(known):
@@ -56,9 +57,9 @@ class Transfers:
         sources = [written.get(slot, facts) for slot, facts in enumerate(self.facts)]
         self._move(self.after, "write-back", last, last.returns, sources)
 
-    def _renew(self, step: Step, known: list[Facts]) -> None:
-        for slot, layout, _ in step.moves:
-            is_lasting = all(slot != back.slot for back in step.returns)
+    def _renew(self, last: Step, known: list[Facts]) -> None:
+        for slot, layout, _ in self.moves:
+            is_lasting = all(slot != back.slot for back in last.returns)
             is_dealt = any(
                 axis.deal.cyclic
                 for each in (layout, known[slot].home)
