@@ -15,7 +15,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 4")
 
-enum { LANES = 4, MAX_RADIX = 128, MAX_GROUPS = 4, ROWS_IN_TURN = 8, AHEAD = 24 };
+enum { LANES = 4, MAX_RADIX = 128, MAX_GROUPS = 4, ROWS_IN_TURN = 8, AHEAD = 24, CACHE_LINE = 64 };
 enum { NEAR = 2080, KEPT_PLANS = 64, LONG_LINE = 1 << 16 };
 
 typedef double reals __attribute__((vector_size(8 * LANES)));
@@ -74,7 +74,7 @@ static plan *new_plan(int64_t order, int64_t length)
     p->places[0] = 0, p->places[length] = length;
     for (int64_t left = length, done = 1, *radix = p->radices; left > 1; done *= *radix++) {
         const int64_t odd = left >> __builtin_ctzll(left);
-        for (*radix = odd > 1 ? 3 : left > 2 ? 4 : 2; odd > 1 && odd % *radix;)
+        for (*radix = odd > 1 ? 3 : left == 2 || left == 8 ? left : 4; odd > 1 && odd % *radix;)
             *radix += 2;
         left /= *radix;
         for (int64_t k = done; k < done * *radix; ++k)
@@ -111,6 +111,19 @@ INLINE void butterfly_4(lanes *x, int64_t gap, const pair *roots, int64_t turn)
     x[3 * gap] = turn ? turned(plus_i(b, d), roots + 3 * turn) : plus_i(b, d);
 }
 
+INLINE void butterfly_8(lanes *x)
+{
+    const double half_root = 0.70710678118654752440;
+    lanes y[8];
+    UNROLLED for (int k = 0; k < 4; ++k)
+        y[k] = plus(x[k], x[k + 4]), y[k + 4] = minus(x[k], x[k + 4]);
+    y[5] = scaled(minus_i(y[5], y[5]), half_root), y[7] = scaled(plus_i(y[7], y[7]), -half_root);
+    y[6] = (lanes){y[6].im, -y[6].re};
+    butterfly_4(y, 1, 0, 0), butterfly_4(y + 4, 1, 0, 0);
+    UNROLLED for (int k = 0; k < 4; ++k)
+        x[2 * k] = y[k], x[2 * k + 1] = y[k + 4];
+}
+
 INLINE void butterfly_odd(int64_t radix, lanes *x, int64_t gap, const pair *own, const pair *roots, int64_t turn)
 {
     lanes sums[MAX_RADIX / 2], differences[MAX_RADIX / 2], first = x[0], total = first;
@@ -130,42 +143,56 @@ INLINE void butterfly_odd(int64_t radix, lanes *x, int64_t gap, const pair *own,
     }
 }
 
-/* One pass over `count` elements, which are transforms of `span` each. A radix of 2 comes only last. */
-INLINE void pass(int64_t radix, const plan *p, lanes *x, int64_t count, int64_t span, int is_odd)
+/* Each butterfly asks for a cache line of the next lines' operand and result, which hides the wait for them. */
+typedef struct { uintptr_t from, to; int64_t from_step, to_step; } prefetcher;
+
+INLINE void look_ahead(prefetcher *next)
+{
+    __builtin_prefetch((void *)(next->from += next->from_step), 0, 2);
+    __builtin_prefetch((void *)(next->to += next->to_step), 1, 2);
+}
+
+/* One pass over `count` elements, which are transforms of `span` each. A radix of 2 or 8 comes only last. */
+INLINE void pass(int64_t radix, const plan *p, lanes *x, int64_t count, int64_t span, int is_odd, prefetcher *ahead)
 {
     const int64_t gap = span / radix, step = p->order / span;
+    prefetcher next = *ahead;
     pair own[MAX_RADIX];
     for (int64_t k = 0; is_odd && k < radix; ++k)
         own[k] = p->roots[k * gap * step];
     for (lanes *end = x + count; x < end; x += span)
         if (is_odd) {
             for (int64_t k = 0; k < gap; ++k)
-                butterfly_odd(radix, x + k, gap, own, p->roots, k * step);
+                look_ahead(&next), butterfly_odd(radix, x + k, gap, own, p->roots, k * step);
         } else if (radix == 4) {
-            butterfly_4(x, gap, 0, 0);
+            look_ahead(&next), butterfly_4(x, gap, 0, 0);
             for (int64_t k = 1; k < gap; ++k)
-                butterfly_4(x + k, gap, p->roots, k * step);
+                look_ahead(&next), butterfly_4(x + k, gap, p->roots, k * step);
+        } else if (radix == 8) {
+            look_ahead(&next), look_ahead(&next), butterfly_8(x);
         } else {
             const lanes first = x[0];
             x[0] = plus(first, x[1]), x[1] = minus(first, x[1]);
         }
+    *ahead = next;
 }
 
 /* Depth first, until the parts fit in the nearest cache. */
-static void decimate(const plan *p, const int64_t *radix, lanes *x, int64_t count)
+static void decimate(const plan *p, const int64_t *radix, lanes *x, int64_t count, prefetcher *ahead)
 {
     for (int64_t span = count; span > 1; span /= *radix++) {
         if (span < count && count > 256) {
             for (int64_t start = 0; start < count; start += span)
-                decimate(p, radix, x + start, span);
+                decimate(p, radix, x + start, span, ahead);
             return;
         }
         switch (*radix) {
-        case 2: pass(2, p, x, count, span, 0); break;
-        case 3: pass(3, p, x, count, span, 1); break;
-        case 4: pass(4, p, x, count, span, 0); break;
-        case 5: pass(5, p, x, count, span, 1); break;
-        default: pass(*radix, p, x, count, span, 1);
+        case 2: pass(2, p, x, count, span, 0, ahead); break;
+        case 3: pass(3, p, x, count, span, 1, ahead); break;
+        case 4: pass(4, p, x, count, span, 0, ahead); break;
+        case 5: pass(5, p, x, count, span, 1, ahead); break;
+        case 8: pass(8, p, x, count, span, 0, ahead); break;
+        default: pass(*radix, p, x, count, span, 1, ahead);
         }
     }
 }
@@ -184,7 +211,7 @@ INLINE void fold(const plan *p, lanes *x, int is_forward)
 }
 
 /* Transform `n` numbers, of which real ones are in pairs if `n` is even. Their spectrum then comes out doubled. */
-static void transform(const plan *p, int kind, int64_t n, lanes *x)
+static void transform(const plan *p, int kind, int64_t n, lanes *x, prefetcher ahead)
 {
     if (kind == HP_TO_REAL) {
         x[0].im = (reals){0};
@@ -193,7 +220,7 @@ static void transform(const plan *p, int kind, int64_t n, lanes *x)
         for (int64_t k = 1; n % 2 && 2 * k < n; ++k)
             x[n - k] = conjugate(x[k]);
     }
-    decimate(p, p->radices, x, p->length);
+    decimate(p, p->radices, x, p->length, &ahead);
     if (kind == HP_TO_HALF && n % 2 == 0) {
         x[n / 2] = x[0];
         fold(p, x, 1);
@@ -281,6 +308,25 @@ static void scatter(const lines *to, const lanes *x, int64_t room, const int32_t
    if both its halves are wanted. */
 typedef struct { const plan *plan; int kind, mirrored; int64_t n, given, room; lanes *x; } job;
 
+static prefetcher idle(const job *j) { return (prefetcher){(uintptr_t)j->x, (uintptr_t)j->x, 0, 0}; }
+
+/* Just before where a group is likely to be in the next turn, and the step from one cache line of it to another. */
+static uintptr_t next_turn(const lines *side, int group, int64_t *step)
+{
+    const uintptr_t start = (uintptr_t)side->starts[group][0];
+    *step = side->step > CACHE_LINE ? side->step : CACHE_LINE;
+    return start + ((uintptr_t)side->starts[group][1] - start) * LANES * side->groups - *step;
+}
+
+/* Longer lines would push the workspace out of the cache. */
+static prefetcher following(const job *j, const lines *from, const lines *to, int group)
+{
+    prefetcher next = idle(j);
+    if (from->groups * j->room <= NEAR)
+        next.from = next_turn(from, group, &next.from_step), next.to = next_turn(to, group, &next.to_step);
+    return next;
+}
+
 static void load(const job *j, lines from)
 {
     const int64_t wanted = j->kind == HP_TO_REAL ? j->n / 2 + 1 : j->plan->length;
@@ -349,7 +395,7 @@ static void line_to_spectrum(job j, const lines *from, const lines *to)
         else
             x->re[at % LANES] = value[0], x->im[at % LANES] = value[1] * from->factor[1];
     }
-    transform(j.plan, j.kind, j.n, j.x);
+    transform(j.plan, j.kind, j.n, j.x, idle(&j));
     for (int64_t k = 0; k <= last; ++k) {
         __builtin_prefetch(j.x + j.plan->places[k + AHEAD <= last ? k + AHEAD : k]);
         const lanes y = across(twisted(j.x[j.plan->places[k]], j.plan->roots, k));
@@ -378,7 +424,7 @@ static void spectrum_to_line(job j, const lines *from, const lines *to)
         const lanes y = {{e[0][0], e[1][0], e[2][0], e[3][0]}, {e[0][1], e[1][1], e[2][1], e[3][1]}};
         j.x[k] = twisted(across(y), j.plan->roots, k);
     }
-    transform(j.plan, j.kind, j.n, j.x);
+    transform(j.plan, j.kind, j.n, j.x, idle(&j));
     store(&j, interleaved(*to));
 }
 
@@ -461,7 +507,7 @@ int64_t hp_transform(const hp_fourier *form, const int64_t *box, const hp_slot *
         }
         load(&j, from);
         for (int64_t group = 0; group < from.groups; ++group)
-            transform(j.plan, j.kind, j.n, j.x + group * j.room);
+            transform(j.plan, j.kind, j.n, j.x + group * j.room, following(&j, &from, &to, group));
         store(&j, to);
     }
     const int64_t status = j.plan && j.x ? 0 : HP_NO_MEMORY;
