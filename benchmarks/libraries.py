@@ -30,12 +30,21 @@ ENTRIES = (
     *("rng.random(n)", "rng.normal(size=n)", "rng.integers(999, size=n)", "rng.poisson(3.0, n)"),
     *("old.rand(n)", "old.randn(n)", "csr @ v", "csc @ v", "coo @ v", "csr.T @ v", "csr @ block"),
     *("np.linalg.inv(stack)", "np.linalg.solve(stack, stack)", "np.linalg.det(stack)"),
+    *(
+        "np.linalg.inv(wider)",
+        "np.linalg.det(wider)",
+        "np.linalg.cholesky(wider)",
+        "np.linalg.svdvals(stack)",
+    ),
     *("np.linalg.eigvalsh(stack)", "stack @ stack", "np.linalg.solve(s, s[0])", "np.linalg.cholesky(s)"),
     *("scipy.special.j0(v)", "scipy.special.erf(v)", "scipy.ndimage.gaussian_filter(a, 2.0)"),
     *("scipy.ndimage.uniform_filter(a, 5)", "scipy.ndimage.median_filter(a, 3)"),
+    *("scipy.ndimage.map_coordinates(a, (99 * u * u, 99 * v * v))", "scipy.stats.norm.cdf(v)"),
+    *("scipy.signal.fftconvolve(a, a[:99, :99])", "scipy.signal.fftconvolve(v, u[:999])"),
+    *("scipy.sparse.linalg.cg(csr, v, maxiter=20)[0]", "rng.permutation(v)"),
 )
 
-_IMPORTS = "import numpy as np\nimport scipy.fft, scipy.ndimage, scipy.special\n"
+_IMPORTS = "import numpy as np, scipy.fft, scipy.ndimage, scipy.signal, scipy.sparse.linalg, scipy.stats\n"
 _ROUND_TRIP = "np.fft.irfftn(np.fft.rfftn(c), c.shape, (0, 1, 2))"
 _TOLERANCE = 1e-9
 
@@ -52,6 +61,7 @@ def _operands(side: int) -> dict[str, Any]:
     dense = {"v": v.copy(), "u": u.copy(), "z": v + 1j * u, "k": rng.integers(n // 8, size=n), "a": a}
     dense |= {"c": rng.normal(size=(edge,) * 3), "block": rng.normal(size=(n, 4))}
     dense |= {"stack": rng.random((n // 9, 3, 3)) + 3 * np.eye(3), "s": a + a.T + side * np.eye(side)}
+    dense |= {"wider": rng.random((n // 64, 8, 8)) + 8 * np.eye(8)}
     return dense | {"n": n} | {form: grid.asformat(form) for form in ("csr", "csc", "coo")}
 
 

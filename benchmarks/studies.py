@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hpfpy.benchmarks.comparisons import layouts, optimizations, solvers, streaming
 from hpfpy.benchmarks.compiling import compiling
 from hpfpy.benchmarks.harness import Options
+from hpfpy.benchmarks.libraries import libraries, transforms
 from hpfpy.benchmarks.prediction import prediction
 from hpfpy.benchmarks.scaling import scaling
 from hpfpy.benchmarks.schedules import simulated, tasks
@@ -92,5 +93,6 @@ STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     for study in (
         *(layouts, optimizations, solvers, streaming, overhead, compiling, memory, bandwidth),
         *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction, scaling, simgrid),
+        *(libraries, transforms),
     )
 }

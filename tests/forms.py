@@ -114,8 +114,8 @@ def define(forms, folder):
     body.append(f"return {''.join(f'result_{k}, ' for k in range(len(forms)))}")
     head = "import math\nimport numpy as np\n"
     if any("scipy" in form.code for form in forms):
-        head += "import scipy.fft, scipy.linalg, scipy.ndimage, scipy.signal, scipy.sparse\n"
-        head += "import scipy.spatial.distance, scipy.special\n"
+        head += "import scipy.fft, scipy.linalg, scipy.ndimage, scipy.signal, scipy.sparse.linalg\n"
+        head += "import scipy.spatial.distance, scipy.special, scipy.stats\n"
     path = Path(tempfile.mkdtemp(dir=folder), "forms.py")
     path.write_text("\n    ".join([f"{head}def forms({', '.join(parameters)}):", *body]) + "\n")
     return runpy.run_path(str(path))["forms"]

@@ -82,6 +82,8 @@ def _kernel(call: Transform, interface: Interface) -> Kernel:
     for slot, size in enumerate(interface.sizes, first):
         out.declare(size, f"args[{slot}].i")
     extents = ", ".join(bare(c.index(extent)) for extent in call.code.args[2:])
+    for flag in c.errors.values():  # None is read: the runtime has found the same extents to be valid.
+        out.line(f"int64_t {flag} = 0;")
     out.line(f"static const hp_fourier hp_form = {{{', '.join(map(str, fields))}}};")
     out.line(f"return hp_transform(&hp_form, box, args, (const int64_t[]){{{extents}}});")
     return Kernel("\n".join(out.lines), (), (), frozenset(), names=(*c.names.values(),))

@@ -32,6 +32,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, Op
 from hpfpy.ir.types import Type
+from hpfpy_runtime.calls.inputs import is_normal_distribution
 from hpfpy_runtime.rewriting.control import is_hidden
 
 _BOUNDS = ("start", "stop", "step")
@@ -143,6 +144,8 @@ def attribute(cx: Context, base: Value, name: str) -> Value:
             base.value, name
         ):
             return lift(getattr(base.value, name))
+        case Static(owner) if is_normal_distribution(owner) and prelude(f"normal_{name}"):
+            return Static(getattr(owner, name))
         case Items() if base.kind is slice and name in _BOUNDS:
             return base.items[_BOUNDS.index(name)]
         case Items() if issubclass(base.kind, tuple) and name in base.keys:

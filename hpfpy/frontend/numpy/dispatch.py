@@ -25,7 +25,7 @@ from hpfpy.frontend.symbolic.values import (
     lift,
 )
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
-from hpfpy_runtime.calls.inputs import exported
+from hpfpy_runtime.calls.inputs import exported, is_normal_distribution
 
 Keywords = dict[str, Value]
 # The prefix that the prelude gives to the functions of each module.
@@ -33,6 +33,7 @@ _HOMES = {"np": "numpy", "linalg": "numpy.linalg", "fft": "numpy.fft", "math": "
 _HOMES |= {"scipyfft": "scipy.fft", "special": "scipy.special", "ndimage": "scipy.ndimage"}
 _HOMES |= {
     "signal": "scipy.signal",
+    "sparselinalg": "scipy.sparse.linalg",
     "distance": "scipy.spatial.distance",
     "tricks": "numpy.lib.stride_tricks",
 }
@@ -42,7 +43,9 @@ _METHODS = frozenset(
     | {"diagonal", "searchsorted"}
 )
 # Functions whose arguments are valid or not by the actual sizes, which stand-ins do not have.
-_SIZED = frozenset({"reshape", "squeeze", "split", "item", "fromfunction", "shape", "size", "ndim"})
+_SIZED = frozenset(
+    {"reshape", "squeeze", "split", "item", "fromfunction", "shape", "size", "ndim", "map_coordinates"}
+)
 # Functions that give a view or a copy by the actual strides.
 _CONTIGUOUS = frozenset(
     {"ravel", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "astype", "meshgrid"}
@@ -122,6 +125,8 @@ def _is_inlined(function: Any) -> bool:
 
 def _in_prelude(function: Any) -> Definition | None:
     name = getattr(function, "__name__", "")
+    if is_normal_distribution(getattr(function, "__self__", None)):
+        return prelude(f"normal_{name}")
     homes = (prefix for prefix, home in _HOMES.items() if exported(home, name) is function)
     found = (f"{prefix}_{name}" for prefix in homes)
     return next(filter(None, map(prelude, found)), None)

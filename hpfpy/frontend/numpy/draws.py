@@ -1,15 +1,27 @@
 """Arrays of random numbers, from a Generator, a RandomState or the functions of `np.random`."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from hpfpy.frontend.numpy import arrays, conformity, scalars
 from hpfpy.frontend.numpy.intrinsics import Context, element_type, empty, primitive
-from hpfpy.frontend.numpy.libraries import Arguments
-from hpfpy.frontend.symbolic.values import NONE, Scalar, Static, Unsupported, Value, lift, pack, static
+from hpfpy.frontend.numpy.libraries import Arguments, stored
+from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.values import (
+    NONE,
+    Array,
+    Scalar,
+    Static,
+    Unsupported,
+    Value,
+    lift,
+    number,
+    pack,
+    static,
+)
 from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python
 from hpfpy_runtime.library.streams import KINDS
 
@@ -32,6 +44,7 @@ _SHARED = {
     "binomial": "n p size",
     "geometric": "p size",
     "choice": "a size replace p",
+    **dict.fromkeys(("permutation", "shuffle"), "x"),
 }
 _PARAMETERS: dict[type, dict[str, str]] = {
     np.random.Generator: _SHARED
@@ -83,6 +96,8 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
         return cx.library("drawn_into", out, Static(source), lift(name), given.get("dtype", Static(float)))
     if name == "choice" and "a" in given:
         return cx.library("draw_choice", Static(source), *(_CHOICE | given).values(), size)
+    if name in ("permutation", "shuffle") and given:
+        return cx.library(f"draw_{name}", Static(source), given["x"])
     if name == "exponential":
         return cx.library("draw_exponential", Static(source), given.get("scale", lift(1.0)), size)
     if name in ("normal", "uniform") and _rounds_twice():
@@ -103,24 +118,33 @@ def is_legacy(cx: Context, source: Value) -> Value:
     return lift(static(source).kind is np.random.RandomState)
 
 
+def _dtype_of(build: Builder, kind: type, name: str, options: Keywords) -> np.dtype[Any]:
+    """NumPy is asked with the constants that are given. It checks the other parameters as the program runs."""
+    if name in ("permutation", "choice"):
+        items = options.get("x")
+        return items.element.dtype if isinstance(items, Array) else np.dtype(int)
+    settled: Keywords = {key: value for key, value in options.items() if isinstance(value, Static)}
+    numbers = {key: 1 + (key in ("high", "right")) for key in options.keys() - settled.keys() - {"endpoint"}}
+    trial = partial(getattr(kind(np.random.PCG64(0)), name), size=1, **numbers)
+    return np.dtype(conformity.ask(build, conformity.Call(trial, (), settled)).dtype)
+
+
 @primitive
 def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Value) -> Value:
-    """The array that a method gives for `size` and numbers."""
+    """The array that a method gives for `size`, or for the shape of the arrays among its parameters."""
     build, origin = cx.build, static(source)
+    shaped = {
+        key: stored(build, arrays.as_array(build, value), in_c_order=True)
+        for key, value in options.items()
+        if not isinstance(value, Scalar | Static)
+    }
+    options |= shaped
+    if size == NONE and any(array.ndim for array in shaped.values()):
+        size = pack(*map(number, arrays.broadcast(build, list(shaped.values()))[0].shape))
     if size == NONE:
         raise Unsupported("single random numbers are drawn by Python")
-    if not all(isinstance(value, Scalar | Static) for value in options.values()):
-        raise Unsupported("this distribution is compiled for parameters that are numbers")
-    trial = origin.kind(np.random.PCG64(0))
-    # Numbers that only the run tells are checked then.
-    settled: Keywords = {key: value for key, value in options.items() if isinstance(value, Static)}
-    numbers = dict.fromkeys(options.keys() - settled.keys() - {"endpoint"}, 1)
-    numbers |= {key: value for key, value in {"high": 2, "right": 2}.items() if key in numbers}
-    expected = conformity.ask(
-        build,
-        conformity.Call(lambda **kept: getattr(trial, static(name))(size=1, **numbers, **kept), (), settled),
-    )
-    result = arrays.as_array(build, empty(cx, size, Static(element_type(Static(expected.dtype)).dtype)))
+    dtype = _dtype_of(build, origin.kind, static(name), options)
+    result = arrays.as_array(build, empty(cx, size, Static(element_type(Static(dtype)).dtype)))
     build.draws = True
     build.effects += 1  # The generator has moved on.
     key = origin.kind is np.random.RandomState, static(name), result.element.name

@@ -48,9 +48,6 @@ _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
     ast.FloorDiv: algebra.floordiv,
 }
 
-MAX_REPEATED = 1 << 16
-"""A call with no batch is made by every rank, up to so many elements. Python makes a larger one, once."""
-
 PRELUDE_NAMES["ranked"] = Static(ordering.ranked)
 
 
@@ -128,13 +125,6 @@ class _Caller:
         expected = conformity.ask(self.build, conformity.Call(self.function, operands, options, names))
         shaped = [(a, core) for a, core in zip(operands, inputs, strict=True) if isinstance(a, Array)]
         batch, dims = self._batch(shaped)
-        sizes = (algebra.product(array.shape) for array, _ in shaped)
-        if (
-            not batch
-            and not (self.entry.line or self.entry.fourier)
-            and any(self.build.holds(algebra.lt(MAX_REPEATED, n)) for n in sizes)
-        ):
-            raise Unsupported(f"`{self.name}` of one large array cannot be shared out")
         answers = expected if isinstance(expected, tuple) else (expected,)
         results = [self._result(batch, *pair, options) for pair in zip(outputs, answers, strict=True)]
         if self.entry.in_place and _can_serve(self.build, shaped[0][0], results[0]):

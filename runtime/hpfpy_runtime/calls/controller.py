@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hpfpy_runtime.job import agreement
 from hpfpy_runtime.job import world as worlds
 
 T = TypeVar("T")
 
 MESSAGE_BYTES = 1024
 """An order up to this long takes one broadcast."""
-
-SPIN_SECONDS = 0.002
-"""After this wait a rank sleeps, and so leaves its core to the controller's libraries and C compiler."""
 
 shared: dict[Hashable, Any] = {}
 """What every rank has a part or a copy of, by the numbers that orders use."""
@@ -115,10 +112,7 @@ def follow(world: worlds.World) -> None:
     """Carry out orders until the controller has no more."""
     first = bytearray(MESSAGE_BYTES)
     while True:
-        request, start = world.comm.Ibcast(first), time.perf_counter()
-        while not request.Test():
-            if (waited := time.perf_counter() - start) > SPIN_SECONDS:
-                time.sleep(min(waited / 20, 0.005))
+        agreement.wait_idly(world.comm.Ibcast(first))
         length = int.from_bytes(first[:8])
         rest = bytearray(max(8 + length - MESSAGE_BYTES, 0))
         _broadcast(world, rest)

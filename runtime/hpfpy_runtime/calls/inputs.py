@@ -446,6 +446,10 @@ def exported(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
+def is_normal_distribution(value: Any) -> bool:
+    return value is not None and value is exported("scipy.stats", "norm")
+
+
 def _library_kind(value: Any) -> Kind:
     """A function or class of a library is known by the name under which the library has it."""
     if isinstance(value, np.dtype):
@@ -455,6 +459,8 @@ def _library_kind(value: Any) -> Kind:
     if type(value) in _SUBSCRIPTED:
         name = _SUBSCRIPTED[type(value)]
         return Kind("library", f"numpy.{name}") if value is getattr(np, name) else _OPAQUE
+    if is_normal_distribution(value):
+        return Kind("library", "scipy.stats.norm")
     if not isinstance(value, _LIBRARY_CODE) and not inspect.isroutine(value):
         return _OPAQUE
     name = str(getattr(value, "__name__", ""))

@@ -23,6 +23,9 @@ _ABSENT = -(2**62)
 # How long a rank waits for the one that should report a fault and end the job.
 PATIENCE = 10.0
 
+SPIN_SECONDS = 0.002
+"""After this wait an idle rank sleeps, and so leaves its core to rank 0's libraries and C compiler."""
+
 
 class Ranks(Protocol):
     """What these functions need of a World."""
@@ -74,6 +77,13 @@ class RollCall:
     @property
     def anyone_staying(self) -> bool:
         return bool(self._votes[4])
+
+
+def wait_idly(request: Any) -> None:
+    start = time.perf_counter()
+    while not request.Test():
+        if (waited := time.perf_counter() - start) > SPIN_SECONDS:
+            time.sleep(min(waited / 20, 0.005))
 
 
 def call_roll(world: Ranks, topic: bytes, raised: bool = False) -> RollCall:

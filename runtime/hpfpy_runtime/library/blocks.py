@@ -1,4 +1,4 @@
-"""Arrays that a library fills without the engine: in blocks of rows, or whole on every rank."""
+"""Arrays that a library fills without the engine: in blocks of rows, or whole on rank 0 or on all."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpfpy_runtime.data import boxes, parts, storage
+from hpfpy_runtime.data import boxes, layout, parts, staging, storage
 from hpfpy_runtime.data.boxes import Block
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.job import world as worlds
@@ -75,3 +75,34 @@ def fill(buffer: Buffer, values: Any) -> None:
     else:
         buffer.replicate()[...] = array
     buffer.renew()
+
+
+def _on_first_rank(buffer: Buffer) -> layout.Layout:
+    size = worlds.current().size
+    lengths = ", ".join(map(str, [buffer.shape[0]] + [0] * (size - 1)))
+    return layout.parse(f"GEN_BLOCK({lengths})" + ", *" * (buffer.ndim - 1), buffer.shape, size)
+
+
+def collect(buffer: Buffer) -> NDArray[Any] | None:
+    """`whole`, for rank 0 alone. Collective."""
+    world, got = worlds.current(), list[NDArray[Any]]()
+    if world.size == 1 or world.comm is None or buffer.replicated or buffer.state.facts.volume < 2:
+        return whole(buffer)
+    staging.drain(world, buffer, [{0: boxes.whole(buffer.shape)}], lambda _, values: got.append(values))
+    return got[0] if got else None
+
+
+def deal(buffer: Buffer, values: Any) -> None:
+    """Give an undefined buffer the values that rank 0 has. Collective."""
+    world = worlds.current()
+    if world.comm is None and (world.size == 1 or buffer.state.facts.volume < 2):
+        buffer.replicate()
+    elif world.size == 1 or buffer.state.facts.volume < 2:
+        fill(buffer, values if world.size == 1 else world.comm.bcast(values))
+    else:
+        buffer.place(_on_first_rank(buffer))
+        buffer.replicated = False
+        buffer.touch()
+        if world.rank == 0 and world.comm is not None:
+            parts.store(buffer, boxes.whole(buffer.shape), values)
+        buffer.place(parts.layout_for(None, buffer.shape, world.size))

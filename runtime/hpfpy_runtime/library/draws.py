@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.data import boxes, layout, parts
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import agreement
@@ -18,33 +16,16 @@ from hpfpy_runtime.library import blocks
 def draw(result: Buffer, source: Any, method: str, /, **options: Any) -> Buffer:
     """Fill an undefined buffer by a method of `source`, which only rank 0 need have. Collective."""
     queue.interrupt()
-    if worlds.current().comm is None:
-        blocks.new_rows(result) if result.ndim else result.replicate()
-    else:
-        _draw_on_first_rank(result, source, lambda: getattr(source, method)(size=result.shape, **options))
-    return result
-
-
-def _draw_on_first_rank(result: Buffer, source: Any, make: Callable[[], Any]) -> None:
-    world = worlds.current()
+    world, values = worlds.current(), None
+    given = {name: blocks.collect(x) if isinstance(x, Buffer) else x for name, x in options.items()}
     with agreement.shared_errors(world):
-        values = make() if world.rank == 0 else None
-    if world.size == 1:
-        blocks.fill(result, values)
-        return
-    if result.ndim and 0 not in result.shape:
-        lengths = ", ".join(map(str, [result.shape[0]] + [0] * (world.size - 1)))
-        result.place(
-            layout.parse(f"GEN_BLOCK({lengths})" + ", *" * (result.ndim - 1), result.shape, world.size)
-        )
-        result.replicated = False
-        result.touch()
-        if world.rank == 0:
-            parts.store(result, boxes.whole(result.shape), values)
-        result.place(parts.layout_for(None, result.shape, world.size))
-    else:
-        blocks.fill(result, world.comm.bcast(values))
-    _follow_first_rank(source)
+        if world.rank == 0 and world.comm is not None:
+            function = getattr(source, method)
+            values = function(given["x"]) if method == "permutation" else function(size=result.shape, **given)
+    blocks.deal(result, values)
+    if world.size > 1 and world.comm is not None:
+        _follow_first_rank(source)
+    return result
 
 
 def _follow_first_rank(source: Any) -> None:

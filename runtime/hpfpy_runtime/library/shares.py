@@ -37,6 +37,9 @@ PIECE_BYTES = 1 << 20
 SMALL = 512
 """With fewer elements in each array, every rank makes the whole call."""
 
+MAX_REPEATED = 1 << 16
+"""Every rank makes a call with no batch, up to so many elements. Rank 0 makes a larger one for all."""
+
 THREAD_SECONDS = 400e-6
 """The least work that is worth a thread, which has to take turns at Python's lock."""
 
@@ -132,6 +135,9 @@ class _Invocation:
         if self.entry.blas:
             threads.limit_blas()
         sizes = list(map(math.prod, shapes))
+        if not (self.space or self.entry.line or world.size == 1) and max(sizes) > MAX_REPEATED:
+            self._on_first_rank()
+            return
         is_small = max(sizes) < SMALL and not world.force_parallel
         if is_small or not self.space or not all(sizes):
             self._unshared(can_cooperate=not self.space and all(sizes))
@@ -170,6 +176,24 @@ class _Invocation:
         finally:
             _running.invocation = None
 
+    def _on_first_rank(self) -> None:
+        """BLAS gets the cores of the node's other ranks, which sleep."""
+        world, count = worlds.current(), len(self.results)
+        arrays = list(map(blocks.collect, self.buffers[count:]))
+        values: Sequence[Any] = [None] * count
+        with agreement.shared_errors(world), np.errstate(all="ignore"):
+            try:
+                if world.rank == 0 and world.comm is not None:
+                    threads.widen_blas()
+                    made = self._call(list(map(_seen, arrays, self.usage.arrays[count:])))
+                    values = list(map(_stored, made, self.usage.arrays))
+            finally:
+                threads.limit_blas()
+                if world.comm is not None:
+                    agreement.wait_idly(world.comm.Ibarrier())
+        for result, value in zip(self.results, values, strict=True):
+            blocks.deal(result, value)
+
     def _unshared(self, can_cooperate: bool) -> None:
         """There is no batch to speak of. Unless the entry knows better, every rank makes the whole call."""
         if self.entry.line and can_cooperate and worlds.current().comm is None:
@@ -191,9 +215,7 @@ class _Invocation:
             with np.errstate(all="ignore"):
                 values = self._call(arrays, tuple(out))
             for result, axes, value in zip(self.results, self.usage.arrays, values, strict=False):
-                blocks.fill(
-                    result, value if (order := _stored_order(axes)) is None else value.transpose(order)
-                )
+                blocks.fill(result, _stored(value, axes))
 
     def _call(self, arrays: Sequence[NDArray[Any]], out: tuple[NDArray[Any], ...] = ()) -> tuple[Any, ...]:
         given = iter(arrays)
@@ -251,10 +273,9 @@ class _Invocation:
             self.failure = self.failure or error
 
 
-@cache
-def _stored_order(axes: Axes) -> list[int] | None:
-    """None if it is the order that the library sees."""
-    return None if list(axes) == sorted(axes) else sorted(range(len(axes)), key=axes.__getitem__)
+def _stored(seen: Any, axes: Axes) -> Any:
+    """An array that is in the buffer's order already stays itself, so that the buffer can take it over."""
+    return seen if list(axes) == sorted(axes) else seen.transpose(np.argsort([axis for axis, _ in axes]))
 
 
 def _core_shape(buffer: Buffer, axes: Axes) -> list[int]:
@@ -271,8 +292,9 @@ def _cut(array: NDArray[Any], axes: Axes, piece: tuple[slice, ...]) -> NDArray[A
     return cut
 
 
-def _seen(stored: NDArray[Any], axes: Axes) -> NDArray[Any]:
-    return stored.transpose([axis for axis, _ in axes])
+def _seen(stored: Any, axes: Axes) -> NDArray[Any]:
+    seen: NDArray[Any] = stored.transpose([axis for axis, _ in axes])
+    return seen
 
 
 def _part(shape: tuple[int, ...], axes: Axes, box: Sequence[Any]) -> tuple[Any, ...]:

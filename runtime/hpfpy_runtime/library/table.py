@@ -141,6 +141,7 @@ ENTRIES: dict[str, Entry] = {
         "scipy.ndimage", "convolve1d correlate1d minimum_filter1d maximum_filter1d", _filter(_window, True)
     ),
     **_each("scipy.ndimage", "laplace sobel prewitt", _filter(lambda a: 1)),
+    "scipy.ndimage.spline_filter1d": Entry("[n] -> [n]", along=True),
     # Its running sum carries rounding, and a NaN, to the end of the line.
     "scipy.ndimage.uniform_filter1d": Entry("[n] -> [n]", along=True),
 }
