@@ -29,6 +29,7 @@ from hpfpy.ir.walk import (
     rewrite_block,
     rewrite_statement,
     statements,
+    subexpressions,
     substitute,
     trips,
 )
@@ -43,6 +44,10 @@ class _Guarded(NamedTuple):
     loops: tuple[For, ...]
     tests: tuple[Expr, ...]
     update: Update
+
+
+MAX_SEEN_THROUGH = 32
+"""Values are written out in each other, so those of a long computation would grow exponentially."""
 
 
 def reduce_by_group(body: Block, aliases: Aliases) -> Block:
@@ -102,6 +107,8 @@ class _Hoister:
         ):
             return
         if names(last.value) & self.variant - {loop.index for loop in (self.groups, *loops)}:
+            return
+        if len(list(subexpressions(last.value))) > MAX_SEEN_THROUGH:
             return
         if isinstance(s, Assign):
             self.rules.append(replacing({s.target: s.value}))

@@ -119,14 +119,14 @@ def is_legacy(cx: Context, source: Value) -> Value:
 
 
 def _dtype_of(build: Builder, kind: type, name: str, options: Keywords) -> np.dtype[Any]:
-    """NumPy is asked with the constants that are given. It checks the other parameters as the program runs."""
+    """NumPy is asked with the constants that are given. It checks other parameters as the program runs."""
     if name in ("permutation", "choice"):
         items = options.get("x")
         return items.element.dtype if isinstance(items, Array) else np.dtype(int)
     settled: Keywords = {key: value for key, value in options.items() if isinstance(value, Static)}
     numbers = {key: 1 + (key in ("high", "right")) for key in options.keys() - settled.keys() - {"endpoint"}}
     trial = partial(getattr(kind(np.random.PCG64(0)), name), size=1, **numbers)
-    return np.dtype(conformity.ask(build, conformity.Call(trial, (), settled)).dtype)
+    return np.asarray(conformity.ask(build, conformity.Call(trial, (), settled))).dtype
 
 
 @primitive

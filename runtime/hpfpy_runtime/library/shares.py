@@ -49,6 +49,9 @@ FIRST_GUESS = 10e-9
 WORK = 40
 """Roughly the operations that a library spends on an element."""
 
+LOCKED_MATRIX = 12
+"""Below this order, threads would spend longer on a library's lock than they save."""
+
 LARGE_MATRIX = 256
 """From this order on, BLAS makes good use of several threads for one matrix."""
 
@@ -160,6 +163,8 @@ class _Invocation:
 
     def _threads_for(self, elements: int) -> int:
         """Only BLAS gives other bits on other threads, so its calls are not shared by their timing."""
+        if self.entry.locks and self.order < LOCKED_MATRIX and not worlds.current().force_parallel:
+            return 1
         pace = FIRST_GUESS * self.order if self.entry.blas else _pace.get(self.usage, FIRST_GUESS)
         return self.team.size_for(elements * pace, THREAD_SECONDS)
 

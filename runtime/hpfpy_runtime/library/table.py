@@ -36,6 +36,7 @@ class Entry:
     in_place  `local` needs no temporaries, and its `out` may be its operand
     fourier   the runtime's own transform does the work, unless the length has a large prime factor
     blas      it calls BLAS, and its work grows faster than its data
+    locks     OpenBLAS takes a lock for each matrix, so threads lose on small ones
     """
 
     signature: str | Callable[[Options], str | None]
@@ -46,6 +47,7 @@ class Entry:
     in_place: bool = False
     fourier: Form | None = None
     blas: bool = False
+    locks: bool = False
 
 
 def _into(function: Callable[..., Any], *operands: Any, **options: Any) -> None:
@@ -71,8 +73,8 @@ def _transform(form: Form | None) -> Entry:
     )
 
 
-def _stack(signature: str | Callable[[Options], str | None]) -> Entry:
-    return Entry(signature, blas=True)
+def _stack(signature: str | Callable[[Options], str | None], locks: bool = False) -> Entry:
+    return Entry(signature, blas=True, locks=locks)
 
 
 def _solve(a: Options) -> str:
@@ -121,10 +123,10 @@ ENTRIES: dict[str, Entry] = {
     "numpy.partition": Entry("[n] -> [n]", along=True, line=ordering.partition),
     "numpy.argpartition": Entry("[n] -> [n]", along=True, line=ordering.argpartition),
     "hpfpy_runtime.library.ordering.ranked": Entry("[n], [k] -> [k]", line=ordering.select),
-    "numpy.linalg.solve": _stack(_solve),
-    **_each("numpy.linalg", "inv cholesky", _stack("[n, n] -> [n, n]")),
-    "numpy.linalg.det": _stack("[n, n] -> []"),
-    "numpy.linalg.slogdet": _stack("[n, n] -> [], []"),
+    "numpy.linalg.solve": _stack(_solve, locks=True),
+    **_each("numpy.linalg", "inv cholesky", _stack("[n, n] -> [n, n]", locks=True)),
+    "numpy.linalg.det": _stack("[n, n] -> []", locks=True),
+    "numpy.linalg.slogdet": _stack("[n, n] -> [], []", locks=True),
     "numpy.linalg.eigh": _stack("[n, n] -> [n], [n, n]"),
     "numpy.linalg.eigvalsh": _stack("[n, n] -> [n]"),
     "numpy.linalg.svd": _stack(_svd),
