@@ -11,12 +11,14 @@ from unittest import mock
 
 import numpy as np
 import oracle
+import scipy.fft
 import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime.data import exchange
 from hpfpy_runtime.execute import queue
+from hpfpy_runtime.job import threads
 from hpfpy_runtime.library import draws
 
 SOURCE = runpy.run_path(str(Path(__file__).parent / "kernels" / "libraries.hpy"))
@@ -38,8 +40,8 @@ def lines(n):
     return v, (normal(n) * 9).astype(np.int16)
 
 
-def singular():
-    m = normal(9, 3, 3)
+def singular(n):
+    m = normal(9, n, n)
     m[7] = 0
     return (m,)
 
@@ -49,6 +51,32 @@ def transform_takes_one_transposition():
     stats = matches("round_trip", lambda: (normal(*shape), steps), lambda ndim: "BLOCK, *, *")
     share = 24 * 24 * 13 * 16 / rt.size()
     assert stats.bytes <= 2 * steps * share * (1 - 1 / rt.size()) + 1000, stats
+
+
+def transpositions_are_batched():
+    """Three inverse transforms take one message to each peer."""
+    with rt.engine.record() as events:
+        matches("gradient", lambda: (normal(48, 48), normal(48, 1)), lambda ndim: "BLOCK, *")
+    moved = [event.reorganizations for event in events if isinstance(event, rt.engine.Transfer)]
+    assert rt.size() == 1 or [count for count in moved if count] == [1, 3], moved
+
+
+def one_matrix(n, shift):
+    return (np.tril(normal(n, n)) + shift * np.eye(n),)
+
+
+def pythons_transforms_have_the_cores():
+    """SciPy asks for its default number of workers whenever it transforms."""
+    seen, transform = [], scipy.fft.fft
+
+    def fft(*args, **keywords):
+        seen.append(scipy.fft.get_workers())
+        return transform(*args, **keywords)
+
+    with mock.patch.object(scipy.fft, "fft", fft), mock.patch.object(threads, "_own_share", lambda: 2):
+        for n in 256, 8:
+            oracle.outcome(COMPILED["analytic_signal"], [normal(n, n)])
+    assert seen == [2, 1], seen
 
 
 def transform_by_pencils():
@@ -134,6 +162,7 @@ def sparse_product_sends_only_ghosts():
         matches("iterate", lambda: (matrix, normal(n), 5))
     kinds = [event.kind for event in events if isinstance(event, rt.engine.Transfer)]
     assert kinds.count("inspect") == (rt.size() > 1), kinds
+    matches("solve", lambda: (matrix, normal(n)))
     runs_without_python("iterate", lambda: (matrix / 2, normal(n)))
 
 
@@ -146,6 +175,7 @@ def checks():
             "Philox",
             partial(draws_are_numpys, name, lambda k, kind=kind: kind(np.random.Philox(k)), (3, 7)),
         )
+    yield "NumPy's draws", partial(matches, "numpys_draws", lambda: (np.random.default_rng(2), (9, 5)))
     yield "own draws", common_draws_are_not_left_to_numpy
     if rt.size() == 1:
         yield (
@@ -175,7 +205,16 @@ def checks():
         "cyclic filters",
         partial(matches, "filters", lambda: (normal(13, 7), 4), lambda ndim: "CYCLIC(2), *"),
     )
-    yield "one rank's error", partial(matches, "stacks", singular)
+    for n in 4, 5:  # Tiny matrices are solved inline.
+        yield "one rank's error", partial(matches, "stacks", partial(singular, n))
+    for make in lambda: (normal(9, 2, 2),), partial(singular, 2):
+        yield "inverses in a loop", partial(matches, "inverses_in_a_loop", make)
+    for n, shift in (261, 99), (261, -99), (1003, 99), (1003, -99):
+        yield "one matrix", partial(matches, "one_matrix", partial(one_matrix, n, shift))
+    yield "images", partial(matches, "images", lambda: (normal(23, 19), normal(4, 5)))
+    yield "batches", transpositions_are_batched
+    if rt.size() == 1:
+        yield "workers", pythons_transforms_have_the_cores
     yield "transposition", transform_takes_one_transposition
     yield "steady transforms", partial(runs_without_python, "round_trip", lambda: (normal(6, 8, 10),))
     yield "lengths", lines_of_every_length

@@ -276,8 +276,11 @@ class Hooks:
             handover.publish()
         handover.lend(found, only_read=manner in (Manner.SHOWS, Manner.READS))
         if manner is Manner.UNKNOWN or found.arrays or home.startswith(("numpy", "scipy", "h5py", "zarr")):
-            if controller.is_leading() and sum(array.nbytes for array in found.arrays) >= LIBRARY_BYTES:
+            is_large = sum(array.nbytes for array in found.arrays) >= LIBRARY_BYTES
+            if is_large and controller.is_leading():
                 threads.widen_blas()
+            if found.arrays and home.startswith("scipy"):
+                threads.set_fft_workers(is_large, controller.is_leading())
             self.pending = (manner, values, obstacle, time.perf_counter())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:

@@ -1,8 +1,10 @@
 """How many threads a rank runs, and keeping libraries' threads from fighting the ranks for cores."""
 
+import contextlib
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -91,4 +93,29 @@ def limit_blas() -> None:
 
 def widen_blas() -> None:
     """Give BLAS the threads of all the node's ranks, while the others wait, until `limit_blas`."""
-    _set_blas(min(_own_share() * node.current().ranks, launch.cores()))
+    _set_blas(_nodes_share())
+
+
+def _nodes_share() -> int:
+    return min(_own_share() * node.current().ranks, launch.cores())
+
+
+class _Workers(threading.local):
+    """SciPy keeps the default of each Python thread apart."""
+
+    def __init__(self) -> None:
+        self.count, self.setting = 1, contextlib.ExitStack()
+
+
+_workers = _Workers()
+
+
+def set_fft_workers(is_large: bool, others_wait: bool) -> None:
+    """Set the threads of the transforms that SciPy makes from now on, unless the user has."""
+    fft, count = sys.modules.get("scipy.fft"), 1
+    if is_large:
+        count = _nodes_share() if others_wait else _own_share()
+    if fft and count != _workers.count and fft.get_workers() == _workers.count:
+        _workers.setting.close()
+        _workers.setting.enter_context(fft.set_workers(count))
+        _workers.count = count
