@@ -1,5 +1,6 @@
 """How many threads a rank runs, and keeping libraries' threads from fighting the ranks for cores."""
 
+import atexit
 import contextlib
 import math
 import os
@@ -108,6 +109,7 @@ class _Workers(threading.local):
 
 
 _workers = _Workers()
+atexit.register(_workers.setting.close)  # While SciPy is still there to undo it.
 
 
 def set_fft_workers(is_large: bool, others_wait: bool) -> None:
