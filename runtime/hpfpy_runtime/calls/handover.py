@@ -30,6 +30,9 @@ from hpfpy_runtime.rewriting import sources
 MAX_OBJECTS = 5000
 """What holds more objects than this is taken to reach every array."""
 
+UNSEARCHED = 100
+"""So many times after finding that, it is taken to be so still, since the search takes milliseconds."""
+
 ATOMS = frozenset(
     {int, float, complex, bool, str, bytes, type(None), type(...), range, np.ufunc}
     | {dtype.type for dtype in DTYPES}
@@ -48,10 +51,16 @@ class Reach:
     users_code: bool = False
     unknown_code: bool = False
     everything: bool = False
+    count: int = 0
 
 
 def package(kind: Any) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def is_library_code(value: Any) -> bool:
+    """Whether it is one of NumPy's functions, or one that Cython made. They hold nothing of the user's."""
+    return type(value) is type(np.sum) or type(value).__name__.endswith("cython_function_or_method")
 
 
 @cache
@@ -68,6 +77,7 @@ def reach(values: Iterable[Any]) -> Reach:
             seen.add(id(value))
             pending += _inside(value, found)
             found.everything |= len(seen) > MAX_OBJECTS
+    found.count = len(seen)
     return found
 
 
@@ -89,7 +99,7 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         return [member for base in value.__mro__ if sources.is_users(base) for member in vars(base).values()]
     if isinstance(value, ModuleType):
         return list(vars(value).values()) if sources.is_users(value) else ()
-    if kind in (CodeType, FrameType, TracebackType):
+    if kind in (CodeType, FrameType, TracebackType) or is_library_code(value):
         return ()
     if sources.is_users(kind):
         found.unknown_code |= any(
@@ -196,9 +206,14 @@ def publish() -> None:
     _prune()
     if is_idle():
         return
+    if session.unsearched:
+        session.unsearched -= 1
+        drain()
+        everything()
     if session.private and session.kept:
         found = reach([held[0] if type(held) is list else held() for held in list(session.kept.values())])
         if found.everything:
+            session.unsearched = UNSEARCHED * (found.count > MAX_OBJECTS)
             everything()
         if found.users_code:
             drain()  # It may read a clock.

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls import (
+    callbacks,
     callees,
     controller,
     handover,
@@ -520,15 +521,26 @@ class Hooks:
         callee = inputs.original(callee)
         manner = callees.classify(callee, args, keywords)
         if manner is not Manner.HOLDS:
-            self.hand(position, manner, _operands(callee, args, keywords), callees.home(callee))
+            self.hand(position, manner, _operands(callee, args, keywords), home := callees.home(callee))
+            if session.is_script and callbacks.calls_back(callee, home, keywords):
+                args = tuple([self._called_back(position, arg) for arg in args])
+                keywords = {name: self._called_back(position, arg) for name, arg in keywords.items()}
         return partial(callee, *args, **keywords)
+
+    def _called_back(self, position: int, value: Any) -> Any:
+        function = callbacks.function_in(value)
+        routine = function and routine_of(function)
+        if routine is None or routine.is_generator or (routine.calls.resting > 1 and self.rests(routine)):
+            return value
+        hooks = type(self)(self.routine, self.function, self.options, self.declared)
+        return callbacks.through_twin(value, partial(hooks.call, position))
 
 
 def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> list[Any]:
     owner = getattr(callee, "__self__", None)
     if owner is not None and not isinstance(owner, ModuleType) and not isinstance(callee, MethodType):
         callee = owner
-    elif type(callee) is type(np.sum) or type(callee) is type(np.random.default_rng):
+    elif handover.is_library_code(callee):
         callee = None
     return [callee, *args, *keywords.values()]
 

@@ -16,6 +16,8 @@ class Session(threading.local):
         #: The owners that only rewritten code can reach, and the objects that other code may hold.
         self.private: dict[int, weakref.ref[Any]] = {}
         self.kept: dict[int, Any] = {}
+        #: How many more times those objects are taken to reach every array.
+        self.unsearched = 0
         #: The DistArrays that stretches have worked on.
         self.borrowed: dict[Any, Any] = {}
         #: How many calls from code that we did not rewrite are under way. A script counts as one.

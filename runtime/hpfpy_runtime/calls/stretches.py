@@ -299,6 +299,7 @@ def finish() -> None:
     try:
         session.private.clear()
         session.kept.clear()
+        session.unsearched = 0
         if session.mirrors:
             mirrors.settle_all()
     finally:

@@ -1,0 +1,48 @@
+"""The user's functions that SciPy's solvers call back, which then run as twins too."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from hpfpy_runtime.calls import handover
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.rewriting import sources
+
+_SOLVERS = ("scipy.optimize.", "scipy.integrate._ivp.", "scipy.integrate._odepack", "scipy.integrate._bvp")
+_OPERATORS = "scipy.sparse.linalg._interface"
+
+
+def calls_back(callee: Any, home: str, keywords: dict[str, Any]) -> bool:
+    """Whether it only ever calls the functions that it is given, and neither returns nor pickles them."""
+    if home == _OPERATORS:
+        return isinstance(callee, type)
+    return home.startswith(_SOLVERS) and type(callee) is FunctionType and "workers" not in keywords
+
+
+def function_in(value: Any) -> FunctionType | None:
+    """The user's function, if the value is one, or a method or a partial application of one."""
+    while type(value) in (MethodType, functools.partial):
+        value = value.__func__ if type(value) is MethodType else value.func
+    return value if type(value) is FunctionType and sources.is_users(value) else None
+
+
+def through_twin(callback: Any, prepare: Callable[..., Callable[[], Any]]) -> Any:
+    """What stands for `callback`, given the hook that prepares a call."""
+    thread = threading.get_ident()
+
+    @functools.wraps(callback)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if session.plain or session.busy or threading.get_ident() != thread:
+            return callback(*args, **keywords)
+        try:
+            result = prepare(callback, *args, **keywords)()
+            handover.keep([result])
+            return result
+        finally:
+            handover.publish()
+
+    return call
