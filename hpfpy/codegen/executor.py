@@ -28,6 +28,7 @@ _SOURCES = (
     "direct.c",
     "products.c",
     "few_rows.c",
+    "few_columns.c",
 )
 _PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
 """Every library has the first. The others are compiled when a program first needs them."""

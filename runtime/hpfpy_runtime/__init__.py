@@ -26,6 +26,7 @@ from hpfpy_runtime.calls.versions import Version as Version
 from hpfpy_runtime.calls.views import Reshaped as Reshaped
 from hpfpy_runtime.calls.views import View as View
 from hpfpy_runtime.calls.views import position as position
+from hpfpy_runtime.calls.walks import Walk as Walk
 from hpfpy_runtime.data import creation as _creation
 from hpfpy_runtime.data import files as _files
 from hpfpy_runtime.data import layout as layout

@@ -35,6 +35,7 @@ from hpfpy.ir.types import Type
 from hpfpy_runtime.calls.inputs import is_normal_distribution
 from hpfpy_runtime.rewriting.control import is_hidden
 
+MAX_LISTED = 4
 _BOUNDS = ("start", "stop", "step")
 
 
@@ -75,6 +76,12 @@ def iterable(cx: Context, value: Value) -> Value:
         cx.reader.pin("value", cx.reader.number("attribute", "step", value, "step"), "the step of a range")
         start, stop = (cx.reader.part("attribute", name, value, name) for name in _BOUNDS[:2])
         return sequences.make_range(cx.build, start, stop, lift(cx.reader.object(value).step))
+    if isinstance(value, Ref) and value.form == "walk":
+        positions, parts = (
+            _ranges(cx, cx.reader.part("attribute", name, value)) for name in ("positions", "parts")
+        )
+        assert isinstance(positions, Sequence)
+        return sequences.make_walk(cx.build, positions, parts)
     if isinstance(value, Ref) and value.form == "dict":
         return containers.method(cx, value, "keys", [])
     if not isinstance(held := containers.opened(cx, value), Items) or held is value or held.kind is not list:
@@ -90,6 +97,12 @@ def iterable(cx: Context, value: Value) -> Value:
     return Sequence(algebra.integer(len(held.items)), item, ("iter", (value,)))
 
 
+def _ranges(cx: Context, parts: Value) -> Value:
+    if isinstance(parts, Items):
+        return pack(*(_ranges(cx, part) for part in parts.items))
+    return iterable(cx, parts)
+
+
 def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
     if (
         algebra.constant(index) is not None
@@ -103,7 +116,7 @@ def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
 
 def subscript(cx: Context, base: Value, key: Value) -> Value:
     if isinstance(base, Array | Selection):
-        return indexing.get(cx.build, base, subscripts(cx, key))
+        return indexing.get(cx.build, base, subscripts(cx, listed(cx, key)))
     if isinstance(base, Ref) and (base.form == "dict" or base.form == "list" and _is_known(cx, key)):
         return taken(cx, containers.item(cx, base, containers.key_of(cx, key)))
     if isinstance(base, Static) and base.value is np.s_:
@@ -123,12 +136,28 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
     sequence = sequences.as_sequence(cx.build, held)
     if sequence is None or sequence.spelled[0] not in ("iter", "range") or not isinstance(key, Scalar):
         raise Unsupported("a Python object is subscripted")
+    if isinstance(held, Items) and not all(isinstance(item, Scalar) for item in held.items):
+        cx.want_known(key)
     position = sequences.subscript(cx.build, sequence, key)
     return _chosen(cx, held.items, position) if isinstance(held, Items) else sequence.item(position)
 
 
 def subscripts(cx: Context, key: Value) -> Value:
     return containers.plain(cx, iterable(cx, key) if isinstance(key, Ref) and key.form == "range" else key)
+
+
+def listed(cx: Context, key: Value) -> Value:
+    """With Python's own longer lists of integers as arrays, so that their lengths are not compiled in."""
+    if isinstance(key, Items) and key.kind is tuple:
+        return replace(key, items=tuple(listed(cx, part) for part in key.items))
+    if not isinstance(key, Ref) or key.form != "list" or key.read is None or key.identity in cx.appended:
+        return key
+    if len(cx.reader.object(key)) <= MAX_LISTED or any(at.owner == key.identity for at in cx.memory.env):
+        return key
+    cx.inspected.add(key.identity)
+    cx.copied.add(key.identity)
+    indices = cx.reader.part("indices", None, replace(key, steady=False), "indices")
+    return indices if isinstance(indices, Array) else key
 
 
 def _is_known(cx: Context, key: Value) -> bool:

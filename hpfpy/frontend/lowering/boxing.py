@@ -85,6 +85,8 @@ class Boxer:
                 return _display(value.kind, tuple(map(self.box, value.items)), value.keys)
             case Sequence(spelled=("range", bounds)):
                 return invoke("range", *map(self.box, bounds))
+            case Sequence(spelled=("walk", (positions, parts))):
+                return invoke("rt.Walk", self.box(positions), self.box(parts))
             case Unsure():
                 outer, self._optional = self._optional, True
                 boxed, self._optional = self.box(value.value), outer

@@ -117,6 +117,7 @@ def key_of(cx: Context, key: Value) -> Any:
     if isinstance(key := opened(cx, key), Scalar) and key.expr.type.kind in "iu" and not key.tag:
         key = Scalar(cx.build.assumptions.canonical(key.expr))
     if not is_static(key) or not isinstance(key, Scalar | Static):
+        cx.want_known(key)
         raise Unsupported("a list or dict is subscripted by what only the run tells")
     known = static(key)
     if isinstance(known, str) or (isinstance(key, Scalar) and key.expr.type.kind in "iu"):
@@ -168,6 +169,8 @@ def store_item(cx: Context, ref: Ref, key: Value, value: Value) -> None:
     if ref.read is None:
         change(cx, ref, "__setitem__", key, value)
         return
+    if ref.identity in cx.copied:
+        raise Unsupported("a list is changed where it is also a subscript")
     if ref.form == "list":
         item(cx, ref, key_of(cx, key))
     cx.memory.bind(_place(cx, ref, key_of(cx, key)), value)

@@ -14,8 +14,9 @@ from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Env, Location, Memory, Owner, Source
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Ref, Suspend, Unsupported, Value
+from hpfpy.frontend.symbolic.values import Ref, Retry, Scalar, Suspend, Unsupported, Value
 from hpfpy.ir.nodes import Expr
+from hpfpy.ir.walk import names
 from hpfpy_runtime.calls.inputs import original
 from hpfpy_runtime.calls.versions import Exit, Request
 from hpfpy_runtime.rewriting.control import is_hidden
@@ -74,8 +75,11 @@ class Context(ABC):
         self.checkpoint = Checkpoint(request.position, {}, 0, 0)
         self.carried: dict[Hashable, set[Location]] = {}
         self.refused: dict[Hashable, Unsupported] = {}
+        #: The short loops that are open, by their indices. One is unrolled if its index picks from a list.
+        self.unrollable: dict[Hashable, Hashable] = {}
         self.appended: set[Hashable] = set()
         self.inspected: set[Hashable] = set()
+        self.copied: set[Hashable] = set()
         self.sealed = self.eagerly = False
         self.unrolled = 1
 
@@ -101,6 +105,12 @@ class Context(ABC):
     @abstractmethod
     def open(self, before: int) -> None:
         """Note the present frame's directives above line `before`."""
+
+    def want_known(self, key: Value) -> None:
+        """Start again with a loop unrolled, if that might make the key a constant."""
+        for name in sorted(names(key.expr), key=lambda name: name.name) if isinstance(key, Scalar) else ():
+            if name in self.unrollable:
+                raise Retry(self.unrollable[name])
 
     def locate(self, name: str) -> Location:
         """Where a name of the user's lives."""

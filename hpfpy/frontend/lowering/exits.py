@@ -6,19 +6,20 @@ From inside loops, control leaves by a flag and `break`, so that the loops hold 
 import ast
 from dataclasses import dataclass
 
-from hpfpy.frontend.lowering import work
+from hpfpy.frontend.lowering import sequences, work
 from hpfpy.frontend.lowering.boxing import Boxer, literal, slots
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import OpenLoop, made_before
 from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Location
-from hpfpy.frontend.symbolic.values import Retry, Unreachable, Unsupported
+from hpfpy.frontend.symbolic.values import Array, Retry, Sequence, Unreachable, Unsupported, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import Name, effects, rewrite_block
 from hpfpy_runtime.calls.versions import Exit, Output
 from hpfpy_runtime.rewriting.control import is_hidden
+from hpfpy_runtime.rewriting.steps import CURSOR
 
 SPENT = Var("_spent", INT)
 """Stands for the work that the loops had done, until that can be estimated."""
@@ -63,13 +64,20 @@ def _outputs(cx: Context, live: Names, boxer: Boxer) -> dict[Output, Expr]:
                 outputs[output] = literal(None)  # Nothing reads it, but its old value must be let go.
         elif at in memory.env and memory.env[at] is not memory.initial.get(at):
             try:
-                outputs[output] = boxer.box(memory.env[at])
+                outputs[output] = boxer.box(_as_cursor(cx, key, memory.env[at]))
             except Unsupported as problem:
                 if (site := ("blocked", memory.written.get(at))) in cx.build.hosted or site[1] is None:
                     raise
                 raise Retry(site, str(problem)) from None
     order = {memory.sources[at][1:3]: k for k, at in enumerate(memory.env) if at in memory.sources}
     return dict(sorted(outputs.items(), key=lambda pair: order.get(pair[0][1:], -1)))
+
+
+def _as_cursor(cx: Context, name: object, value: Value) -> Value:
+    """What a loop is about to walk, in the form in which Python or a stretch takes it up."""
+    is_cursor = isinstance(name, str) and name.startswith(CURSOR) and isinstance(value, Array | Sequence)
+    sequence = sequences.as_sequence(cx.build, value) if is_cursor else None
+    return sequences.rest_of(sequence, algebra.ZERO) if sequence else value
 
 
 def _may_linger(cx: Context, at: Location) -> bool:

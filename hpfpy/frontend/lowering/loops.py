@@ -23,7 +23,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Expr, For, Load, Var, While
 from hpfpy.ir.operations import UFUNCS
-from hpfpy.ir.walk import statements
+from hpfpy.ir.walk import names, statements
 from hpfpy_runtime.rewriting.control import Suite, own_nodes
 
 # A constant range is unrolled if it is this short, and the nest around it then has this many syntax nodes.
@@ -70,10 +70,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
 
     def body(position: Expr, item: Value | None = None) -> None:
         if cx.frame is cx.root:  # If Python takes over inside the loop, it needs to know what is left.
-            is_range = sequence.spelled[0] == "range"
-            cx.memory.env[cursor] = (
-                sequences.rest_of(sequence, algebra.add(position, 1)) if is_range else sequence
-            )
+            cx.memory.env[cursor] = sequences.rest_of(sequence, algebra.add(position, 1))
             cx.memory.written[cursor] = cx.definition.steps.positions[node]
         cx.store(node.target, item or sequence.item(position))
         if independent:
@@ -92,11 +89,33 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         _nest(cx, node, sequence.spelled[1], flow, partial(body, algebra.ZERO), bool(independent))
         return
     limit = 0 if independent or has_jumps(_body(cx, node)) else _unroll_limit(cx, node, sequence)
+    each: Callable[[Expr], None] = body
+    if (site := ("unroll", cx.inlining, node.lineno, node.col_offset)) in cx.build.hosted:
+        limit = MAX_UNROLLED_RANGE
+        cx.build.assumptions.pin(sequence.length)
+    elif not (independent or has_jumps(_body(cx, node))) and _could_be_short(cx, sequence):
+        each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        loop, state = roll(cx, node, sequence, flow, body, name)
+        loop, state = roll(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
+
+
+def _could_be_short(cx: Context, sequence: Sequence) -> bool:
+    is_short = algebra.le(sequence.length, MAX_UNROLLED_RANGE)
+    return cx.frame.function is not None and bool(cx.build.assumptions.on_entry(is_short))
+
+
+def _offering(cx: Context, site: Hashable, body: Callable[[Expr], None], position: Expr) -> None:
+    """Lower the body, which may ask for the loop to be unrolled: see `Context.unrollable`."""
+    indices = {name for name in names(position) if name in cx.build.stepping} - cx.unrollable.keys()
+    cx.unrollable |= dict.fromkeys(indices, site)
+    try:
+        body(position)
+    finally:
+        for index in indices:
+            cx.unrollable.pop(index, None)
 
 
 def _nest(
@@ -171,8 +190,7 @@ def roll(
     start = sequences.bounds(sequence)[0] if counts else algebra.ZERO
     hint = name.rpartition(".")[2].lstrip("_") or "step"
     index = build.counter(hint if counts else "k", algebra.is_nonnegative(start))
-    if cx.frame.function is not None:
-        build.stepping.add(index)
+    (build.searching if cx.frame.function is None else build.stepping).add(index)
     stop = algebra.add(start, sequence.length)
     facts = (algebra.le(start, index), algebra.lt(index, stop))
     block, state = control.loop(cx, site, flow, facts, lambda: body(algebra.sub(index, start)), index)

@@ -98,7 +98,7 @@ class Memory:
                 build.assign(cell.expr, algebra.cast(value.expr, cell.expr.type))
                 if isinstance(cell.tag, Var):
                     build.assign(cell.tag, tag)
-                build.effects += 1
+                build.effects += not build.in_prelude
             self.env[location] = narrow(cell, [value])
         else:
             self.env[location] = build.settle(value, hint(location))

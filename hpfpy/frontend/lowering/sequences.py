@@ -165,10 +165,57 @@ def bounds(sequence: Sequence) -> list[Expr]:
     return [scalars.as_integer(part) for part in sequence.spelled[1]]
 
 
+def _range(start: Expr, stop: Expr) -> Sequence:
+    spelled = ("range", tuple(map(number, (start, stop, algebra.ONE))))
+    return Sequence(algebra.sub(stop, start), lambda k: number(algebra.add(start, k)), spelled)
+
+
+def make_walk(build: Builder, positions: Sequence, parts: Value) -> Sequence:
+    """The runtime's `Walk`."""
+
+    def item(part: Value, position: Expr) -> Value:
+        if isinstance(part, Items):
+            return pack(*(item(inner, position) for inner in part.items))
+        return _required(build, part).item(position)
+
+    spelled = ("walk", (positions, parts))
+    return Sequence(positions.length, lambda k: item(parts, scalars.as_integer(positions.item(k))), spelled)
+
+
+def _parts(value: Value, length: Expr) -> Value | None:
+    """Those of a `Walk` over it, if it is made of arrays and ranges."""
+    match value:
+        case Array() | Sequence(spelled=("range", _)):
+            return value
+        case Sequence(spelled=("iter", (Array() as array,))):
+            return array
+        case Sequence(spelled=("enumerate", (inner, Scalar(first)))):
+            return _parts(
+                Sequence(length, value.item, ("zip", (_range(first, algebra.add(first, length)), inner))),
+                length,
+            )
+        case Sequence(spelled=("zip", inners)):
+            parts = [part for inner in inners if (part := _parts(inner, length))]
+            return pack(*parts) if inners and len(parts) == len(inners) else None
+    return None
+
+
 def rest_of(sequence: Sequence, taken: Expr) -> Sequence:
-    """What is left of a range, for Python to go on with."""
-    start, stop, step = bounds(sequence)
-    spelled = ("range", tuple(map(number, (algebra.add(start, algebra.mul(taken, step)), stop, step))))
+    """What is left of it, for Python to go on with, which it can only if that is a range or a walk."""
+    spelled: tuple[str, tuple[Value, ...]]
+    match sequence.spelled:
+        case ("range", _):
+            start, stop, step = bounds(sequence)
+            spelled = (
+                "range",
+                tuple(map(number, (algebra.add(start, algebra.mul(taken, step)), stop, step))),
+            )
+        case ("walk", (Sequence() as positions, parts)):
+            spelled = ("walk", (rest_of(positions, taken), parts))
+        case _ if whole := _parts(sequence, sequence.length):
+            spelled = ("walk", (_range(taken, sequence.length), whole))
+        case _:
+            return sequence
     return Sequence(
         algebra.sub(sequence.length, taken), lambda k: sequence.item(algebra.add(k, taken)), spelled
     )

@@ -75,6 +75,7 @@ def begin(cx: Context, node: ast.stmt, obeys: bool = True) -> None:
     cx.eagerly = ("eager", build.span) in build.hosted or _may_store(node)
     build.count_statement()
     if frame.function is not None:
+        build.statement = len(build.born)
         stored = getattr(node, "targets", [getattr(node, "target", None)])[0]
         name = getattr(stored, "id", getattr(stored, "attr", "tmp"))
         build.target = frame.target if name == RESULT else "tmp" if is_hidden(name) else name
@@ -268,7 +269,7 @@ def _parts(cx: Context, targets: list[ast.expr], value: Value) -> list[Value]:
 def _store_item(cx: Context, base: Value, key: Value, value: Value) -> None:
     if isinstance(base, Array | Selection):
         operand = arrays.as_operand(cx.build, access.subscripts(cx, value))
-        indexing.put(cx.build, base, access.subscripts(cx, key), operand)
+        indexing.put(cx.build, base, access.subscripts(cx, access.listed(cx, key)), operand)
     elif isinstance(base, Ref) and containers.is_container(base):
         containers.store_item(cx, base, key, value)
     else:

@@ -4,6 +4,7 @@ A statement is tried whole. If that fails, its steps are, and Python takes over 
 """
 
 import ast
+from itertools import takewhile
 
 from hpfpy.frontend.directives.nodes import Serial
 from hpfpy.frontend.lowering import constructs, exits, expressions, loops, statements
@@ -83,7 +84,7 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
         return True
     except _Reentered:
         problem: Unsupported = Suspend()
-        is_split = _counts(whole)
+        is_split = True
     except Unsupported as raised:
         problem = raised
         if cx.sealed:
@@ -117,8 +118,10 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
     for step in parts:
         if (site := ("blocked", steps.positions.get(step))) in build.hosted:
             raise Unsupported(build.hosted[site])
-    if _is_later(cx, last, position) and not (cx.request.is_declared or cx.sealed) and _reports(cx, last):
+    if _is_later(cx, last) and not (cx.request.is_declared or cx.sealed) and _reports(cx, last):
         raise _Reentered
+    if isinstance(last, LOOPS) and _always_reports(cx, last):
+        raise Unsupported("Python runs a part of each iteration")
     earlier = len(cx.exits)
     cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
     with cx.attempt(_Reentered), statements.watched(cx, last):
@@ -142,18 +145,25 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
 
 
 def _require_head(cx: Context, step: ast.stmt, earlier: int) -> None:
-    if _is_later(cx, step, cx.checkpoint.position) and _resumes(cx, earlier):
+    if _is_later(cx, step) and _resumes(cx, earlier):
         raise _Reentered
 
 
-def _is_later(cx: Context, step: ast.stmt, position: int) -> bool:
+def _is_later(cx: Context, step: ast.stmt) -> bool:
     """Whether it is an outermost loop, and not the start of the stretch."""
-    return isinstance(step, LOOPS) and cx.request.position < position and not cx.loops
+    return (
+        isinstance(step, LOOPS) and cx.request.position < cx.definition.steps.positions[step] and not cx.loops
+    )
 
 
 def _reports(cx: Context, *steps: ast.stmt) -> bool:
     origins = cx.definition.steps.origins
     return any(constructs.reports(origins[step]) for step in own_nodes(*steps) if step in origins)
+
+
+def _always_reports(cx: Context, loop: ast.For | ast.While) -> bool:
+    certain = takewhile(lambda s: not any(isinstance(n, ast.Continue) for n in own_nodes(s)), loop.body)
+    return not cx.sealed and _reports(cx, *(step for step in certain if not suites(step)))
 
 
 def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:

@@ -31,7 +31,7 @@ ARRAY_STATEMENT = 1000
 """What NumPy's call costs before its first element."""
 
 SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
-UNKNOWN_EXTENT = 1000
+UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS = 6
 
 _SAFE = ("multiply", "greatest", "least", "cast", "promote")
@@ -117,7 +117,10 @@ class _Estimator:
         count = self._closed(trips(loop)) if isinstance(loop, For) else None
         if isinstance(loop, For) and (middle := self._closed(algebra.add(loop.start, loop.stop))):
             self.known[loop.index] = algebra.floordiv(middle, 2)
-        count = count or algebra.integer(UNKNOWN_TRIPS if is_users else UNKNOWN_EXTENT)
+        is_search = in_array and isinstance(loop, For) and loop.index in self.build.searching
+        count = count or algebra.integer(
+            UNKNOWN_TRIPS if is_users else UNKNOWN_STEPS if is_search else UNKNOWN_EXTENT
+        )
         body = self._block(loop.body, _is_kernel(loop), in_array=not is_users)
         if (times := algebra.constant(count)) is not None:
             terms = Terms({factors: weight * max(times, 0) for factors, weight in body.items()})

@@ -137,6 +137,12 @@ def in_loop(cx: Context) -> Value:
 
 
 @primitive
+def is_fresh(cx: Context, value: Value) -> Value:
+    """Whether it is an expression's result that has no name yet."""
+    return lift(isinstance(value, Array) and cx.build.born.get(value.buffer.name, -1) >= cx.build.statement)
+
+
+@primitive
 def is_selection(cx: Context, value: Value) -> Value:
     return lift(isinstance(value, Selection) and isinstance(arrays.as_operand(cx.build, value), Selection))
 

@@ -54,7 +54,7 @@ class Builder:
     """`hosted` has the sites of the `Retry`s of earlier attempts, with their reasons.
 
     `effects` counts what Python could notice: stores, and assignments in place. The loops over the indices
-    in `stepping` are the user's own.
+    in `stepping` are the user's own, and those in `searching` the prelude's.
 
     `memo` has what was computed in this block or around it, and can be used again: snapshots of masks, and
     the bounds of slices. `formulas` tell how arrays were computed, for as long as nothing is stored.
@@ -68,6 +68,7 @@ class Builder:
         self.block: list[Stmt] = []
         self.top = self.block
         self.lowered = 0
+        self.statement = 0  # How many names were `born` before the user's statement at hand.
         self.born: dict[str, int] = {}
         self.suffixes: dict[str, int] = {}
         self.stems: dict[str, str] = {}
@@ -80,6 +81,7 @@ class Builder:
         self.stores = 0
         self.effects = 0
         self.stepping: set[Var] = set()
+        self.searching: set[Var] = set()
         self.reducible: set[Var] = set()
         self.target = "t"
         self.at_entry = False

@@ -15,6 +15,7 @@ from hpfpy_runtime.calls.inputs import Inputs, is_permutation
 from hpfpy_runtime.calls.mirrors import Mirror
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.views import Reshaped, View
+from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.data.storage import Storage
@@ -29,7 +30,7 @@ class Given(NamedTuple):
     read: int
 
 
-_OURS = frozenset({Given, tuple, list, dict, Buffer, View, Reshaped})
+_OURS = frozenset({Given, tuple, list, dict, Buffer, View, Reshaped, Walk})
 
 
 def buffers_in(values: Iterable[Any], found: dict[Buffer, Any], seen: set[int]) -> dict[Buffer, Any]:
@@ -42,7 +43,8 @@ def buffers_in(values: Iterable[Any], found: dict[Buffer, Any], seen: set[int]) 
             found[value.buffer] = found.get(value.buffer) or _order(value)
         elif kind in _OURS and kind is not Given and id(value) not in seen:
             seen.add(id(value))
-            buffers_in(value.values() if kind is dict else value, found, seen)
+            inner = value.values() if kind is dict else [value.parts] if kind is Walk else value
+            buffers_in(inner, found, seen)
     return found
 
 
@@ -96,6 +98,8 @@ class Export:
             self.done[id(value)] = value
             if kind is tuple:
                 self.done[id(value)] = tuple(map(self._one, value))
+            elif kind is Walk:
+                value.parts = self._one(value.parts)
             elif kind is list or kind is dict:
                 for key in list(value) if kind is dict else range(len(value)):
                     value[key] = self._one(value[key])

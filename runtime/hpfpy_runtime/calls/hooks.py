@@ -28,14 +28,17 @@ from hpfpy_runtime.calls import (
     substitutes,
     tracebacks,
     versions,
+    walks,
 )
 from hpfpy_runtime.calls.callees import CONTAINERS, Manner
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.inputs import OPAQUE, UNBOUND, Inputs
-from hpfpy_runtime.calls.routines import PATIENCE, Routine, routine_of
+from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, Routine, routine_of
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.stretches import ENTRY_WORK, GATE_WORK, HOOK_WORK, READ_WORK
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
+from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import floating, threads
 from hpfpy_runtime.job import world as worlds
@@ -175,12 +178,10 @@ class Hooks:
         work = version.work(*found.parts) if version.work else 0
         site = self.routine.sites[position]
         is_resting = bool(threshold) and stretches.is_resting(version)
-        if (
-            not is_resting
-            and version.work
-            and (work >= stretches.MIN_WORK or worlds.current().force_parallel)
-        ):
-            session.gains += 1
+        session.balance -= GATE_WORK + READ_WORK * len(version.inputs)
+        is_forced = worlds.current().force_parallel
+        if not is_resting and version.work and (work >= stretches.MIN_WORK or is_forced):
+            session.balance += MAX_CREDIT if is_forced else min(work - ENTRY_WORK, 1e12)
             turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
             site.work += max(work / turns, stretches.MIN_WORK)
         if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
@@ -236,19 +237,31 @@ class Hooks:
         if self.pending is not None:
             self.made(position, None)
         routine = self.routine
-        if type(cursor) not in (range, _Cursor, type(None)) or (routine.is_module and routine.sees_its_frame):
+        if type(cursor) not in (range, Walk, _Cursor, type(None)) or (
+            routine.is_module and routine.sees_its_frame
+        ):
             return None, cursor
         if not (count := routine.sites[position].burst()):
             return None, cursor
         self.pending = (Manner.HOLDS, (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
+        if type(cursor) is Walk:
+            return iter(cursor.cut(slice(count))), cursor.cut(slice(count, None))
         return (range(count) if cursor is None else itertools.islice(cursor.iterator, count)), cursor
+
+    def cursor(self, position: int, iterable: Any) -> Any:
+        walk = walks.over(iterable) if type(iterable) is np.ndarray else None
+        return iterable if walk is None else walk
 
     def advance(self, position: int, cursor: Any) -> tuple[Any, Any]:
         """The next item and the cursor after it, which is None at the end."""
         if type(cursor) is range:
             return (cursor[0], cursor[1:]) if cursor else (None, None)
+        if type(cursor) is Walk:
+            if session.mirrors:
+                self.shown(position, *cursor.vectors())
+            return (cursor.first(), cursor.cut(slice(1, None))) if cursor.positions else (None, None)
         if type(cursor) is not _Cursor:
             self.iterated(position, cursor)
             cursor = _Cursor(cursor)
@@ -265,6 +278,7 @@ class Hooks:
             return
         obstacle = self.stopped[1] if self.stopped and self.stopped[0] == position else None
         found = handover.reach(values)
+        session.balance -= HOOK_WORK + READ_WORK * found.count
         if obstacle is not None and manner is not Manner.SHOWS and found.arrays:
             self.report(obstacle, found, home)
         if manner is Manner.REFLECTS:
@@ -286,7 +300,9 @@ class Hooks:
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
-        session.gains += reports.interpreted(obstacle, found.arrays, strict, self.is_warned(found, home))
+        is_interpreted = reports.interpreted(obstacle, found.arrays, strict, self.is_warned(found, home))
+        if is_interpreted and (self.declared or worlds.current().size > 1):  # Hooks go on counting these.
+            session.balance += MAX_CREDIT
 
     def is_warned(self, found: handover.Reach, home: str) -> bool:
         """Only computing could be written in a way that is compiled."""
@@ -462,6 +478,7 @@ class Hooks:
 
     def call(self, position: int, callee: Any, /, *args: Any, **keywords: Any) -> Any:
         self.pending = self.instance = None
+        session.balance -= HOOK_WORK
         kind = type(callee)
         if kind is MethodType and _is_users(callee.__func__):
             return self.call(position, callee.__func__, callee.__self__, *args, **keywords)
@@ -494,8 +511,8 @@ class Hooks:
     def rests(self, routine: Routine) -> bool:
         """Whether this call should run as plain Python."""
         site = routine.calls
-        if site.resting > 1 and site.gains == session.gains and handover.is_idle():
-            site.resting -= 1
+        if site.resting > 1 and session.balance <= site.balance and handover.is_idle():
+            site.resting, site.balance = site.resting - 1, session.balance
             return True
         return bool(site.burst())
 
@@ -516,6 +533,10 @@ class Hooks:
 
     def foreign(self, position: int, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Prepare a call of code that we did not rewrite."""
+        if (callee is enumerate or callee is zip) and position in self.routine.walking:
+            if (walk := walks.made_by(callee, args, keywords)) is not None:
+                return lambda: walk
+            args = tuple([iter(arg) if type(arg) is Walk else arg for arg in args])
         if (substitute := substitutes.instead_of(self, callee, args, keywords)) is not None:
             return substitute
         callee = inputs.original(callee)
@@ -532,6 +553,8 @@ class Hooks:
         routine = function and routine_of(function)
         if routine is None or routine.is_generator or (routine.calls.resting > 1 and self.rests(routine)):
             return value
+        if self.pending is not None:  # The solver's time is no longer that of code which is not compiled.
+            self.pending = (*self.pending[:2], None, 0.0)
         hooks = type(self)(self.routine, self.function, self.options, self.declared)
         return callbacks.through_twin(value, partial(hooks.call, position))
 

@@ -25,6 +25,7 @@ import xxhash
 from hpfpy_runtime.calls import mirrors
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.rewriting import sources
 
@@ -77,7 +78,7 @@ _TAGGED = tuple(_NUMBERS)
 _NUMBERS |= {np.longlong: _NUMBERS[np.int64], np.ulonglong: _NUMBERS[np.uint64]}
 _FORMS = {
     **{kind: Kind(kind.__name__) for kind in (str, tuple, slice, property, super)},
-    **{type(None): Kind("none"), type(...): Kind("ellipsis"), MethodType: Kind("method")},
+    **{type(None): Kind("none"), type(...): Kind("ellipsis"), MethodType: Kind("method"), Walk: Kind("walk")},
 }
 _OPAQUE, _UNBOUND, _RUNNING = Kind("opaque"), Kind("unbound"), Kind("function")
 _ARRAYS = {"array", "transposed"}
@@ -130,7 +131,7 @@ def attribute(value: Any, name: str) -> Any:
         return getattr(value, name, OPAQUE) if found is UNBOUND and not sources.is_users(value) else found
     if kind is CellType:
         return value.cell_contents if value != CellType() else UNBOUND
-    if kind in (MethodType, slice, range, property) or isinstance(value, enum.EnumType):
+    if kind in (MethodType, slice, range, property, Walk) or isinstance(value, enum.EnumType):
         return getattr(value, name, UNBOUND)
     if kind is super:
         bases = value.__self_class__.__mro__
@@ -197,6 +198,12 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if -len(container) <= key < len(container) else UNBOUND
 
 
+def _indices(items: list[Any], _: None) -> Any:
+    """A list of integers as the array that NumPy makes of such a subscript."""
+    is_plain = all(type(item) is np.int64 or (type(item) is int and abs(item) < 1 << 63) for item in items)
+    return np.array(items, np.int64) if is_plain else OPAQUE
+
+
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
     plain = len(mapping) <= 64 and all(type(key) in (str, int) for key in mapping)
     return tuple(mapping) if plain else None
@@ -216,6 +223,7 @@ STEPS: dict[str, Any] = {
     "default": _default,
     "item": _item,
     "sparse": getattr,
+    "indices": _indices,
     "size": lambda container, _: len(container),
 }
 QUESTIONS: dict[str, Any] = {

@@ -17,7 +17,9 @@ from hpfpy_runtime.calls.inputs import OPAQUE, QUESTIONS, STEPS, UNBOUND, Input,
 
 Matcher = Callable[[Inputs], bool]
 
-_BY_TYPE = frozenset({"str", "tuple", "slice", "property", "super", "none", "ellipsis", "method", "range"})
+_BY_TYPE = frozenset(
+    {"str", "tuple", "slice", "property", "super", "none", "ellipsis", "method", "range", "walk"}
+)
 
 
 def unrolled(expected: tuple[Input, ...], values: Sequence[Any]) -> Matcher:
@@ -65,7 +67,7 @@ class _Writer:
         general, form = f"{self.name(STEPS[how])}(v{of}, {name})", self.expected[of].found.form
         if how == "attribute" and form == "record":
             return f"{self.name(inputs.field)}(v{of}, {name})"
-        if how == "attribute" and form in ("method", "slice", "range"):
+        if how == "attribute" and form in ("method", "slice", "range", "walk"):
             return f"getattr(v{of}, {name}, UNBOUND)"
         if how == "global":
             return f"v{of}[{name}] if {name} in v{of} else {general}"

@@ -17,7 +17,11 @@ from hpfpy_runtime.rewriting import sources, steps, twins
 from hpfpy_runtime.rewriting.control import own_nodes
 
 PATIENCE = 8
-"""After this many turns in which no stretch ran, a loop or function begins to run as plain Python."""
+"""After this many turns in which stretches saved less than hooks cost, a loop or function begins to run as
+plain Python."""
+
+MAX_CREDIT = 3_000_000
+"""The most that earlier turns can have saved for later ones, in operations."""
 
 LONGEST_BURST, MAX_UNASKED = 16384, 32
 BYTES_PER_TURN = 20_000
@@ -26,7 +30,8 @@ BYTES_PER_TURN = 20_000
 
 @dataclass(slots=True)
 class Site:
-    """A step at which stretches start. It has been `calm` for so many turns since the session's `gains`.
+    """A step at which stretches start. A loop has been `calm` for so many turns since its `credit` ran out, as
+    of the session's `balance`.
 
     `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
     many times in a row to run anything, and gives that `answer` to its next `unasked` visits.
@@ -35,7 +40,8 @@ class Site:
     versions: list[Version] = field(default_factory=list)
     work: float = 0
     calm: int = 0
-    gains: int = 0
+    balance: float = 0
+    credit: float = 0
     resting: int = 0
     declined: int = 0
     unasked: int = 0
@@ -49,11 +55,12 @@ class Site:
     def burst(self) -> int:
         """How many turns to take as plain Python, for which all arrays are then current.
 
-        Hooks make Python many times slower, so they are left out where they find nothing to compile.
+        Hooks make Python many times slower, so they are left out where stretches do not make up for them.
         """
-        if self.gains != session.gains or self.resting:
-            self.calm, self.resting = self.calm * (self.gains == session.gains), 0
-            self.gains = session.gains
+        self.credit = min(max(self.credit, 0) + session.balance - self.balance, MAX_CREDIT)
+        self.balance = session.balance
+        if self.credit > 0 or self.resting:
+            self.calm, self.resting = self.calm * (self.credit <= 0), 0
             return 0
         self.calm += 1
         if self.calm < PATIENCE:
@@ -102,6 +109,18 @@ class Routine:
         return {self.steps.positions[loop]: self.steps.end(loop) for loop in loops}
 
     @cached_property
+    def walking(self) -> frozenset[int]:
+        """The positions of the calls of `enumerate` and `zip` whose results only a `for` loop sees."""
+        pending = [s.iter for s in self.steps.origins.values() if isinstance(s, ast.For)]
+        spans = set()
+        for node in pending:  # grows while it is read
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _WALKERS - self.unit.bound:
+                spans.add(_span(node))
+                pending += node.args
+        calls = ((k, getattr(step, "value", None)) for step, k in self.steps.positions.items())
+        return frozenset(k for k, call in calls if isinstance(call, ast.Call) and _span(call) in spans)
+
+    @cached_property
     def returns(self) -> frozenset[int]:
         return frozenset(k for step, k in self.steps.positions.items() if isinstance(step, ast.Return))
 
@@ -131,6 +150,13 @@ class Routine:
 
     def obstacle(self, position: int, reason: str, intended: bool = False) -> reports.Obstacle:
         return reports.Obstacle(self.unit.file, self.steps.nodes[position].lineno, reason, intended)
+
+
+_WALKERS = {"enumerate", "zip"}
+
+
+def _span(node: ast.expr) -> tuple[int | None, ...]:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 _routines: dict[int, tuple[CodeType, Routine | None]] = {}

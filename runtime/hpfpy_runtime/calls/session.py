@@ -23,8 +23,8 @@ class Session(threading.local):
         #: How many calls from code that we did not rewrite are under way. A script counts as one.
         self.depth = 0
         self.is_script = False
-        #: How many stretches have run that were worth it.
-        self.gains = 0
+        #: What stretches have saved, less what hooks have cost, in operations.
+        self.balance = 0.0
         #: While `busy`, a stretch is running. While `plain`, nothing is compiled.
         self.busy = self.plain = False
         #: Whether the program has a signal handler, which must get a turn in each step of a time loop.

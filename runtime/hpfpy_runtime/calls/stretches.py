@@ -31,6 +31,9 @@ MIN_WORK = 100_000
 HOOKED_WORK = 6000
 """The same for the twin, whose hooks take many times as long as NumPy does on small arrays."""
 
+HOOK_WORK, GATE_WORK, READ_WORK, ENTRY_WORK = 2500, 8000, 700, 30_000
+"""NumPy does so many operations in the time of a hook, a gate, one of its reads, and a stretch's edges."""
+
 COMPILING_WORK = 30_000_000
 """What a step of a script must have had to do, in all its runs, to make up for compiling it."""
 

@@ -31,6 +31,9 @@ static void multiply(const hp_product *p)
     void (*gemm)(void) = hp_blas.gemm[p->bytes == 8];
     if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
         hp_multiply_few_rows(p);
+    else if (p->extents[COLUMNS] <= FEW_COLUMNS && p->extents[INNER] >= WIDE && p->extents[ROWS] >= WIDE
+             && !p->a.transposed && hp_multiply_few_columns(p))
+        return;
     else if (p->bytes == 8)
         hp_blas.wide ? CALL(int64_t, double) : CALL(int, double);
     else

@@ -38,6 +38,12 @@ class Unit:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(self.text, self.file)
 
+    @cached_property
+    def bound(self) -> set[str]:
+        """The names that it binds anywhere."""
+        nodes = (node for node in ast.walk(self.tree) if not isinstance(getattr(node, "ctx", None), ast.Load))
+        return {getattr(node, field, "") for node in nodes for field in ("id", "name", "asname", "arg")}
+
     def routine(self, code: CodeType) -> Routine | None:
         """The function that `code` was compiled from. None if the text has changed since."""
         if code not in self._verified:

@@ -25,7 +25,7 @@ from hpfpy_runtime.rewriting.control import (
 
 Routine = ast.FunctionDef | ast.Lambda | ast.Module
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-RESULT = ".result"
+RESULT, CURSOR = ".result", ".cursor"
 
 
 class End(ast.Pass):
@@ -92,7 +92,7 @@ class Steps:
                 self.spent[step].append(name)
 
     def _is_temporary(self, name: str) -> bool:
-        return name.rstrip("0123456789") in (self._stem, ".cursor", ".manager")
+        return name.rstrip("0123456789") in (self._stem, CURSOR, ".manager")
 
     def _statement(self, s: ast.stmt) -> ast.stmt | None:
         """Emit the steps, and return the statement that does the same as all of them, if there is one."""
@@ -142,7 +142,7 @@ class Steps:
         step, body = copy.copy(s), s.body
         self._depth += 1
         if isinstance(step, ast.For):
-            cursor = f".cursor{self._depth}"
+            cursor = f"{CURSOR}{self._depth}"
             self._out.append(assign(cursor, self._atom(step.iter), step.iter))
             step.iter = placed(load(cursor), step.iter)
             if not _is_name(step.target):

@@ -21,7 +21,7 @@ from hpfpy_runtime.rewriting.control import (
     suites,
 )
 from hpfpy_runtime.rewriting.sources import FUTURES, nested_code
-from hpfpy_runtime.rewriting.steps import End, Routine, Steps
+from hpfpy_runtime.rewriting.steps import CURSOR, End, Routine, Steps
 
 HOOKS, CELLS, AT, UNTIL = ".hooks", ".cells", ".at", ".until"
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
@@ -287,6 +287,8 @@ class _Writer:
             return [changed(s, value=placed(ast.Call(call, [], []), s.value)), made]
 
         match value := s.value:
+            case ast.Name() if target.id.startswith(CURSOR):
+                return [changed(s, value=placed(self.hook("cursor", value), value))]
             case ast.Name() | ast.Constant() | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 return [s]
             case ast.Tuple(elts=items) | ast.List(elts=items):
