@@ -77,7 +77,7 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
         stored = list(_stored(entry, request))
         found = next(filter(suits, stored), None)
         with _without_collection():
-            return found or _compile(versions.with_history(request, stored), entry, suits)
+            return found or _compile(versions.with_history(request, stored), entry, suits, stored)
 
 
 @contextlib.contextmanager
@@ -110,12 +110,12 @@ def _toolchain(cpu: str | None) -> str:
     return caches.checksum(toolchain.identity(cpu).encode())
 
 
-def _compile(request: Request, entry: Path, suits: Suits) -> Version:
+def _compile(request: Request, entry: Path, suits: Suits, earlier: list[Version]) -> Version:
     from hpfpy import recovery
     from hpfpy.codegen import edges
 
     with _progress(request):
-        stretch = recovery.find_stretch(request)
+        stretch = recovery.for_good(recovery.find_stretch(request), request, earlier)
         artifact = Artifact(edges.binder(stretch))
         if not recovery.is_idle(stretch, request) and (
             stretch.work is None or not suits(versions.load(artifact))

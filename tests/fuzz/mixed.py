@@ -41,7 +41,11 @@ def draw(seed):
     if chance.random() < 0.15:  # What was compiled must notice other sizes and other overlaps.
         calls += (Call(rt.size(), (chance.choice([5, 6, 13]), chance.randrange(1000), 0), forced=forced),)
     calls += calls[:1]  # It meets the versions of the first, by their quick tests.
-    return Mixture(MixtureWriter(chance).program(), calls, chance.choice(["int64", "float64"]))
+    while True:
+        case = Mixture(MixtureWriter(chance).program(), calls, chance.choice(["int64", "float64"]))
+        with contextlib.suppress(SyntaxError):  # Such as `:=` in what a comprehension walks.
+            compile(case.source, "", "exec")
+            return case
 
 
 def arguments(case, call, box_class):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -58,11 +59,17 @@ def elements(cx: Context, nodes: list[ast.expr]) -> list[Value]:
     return values
 
 
-def closure(cx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
+@lru_cache(maxsize=1024)
+def _defaults(node: ast.Lambda | ast.FunctionDef) -> dict[str, ast.expr]:
     args = node.args
     named = [*zip(reversed(args.posonlyargs + args.args), reversed(args.defaults), strict=False)][::-1]
     named += [(a, d) for a, d in zip(args.kwonlyargs, args.kw_defaults, strict=True) if d]
-    return Closure(node, cx.frame, tuple((a.arg, cx.build.settle(cx.evaluate(d))) for a, d in named))
+    return {parameter.arg: default for parameter, default in named}
+
+
+def closure(cx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    values = ((name, cx.build.settle(cx.evaluate(default))) for name, default in _defaults(node).items())
+    return Closure(node, cx.frame, tuple(values))
 
 
 def call(cx: Context, node: ast.Call) -> Value:
@@ -161,10 +168,11 @@ def library(cx: Context, name: str, *args: Value) -> Value:
 def _from_prelude(cx: Context, definition: Definition, args: list[Value], keywords: Keywords) -> Value:
     frame = Frame(definition, None, definition.locals, caller=cx.build.span)
     assert isinstance(definition.node, ast.FunctionDef)
-    with cx.inside(frame):
-        defaults = dict(closure(cx, definition.node).defaults)
+    defaults = _defaults(definition.node)
     with cx.seal():
-        result = _inline(cx, frame, args, keywords, defaults.get)
+        result = _inline(
+            cx, frame, args, keywords, lambda name: cx.evaluate(defaults[name]) if name in defaults else None
+        )
     return containers.plain(cx, result) if cx.frame.function is not None else result
 
 
@@ -216,7 +224,8 @@ def _inline(
                 )
                 result = cx.evaluate(node.body)
             else:
-                cx.open(before=0)
+                if frame.function is not None:
+                    cx.open(before=0)
                 cx.suite(definition.body)
                 result = access.variable(cx, RESULT)
         finally:
@@ -225,7 +234,7 @@ def _inline(
     if frame.function and not cx.eagerly and cx.build.effects != effects and site not in cx.build.hosted:
         raise Retry(site)
     if not definition.shared:
-        cx.memory.env = {at: value for at, value in cx.memory.env.items() if at.owner is not frame}
+        cx.memory.env = {at: value for at, value in cx.memory.env.items() if at[0] is not frame}
     return result
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
 from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import NONE, Scalar, Unreachable, Unsupported, Unsure, Value
+from hpfpy.frontend.symbolic.values import NONE, Array, Scalar, Unreachable, Unsupported, Unsure, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
 from hpfpy.ir.walk import names
@@ -89,12 +89,13 @@ def _join(
 
 class Flow(NamedTuple):
     """Of the variables that a loop is known to assign, those that are dead between iterations and after it,
-    and those that an iteration may read before it assigns them."""
+    those that an iteration may read before it assigns them, and those that it gives other objects."""
 
     assigned: Locations = frozenset()
     dead_between: Locations = frozenset()
     dead_after: Locations = frozenset()
     exposed: Locations = frozenset()
+    rebound: Locations = frozenset()
 
 
 @dataclass
@@ -168,7 +169,8 @@ def loop(
             if at not in entry and at not in flow.dead_between and is_needed and (first := memory.first(at)):
                 entry[at] = first
                 seen.pop(at, None)
-            seen.setdefault(at, [] if at in flow.dead_between else [entry.get(at)])
+            if at not in seen:
+                seen[at] = [] if at in flow.dead_between else _expected(entry.get(at), at in flow.rebound)
         former = Former(build, made_before(build, outset))
         forms = {at: _carried_form(former, hint(at), seen[at], outer_cells.get(at)) for at in seen}
         cells = {at: cell for at, form in forms.items() if (cell := _cell(form, former.made))}
@@ -196,6 +198,18 @@ def loop(
         del cx.exits[exits:]
         build.forget_names(mark)
     raise Unsupported("the types of the loop's variables do not settle")
+
+
+def _expected(first: Maybe, is_rebound: bool) -> list[Maybe]:
+    """An array's variable will hold others like it. To know that spares lowering the body once more."""
+    if (
+        not is_rebound
+        or not isinstance(first, Array)
+        or not first.is_whole
+        or first.buffer.values is not None
+    ):
+        return [first]
+    return [first, replace(first, buffer=replace(first.buffer, name="@other"))]
 
 
 def _start_late(

@@ -27,7 +27,8 @@ from hpfpy.ir.walk import loads
 def evaluate(cx: Context, node: ast.expr) -> Value:
     constructs.admit(node)
     value = _evaluate(cx, node)
-    return access.taken(cx, value) if isinstance(value, Scalar) and loads(value.expr) else value
+    is_read = cx.eagerly and isinstance(value, Scalar) and type(value.expr) is not Const and loads(value.expr)
+    return access.taken(cx, value) if is_read else value
 
 
 def _evaluate(cx: Context, node: ast.expr) -> Value:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 from collections.abc import Iterable
+from functools import lru_cache
 
 from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, suites
 
@@ -13,12 +14,14 @@ _CONSUMERS = frozenset({"sum", "min", "max", "any", "all", "tuple", "list"})
 _NONE: Names = frozenset()
 
 
+@lru_cache(maxsize=4096)
 def used(*nodes: ast.AST) -> Names:
     found = {n.id for root in nodes for n in ast.walk(root) if isinstance(n, ast.Name) and not _stored(n)}
     updated = (n.target for root in nodes for n in ast.walk(root) if isinstance(n, ast.AugAssign))
     return frozenset(found | {target.id for target in updated if isinstance(target, ast.Name)})
 
 
+@lru_cache(maxsize=4096)
 def assigned(*nodes: ast.AST) -> Names:
     found: set[str] = set()
     inside = list(own_nodes(*nodes))

@@ -31,7 +31,7 @@ MAX_UNROLLED_RANGE, MAX_UNROLLED_NODES = 16, 2500
 MAX_COPIES = 256
 """No statement of the user's is unrolled more often than this, by all the loops around it."""
 
-MAX_NESTS, FEW_COPIES = 600, 9
+MAX_NESTS, FEW_COPIES = 240, 4
 """Past a few copies, unrolling makes no more array operations than this: they take too long to compile."""
 
 
@@ -43,7 +43,14 @@ def _body(cx: Context, node: ast.For | ast.While) -> Suite:
 def _flow(cx: Context, node: ast.For | ast.While) -> Flow:
     liveness, written = cx.frame.definition.liveness, assigned(node)
     exposed = liveness.before[node.body[0]] & used(*node.body) - assigned(getattr(node, "target", ast.Pass()))
-    sets = (written, written - liveness.head[node], written - liveness.after[node], written & exposed)
+    rebound = assigned(*(s for s in node.body if isinstance(s, ast.Assign)))
+    sets = (
+        written,
+        written - liveness.head[node],
+        written - liveness.after[node],
+        written & exposed,
+        rebound,
+    )
     return Flow(*map(cx.locations, sets))
 
 
@@ -83,7 +90,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
     if cx.frame is cx.root:
         cursor = cx.locate(ast.unparse(node.iter))
         flow = Flow(
-            flow.assigned | {cursor}, flow.dead_between | {cursor}, flow.dead_after | {cursor}, flow.exposed
+            flow.assigned | {cursor}, flow.dead_between | {cursor}, flow.dead_after | {cursor}, *flow[3:]
         )
     if sequence.spelled[0] == "product" and not any(isinstance(s, ast.Break) for s in own_nodes(*node.body)):
         _nest(cx, node, sequence.spelled[1], flow, partial(body, algebra.ZERO), bool(independent))

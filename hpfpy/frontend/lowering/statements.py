@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -52,6 +53,7 @@ from hpfpy_runtime.rewriting.steps import RESULT
 _HARMLESS = ("min", "max", "abs", "int", "float", "len", "range", "round")
 
 
+@lru_cache(maxsize=4096)
 def _may_store(statement: ast.stmt) -> bool:
     """Whether it looks as if a number that the statement reads might change before its value is used."""
     headers = [getattr(statement, f) for f in ("test", "iter") if hasattr(statement, f)] or [statement]

@@ -154,6 +154,8 @@ class Builder:
 
     def is_stable(self, expr: Expr) -> bool:
         """Whether the expression keeps its value whatever is stored or assigned later."""
+        if type(expr) is Const or type(expr) is Var:
+            return type(expr) is Const or expr not in self.changing
         if any(isinstance(e, Load | Python) for e in subexpressions(expr)):
             return False
         return not names(expr) & self.changing

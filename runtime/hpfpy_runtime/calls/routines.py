@@ -30,8 +30,8 @@ BYTES_PER_TURN = 20_000
 
 @dataclass(slots=True)
 class Site:
-    """A step at which stretches start. A loop has been `calm` for so many turns since its `credit` ran out, as
-    of the session's `balance`.
+    """A step at which stretches start. A loop has been `calm` for so many turns since its `credit` ran out.
+    That is as of the session's `balance`.
 
     `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
     many times in a row to run anything, and gives that `answer` to its next `unasked` visits.
