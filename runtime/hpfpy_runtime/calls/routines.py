@@ -6,13 +6,14 @@ import ast
 import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from types import CodeType, FunctionType
 from typing import Any
 
 from hpfpy_runtime.calls import handover, mirrors, reports
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Version
+from hpfpy_runtime.job import cache
 from hpfpy_runtime.rewriting import sources, steps, twins
 from hpfpy_runtime.rewriting.control import own_nodes
 
@@ -139,7 +140,12 @@ class Routine:
                 return None
             around = self.unit.class_around(self.node)
             wrapped = self.unit.file.lower().endswith(".hpy") and self.is_module
-            return twins.twin_code(self.node, self.steps, self.code, around, wrapped)
+            make = partial(twins.twin_code, self.node, self.steps, self.code, around, wrapped)
+            if not session.is_script:
+                return make()
+            code, unit = self.code, self.unit
+            facts = (unit.file, unit.digest, self.address, code.co_qualname, code.co_freevars, code.co_flags)
+            return cache.byte_code(ascii((*facts, twins.identity())), make)
         except (RecursionError, SyntaxError):  # It nests more deeply than Python allows.
             return None
 

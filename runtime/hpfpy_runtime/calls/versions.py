@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -202,7 +202,10 @@ def load(artifact: Artifact) -> Version:
     name = f"<hpfpy {caches.checksum((artifact.python + artifact.checksum).encode())}>"
     namespace: dict[str, Any] = {"rt": importlib.import_module("hpfpy_runtime"), "np": np, "math": math}
     linecache.cache[name] = (len(artifact.python), None, artifact.python.splitlines(keepends=True), name)
-    exec(compile(artifact.python, name, "exec"), namespace)
+    make = partial(compile, artifact.python, name, "exec")
+    exec(
+        caches.byte_code(name, make) if artifact.library and worlds.current().rank == 0 else make(), namespace
+    )
     kernels = library.load(artifact.library, artifact.checksum) if artifact.library else None
     version: Version = namespace["bind"](kernels)
     version.artifact, version.name, named[name] = artifact, name, version

@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import marshal
 import os
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -123,6 +125,20 @@ def read_record(path: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
     return dict(fields) if checksum(json.dumps(fields).encode()) == expected else None
+
+
+def byte_code(key: str, make: Callable[[], CodeType]) -> CodeType:
+    """What `make` gives, which is the same for the same `key`."""
+    path = directory() / "code" / checksum(ascii((key, sys.version, sys.flags.optimize)).encode())
+    with contextlib.suppress(OSError):
+        expected, _, content = path.read_bytes().partition(b"\n")
+        if checksum(content).encode() == expected:
+            kept: CodeType = marshal.loads(content)
+            return kept
+    content = marshal.dumps(code := make())
+    with contextlib.suppress(OSError):
+        write(_made(path.parent) / path.name, checksum(content).encode() + b"\n" + content)
+    return code
 
 
 def store_library(name: str | Path, code: bytes) -> Path:

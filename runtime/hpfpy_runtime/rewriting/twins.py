@@ -6,7 +6,10 @@ about to hand to other code. A call is only prepared by its hook, so no frame of
 """
 
 import ast
+import hashlib
 import warnings
+from functools import cache
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -68,6 +71,13 @@ def twin_code(
     with warnings.catch_warnings(action="ignore"):
         compiled = compile(module, original.co_filename, "exec", original.co_flags & FUTURES, True)
     return _renamed(next(code for code in nested_code(compiled) if code.co_name == ".twin"), original)
+
+
+@cache
+def identity() -> str:
+    """Changes with the code that makes twins."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _renamed(twin: CodeType, original: CodeType) -> CodeType:
