@@ -7,6 +7,7 @@ from hpfpy.analysis import footprints, scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.bounds import extremes
 from hpfpy.analysis.dependence import accesses, allocated
+from hpfpy.analysis.integers import grows
 from hpfpy.analysis.parallel import Splitter, obstacle
 from hpfpy.analysis.scalars import Vars
 from hpfpy.ir import algebra
@@ -85,6 +86,8 @@ class _Former:
 
     def loop(self, loop: For | While) -> Stmt:
         """A parallel region if it can be split; else tasks; else stepped by the host; else serial."""
+        if any(map(has_loop, loop.body)) and grows(loop.body):
+            return map_blocks(loop, self.block)
         dims = Splitter(loop, self.live[id(loop)], self.aliases).dims() if isinstance(loop, For) else []
         why = obstacle(loop, self.aliases) if isinstance(loop, For) else "a `while` loop runs in order"
         whole = self.launch(loop, tuple(dims), why)

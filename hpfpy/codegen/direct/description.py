@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from hpfpy.analysis import footprints, scalars
 from hpfpy.analysis.bounds import extremes
+from hpfpy.analysis.integers import derived
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import scalar_arguments
-from hpfpy.codegen.direct.selection import derived, hosted, nested, simplified
+from hpfpy.codegen.direct.selection import hosted, nested, simplified
 from hpfpy.codegen.direct.writer import DirectWriter, needs_python, transform_work
 from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, prose, tuple_of
 from hpfpy.codegen.regions import Context

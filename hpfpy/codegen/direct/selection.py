@@ -1,13 +1,12 @@
 """Which host code may be direct."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from itertools import groupby
 
+from hpfpy.analysis.integers import grows, multiplies, truncates
 from hpfpy.ir.nodes import (
-    Assign,
     Block,
     Buffer,
-    Const,
     Decide,
     Expr,
     For,
@@ -16,19 +15,15 @@ from hpfpy.ir.nodes import (
     IsSmall,
     Launch,
     LibraryCall,
-    Op,
     Place,
     Python,
     Return,
     Stmt,
-    Sum,
     Tasks,
-    Var,
     While,
 )
-from hpfpy.ir.types import INT, OBJECT
+from hpfpy.ir.types import OBJECT
 from hpfpy.ir.walk import (
-    Name,
     blocks,
     defined,
     effects,
@@ -80,24 +75,11 @@ def hosted(block: Block) -> list[Stmt]:
     return [s for s, _ in nested(block)]
 
 
-def derived(sources: Set[Name], own: list[Stmt]) -> set[Name]:
-    """With the variables that are computed from them."""
-    found, assignments = set(sources), [s for s in own if isinstance(s, Assign)]
-    while more := {s.target for s in assignments if names(s.value) & found} - found:
-        found |= more
-    return found
-
-
 def may_be_direct(loop: Stmt) -> bool:
-    """A Python int that may grow by factors in each round stays with the host, where it has no limit."""
     if not isinstance(loop, For | While):
         return False
     own = hosted(simplified((loop,)))
-    integers: list[Stmt] = [s for s in own if isinstance(s, Assign) and s.target.type == INT]
-    for s in filter(_multiplies, integers):
-        if names(*evaluated(s)) & derived(set(defined(s)), integers):
-            return False
-    return all(map(_fits, own)) and _spare_launches(own) >= 1
+    return all(map(_fits, own)) and not grows(own) and _spare_launches(own) >= 1
 
 
 def straight_runs(block: Block) -> Iterator[tuple[bool, Block]]:
@@ -112,7 +94,7 @@ def _is_straight(statement: Stmt) -> bool:
     if isinstance(statement, Decide) or jumps((statement,)):
         return False
     own = hosted(simplified((statement,)))
-    return all(_fits(s) and not (isinstance(s, For | While) or _multiplies(s) or _truncates(s)) for s in own)
+    return all(_fits(s) and not (isinstance(s, For | While) or multiplies(s) or truncates(s)) for s in own)
 
 
 def _spare_launches(own: list[Stmt]) -> int:
@@ -131,27 +113,3 @@ def _fits(s: Stmt) -> bool:
         is_plain = not isinstance(s, Tasks | Place) and not _has(Python, *evaluated(s))
     named = effects(s).touched if isinstance(s, Launch) else {*names(*evaluated(s)), *defined(s)}
     return is_plain and all(n.ndim <= MAX_AXES if isinstance(n, Buffer) else n.type != OBJECT for n in named)
-
-
-def _multiplies(s: Stmt) -> bool:
-    """Whether it could make a Python int that is far larger than its operands."""
-    for e in () if isinstance(s, Host) else subexpressions(*evaluated(s)):
-        match e:
-            case Const() if e.type == INT and abs(e.value) >> 62:
-                return True
-            case Sum() if any(abs(factor) > 1 and not _is_small(atom) for atom, factor in e.terms):
-                return True
-            case Op("multiply" | "power" | "left_shift") if e.type == INT and not _is_small(e):
-                return True
-    return isinstance(s, Assign) and (s.op, s.target.type) == ("multiply", INT)
-
-
-def _is_small(expr: Expr) -> bool:
-    """Whether it is made of extents and indices."""
-    raises = any(isinstance(e, Op) and e.name in ("power", "left_shift") for e in subexpressions(expr))
-    return not raises and all(isinstance(name, Var) and name.small for name in names(expr))
-
-
-def _truncates(s: Stmt) -> bool:
-    casts = (e for e in subexpressions(*evaluated(s)) if isinstance(e, Op) and e.name == "cast")
-    return any(e.type == INT and e.args[0].type.kind in "fu" for e in casts)

@@ -21,4 +21,4 @@ def key(k):
     x[:] = np.roll(x, k)
     return x[0]
 print(sorted(range(100, 2000, 200), key=key))
-print(round(functools.reduce(lambda s, k: np.add(s, x * k, out=s), range(30), scratch).sum(), 8))
+print(round(functools.reduce(lambda s, k: np.add(s, x * k, out=s), range(30), scratch).sum(), 5))

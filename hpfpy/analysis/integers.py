@@ -1,0 +1,49 @@
+"""Which Python ints might outgrow the 64 bits of C. On the host they have no limit."""
+
+from collections.abc import Sequence, Set
+
+from hpfpy.ir.nodes import Assign, Const, Expr, Host, Op, Stmt, Sum, Var
+from hpfpy.ir.types import INT
+from hpfpy.ir.walk import Name, defined, evaluated, names, subexpressions
+
+
+def derived(sources: Set[Name], own: Sequence[Stmt]) -> set[Name]:
+    """With the variables that are computed from them."""
+    found, assignments = set(sources), [s for s in own if isinstance(s, Assign)]
+    while more := {s.target for s in assignments if names(s.value) & found} - found:
+        found |= more
+    return found
+
+
+def grows(own: Sequence[Stmt]) -> bool:
+    """Whether repeating the statements may multiply a variable again and again, as for a factorial."""
+    integers = [s for s in own if isinstance(s, Assign) and s.target.type == INT and not _is_bounded(s)]
+    return any(names(*evaluated(s)) & derived(set(defined(s)), integers) for s in integers if multiplies(s))
+
+
+def _is_bounded(s: Assign) -> bool:
+    return not s.op and isinstance(s.value, Op) and s.value.name in ("remainder", "bitwise_and")
+
+
+def multiplies(s: Stmt) -> bool:
+    """Whether it could make a Python int that is far larger than its operands."""
+    for e in () if isinstance(s, Host) else subexpressions(*evaluated(s)):
+        match e:
+            case Const() if e.type == INT and abs(e.value) >> 62:
+                return True
+            case Sum() if any(abs(factor) > 1 and not _is_small(atom) for atom, factor in e.terms):
+                return True
+            case Op("multiply" | "power" | "left_shift") if e.type == INT and not _is_small(e):
+                return True
+    return isinstance(s, Assign) and (s.op, s.target.type) == ("multiply", INT)
+
+
+def _is_small(expr: Expr) -> bool:
+    """Whether it is made of extents and indices."""
+    raises = any(isinstance(e, Op) and e.name in ("power", "left_shift") for e in subexpressions(expr))
+    return not raises and all(isinstance(name, Var) and name.small for name in names(expr))
+
+
+def truncates(s: Stmt) -> bool:
+    casts = (e for e in subexpressions(*evaluated(s)) if isinstance(e, Op) and e.name == "cast")
+    return any(e.type == INT and e.args[0].type.kind in "fu" for e in casts)
