@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +12,26 @@ from hpfpy.benchmarks import measure
 from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.suite import KERNELS
+from hpfpy.report.subjects import Question, subjects
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import world
+from hpfpy_runtime.machine.cost import Machine
+from hpfpy_runtime.machine.profile import Network, Node, Processor, Profile
+from hpfpy_runtime.plan.tasks.runs import Everywhere
 
 NAMES = ("lu_loops", "cholesky", "gauss_seidel")
 OWNERS = {"HPFPY_OWNER_COMPUTES": "1"}
 RUNS = 4
+
+METHODS = ("pipeline", "owner-computes", "cyclic", "block-cyclic", "clustering", "list")
+GRAPHS = {
+    "lu_loops": "float64[3000, 3000]",
+    "cholesky": "float64[3000, 3000]",
+    "gauss_seidel": "float64[3000, 3000], 20",
+    "edit_distance": "uint8[20000], uint8[20000]",
+    "triangular_solve": "float64[12000, 12000], float64[12000]",
+}
 
 
 def tasks(session: Session, options: Options) -> list[Row]:
@@ -50,6 +64,39 @@ def simulated(session: Session, options: Options) -> list[Row]:
     return [row for row in scheduled + owners if "error" in row] or [
         {**ours, "owner-computes ms": theirs["ms"]} for ours, theirs in zip(scheduled, owners, strict=True)
     ]
+
+
+def methods(session: Session, options: Options) -> list[Row]:
+    """How often each way to schedule a task graph is the best, on simulated machines"""
+    return session.run("schedules.contest", options.preset)
+
+
+def machines(ranks: int) -> dict[str, Machine]:
+    fast, slow = Processor(30e9, 8e9, count=ranks // 2), Processor(12e9, 6e9, count=ranks // 2)
+    links = {"near": Network(0.5e-6, 8e9, 0.3e-6), "far": Network(20e-6, 1e9, 2e-6)}
+    nodes = {
+        "equal": (Node((fast, fast), "near"),),
+        "unequal cores": (Node((fast, slow), "near"),),
+        "unequal links": (Node((fast,), "near", "far", count=2),),
+        "both": (Node((fast,), "near", "far"), Node((slow,), "near", "far")),
+    }
+    return {name: Machine(Profile(some, links)) for name, some in nodes.items()}
+
+
+def contest(preset: str) -> Iterator[Row]:
+    """A method wins if it comes within 1% of the best, so several may."""
+    times: dict[str, list[dict[str, float]]] = defaultdict(list)
+    for name, signature in list(GRAPHS.items())[: 1 if preset == "tiny" else None]:
+        with subjects(Question(str(KERNELS[name].path), [f"kernel({signature})"])) as (subject,):
+            for ranks in (4,) if preset == "tiny" else (4, 8):
+                for kind, machine in machines(ranks).items():
+                    for event, _ in subject.rehearsal.run(machine).totals:
+                        if isinstance(event, trace.Schedule) and not isinstance(event.way, Everywhere):
+                            found = {plan.method: plan.seconds for plan in event.way.planner.candidates()}
+                            times[kind].append(event.estimates | found)
+    for kind, graphs in times.items():
+        wins = Counter(name for each in graphs for name in each if each[name] <= 1.01 * min(each.values()))
+        yield {"machine": kind, "graphs": len(graphs)} | {name: wins[name] for name in METHODS}
 
 
 def timed(name: str, preset: str, directory: Path) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.libraries import libraries, transforms
 from hpfpy.benchmarks.prediction import prediction
 from hpfpy.benchmarks.scaling import scaling
-from hpfpy.benchmarks.schedules import simulated, tasks
+from hpfpy.benchmarks.schedules import methods, simulated, tasks
 from hpfpy.benchmarks.session import Row, Session
 from hpfpy.benchmarks.simgrid import simgrid
 
@@ -92,7 +92,7 @@ STUDIES: dict[str, Callable[[Session, Options], list[Row]]] = {
     study.__name__: study
     for study in (
         *(layouts, optimizations, solvers, streaming, overhead, compiling, memory, bandwidth),
-        *(plans, tasks, simulated, scheduler, clock, patterns, balance, prediction, scaling, simgrid),
-        *(libraries, transforms),
+        *(plans, tasks, simulated, methods, scheduler, clock, patterns, balance, prediction),
+        *(scaling, simgrid, libraries, transforms),
     )
 }

@@ -20,7 +20,7 @@ from hpfpy_runtime.data import trace
 from hpfpy_runtime.machine.cost import Machine
 
 WATCHED_RUNS = 4
-"""About how often Python makes a launch before a steady loop takes over."""
+"""About how many chains Python runs before a steady loop takes over."""
 
 SLIGHT = 0.01
 """Chains that together take less than this share of the time are not worth timing."""
@@ -54,14 +54,19 @@ class Durations:
         functions: Sequence[nodes.Function],
         totals: Sequence[tuple[trace.Event, float]],
         built: bool,
+        threads: int = 1,
     ) -> None:
         self.machine, self.built = machine, built and sampling.is_at_hand(machine)
+        self.threads = threads
         self.timed: set[int] = set()
         self._sites = _sites(functions)
         self._mixes: dict[object, timing.Mix | None] = {}
         self._kernels: dict[int, float] = {}
         launches = [(event, times) for event, times in totals if isinstance(event, trace.Launch)]
         self._resident = max((max(launch.memory.values()) for launch, _ in launches), default=0)
+        self._runs: dict[object, float] = defaultdict(float)
+        for launch, times in launches:
+            self._runs[launch.region] += times
         kinds: dict[object, list[_Chain]] = defaultdict(list)
         for first, (launch, times) in enumerate(launches):
             if launch.member == 0:
@@ -73,7 +78,9 @@ class Durations:
             factor = self._factor(_typical(chains)) if self.built and is_weighty else None
             for chain in chains:
                 for launch, seconds in zip(chain.launches, chain.seconds, strict=True):
-                    self._kernels[id(launch)] = seconds * (factor or 1)
+                    self._kernels[id(launch)] = (
+                        seconds * (factor or 1) * (1 if _is_shared(launch) else threads)
+                    )
                 self.timed.update(map(id, chain.launches) if factor else ())
 
     def total(self, event: trace.Event, times: float) -> float:
@@ -81,7 +88,9 @@ class Durations:
         match event:
             case trace.Launch():
                 site = self._site(event)
-                by_python = min(times, WATCHED_RUNS) if site and site.is_steady else times
+                by_python = times
+                if site and site.is_steady:
+                    by_python *= min(WATCHED_RUNS * event.chain / self._runs[event.region], 1)
                 combining = timing.combining_time(self.machine) if event.collectives else 0
                 python = by_python * timing.launch_time(self.machine, event)
                 return python + times * (self._kernels[id(event)] + combining)
@@ -126,15 +135,15 @@ class Durations:
             untiled = [replace(launch, tiles=()) for launch in chain.launches]
             modelled = sample.share * sum(self._modelled(untiled, sample.nbytes, rank))
         # Loops use their temporaries again, but what is made once has its pages to fault in.
-        is_once = sample.tiled and chain.times < WATCHED_RUNS
+        is_once = sample.tiled and self._runs[first.region] < WATCHED_RUNS
         new = [slot for slot, facts in enumerate(plan.initial) if is_once and not facts.defined]
         seconds = sampling.seconds(sample.program, first.values, new)
         return seconds and seconds / modelled / self._pace(rank)
 
     def _pace(self, rank: int) -> float:
-        """The core at hand is taken to be of the profile's fastest kind."""
+        """How fast a rank is beside the core at hand, which is taken to be of the profile's fastest kind."""
         fastest = max(group.processor.flops for group in self.machine.groups)
-        return self.machine.processor(rank).flops / fastest
+        return self.threads * self.machine.processor(rank).flops / fastest
 
     def _graph(self, event: trace.Schedule) -> float:
         """The tiles of the busiest rank are timed, and its waiting is taken to shrink or grow with them."""
@@ -165,6 +174,11 @@ def _sites(functions: Sequence[nodes.Function]) -> dict[object, _Site]:
             key = s.span.line, len(s.dims), frozenset(buffer.name for buffer in buffers)
             sites.setdefault(key, _Site(s, aliases, id(s) in steady))
     return sites
+
+
+def _is_shared(launch: trace.Launch) -> bool:
+    """Whether threads can share a launch."""
+    return bool(launch.region.order) and not launch.plan.steps[launch.member].scatters
 
 
 def _typical(chains: list[_Chain]) -> _Chain:

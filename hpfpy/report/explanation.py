@@ -106,14 +106,15 @@ def machine_for(ranks: int, described: profile.Profile | None = None) -> cost.Ma
 
 
 def report(
-    rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET, merges: bool = True
+    rehearsal: Rehearsal, machine: cost.Machine, budget: float = BUDGET, merges: bool = True, threads: int = 1
 ) -> Report:
+    """With `threads`, each of the machine's processors stands for so many cores."""
     outcome = rehearsal.run(machine, budget, merges=merges)
     shown = ", ".join(map(_shown, rehearsal.arguments.values()))
     name = rehearsal.function.__name__
     result = Report(f"{name}({shown})" if rehearsal.start is None else _title(rehearsal), machine)
     listing = _Listing(rehearsal, result)
-    listing.add_events(outcome.totals)
+    listing.add_events(outcome.totals, threads)
     listing.add_program()
     result.doubts = dict(outcome.guesses)
     if rehearsal.steered_by_data:
@@ -201,9 +202,9 @@ class _Listing:
         inside = {place for place in self.lines if place[0] == own and first <= place[1] <= last}
         return [self.lines[place] for place in sorted(self.lines, key=lambda p: (p not in inside, p))]
 
-    def add_events(self, totals: Sequence[tuple[trace.Event, float]]) -> None:
+    def add_events(self, totals: Sequence[tuple[trace.Event, float]], threads: int) -> None:
         self.at("", 0).seconds += timing.call_time(self.machine)
-        durations = Durations(self.machine, self.functions, totals, self.built)
+        durations = Durations(self.machine, self.functions, totals, self.built, threads)
         sent: dict[tuple[Place, str], float] = defaultdict(float)
         interpreted = {(os.path.basename(obstacle.file), obstacle.line) for obstacle in self.interpreted}
         for event, times in totals:

@@ -14,22 +14,26 @@ from hpfpy.report.rehearsal import Rehearsal
 from hpfpy_runtime.data import boxes
 from hpfpy_runtime.job import units
 from hpfpy_runtime.machine import cost
-from hpfpy_runtime.machine.profile import Network, Node, Processor, Profile
+from hpfpy_runtime.machine.profile import OPTIONAL_RATES, Network, Node, Processor, Profile
 
 JSON_VERSION = 1
 BUDGET = loops.BUDGET / 6
 WORTHWHILE = 0.97
 """More hardware is better only if it takes at most this share of the time."""
 
+MAX_THREADS = 64
+"""More cores than this seldom share a memory."""
+
 MODELLED_ONLY = "modelled for planning only: hpfpy generates no code for accelerators"
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A call on some `hardware`."""
+    """A call on some `hardware`, whose ranks have so many `threads`."""
 
     hardware: str
     report: Report
+    threads: int = 1
 
     @property
     def ranks(self) -> int:
@@ -38,11 +42,15 @@ class Choice:
 
 @dataclass(frozen=True)
 class Prediction:
-    """`rows` are the numbers of ranks asked about; `alone` is the time on the profile's first rank."""
+    """`rows` are the numbers of ranks asked about; `alone` is the time on the profile's first rank.
+
+    `threaded` is the best way to run on the cores of the `best` with fewer ranks of several threads.
+    """
 
     rows: list[Choice]
     alone: float
     best: Choice
+    threaded: Choice | None
     accelerated: Choice | None
 
     def efficiency(self, choice: Choice) -> float:
@@ -73,7 +81,49 @@ def predict(rehearsal: Rehearsal, described: Profile, counts: Sequence[int]) -> 
     parts = [attempt(name, part, min(most, part.ranks)) for name, part in _subsets(whole)]
     devices = _accelerators(described)
     accelerated = devices and attempt(units.count(devices.ranks, "accelerator"), devices, devices.ranks)
-    return Prediction(rows, tried[1].report.seconds, _best([best, *parts]), accelerated or None)
+    best = _best([best, *parts])
+    teams = [
+        Choice(
+            f"{units.count(machine.size, 'rank')} of {threads} threads",
+            explanation.report(rehearsal, machine, BUDGET, threads=threads),
+            threads,
+        )
+        for threads, machine in _teams(best.report.machine)
+    ]
+    return Prediction(
+        rows, tried[1].report.seconds, best, _best(teams) if teams else None, accelerated or None
+    )
+
+
+def _teams(machine: cost.Machine) -> Iterator[tuple[int, cost.Machine]]:
+    """The same cores with several to a rank: all equal ones of a node, and a quarter of them.
+
+    A rank then has the rates of its cores together, and their shares of the links.
+    """
+    most = math.gcd(*(group.processor.count for group in machine.groups))
+    nodes = [node for node in machine.profile.nodes if any(group.node is node for group in machine.groups)]
+    if machine.node_of(machine.size - 1) > 0:
+        most = math.gcd(most, *(processor.count for node in nodes for processor in node.processors))
+    for threads in sorted({most, most // math.gcd(most, 4)} - {1}):
+        if threads > MAX_THREADS:
+            continue
+
+        def joined(each: Processor, threads: int = threads) -> Processor:
+            rates: dict[str, Any] = {
+                name: threads * each.rate(name) for name in ("flops", "bandwidth", *OPTIONAL_RATES)
+            }
+            caches = tuple(threads * size for size in each.caches)
+            return replace(each, count=max(each.count // threads, 1), caches=caches, **rates)
+
+        teams = tuple(replace(node, processors=tuple(map(joined, node.processors))) for node in nodes)
+        links = {
+            name: replace(link, bandwidth=threads * link.bandwidth)
+            for name, link in machine.profile.networks.items()
+        }
+        yield (
+            threads,
+            cost.Machine(replace(machine.profile, nodes=teams, networks=links), machine.size // threads),
+        )
 
 
 def _best(choices: list[Choice]) -> Choice:
@@ -167,12 +217,28 @@ def document(predictions: Sequence[Prediction]) -> dict[str, Any]:
             "seconds": each.accelerated.report.seconds,
             "note": MODELLED_ONLY,
         }
+        threaded = each.threaded and {
+            "ranks": each.threaded.ranks,
+            "threads": each.threaded.threads,
+            "seconds": each.threaded.report.seconds,
+            "split": split(each.threaded.report),
+        }
         report = each.rows[-1].report
         calls.append(
             {"call": report.call, "machine": report.machine.profile.name, "notes": _notes(each)}
             | {"rows": [_row(each, choice) for choice in each.rows], "best": best, "accelerators": devices}
+            | {"threaded": threaded}
         )
     return {"version": JSON_VERSION, "calls": calls}
+
+
+def _shares(choice: Choice) -> Iterator[str]:
+    for part in split(choice.report):
+        share = f"each with up to {part['block']} of {part['array']}" if part["busy"] else "which get nothing"
+        count = units.count(part["ranks"], "rank")
+        if 0 < part["busy"] < part["ranks"]:
+            count = f"{part['busy']:,} of {count}"
+        yield f"  {part['node']} ({part['processor']}): {count}, {share}"
 
 
 def table(prediction: Prediction) -> str:
@@ -193,12 +259,9 @@ def table(prediction: Prediction) -> str:
     profile = last.machine.profile
     lines = [f"{last.call} on `{profile.name}`, predicted", "", *units.columns(rows, ">>>>>><"), ""]
     lines.append(f"Best: {best.hardware}, in {units.seconds(best.report.seconds)}.")
-    for part in split(best.report):
-        share = f"each with up to {part['block']} of {part['array']}" if part["busy"] else "which get nothing"
-        count = f"{part['busy']:,} of " * (0 < part["busy"] < part["ranks"]) + units.count(
-            part["ranks"], "rank"
-        )
-        lines.append(f"  {part['node']} ({part['processor']}): {count}, {share}")
+    lines += _shares(best)
+    if team := prediction.threaded:
+        lines += [f"With threads: {team.hardware}, in {units.seconds(team.report.seconds)}.", *_shares(team)]
     if devices := prediction.accelerated:
         lines.append(f"On {devices.hardware}: {units.seconds(devices.report.seconds)} ({MODELLED_ONLY}).")
     notes = filter(None, [*_notes(prediction), profile.description])

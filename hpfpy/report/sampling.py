@@ -114,6 +114,6 @@ def _fill(buffer: Buffer, wanted: list[Box], padded: bool) -> None:
     """With ordinary numbers, which neither cancel nor overflow at once."""
     storage = buffer.reserve(wanted, padded)
     for box in wanted:
-        part = storage.array[(*boxes.index(boxes.hull([box]), storage.origin), ...)]
+        part = storage.view(boxes.hull([box]))
         is_real = buffer.dtype.kind in "fc"
         part[...] = np.random.default_rng(0).uniform(0.25, 0.75, part.shape[-1:]) if is_real else 1

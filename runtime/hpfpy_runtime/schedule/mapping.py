@@ -1,5 +1,6 @@
 """From clusters to processors: merging by load, then physical mapping."""
 
+from collections import defaultdict
 from heapq import heapreplace
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from hpfpy_runtime.schedule.graph import Graph, Processors
 
 _MAX_SWEEPS = 8
+_SLACK = 1.05
+"""A processor has room for so many times its fair share."""
 
 
 def merge_by_load(graph: Graph, clusters: list[int], machine: Processors) -> list[int]:
@@ -26,6 +29,30 @@ def merge_by_load(graph: Graph, clusters: list[int], machine: Processors) -> lis
         _, speed = min(((heap[0][0] + loads[home]) / speed, speed) for speed, heap in heaps.items())
         load, held, chosen[home] = heaps[speed][0]
         heapreplace(heaps[speed], (load + loads[home], held + 1, chosen[home]))
+    return [chosen[home] for home in clusters]
+
+
+def merge_near_owners(graph: Graph, clusters: list[int], machine: Processors, owners: list[int]) -> list[int]:
+    """As `merge_by_load`, but a cluster stays with the owner of most of its work while that has room for it.
+
+    The others then go to the nearest processor that has room, or else where they would be done soonest.
+    """
+    shares: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for home, owner, weight in zip(clusters, owners, graph.weight, strict=True):
+        shares[home][owner] += weight
+    fair = _SLACK * sum(graph.weight) / sum(machine.speeds)
+    loads, chosen, left = [0.0] * len(machine.speeds), {}, []
+    for load, home in sorted(((sum(owned.values()), home) for home, owned in shares.items()), reverse=True):
+        owner = max(shares[home], key=shares[home].__getitem__)
+        if loads[owner] + load <= fair * machine.speeds[owner]:
+            chosen[home], loads[owner] = owner, loads[owner] + load
+        else:
+            left.append((home, load, owner))
+    for home, load, owner in left:
+        ends = [(done + load) / speed for done, speed in zip(loads, machine.speeds, strict=True)]
+        apart = machine.distances[owner] if machine.distances else [0.0] * len(ends)
+        *_, chosen[home] = min((max(end, fair), apart[k], end, k) for k, end in enumerate(ends))
+        loads[chosen[home]] += load
     return [chosen[home] for home in clusters]
 
 

@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Generic
 
 from hpfpy_runtime.schedule.clustering import cluster
-from hpfpy_runtime.schedule.graph import Graph, Plan, Processors, Task, describe, number
+from hpfpy_runtime.schedule.graph import Edges, Graph, Plan, Processors, Task, describe, number
 from hpfpy_runtime.schedule.listing import backward_list_schedule, list_schedule
-from hpfpy_runtime.schedule.mapping import map_physically, merge_by_load
+from hpfpy_runtime.schedule.mapping import map_physically, merge_by_load, merge_near_owners
 from hpfpy_runtime.schedule.ordering import critical_path, ready_critical_path, run_in_order
 
 # Of equally short schedules the earlier wins: the caller's placement first, since it moves no data.
@@ -50,7 +50,7 @@ def schedule(
 ) -> Schedule[Task]:
     """Schedule `{task: time}` with `{(before, after): delay}` on processors 0 to `processors - 1`.
 
-    `placement` gives each task's owner, for the owner-computes candidate. On processor `p` a task takes
+    `placement` gives each task's owner, for the owner-computes candidate; clusters stay near it. On processor `p` a task takes
     `time / speeds[p]`, and an edge from there to `q` takes `delay * distances[p][q]`. `methods` narrows the
     candidates. The result depends only on the arguments, in their order, so all ranks compute the same one.
 
@@ -100,18 +100,34 @@ def _plan(method: str, graph: Graph, machine: Processors, owners: list[int]) -> 
             count, fastest = len(graph.weight), machine.speeds.index(max(machine.speeds))
             return run_in_order(graph, [fastest] * count, machine, range(count))
         case "clustering":
-            return _pyrros(graph, machine)
+            return _pyrros(graph, machine, owners)
         case "list":
             return list_schedule(graph, machine)
         case _:
             return backward_list_schedule(graph, machine)
 
 
-def _pyrros(graph: Graph, machine: Processors) -> Plan:
-    clusters = cluster(graph)
+def _pyrros(graph: Graph, machine: Processors, owners: list[int]) -> Plan:
+    clusters = cluster(_bound(graph, owners) if owners and len(owners) > len(machine.speeds) else graph)
+    if owners and max(clusters.processor) >= len(machine.speeds):
+        return ready_critical_path(
+            graph, merge_near_owners(graph, clusters.processor, machine, owners), machine
+        )
     processor = map_physically(graph, merge_by_load(graph, clusters.processor, machine), machine)
     plan = ready_critical_path(graph, processor, machine)
     if max(clusters.processor, default=0) < len(machine.speeds):
         # Where no clusters had to merge, their own order keeps the guarantees of clustering.
         return min(plan, run_in_order(graph, processor, machine, clusters.sequence()), key=Plan.makespan)
     return plan
+
+
+def _bound(graph: Graph, owners: list[int]) -> Graph:
+    """The graph in which only tasks of one owner gain from a cluster: any other would take data away."""
+
+    def own(edges: Edges) -> Edges:
+        return [
+            [(other, delay * (owners[other] == owner)) for other, delay in neighbours]
+            for neighbours, owner in zip(edges, owners, strict=True)
+        ]
+
+    return Graph(graph.weight, own(graph.predecessors), own(graph.successors))

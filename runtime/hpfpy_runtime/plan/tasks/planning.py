@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from hpfpy_runtime.describe.nest import MAX_TILES, Nest, Tile
 from hpfpy_runtime.job.world import flag
 from hpfpy_runtime.machine.cost import Machine
 from hpfpy_runtime.plan.tasks.dataflow import INITIAL, Dataflow
-from hpfpy_runtime.schedule import Schedule, schedule
+from hpfpy_runtime.schedule import METHODS, Schedule, schedule
 
 TASK_SECONDS = 3e-6
 """What the executor spends on a task."""
@@ -28,6 +28,9 @@ STRIPS_PER_RANK = 12
 NARROWEST_STRIP = 128
 GOOD_ENOUGH = 0.8
 """With ranks busy for this much of a schedule, looking for a better one costs more than it can save."""
+
+MOST_DISTINGUISHED = 128
+"""Among more ranks than this, schedules take all links to be the slowest."""
 
 NOBODY = -1
 
@@ -95,14 +98,14 @@ class Planner:
 
     def plans(self) -> Iterator[Plan]:
         """Candidates, those that are cheapest to find first, until one is good enough."""
-        for plan in self._candidates():
+        for plan in self.candidates():
             yield plan
             busy = sum(seconds(self.nest, tile, self.machine) for tile in plan.tiles) / sum(self.speeds)
             evenly = plan.method != "owner-computes" or busy >= GOOD_ENOUGH * plan.seconds
             if busy >= GOOD_ENOUGH * plan.schedule.makespan and evenly:
                 return
 
-    def _candidates(self) -> Iterator[Plan]:
+    def candidates(self) -> Iterator[Plan]:
         # Equal leaves mean that every dim has data to use again, which thin strips would not.
         if len(set(self.nest.leaf)) > 1:
             graph = _Graph(self, self.nest.cut(self._strips()))
@@ -111,7 +114,7 @@ class Planner:
         yield graph.plan("owner-computes", graph.by_owner())
         if not flag("HPFPY_OWNER_COMPUTES"):
             yield graph.plan("cyclic", graph.by_rows())
-            yield graph.plan("clustering")
+            yield graph.plan("clustering", graph.by_owner())
             yield graph.plan("list")
 
     def _reach(self, dim: int) -> int:
@@ -164,6 +167,14 @@ def seconds(nest: Nest, tile: Tile, machine: Machine) -> float:
     )
 
 
+def _distances(machine: Machine, nbytes: float) -> list[list[float]] | None:
+    """The time of a typical message between each two ranks, beside that on the slowest link, unless all are."""
+    if machine.size > MOST_DISTINGUISHED or machine.node_of(machine.size - 1) == 0:
+        return None
+    slowest, ranks = machine.message_time(nbytes) or 1, range(machine.size)
+    return [[machine.message_time(nbytes, a, b) / slowest for b in ranks] for a in ranks]
+
+
 class _Graph:
     """One cutting of the nest, with its times and delays."""
 
@@ -173,6 +184,7 @@ class _Graph:
         self.times = {k: seconds(planner.nest, tile, self.machine) for k, tile in enumerate(tiles)}
         delays = {n: self.machine.exchange_time(1, 2 * n) if n else 0.0 for n in set(flow.edges.values())}
         self.delays = {edge: delays[nbytes] for edge, nbytes in flow.edges.items()}
+        self.distances = _distances(self.machine, sum(flow.edges.values()) / (len(flow.edges) or 1))
         #: Who has each cell beforehand, if not everyone does, and who must have it afterwards.
         self.before: list[int] = []
         self.after: list[int] = []
@@ -217,7 +229,8 @@ class _Graph:
             self.planner.size,
             placement=placement,
             speeds=self.planner.speeds,
-            methods=[method if placement is None else "owner-computes"],
+            distances=self.distances,
+            methods=[method if method in METHODS else "owner-computes"],
         )
         ranks = found.processor
         versions: dict[int, dict[int, set[int]]] = {}
@@ -235,14 +248,12 @@ class _Graph:
         self, ranks: dict[int, int], versions: dict[int, dict[int, set[int]]], initial: dict[int, set[int]]
     ) -> float:
         """The time that the busiest rank spends on copying data into and out of messages."""
-        nbytes, messages = [0] * self.planner.size, [0] * self.planner.size
+        nbytes, messages = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
 
         def move(source: int, destination: int, cells: Collection[int], count: int) -> None:
             if NOBODY not in (source, destination) and source != destination:
-                size = self.flow.size(cells)
-                for rank in (source, destination):
-                    nbytes[rank] += size
-                    messages[rank] += count
+                nbytes[source, destination] += self.flow.size(cells)
+                messages[source, destination] += count
 
         for writer, wanted in versions.items():
             for rank, cells in wanted.items():
@@ -253,7 +264,10 @@ class _Graph:
         for cell, writer in enumerate(self.flow.last):
             if writer != INITIAL:
                 move(ranks[writer], self.after[cell], (cell,), 0)
-        link, overhead = self.machine.slowest_link, self.machine.exchange_overhead
-        return max(
-            count * overhead + 2 * n / link.bandwidth for count, n in zip(messages, nbytes, strict=True)
-        )
+        busy, machine = [0.0] * self.planner.size, self.machine
+        for pair, size in nbytes.items():
+            for rank in pair:
+                busy[rank] += (
+                    messages[pair] * machine.exchange_overhead + 2 * size / machine.link(*pair).bandwidth
+                )
+        return max(busy)
