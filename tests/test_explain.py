@@ -15,6 +15,7 @@ import hpfpy
 from hpfpy.cli.main import hpfpy as command
 from hpfpy.report import explanation, pictures, subjects
 from hpfpy_runtime.data import layout, trace
+from hpfpy_runtime.machine import hardware
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HEAT = EXAMPLES / "heat.hpy"
@@ -219,6 +220,7 @@ def test_predict_leaves_out_nodes_on_a_slow_network(tmp_path):
     one, some, _ = call["rows"]
     assert one["efficiency"] == 1 and some["seconds"] < one["seconds"] / 16
     assert not any(part["busy"] for part in call["best"]["split"] if part["node"] == "old")
+    assert call["threaded"]["threads"] > 1 and call["threaded"]["seconds"] < one["seconds"] / 16
     assert "no code" in call["accelerators"]["note"] and "<svg" in plot.read_text()
 
 
@@ -236,6 +238,20 @@ def test_predictions_price_strides_and_inline_functions(tmp_path):
     assert seconds("a.T") > 1.2 * seconds("a")
     assert seconds("np.exp(a)", transcendentals=1e6) == seconds("np.exp(a)")
     assert seconds("np.sin(a)", transcendentals=1e6) == pytest.approx(4000**2 / 1e6, rel=0.01)
+
+
+def test_kernels_are_timed_only_on_the_processor_at_hand(tmp_path):
+    def line(name):
+        processor = {"name": name, "flops": 1e10, "bandwidth": 1e10}
+        node = {"local_network": "link", "processors": [processor]}
+        networks = {"link": {"latency": 1e-6, "bandwidth": 1e9}}
+        (path := tmp_path / "m.json").write_text(
+            json.dumps({"version": 1, "nodes": [node], "networks": networks})
+        )
+        question = ["--signature", "relax(float64[500, 500], 64)", "--machine", path, "-n", 1]
+        return ask("explain", HEAT, *question)
+
+    assert "timed here" in line(hardware.cpu_name()) and "timed here" not in line("another")
 
 
 def test_predict_reaches_100000_ranks():

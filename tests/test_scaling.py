@@ -1,10 +1,12 @@
 """Grids of two and three axes: rank programs for many ranks without MPI, and real runs on a few."""
 
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from hpfpy.benchmarks import simgrid
 from hpfpy.report.explanation import machine_for, report
 from hpfpy.report.subjects import Question, subjects
 from hpfpy_runtime.data.mapping import GridAxis, ranks_at
@@ -72,6 +74,18 @@ def test_transposes_are_collectives():
     _, plans = planned("spectrum(complex128[1024, 1024, 1024])", 512)
     kinds = {type(op) for plan in plans for op in operations(plan, 7)}
     assert ops.AllToAll in kinds and ops.Send not in kinds
+
+
+def test_a_gather_is_planned_without_asking_every_rank():
+    with mock.patch.object(Demands, "_propagate", autospec=True, side_effect=Demands._propagate) as asked:
+        found, _ = planned("gather(float64[1000000000], int64[1000000000])", 4096)
+    assert 0 < found.total("bytes") < 8e9 / 4 and asked.call_count < 100
+
+
+@pytest.mark.skipif(not shutil.which("smpirun"), reason="SimGrid is not installed")
+def test_simgrid_replays_a_factorization(tmp_path):
+    (row,) = simgrid.replay("lu", 4096, 25, tmp_path / "traces")
+    assert row["messages"] > 1000 and 0.8 < row["ratio"] < 1.25
 
 
 def test_real_runs_on_grids_match_numpy(mpi):

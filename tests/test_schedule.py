@@ -179,3 +179,12 @@ def test_no_tasks_and_more_processors_than_memory():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         schedule(**{"tasks": dict.fromkeys("abc", 1), "edges": {}, "processors": 2, **change})
+
+
+def test_clusters_stay_with_their_owners_as_far_as_the_load_allows():
+    tasks = {(chain, link): 1.0 for chain in range(8) for link in range(3)}
+    edges = {((chain, link), (chain, link + 1)): 1.0 for chain in range(8) for link in range(2)}
+    owners = {task: int(task[0] < 6) for task in tasks}
+    found = schedule(tasks, edges, 2, placement=owners, methods=["clustering"])
+    assert found.makespan == 12
+    assert sum(found.processor[task] != owners[task] for task in tasks) == 2 * 3

@@ -50,9 +50,10 @@ def schedule(
 ) -> Schedule[Task]:
     """Schedule `{task: time}` with `{(before, after): delay}` on processors 0 to `processors - 1`.
 
-    `placement` gives each task's owner, for the owner-computes candidate; clusters stay near it. On processor `p` a task takes
-    `time / speeds[p]`, and an edge from there to `q` takes `delay * distances[p][q]`. `methods` narrows the
-    candidates. The result depends only on the arguments, in their order, so all ranks compute the same one.
+    `placement` gives each task's owner, for the owner-computes candidate; clusters stay near their owners.
+    On processor `p` a task takes `time / speeds[p]`, and an edge from there to `q` takes
+    `delay * distances[p][q]`. `methods` narrows the candidates. The result depends only on the arguments, in
+    their order, so all ranks compute the same one.
 
     Raise `ValueError` for a cycle, an unknown task, or a number that makes no sense.
     """

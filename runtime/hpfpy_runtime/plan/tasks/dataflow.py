@@ -49,6 +49,9 @@ class Cells:
 
     def blocks(self, cells: Collection[int]) -> list[Block]:
         """The elements of some cells, as few disjoint blocks."""
+        if len(cells) == 1:
+            places = np.unravel_index(min(cells) - self.first, self.numbers.shape)
+            return [tuple([range(cuts[k], cuts[k + 1]) for cuts, k in zip(self.cuts, places, strict=True)])]
         mask = np.zeros(self.numbers.size, bool)
         mask[np.fromiter(cells, np.int64) - self.first] = True
         return list(_merged(mask.reshape(self.numbers.shape), self.cuts))

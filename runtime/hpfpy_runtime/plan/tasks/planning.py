@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -39,11 +40,13 @@ class Plan(NamedTuple):
     """A schedule and the traffic that it implies, as sets of cells.
 
     `versions[tile][rank]` goes from a tile to a rank, and `initial[rank]` is read before it is written.
-    `seconds` counts moving data from and to its owners, which the schedule leaves out.
+    `seconds` counts moving data from and to its owners, which the schedule leaves out. `work` is the time of
+    all tiles on the fastest rank.
     """
 
     method: str
     seconds: float
+    work: float
     tiles: list[Tile]
     flow: Dataflow
     schedule: Schedule[int]
@@ -100,7 +103,7 @@ class Planner:
         """Candidates, those that are cheapest to find first, until one is good enough."""
         for plan in self.candidates():
             yield plan
-            busy = sum(seconds(self.nest, tile, self.machine) for tile in plan.tiles) / sum(self.speeds)
+            busy = plan.work / sum(self.speeds)
             evenly = plan.method != "owner-computes" or busy >= GOOD_ENOUGH * plan.seconds
             if busy >= GOOD_ENOUGH * plan.schedule.makespan and evenly:
                 return
@@ -109,12 +112,12 @@ class Planner:
         # Equal leaves mean that every dim has data to use again, which thin strips would not.
         if len(set(self.nest.leaf)) > 1:
             graph = _Graph(self, self.nest.cut(self._strips()))
-            yield graph.plan("pipeline", graph.by_owner())
+            yield graph.plan("pipeline", graph.by_owner)
         graph = _Graph(self, self.nest.cut(self._squares()))
-        yield graph.plan("owner-computes", graph.by_owner())
+        yield graph.plan("owner-computes", graph.by_owner)
         if not flag("HPFPY_OWNER_COMPUTES"):
             yield graph.plan("cyclic", graph.by_rows())
-            yield graph.plan("clustering", graph.by_owner())
+            yield graph.plan("clustering", graph.by_owner)
             yield graph.plan("list")
 
     def _reach(self, dim: int) -> int:
@@ -168,11 +171,23 @@ def seconds(nest: Nest, tile: Tile, machine: Machine) -> float:
 
 
 def _distances(machine: Machine, nbytes: float) -> list[list[float]] | None:
-    """The time of a typical message between each two ranks, beside that on the slowest link, unless all are."""
+    """The time of a typical message between each two ranks, as a share of that on the slowest link."""
     if machine.size > MOST_DISTINGUISHED or machine.node_of(machine.size - 1) == 0:
         return None
     slowest, ranks = machine.message_time(nbytes) or 1, range(machine.size)
     return [[machine.message_time(nbytes, a, b) / slowest for b in ranks] for a in ranks]
+
+
+def _seats(shared: Counter[tuple[int, int]], speeds: Sequence[float]) -> dict[int, int]:
+    """For each rank, an equally fast one to do its work: best that with which it has most `shared`."""
+    seats: dict[int, int] = {}
+    free = set(range(len(speeds)))
+    for (rank, owner), _ in shared.most_common():
+        if rank not in seats and owner in free and speeds[rank] == speeds[owner]:
+            seats[rank] = owner
+            free.remove(owner)
+    left = sorted(set(range(len(speeds))) - seats.keys(), key=speeds.__getitem__)
+    return seats | dict(zip(left, sorted(sorted(free), key=speeds.__getitem__), strict=True))
 
 
 class _Graph:
@@ -194,6 +209,7 @@ class _Graph:
             self.before += owners if planner.nest.facts[slot].home else [NOBODY] * len(owners)
             self.after += owners
 
+    @cached_property
     def by_owner(self) -> dict[int, int]:
         """Each tile goes to the owner of the middle of what it touches, in the anchor if it can."""
         planner, placement = self.planner, {}
@@ -208,19 +224,29 @@ class _Graph:
     def by_rows(self) -> dict[int, int]:
         """Deal out rows of tiles, the last first, each to the rank that would be done with it soonest.
 
-        Ranks then have about equal shares of whatever rows are left, as a factorization needs.
+        Ranks then have about equal shares of whatever rows are left, as a factorization needs. Equal ranks
+        then trade hands, so that most rows stay with their owners, as do those too light to repay moving.
         """
         rows: dict[int, list[int]] = defaultdict(list)
         for number, tile in enumerate(self.tiles):
             rows[tile.box[self.planner.along].start].append(number)
-        speeds, owners, placement = self.planner.speeds, self.by_owner(), dict[int, int]()
-        loads = [0.0] * len(speeds)
-        for _, row in sorted(rows.items(), reverse=True):
-            time, owner = sum(self.times[number] for number in row), owners[row[0]]
-            rank = min(range(len(speeds)), key=lambda r: ((loads[r] + time) / speeds[r], r != owner))
-            loads[rank] += time
-            placement |= dict.fromkeys(row, rank)
-        return placement
+        speeds, owners = self.planner.speeds, self.by_owner
+        times = {start: sum(self.times[number] for number in row) for start, row in rows.items()}
+        loads, dealt = [0.0] * len(speeds), {}
+        for start in sorted(rows, reverse=True):
+            owner = owners[rows[start][0]]
+            rank = min(range(len(speeds)), key=lambda r: ((loads[r] + times[start]) / speeds[r], r != owner))
+            loads[rank] += times[start]
+            dealt[start] = rank
+        seats = _seats(Counter((rank, owners[rows[start][0]]) for start, rank in dealt.items()), speeds)
+        moving = self.machine.exchange_time(
+            2, 4 * self.planner.nest.facts[self.planner.anchor].nbytes / len(rows)
+        )
+        return {
+            number: seats[dealt[start]] if times[start] > moving or self.planner.forced else owners[number]
+            for start, row in rows.items()
+            for number in row
+        }
 
     def plan(self, method: str, placement: dict[int, int] | None = None) -> Plan:
         found = schedule(
@@ -242,7 +268,7 @@ class _Graph:
                 elif ranks[writer] != ranks[tile]:
                     versions.setdefault(writer, {}).setdefault(ranks[tile], set()).update(cells)
         total = found.makespan + self._handling(ranks, versions, initial)
-        return Plan(method, total, self.tiles, self.flow, found, versions, initial)
+        return Plan(method, total, sum(self.times.values()), self.tiles, self.flow, found, versions, initial)
 
     def _handling(
         self, ranks: dict[int, int], versions: dict[int, dict[int, set[int]]], initial: dict[int, set[int]]

@@ -55,7 +55,7 @@ def choose(nest: Nest, policy: Policy) -> Way:
         estimates[dealt.method] = dealt.seconds
         way = dealt if dealt.seconds < found.seconds else found
     # The work of a triangle is known better tile by tile than from the box around it.
-    work = sum(planning.seconds(nest, tile, machine) - planning.TASK_SECONDS for tile in found.plan.tiles)
+    work = found.plan.work - planning.TASK_SECONDS * len(found.plan.tiles)
     estimates["serial"] += min(work - planner.seconds, 0)
     return serial if estimates["serial"] <= way.seconds and not forced else way
 
