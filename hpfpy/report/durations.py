@@ -75,7 +75,7 @@ class Durations:
         least = SLIGHT * sum(chain.total for chains in kinds.values() for chain in chains)
         for chains in kinds.values():
             is_weighty = sum(chain.total for chain in chains) > least
-            factor = self._factor(_typical(chains)) if self.built and is_weighty else None
+            factor = self._factor(_typical(chains), len(chains)) if self.built and is_weighty else None
             for chain in chains:
                 for launch, seconds in zip(chain.launches, chain.seconds, strict=True):
                     self._kernels[id(launch)] = (
@@ -117,22 +117,27 @@ class Durations:
         rank = max(by_rank, key=lambda rank: sum(by_rank[rank]))
         return _Chain(launches, times, rank, by_rank[rank])
 
-    def _factor(self, chain: _Chain) -> float | None:
-        """How much longer than the model says a chain takes: all of a rank's part, or a box of it."""
+    def _factor(self, chain: _Chain, variants: int) -> float | None:
+        """How much longer than the model says a chain takes: all of a rank's part, or a box of it.
+
+        Launches whose sizes take many `variants` are not planned in a real run, and so are not tiled.
+        """
         first, rank, modelled = chain.launches[0], chain.rank, sum(chain.seconds)
         plan, processor = first.plan, self.machine.processor(rank)
         if not all(map(sampling.can_time, plan.steps)):
             return None
         sample: sampling.Sample | None
-        if first.memory[rank] <= sampling.MAX_BYTES and modelled <= sampling.MAX_SECONDS:
+        is_moving = variants > WATCHED_RUNS and any(launch.region.measure for launch in chain.launches)
+        is_tiled = bool(first.tiles) and not is_moving
+        if not is_moving and first.memory[rank] <= sampling.MAX_BYTES and modelled <= sampling.MAX_SECONDS:
             sample = sampling.whole(plan, rank, first.memory[rank])
         else:
-            most = processor.caches[:2][-1] if first.tiles else sampling.MAX_BYTES
+            most = processor.caches[:2][-1] if is_tiled else sampling.MAX_BYTES
             sample = sampling.cut(plan, rank, min(sampling.MAX_SECONDS / 4 / modelled, 1), most)
         if sample is None:
             return None
         if not sample.tiled:
-            untiled = [replace(launch, tiles=()) for launch in chain.launches]
+            untiled = [replace(launch, tiles=()) if is_tiled else launch for launch in chain.launches]
             modelled = sample.share * sum(self._modelled(untiled, sample.nbytes, rank))
         # Loops use their temporaries again, but what is made once has its pages to fault in.
         is_once = sample.tiled and self._runs[first.region] < WATCHED_RUNS

@@ -6,13 +6,17 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpfpy_runtime.data.state import Facts
+from hpfpy_runtime.data.buffer import Buffer
+from hpfpy_runtime.data.state import Facts, State, intern
 from hpfpy_runtime.describe.decomposition import Graph
 from hpfpy_runtime.execute import queue
 from hpfpy_runtime.machine.cost import Machine
 from hpfpy_runtime.place.decision import Decision, decide
 
 MAX_KNOWN = 256
+
+WORTH_REVIEWING = 0.2
+"""Deciding takes milliseconds, so it is done again only for calls that have taken so many seconds in all."""
 
 
 @dataclass
@@ -45,16 +49,19 @@ class Decomposition:
         buffers, scalars = arguments[: len(self.buffers)], arguments[len(self.buffers) :]
         if None in buffers:
             return
-        facts = tuple([_plain(pending.facts(buffer)) for buffer in buffers])
+        states = tuple([_plain(pending, buffer) for buffer in buffers])
         known: dict[Hashable, History] = pending.world.caches.setdefault(Decomposition, {})
-        if (history := known.get(key := (self.name, facts, repr(scalars)))) is None:
+        if (history := known.get(key := (self.name, states, repr(scalars)))) is None:
             if len(known) >= MAX_KNOWN:
                 known.clear()
             history = known[key] = History()
         # As in renting or buying: arguments move once that would have paid over the calls so far.
         history.calls += 1
         calls = 1 << (history.calls.bit_length() - 1 & -2)
+        if calls > 1 and not pending.world.force_parallel:
+            calls = calls if calls * history.decisions[1].seconds >= WORTH_REVIEWING else 1
         if calls not in history.decisions:
+            facts = [state.facts for state in states]
             history.decisions[calls] = self.solve(facts, scalars, pending.machine, calls)
         decision = history.decisions[calls]
         if history.calls == calls and _splits(decision) != _splits(history.decisions[1]):
@@ -71,8 +78,14 @@ class Decomposition:
         return decide(graph, dict(zip(self.buffers, facts, strict=True)), machine, calls)
 
 
-def _plain(facts: Facts) -> Facts:
-    return facts._replace(copies=()) if facts.copies else facts
+def _plain(pending: queue.Queue, buffer: Buffer) -> State:
+    """What will be known of a buffer, but for its copies. States are quicker to look up than facts."""
+    facts = pending.facts(buffer)
+    return (
+        buffer.state
+        if facts is buffer.state.facts and not facts.copies
+        else intern(facts._replace(copies=()))
+    )
 
 
 def _splits(decision: Decision) -> list[object]:

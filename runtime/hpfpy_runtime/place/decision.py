@@ -51,10 +51,14 @@ class Choice(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """A choice for each phase of a graph that has one, and the same by the `sites` of their kernels."""
+    """A choice for each phase of a graph that has one, and the same by the `sites` of their kernels.
+
+    The phases should take about so many `seconds` on one rank.
+    """
 
     choices: dict[int, Choice]
     sites: dict[Hashable, Choice]
+    seconds: float
 
 
 class _Node(NamedTuple):
@@ -107,7 +111,7 @@ def decide(graph: Graph, given: Mapping[str, Facts], machine: Machine, calls: in
     choices = problem.solve()
     kernels = {number: graph.phases[number].kernel for number in choices}
     sites = {k.site: choices[number] for number, k in kernels.items() if not isinstance(k, Directive)}
-    return Decision(choices, sites)
+    return Decision(choices, sites, sum(node.times * node.nest.seconds for node in problem.nodes.values()))
 
 
 def decide_alone(
