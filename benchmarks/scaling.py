@@ -33,16 +33,16 @@ class Call(NamedTuple):
     nbytes: int
 
 
-def call(name: str, n: int) -> Call:
+def call(name: str, n: int, steps: int = 200) -> Call:
     """The mesh has n ** 3 nodes, and seven entries in each row."""
     matrix, nodes = f"float64[{n}, {n}]", n**3
     sparse = f"float64[{7 * nodes}], int64[{7 * nodes}], int64[{nodes + 1}], float64[{nodes}]"
     arguments, nbytes = {
-        "stencil": (f"float64[{n}, {n}, {n}], 200", 8 * nodes),
+        "stencil": (f"float64[{n}, {n}, {n}], {steps}", 8 * nodes),
         "product": (f"{matrix}, {matrix}", 24 * n * n),
         "fft": (f"complex128[{n}, {n}, {n}]", 32 * nodes),
         "lu": (matrix, 8 * n * n),
-        "mesh": (f"{sparse}, 100", 128 * nodes),
+        "mesh": (f"{sparse}, {steps}", 128 * nodes),
     }[name]
     return Call(f"{name}({arguments})", nbytes)
 

@@ -33,6 +33,9 @@ HOURS = 3600
 SHRUNK = {"tiny": dict.fromkeys(scaling.EXTENTS, 16), "quick": {"lu": 4}, "full": {}}
 """By how much extents are divided. Every rank's tiles must be planned here, which for LU takes long."""
 
+STEPS = {"tiny": 4, "quick": 16, "full": 200}
+"""SimGrid takes about a millisecond for each message that contends with others."""
+
 
 def simgrid(session: Session, options: Options) -> list[Row]:
     """Our prediction beside SimGrid's replay of the same messages on a fat tree. Both are simulated"""
@@ -42,15 +45,16 @@ def simgrid(session: Session, options: Options) -> list[Row]:
     rows = []
     for name, extent in scaling.EXTENTS.items():
         extent //= SHRUNK[options.preset].get(name, 1)
-        rows += patient.run("simgrid.replay", name, extent, ranks, session.directory / f"simgrid-{name}")
+        folder = session.directory / f"simgrid-{name}"
+        rows += patient.run("simgrid.replay", name, extent, STEPS[options.preset], ranks, folder)
     return [*rows, {"program": f"SimGrid comes with {INSTALL}"}]
 
 
-def replay(name: str, extent: int, ranks: int, folder: Path) -> Iterator[Row]:
+def replay(name: str, extent: int, steps: int, ranks: int, folder: Path) -> Iterator[Row]:
     """`ranks` is a square."""
     folder.mkdir(exist_ok=True)
     machine, messages = scaling.machine(ranks), 0
-    with scaling.rehearsed(scaling.call(name, extent).signature) as rehearsal:
+    with scaling.rehearsed(scaling.call(name, extent, steps).signature) as rehearsal:
         report = explanation.report(rehearsal, machine)
         totals = [(event, times) for _, event, times in report.steps]
         durations = Durations(machine, [each.function for each in rehearsal.compiled], totals, built=False)
@@ -61,6 +65,7 @@ def replay(name: str, extent: int, ranks: int, folder: Path) -> Iterator[Row]:
     yield {
         "program": name,
         "extent": extent,
+        "steps": steps if name in ("stencil", "mesh") else None,
         "ranks": ranks,
         "messages": messages,
         "ours, simulated s": report.seconds,

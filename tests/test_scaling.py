@@ -84,7 +84,7 @@ def test_a_gather_is_planned_without_asking_every_rank():
 
 @pytest.mark.skipif(not shutil.which("smpirun"), reason="SimGrid is not installed")
 def test_simgrid_replays_a_factorization(tmp_path):
-    (row,) = simgrid.replay("lu", 4096, 25, tmp_path / "traces")
+    (row,) = simgrid.replay("lu", 4096, 1, 25, tmp_path / "traces")
     assert row["messages"] > 1000 and 0.8 < row["ratio"] < 1.25
 
 

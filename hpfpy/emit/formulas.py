@@ -45,6 +45,9 @@ class Constants:
             for text, coordinate in self._coordinates(rank):
                 points = {(coordinate[r], value) for r, value in values.items()}
                 if len(dict(points)) == len(points) and (line := _line(text, sorted(points), clamped)):
+                    if rank == "rank" and text != rank:
+                        stem = "ROW" if "%" not in text else "PLACE" if "//" in text else "COLUMN"
+                        return _line(self.define(stem, text), sorted(points), clamped) or line
                     return line
         table = tuple_of([str(values.get(r, 0)) for r in range(self.size)])
         return f"{self.define('BOUNDS', table)}[{rank}]"
