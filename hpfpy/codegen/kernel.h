@@ -98,6 +98,8 @@
 #define HP_EXP_LOG(T, N, F, U, MANTISSA, BIAS, HIGH, LOW, EXP_TERMS, FACTORIAL, LOG_TERMS) \
     HP_INLINE U hp_bits_##N(T x) { U u; __builtin_memcpy(&u, &x, sizeof u); return u; } \
     HP_INLINE T hp_from_bits_##N(U u) { T x; __builtin_memcpy(&x, &u, sizeof x); return x; } \
+    HP_INLINE T hp_blend_##N(int which, T a, T b) /* GCC copies what follows a branch, and may not vectorize that */ \
+    { U mask = -(U)which; return hp_from_bits_##N((hp_bits_##N(a) & mask) | (hp_bits_##N(b) & ~mask)); } \
     HP_INLINE T hp_exp_##N(T a) \
     { \
         const T far = BIAS, shift = 3 * (T)((U)1 << (MANTISSA - 1)) + 2 * BIAS; \
@@ -114,8 +116,8 @@
     { \
         const T whole = (U)1 << MANTISSA, root = 0.7071067811865476, huge = __builtin_inf(); \
         int subnormal = a < hp_from_bits_##N((U)1 << MANTISSA); \
-        U bits = hp_bits_##N(subnormal ? a * whole : a) + (hp_bits_##N(1) - hp_bits_##N(root)); \
-        T k = hp_from_bits_##N(bits >> MANTISSA | hp_bits_##N(whole)) - (subnormal ? whole + BIAS + MANTISSA : whole + BIAS); \
+        U bits = hp_bits_##N(hp_blend_##N(subnormal, a * whole, a)) + (hp_bits_##N(1) - hp_bits_##N(root)); \
+        T k = hp_from_bits_##N(bits >> MANTISSA | hp_bits_##N(whole)) - (whole + BIAS) - hp_blend_##N(subnormal, MANTISSA, 0); \
         T f = hp_from_bits_##N((bits & (((U)1 << MANTISSA) - 1)) + hp_bits_##N(root)) - 1; \
         T s = f / (2 + f), z = s * s, half_square = f * f / 2, sum = (T)2 / (2 * LOG_TERMS + 1); \
         _Pragma("GCC unroll 16") for (int n = LOG_TERMS - 1; n > 0; --n) \
@@ -123,8 +125,8 @@
         T rest = HP_FMA(F, s, HP_FMA(F, sum, z, half_square), decimal ? 0 : k * LOW) - half_square; \
         T tail = HP_FMA(F, rest + f, (T)0.4342944819032518, k * (T)4.605038981195214e-06); \
         T y = decimal ? HP_FMA(F, k, (T)0.301025390625, tail) : HP_FMA(F, k, HIGH, rest + f); \
-        T special = a == 0 ? -huge : a == huge ? huge : (T)__builtin_nan(""); \
-        return (a > 0) & (a < huge) ? y : special; \
+        T special = hp_blend_##N(a == 0, -huge, hp_blend_##N(a == huge, huge, __builtin_nan(""))); \
+        return hp_blend_##N((a > 0) & (a < huge), y, special); \
     } \
     HP_INLINE T hp_log_##N(T a) { return hp_logarithm_##N(a, 0); } \
     HP_INLINE T hp_log10_##N(T a) { return hp_logarithm_##N(a, 1); } /* Unlike libmvec's, whole at powers of 10. */
