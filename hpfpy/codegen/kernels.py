@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses
+from hpfpy.analysis.rows import joinable_rows
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.ir import algebra
@@ -74,9 +75,7 @@ def emit_kernel(
     out = Writer(c, stamps, position, {variable for variable, op in results.items() if op == "add"})
     unringed = scratch.intersection(interface.buffers) & _walked_down(body)
     arrays = unpack_arguments(out, interface, scratch - unringed, aliases)
-    for k in range(len(launch.dims)):
-        low, high = map(c.value, box_bounds(k))
-        out.line(f"const int64_t {low} = box[{2 * k}], {high} = box[{2 * k + 1}];")
+    _unpack_box(out, launch)
     own = scalars.assigned(*body) - set(interface.sizes + interface.scalars)
     for variable in sorted(own, key=lambda variable: variable.name):
         op = results.get(variable, "")
@@ -97,6 +96,21 @@ def emit_kernel(
     return Kernel(
         "\n".join(out.lines), arrays, tuple(c.errors), frozenset(c.vector), unringed, (*c.names.values(),)
     )
+
+
+def _unpack_box(out: Writer, launch: Launch) -> None:
+    c, count = out.c, len(launch.dims)
+    ends = [[f"box[{2 * k}]", f"box[{2 * k + 1}]"] for k in range(count)]
+    if arrays := joinable_rows(launch):
+        (top, bottom), (left, right) = ends[-2:]
+        tests = [f"{c.strides[array][-1]} == {right} - {left}" for array in arrays]
+        tests += [f"{c.masks[array]} == -1" for array in arrays if array in c.masks and array.ndim == 2]
+        out.line(f"const _Bool hp_one_row = {' && '.join(tests)};")
+        ends[-2][1] = f"hp_one_row ? {top} + 1 : {bottom}"
+        ends[-1][1] = f"hp_one_row ? {left} + ({bottom} - {top}) * ({right} - {left}) : {right}"
+    for k, (start, stop) in enumerate(ends):
+        low, high = map(c.value, box_bounds(k))
+        out.line(f"const int64_t {low} = {start}, {high} = {stop};")
 
 
 def _walked_down(body: Block) -> set[Buffer]:

@@ -10,12 +10,15 @@ from dataclasses import replace
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Block, Buffer, Expr, For, Load, Op, Stmt, Store, Var
+from hpfpy.ir.operations import cost
 from hpfpy.ir.walk import Name, effects, loads, may_fail, names, rewrite
 from hpfpy.transform.blocking import strips
 
 # A statement that reads more rows than the first is cut into passes that read from the second to the third.
 MAX_ROWS, MIN_PASS_ROWS, MAX_PASS_ROWS = 8, 4, 6
 STRIP = 512
+# Up to so many rows, this many operations for each hide the misses, and passes would only share less.
+MAX_BUSY_ROWS, BUSY_COST = 12, 3
 
 
 def split_streams(loop: For, aliases: Aliases) -> Block:
@@ -28,6 +31,8 @@ def split_streams(loop: For, aliases: Aliases) -> Block:
     for s in loop.body:
         assert isinstance(s, Store)
         most = MAX_ROWS + 1  # One row too many is not worth a pass.
+        if cost(s.value) >= BUSY_COST * _rows(s.value, loop.index):
+            most = MAX_BUSY_ROWS
         while _rows(s.value, loop.index) > most and (part := _widest_part(s.value, loop.index, written)):
             kept = Load(
                 Buffer(f"{loop.index.name}.pass{len(passes)}", part.type, 1), (algebra.sub(loop.index, low),)

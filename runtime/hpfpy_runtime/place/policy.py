@@ -34,7 +34,7 @@ THREAD_WORK = 20_000
 
 MAX_DEPTH = 32
 MAX_DEPTH_3D = 16
-TILE_WIDTH = 1024
+TILE_WIDTH = 2048
 """Elements along the unit-stride axis that make the start of a vector loop negligible."""
 
 NARROWEST_TILE = 128
@@ -122,7 +122,7 @@ class Policy:
         least = 1 if self.force_parallel or not unit_stride else NARROWEST_TILE
         if len(extents) == 1:
             return [max(cells, least)]
-        width = min(TILE_WIDTH, max(cells // 16, math.isqrt(cells))) if unit_stride else math.isqrt(2 * cells)
+        width = min(TILE_WIDTH, max(cells // 4, math.isqrt(cells))) if unit_stride else math.isqrt(2 * cells)
         width = max(width, least)
         width = -(-extents[1] // -(-extents[1] // width))
         return [max(cells // width, 1), width]
