@@ -84,24 +84,29 @@ def optimizations(session: Session, options: Options) -> list[Row]:
 
 
 def solvers(session: Session, options: Options) -> list[Row]:
-    """µs for a step of two solvers, from small grids to large, beside C with MPI"""
+    """µs for a step of two solvers beside C with MPI: in a whole call, and for each further step"""
     most, table = max(options.ranks), []
     for name, steps in ("jacobi_converging", 2000), ("cg_stencil", 150):
         for n in (17,) if options.preset == "tiny" else (64, 128, 192, 256, 512, 1024):
-            size = (n, min(steps, 2 * n**2 // 20, 100_000_000 // n**2))
-            kernel = replace(KERNELS[name], sizes={**KERNELS[name].sizes, options.preset: size})
+            long = min(steps, 2 * n**2 // 20, 100_000_000 // n**2)
             wanted = Options(options.preset, (1, most), ("c-mpi", "hpfpy", THREADS), arguments=("distarray",))
-            cases = [case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1]
-            table.append((name, size, cases))
-    found = dict(harness.run(session, [case for *_, cases in table for case in cases], options.isolated))
+            plans = []
+            for count in (long, long // 4):
+                kernel = replace(KERNELS[name], sizes={**KERNELS[name].sizes, options.preset: (n, count)})
+                plans.append([case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1])
+            table.append((name, n, long, plans))
+    cases = [case for *_, plans in table for plan in plans for case in plan]
+    found = dict(harness.run(session, cases, options.isolated))
     lines = []
-    for name, (n, steps), cases in table:
-        line: Row = {"kernel": name, "n": n, "steps": steps}
-        for case in cases:
-            if case.implementation != "numpy" and "time" in (row := found[case][0]):
+    for name, n, steps, plans in table:
+        whole: Row = {"kernel": name, "n": n, "steps": steps}
+        further: Row = {**whole, "steps": "further"}
+        for case, brief in zip(*plans, strict=True):
+            if case.implementation != "numpy" and "time" in (row := found[case][0]) and "time" in found[brief][0]:
                 who = "C" if case.implementation == "c-mpi" else THREADS if case.threaded else "ranks"
-                line[f"{who}: {case.ranks}"] = 1e6 * row["time"] / steps
-        lines.append(line)
+                whole[f"{who}: {case.ranks}"] = 1e6 * row["time"] / steps
+                further[f"{who}: {case.ranks}"] = 1e6 * (row["time"] - found[brief][0]["time"]) / (steps - steps // 4)
+        lines += [whole, further]
     return lines + _failures([row for rows in found.values() for row in rows])
 
 

@@ -84,6 +84,12 @@ def strided(a, b):
     return a[1:]
 
 
+@hpfpy.jit
+def with_its_sum(a):
+    b = a + 1
+    return b, b.sum()
+
+
 def whole_numbers(*shape):
     """Their sums are exact in any order."""
     return np.random.default_rng(shape).integers(9, size=shape).astype(float)
@@ -132,6 +138,9 @@ def views():
 
 
 def check_in_place():
+    with mock.patch.object(Buffer, "replicate", autospec=True, side_effect=Buffer.replicate) as fetch:
+        if not with_its_sum(whole_numbers(900, 900))[0].flags.owndata or fetch.called:
+            print("a result is copied")
     for number, ((a, b, whole), (*theirs, expected)) in enumerate(zip(views(), views(), strict=True)):
         with mock.patch.object(Buffer, "wrap", side_effect=Buffer.wrap) as wrap:
             result = strided(a, b)

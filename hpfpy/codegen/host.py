@@ -5,6 +5,7 @@ from itertools import count
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.dependence import allocated
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import assignment, receipt, scalar_arguments
@@ -132,6 +133,10 @@ class _Emitter:
         self.name = self.fresh(function.name)
         self.body = without_serial_copies(launch_routines(function.body))
         self.is_in_direct = False
+        returned = names(*(s.code for s in statements(self.body) if isinstance(s, Return)))
+        loops = [s for s in statements(self.body) if isinstance(s, For | While)]
+        #: The arrays that are made once, and that Python gets.
+        self.results = aliases.close(frozenset(returned)) - allocated(*loops)
 
     def code(self, expr: Expr, before: str | Names = "", after: str = "") -> Expression:
         return Expression(self.python.tree(expr), before, after)
@@ -203,6 +208,8 @@ class _Emitter:
                 shape = tuple_of([self.code(algebra.size(extent)) for extent in s.shape])
                 opening = f"{s.buffer.name} = {self.rooms.get(id(s), 'rt')}.{maker}("
                 yield Line(Listing(opening, [shape, repr(s.buffer.element.name)], ")"))
+                if s.buffer in self.results:
+                    yield Line(f"rt.engine.returned({s.buffer.name})")
             case Bind():
                 sources = [source.name if source else "None" for source in s.sources]
                 left = assigning([target.name for target in s.targets])

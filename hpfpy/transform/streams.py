@@ -18,7 +18,7 @@ from hpfpy.transform.blocking import strips
 MAX_ROWS, MIN_PASS_ROWS, MAX_PASS_ROWS = 8, 4, 6
 STRIP = 512
 # Up to so many rows, this many operations for each hide the misses, and passes would only share less.
-MAX_BUSY_ROWS, BUSY_COST = 12, 3
+MAX_BUSY_ROWS, BUSY_COST = 12, 2
 
 
 def split_streams(loop: For, aliases: Aliases) -> Block:

@@ -30,6 +30,7 @@ from hpfpy_runtime.execute.queue import (
     item,
     options,
     release,
+    returned,
     scratch,
 )
 from hpfpy_runtime.execute.steady import Loop
@@ -78,6 +79,7 @@ __all__ = [
     "options",
     "record",
     "release",
+    "returned",
     "scratch",
     "span",
     "workers",

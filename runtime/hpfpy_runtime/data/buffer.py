@@ -35,12 +35,14 @@ class Buffer:
 
     A cyclic array may be `folded`: it then has no storage, and a twin holds this rank's part without gaps.
     Reserving any room unfolds it. `switches` counts how often launches wanted it the other way.
+    If it `is_result`, its memory is NumPy's where that costs nothing, so that Python needs no copy.
     """
 
     __slots__ = (
         "__weakref__",
         "dtype",
         "folded",
+        "is_result",
         "shape",
         "state",
         "storage",
@@ -57,7 +59,7 @@ class Buffer:
         self.storage: storage.Storage | None = None
         self.folded: tuple[Folding, Buffer] | None = None
         self.switches = 0
-        self.wrapped = False
+        self.wrapped = self.is_result = False
         self.zeroed = False
         self.version = next(_versions)
 
@@ -234,7 +236,10 @@ class Buffer:
         if self.folded is not None:
             self._unfold()
             held = self.storage
-        if held is None:
+        if held is None and self.is_result and not padded:
+            make = np.zeros if self.zeroed else np.empty
+            held = self.storage = storage.Storage(make(self.shape, self.dtype))
+        elif held is None:
             held = self.storage = storage.allocate(self.shape, self.dtype, wanted, self.zeroed, padded)
         elif not all(boxes.contains(held.block, box) for box in wanted):
             held = self._regrow([*wanted, *held.used], padded)

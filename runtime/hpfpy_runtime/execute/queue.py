@@ -281,6 +281,11 @@ def cleared(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
     return recycler.take(shape, dtype, zeroed=True) if recycler else Buffer.zeros(shape, dtype)
 
 
+def returned(buffer: Buffer) -> None:
+    """Note that Python is to get a new array."""
+    buffer.is_result = current().world.size == 1
+
+
 def scratch(shape: Sequence[int], dtype: DTypeLike) -> Buffer:
     """An undefined temporary that never escapes: a released one if possible, so that loops repeat exactly."""
     state = initial_state(tuple(shape), np.dtype(dtype), False, True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hpfpy_runtime.data import boxes
-from hpfpy_runtime.data.boxes import Block
+from hpfpy_runtime.data.boxes import Block, Box
 from hpfpy_runtime.data.buffer import Buffer, initial_state
 from hpfpy_runtime.data.state import Facts
 from hpfpy_runtime.describe import references
@@ -33,7 +33,6 @@ class Recycler:
     def __init__(self, executor: Executor, kernel: Kernel) -> None:
         self._executor, self._kernel = executor, kernel
         self._made: list[Buffer] = []
-        self._clearing: dict[object, Executable] = {}
         self._nbytes = 0
         self.free: list[Buffer] = []
         self.dirty: list[Buffer] = []
@@ -81,15 +80,21 @@ class Recycler:
     def _clear(self, buffer: Buffer, filled: tuple[Block, ...]) -> None:
         if buffer.storage is None or not buffer.state.facts.volume:
             return
-        key = buffer.shape, buffer.dtype, filled, *map(boxes.hull, zip(buffer.storage.used))
-        if key not in self._clearing:
-            world, left = self._executor.world, list(buffer.storage.used)
-            for block in filled:
-                left = boxes.subtract(left, block)
-            builder = Builder(world.rank, world.size, [buffer.state.facts], [self._kernel])
-            builder.add(*(table.sweep(Fill(0), (0,), box) for box in left))
-            self._clearing[key] = Executable(builder.program())
-        self._executor.run(self._clearing[key], [buffer], [bytes(self._kernel.values.size)])
+        used = tuple(map(boxes.hull, zip(buffer.storage.used)))
+        program = _clearing(self._executor, self._kernel, buffer.state.facts, used, filled)
+        self._executor.run(program, [buffer], [bytes(self._kernel.values.size)])
+
+
+@lru_cache(maxsize=256)
+def _clearing(
+    executor: Executor, kernel: Kernel, facts: Facts, used: tuple[Block, ...], filled: tuple[Block, ...]
+) -> Executable:
+    left: list[Box] = list(used)
+    for block in filled:
+        left = boxes.subtract(left, block)
+    builder = Builder(executor.world.rank, executor.world.size, [facts], [kernel])
+    builder.add(*(table.sweep(Fill(0), (0,), box) for box in left))
+    return Executable(builder.program())
 
 
 @lru_cache(maxsize=64)
