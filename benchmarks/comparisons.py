@@ -93,7 +93,9 @@ def solvers(session: Session, options: Options) -> list[Row]:
             plans = []
             for count in (long, long // 4):
                 kernel = replace(KERNELS[name], sizes={**KERNELS[name].sizes, options.preset: (n, count)})
-                plans.append([case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1])
+                plans.append(
+                    [case for case in harness.plan([kernel], wanted) if not case.threaded or case.ranks > 1]
+                )
             table.append((name, n, long, plans))
     cases = [case for *_, plans in table for plan in plans for case in plan]
     found = dict(harness.run(session, cases, options.isolated))
@@ -102,10 +104,16 @@ def solvers(session: Session, options: Options) -> list[Row]:
         whole: Row = {"kernel": name, "n": n, "steps": steps}
         further: Row = {**whole, "steps": "further"}
         for case, brief in zip(*plans, strict=True):
-            if case.implementation != "numpy" and "time" in (row := found[case][0]) and "time" in found[brief][0]:
+            if (
+                case.implementation != "numpy"
+                and "time" in (row := found[case][0])
+                and "time" in found[brief][0]
+            ):
                 who = "C" if case.implementation == "c-mpi" else THREADS if case.threaded else "ranks"
                 whole[f"{who}: {case.ranks}"] = 1e6 * row["time"] / steps
-                further[f"{who}: {case.ranks}"] = 1e6 * (row["time"] - found[brief][0]["time"]) / (steps - steps // 4)
+                further[f"{who}: {case.ranks}"] = (
+                    1e6 * (row["time"] - found[brief][0]["time"]) / (steps - steps // 4)
+                )
         lines += [whole, further]
     return lines + _failures([row for rows in found.values() for row in rows])
 

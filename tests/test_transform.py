@@ -193,6 +193,7 @@ CASES = [
     *((name, lambda: (random(3, 101) - 0.1, 40), 0) for name in ("until_small", "revived")),
     ("wide", lambda: (random(10, 11, 609), random(2, 3, 601)), 0),
     *((name, lambda n=n: (random(301), n), 1e-12) for name in CARRIED for n in (0, 5)),
+    *(("whole_rows", lambda m=m: (random(4, 9, 7), random(5, 10, m), random(9, 7)), 0) for m in (7, 8)),
     ("coordinates", lambda: (random(101, 3), random(101, 3) + 1), 0),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]

@@ -11,7 +11,11 @@ def joinable_rows(launch: Launch) -> list[Buffer]:
     Where all of them have rows as long as the box's, running past the end of one row is running the next.
     """
     loops, body = perfect_nest(launch.body[0])
-    if launch.body[1:] or min(len(loops), len(launch.dims)) < 2 or any(op == "last" for _, op in launch.results):
+    if (
+        launch.body[1:]
+        or min(len(loops), len(launch.dims)) < 2
+        or any(op == "last" for _, op in launch.results)
+    ):
         return []
     if any(isinstance(s, For | Alloc) for s in statements(body)):
         return []

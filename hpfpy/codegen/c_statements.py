@@ -7,7 +7,7 @@ from functools import reduce
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.dependence import accesses, allocated
-from hpfpy.codegen import prefetch
+from hpfpy.codegen import pointers, prefetch
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -209,8 +209,12 @@ class Writer:
         self.line("#pragma GCC unroll 1")
         starts = f"int64_t {first} = {c.index(loop.start)}, {end} = {lead}"
         with self.braces(f"for ({starts}; {first} < {stop}; {first} = {end}, {end} = {stop})"):
+            rows, part = pointers.by_rows(replace(loop, start=low, stop=high))
+            for row, start in rows.items():
+                c.strides[row] = []
+                self.line(f"{c_type(row.element)} *{c.name(row.name)} = hp_row(&{c.value(start)});")
             self.line("#pragma GCC ivdep")
-            self._loop(replace(loop, start=low, stop=high))
+            self._loop(part)
 
     def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
         """Reduce block by block, in vector lanes. A block of single precision is summed in that."""

@@ -336,6 +336,16 @@ HP_INLINE int64_t hp_checked_index(int64_t i, int64_t n, int64_t *failed)
     return __builtin_expect((uint64_t)i < (uint64_t)n, 1) ? i : hp_checked_lane(i, n, failed);
 }
 
+/* A pointer that GCC cannot take apart again. Clang has no `ivdep`, and must see where it comes from. Early
+   versions of GCC might forget that it is based on a `restrict` one. */
+HP_INLINE void *hp_row(const void *start)
+{
+#if __GNUC__ >= 11 && !defined __clang__
+    __asm__("" : "+r"(start));
+#endif
+    return (void *)start;
+}
+
 /* Where a long loop, which starts at `element`, reaches a cache line; `stop` if that gains nothing. */
 #define hp_line_start(element, start, stop) \
     hp_after_lead((-(uintptr_t)&(element) & 63) / sizeof(element), 12 * 64 / sizeof(element), start, stop)
