@@ -6,9 +6,9 @@ GCC would give each reference a pointer of its own, and spill some inside the lo
 from dataclasses import replace
 
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Expr, For, Load, Var
+from hpfpy.ir.nodes import Buffer, Expr, For, Load, Store, Var
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import effects, loads, may_fail, names, replacing, rewrite_block
+from hpfpy.ir.walk import effects, loads, may_fail, names, replacing, rewrite_block, statements
 
 
 def by_rows(loop: For) -> tuple[dict[Buffer, Load], For]:
