@@ -69,7 +69,8 @@ class Export:
                     buffer.storage = Storage(make(buffer.shape, buffer.dtype))
             engine.flush()
         for k, buffer in enumerate(new):
-            self._hold(buffer, (self.serial, k), found[buffer], finishes)
+            is_ready = buffer.is_result and self.inputs.may_lend and not engine.is_queued(buffer)
+            self._hold(buffer, (self.serial, k), found[buffer], finishes or is_ready)
         return list(map(self._one, values))
 
     def _hold(self, buffer: Buffer, number: Any, order: tuple[int, ...] | None, is_final: bool) -> None:
