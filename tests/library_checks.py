@@ -196,6 +196,10 @@ def checks():
         yield "filters", partial(matches, "filters", lambda m=m, n=n: (normal(m, n), 3))
     for n in (2, 41, 5003):
         yield "orders", partial(matches, "orders", partial(lines, n))
+    # A sample of a line that repeats with its stride misses the value.
+    for v in lines(5003)[0], lines(5003)[1], np.arange(5004.0) % 2 + normal(5004) / 9, np.sort(normal(41)):
+        for k in 1, len(v) * 2 // 3, len(v) * 19 // 20, -1:
+            yield "partitions", partial(matches, "partitions", lambda v=v, k=k: (v.copy(), k))
     with mock.patch.object(exchange, "MESSAGE_BYTES", 64):  # It stands for the 32 bits of MPI's counts.
         yield "orders in short messages", partial(matches, "orders", partial(lines, 203))
     yield "long line", partial(matches, "long_line", lambda: (normal(256 * 257),))

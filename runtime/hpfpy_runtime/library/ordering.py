@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -188,18 +189,57 @@ def _is_in_range(kth: Any, a: Buffer) -> bool:
     return bool(np.all((-a.shape[0] <= np.asarray(kth)) & (np.asarray(kth) < a.shape[0])))
 
 
-def partition(team: Team, result: Buffer, a: Buffer, kth: Any, **options: Any) -> None:
-    if _is_shared(a) and _is_in_range(kth, a):
-        sort(team, result, a)
-    else:
-        blocks.fill(result, np.partition(blocks.whole(a), kth, **options))
+def _around(own: Array, total: int, place: int) -> tuple[Array, int, int]:
+    """An order of this rank's elements, and the span in it that equals the value at `place`. Collective.
+
+    Only those between two samples near the value are sorted (Floyd and Rivest, 1975), or all if it is not.
+    """
+    comm = worlds.current().comm
+    samples = np.sort(np.concatenate(comm.allgather(own[:: total // SAMPLES**2 + 1])))
+    near = place * len(samples) // total
+    low, high = samples.take([near - 2 * SAMPLES, near + 2 * SAMPLES], mode="clip")
+    neither = np.zeros(len(own), bool)
+    is_below = own < low if near >= 2 * SAMPLES else neither
+    is_above = ~(own <= high) if near + 2 * SAMPLES < len(samples) and high == high else neither
+    below, above = comm.allreduce(np.array([np.count_nonzero(is_below), np.count_nonzero(is_above)]))
+    if own.dtype.kind == "c" or not below <= place < total - above:
+        is_below, is_above, below = neither, neither, 0
+    first, between, last = map(np.flatnonzero, (is_below, ~(is_below | is_above), is_above))
+    between = between[own[between].argsort()]
+    (value,) = _values_at(keys := own[between], np.array([place - below]))
+    start, stop = (len(first) + int(keys.searchsorted(value, side)) for side in ("left", "right"))
+    return np.concatenate([first, between, last]), start, stop
 
 
-def argpartition(team: Team, result: Buffer, a: Buffer, kth: Any, **options: Any) -> None:
-    if _is_shared(a) and _is_in_range(kth, a):
-        argsort(team, result, a)
+def _partition_on_ranks(result: Buffer, a: Buffer, kth: int, gives_indices: bool) -> None:
+    """The smaller, the equal and the greater elements each keep the order of the ranks."""
+    world, own, total = worlds.current(), blocks.own_rows(a), a.shape[0]
+    order, start, stop = _around(own, total, kth % total)
+    values = order + blocks.rows_of(a, world.rank)[0].start if gives_indices else own[order]
+    bounds = np.cumsum([0, *(len(blocks.rows_of(result, rank)[0]) for rank in range(world.size))])
+    room, done = blocks.new_rows(result), 0
+    for part in np.split(values, [start, stop]):
+        end = done + world.comm.scan(len(part))
+        sent = np.diff(np.clip(bounds, end - len(part), end))
+        world.comm.Alltoall(sent, received := np.empty_like(sent))
+        _deal(part, sent.tolist(), room[: received.sum()], received.tolist())
+        room, done = room[received.sum() :], done + world.comm.allreduce(len(part))
+
+
+def _partitioned(
+    team: Team, result: Buffer, a: Buffer, kth: Any, gives_indices: bool, **options: Any
+) -> None:
+    if not (_is_shared(a) and _is_in_range(kth, a)):
+        function = np.argpartition if gives_indices else np.partition
+        blocks.fill(result, function(blocks.whole(a), kth, **options))
+    elif np.size(kth) == 1:
+        _partition_on_ranks(result, a, np.asarray(kth).item(), gives_indices)
     else:
-        blocks.fill(result, np.argpartition(blocks.whole(a), kth, **options))
+        (argsort if gives_indices else sort)(team, result, a)
+
+
+partition = partial(_partitioned, gives_indices=False)
+argpartition = partial(_partitioned, gives_indices=True)
 
 
 def select(team: Team, result: Buffer, a: Buffer, places: Buffer) -> None:
