@@ -13,9 +13,11 @@ import time
 import timeit
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+import hpfpy
 import hpfpy_runtime as rt
 from hpfpy.benchmarks import inputs, measure
 from hpfpy.benchmarks.session import Row
@@ -93,6 +95,31 @@ def memory(total: float, directory: Path) -> Iterator[Row]:
     solve(n)
     share, peak = 16 * n * n / comm.size, max(comm.allgather(measure.resident("VmHWM") - idle))
     yield {"problem MB": 16e-6 * n * n, "share MB": share / 1e6, "peak MB": peak / 1e6, "ratio": peak / share}
+
+
+def gather_memory(total: float) -> Iterator[Row]:
+    """`x[index]` with random indices. The problem is those two arrays and the result."""
+    comm = world.current().comm
+    gather = hpfpy.jit(_gather)
+
+    def run(n: int) -> None:
+        x, index = rt.random(0, (n,), "BLOCK"), rt.zeros((n,), dist="BLOCK", dtype=np.int64)
+        rng = np.random.default_rng(comm.rank)
+        for part in np.array_split(index.local, 256):
+            part[:] = rng.integers(n, size=len(part))
+        gather(x, index)
+
+    n = round(total / 24)
+    run(n // 8)
+    idle = measure.resident()
+    measure.forget_peak()
+    run(n)
+    share, peak = 24 * n / comm.size, max(comm.allgather(measure.resident("VmHWM") - idle))
+    yield {"problem MB": 24e-6 * n, "share MB": share / 1e6, "peak MB": peak / 1e6, "ratio": peak / share}
+
+
+def _gather(x: Any, index: Any) -> Any:
+    return x[index]
 
 
 def plans(effort: float) -> Iterator[Row]:
@@ -189,8 +216,12 @@ def patterns(effort: float) -> Iterator[Row]:
 
 @contextlib.contextmanager
 def _disturbed() -> Iterator[None]:
-    """Share the last rank's core with a busy loop, which ends by itself should that rank die."""
-    _pin()
+    """Share the last rank's core with a busy loop, which ends by itself should that rank die.
+
+    The threads of a single rank are left to the system, and the loop takes a core from one of them.
+    """
+    if rt.size() > 1:
+        _pin()
     if rt.rank() != rt.size() - 1:
         yield
         return

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpfpy.benchmarks.harness import Options
 from hpfpy.benchmarks.session import Row, Session
@@ -15,6 +15,7 @@ from hpfpy.report.explanation import Report
 from hpfpy.report.rehearsal import Rehearsal
 from hpfpy.report.subjects import Question, subjects
 from hpfpy_runtime.data import trace
+from hpfpy_runtime.execute.encoding import Encoded
 from hpfpy_runtime.execute.executor import Executable
 from hpfpy_runtime.machine import cost, profile
 from hpfpy_runtime.program.cost import working_bytes
@@ -69,9 +70,7 @@ def strong(counts: tuple[int, ...]) -> Iterator[Row]:
         with rehearsed(signature) as rehearsal:
             alone = explanation.report(rehearsal, machine(1)).seconds
             for ranks in counts:
-                started = time.process_time()
-                report = merging.explained(rehearsal, machine(ranks))
-                explaining = time.process_time() - started
+                explaining, report = _timed(merging.explained, rehearsal, machine(ranks))
                 yield {
                     "program": name,
                     "ranks": ranks,
@@ -109,16 +108,19 @@ def _staged(report: Report) -> int:
 
 
 def _planning(rehearsal: Rehearsal, report: Report, rank: int) -> float:
-    """A rank's decisions and plans, then its tables of calls and its code, for which it plans once more."""
-    started = time.process_time()
-    rehearsal.run(machine(report.machine.size), rank=rank)
-    seconds = time.process_time() - started
+    """A rank's decisions and plans, and what a dry run leaves out: its tables of calls, and its code."""
+    seconds, _ = _timed(rehearsal.run, machine(report.machine.size), rank=rank)
     for _, event, _ in report.steps:
-        tiles = event.way.program(rank) if isinstance(event, trace.Schedule) else None
-        started = time.process_time()
-        chain = event.plan.of(rank).programs if isinstance(event, trace.Launch) and not event.member else ()
-        for program in [tiles] if tiles else chain:
-            if program.is_compiled:
-                Executable(program).code  # noqa: B018
-        seconds += time.process_time() - started
+        programs = [event.way.program(rank)] if isinstance(event, trace.Schedule) else []
+        if isinstance(event, trace.Launch) and not event.member:
+            whole, planned = _timed(event.plan.of, rank)
+            seconds += max(whole - _timed(event.plan.of, rank, calls=False)[0], 0)
+            programs = planned.programs
+        seconds += sum(_timed(Encoded, p, Executable(p).results)[0] for p in programs if p.is_compiled)
     return seconds
+
+
+def _timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
+    started = time.process_time()
+    result = function(*arguments, **keywords)
+    return time.process_time() - started, result

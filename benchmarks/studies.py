@@ -47,13 +47,13 @@ def overhead(session: Session, options: Options) -> list[Row]:
 
 
 def memory(session: Session, options: Options) -> list[Row]:
-    """Peak memory of a stencil on 4 ranks, above the idle process, against a rank's share"""
+    """Peak memory above the idle process, against a rank's share: a stencil on 4 ranks, and a gather on 8"""
     totals = (1.5e9 * options.effort, 1.5e8 * options.effort)
-    return [
-        row
-        for total in totals
-        for row in session.run("experiments.memory", total, session.directory, ranks=4)
+    runs = [
+        ("stencil", session.run("experiments.memory", total, session.directory, ranks=4)) for total in totals
     ]
+    runs.append(("gather", session.run("experiments.gather_memory", totals[0], ranks=8)))
+    return [{"program": name} | row for name, rows in runs for row in rows]
 
 
 def plans(session: Session, options: Options) -> list[Row]:
@@ -77,14 +77,18 @@ def patterns(session: Session, options: Options) -> list[Row]:
 
 
 def balance(session: Session, options: Options) -> list[Row]:
-    """A compute-bound kernel on 2 ranks, one of which shares its core with a busy loop"""
+    """A compute-bound kernel on 2 ranks or threads, one of which shares its core with a busy loop"""
     profile = session.directory / "shared-core.json"
     rows = session.run("experiments.calibrate_disturbed", options.effort, profile, ranks=2)
     for split, path in ("equal", ""), ("calibrated", str(profile)):
         arguments = (split, options.preset, session.directory)
         rows += session.run("experiments.time_disturbed", *arguments, ranks=2, env={"HPFPY_MACHINE": path})
-    if not any("error" in row for row in rows):
-        rows[1]["speed-up"] = rows[0]["ms"] / rows[1]["ms"]
+    arguments = ("threads", options.preset, session.directory)
+    rows += session.run(
+        "experiments.time_disturbed", *arguments, ranks=1, threads=2, env={"HPFPY_MACHINE": ""}
+    )
+    for row in rows[1:] if not any("error" in row for row in rows) else ():
+        row["speed-up"] = rows[0]["ms"] / row["ms"]
     return rows
 
 

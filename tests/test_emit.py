@@ -30,7 +30,7 @@ def test_a_stencil_is_short_on_any_number_of_ranks(tmp_path):
     run("stencil(float64[4000, 4000], 500)", 60, tmp_path / "out.py")
     lines = (tmp_path / "out.py").read_text().splitlines()
     assert len(lines) <= 300 and max(map(len, lines)) <= 120
-    assert "    for step in range(steps):" in lines and sum(" shift(" in line for line in lines) == 3
+    assert "    for step in range(steps):" in lines and sum("  shift(" in line for line in lines) == 4
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,9 @@ MAX_BYTES, MAX_SECONDS = 512 << 20, 2.0
 
 MIN_RUNS, MAX_RUNS, ENOUGH_SECONDS = 3, 15, 0.05
 
+BRIEF_SECONDS, BRIEF_ROUNDS = 200e-6, 8
+"""A program as short as this is run several times in a row, as in a loop, since starting cold would count."""
+
 
 class Sample(NamedTuple):
     """A program that does a `share` of a rank's work, on `nbytes`. It is `tiled` as the work is."""
@@ -103,10 +106,11 @@ def seconds(program: Program, values: Sequence[bytes], new: Sequence[int] = ()) 
             for slot, wanted, padded in program.room:
                 if slot not in new:
                     _fill(buffers[slot], wanted, padded)
+            rounds = BRIEF_ROUNDS if times and times[-1] < BRIEF_SECONDS and not new else 1
             started = time.perf_counter()
-            if executor.run(executable, buffers, values):
+            if any(executor.run(executable, buffers, values) for _ in range(rounds)):
                 return None
-            times.append(time.perf_counter() - started)
+            times.append((time.perf_counter() - started) / rounds)
     return statistics.median(times[1:])
 
 

@@ -28,7 +28,7 @@ MESSAGE_BYTES = 64 << 20
 BATCH_BYTES = 128 << 20
 """About this much is in flight at a time."""
 
-ALL_TO_ALL_PEERS, ALL_TO_ALL_BYTES = 8, 8 << 20
+ALL_TO_ALL_PEERS, ALL_TO_ALL_BYTES = 8, 4 << 20
 """A reorganization among so many peers goes by MPI's all-to-all, in turns of about so much for each rank."""
 
 MAX_TURNS = 8
