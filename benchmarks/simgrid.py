@@ -41,7 +41,7 @@ def simgrid(session: Session, options: Options) -> list[Row]:
     """Our prediction beside SimGrid's replay of the same messages on a fat tree. Both are simulated"""
     if shutil.which("smpirun") is None:
         return [{"program": f"skipped: install SimGrid with {INSTALL}"}]
-    ranks, patient = 16 if options.preset == "tiny" else 1024, Session(session.directory, 2 * HOURS)
+    ranks, patient = 25 if options.preset == "tiny" else 1024, Session(session.directory, 2 * HOURS)
     rows = []
     for name, extent in scaling.EXTENTS.items():
         extent //= SHRUNK[options.preset].get(name, 1)

@@ -21,7 +21,7 @@ from hpfpy_runtime.describe.irregular import Found
 from hpfpy_runtime.describe.references import Reference
 from hpfpy_runtime.place.step import Step
 
-LEAST_BYTES = 8 << 20
+LEAST_BYTES = 4 << 20
 """A shorter array takes little memory wherever its ghosts lie."""
 
 CHUNK = 1 << 15

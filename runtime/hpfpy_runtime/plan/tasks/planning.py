@@ -99,6 +99,12 @@ class Planner:
         formats = [layout.Format("BLOCK" if axis == dealt else "*") for axis in range(len(axes))]
         return layout.distribute(formats, facts.shape, self.size)
 
+    @property
+    def listing_seconds(self) -> float:
+        """About what it takes to list and schedule square tiles."""
+        count = math.prod(-(-self._reach(dim) // side) for dim, side in enumerate(self._squares()))
+        return PLANNING_PER_TILE * min(count, MAX_TILES)
+
     def plans(self) -> Iterator[Plan]:
         """Candidates, those that are cheapest to find first, until one is good enough."""
         for plan in self.candidates():

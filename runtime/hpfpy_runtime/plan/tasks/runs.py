@@ -26,6 +26,9 @@ PLANNING_SECONDS = 1e-3
 LEAST_DEALT, MOST_SCHEDULED = 4, 16
 """A lattice is tried from this many ranks on, and beyond this many nothing else is."""
 
+LISTING_GAIN = 0.1
+"""On equal ranks, scheduling every tile seldom saves more than this share of a lattice's time."""
+
 SURELY_SHARED = 1.0
 """Seconds of work that a lattice does sooner than one rank, with no need to weigh it."""
 
@@ -49,6 +52,10 @@ def choose(nest: Nest, policy: Policy) -> Way:
         if forced or planner.seconds > SURELY_SHARED:
             return dealt
         estimates[dealt.method] = dealt.seconds
+        return dealt if dealt.seconds < estimates["serial"] else serial
+    if dealt and machine.uniform and not forced and planner.listing_seconds > LISTING_GAIN * dealt.seconds:
+        estimates[dealt.method] = dealt.seconds
+        estimates["serial"] += min(serial.refined() - serial.seconds, 0)
         return dealt if dealt.seconds < estimates["serial"] else serial
     way: Scheduled | Dealt = (found := scheduled(planner, estimates, policy))
     if dealt:
