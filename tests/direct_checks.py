@@ -11,6 +11,7 @@ import numpy as np
 import oracle
 
 import hpfpy_runtime as rt
+from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.execute import queue
 
 SOURCE = Path(__file__).parent / "kernels" / "direct.hpy"
@@ -36,9 +37,15 @@ CASES = [
 
 
 def check(compiled, reference, make, tolerance, most):
-    with mock.patch.object(queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch) as launch:
+    with (
+        mock.patch.object(queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch) as launch,
+        mock.patch.object(stretches, "run", wraps=stretches.run) as runs,
+    ):
         oracle.check(compiled, reference, make, tolerance)
-    assert most is None or launch.call_count <= most, launch.call_count
+    assert most is None or (launch.call_count <= most and runs.call_count == 1), (
+        launch.call_count,
+        runs.call_count,
+    )
 
 
 def fails_at(compiled, text, *args):

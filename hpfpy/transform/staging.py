@@ -135,10 +135,10 @@ def _staged(loop: For, early: list[Stmt], late: Block, test: Expr | None) -> Blo
         )
         count, turn = (Var(f"{name}.{part}", INT, small=True) for part in ("count", "turn"))
         place = algebra.add(low, algebra.cast(Load(chosen, (turn,)), INT))
-        second = (
-            Assign(count, Op("list_true", (chosen, algebra.sub(high, low)), INT), span),
-            For(turn, algebra.ZERO, count, (Assign(loop.index, place, span), *behind), span),
-        )
+        some: Stmt = For(turn, algebra.ZERO, count, (Assign(loop.index, place, span), *behind), span)
+        if cost(*expressions(late)) < MIN_VALUE_COST:  # Where all are chosen, a mere copy can be in vectors.
+            some = If(algebra.eq(count, algebra.sub(high, low)), second, (some,), span)
+        second = (Assign(count, Op("list_true", (chosen, algebra.sub(high, low)), INT), span), some)
     first = replace(loop, start=low, stop=high, body=ahead, independent=True)
     allocations = (Alloc(array, (algebra.integer(STRIP),), span) for array in arrays)
     return (replace(outer, body=(*outer.body, *allocations, first, *second)),)

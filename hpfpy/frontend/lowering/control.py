@@ -8,8 +8,18 @@ from typing import Any, NamedTuple
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
 from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
+from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import NONE, Array, Scalar, Unreachable, Unsupported, Unsure, Value
+from hpfpy.frontend.symbolic.values import (
+    NONE,
+    Array,
+    Scalar,
+    Selection,
+    Unreachable,
+    Unsupported,
+    Unsure,
+    Value,
+)
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
 from hpfpy.ir.walk import names
@@ -71,6 +81,9 @@ def _join(
         if at in entry and all(env.get(at) is entry[at] for _, env in ends):
             joined[at] = entry[at]
         elif at not in dead:
+            for _, env in ends:
+                if isinstance(chosen := env.get(at), Selection):
+                    env[at] = _movable(cx.build, chosen) or chosen
             values = [env.get(at) or cx.memory.first(at) for _, env in ends]
             if (cell := cx.memory.cells.get(at)) and all(holds(cell, value) for value in values):
                 joined[at] = narrow(cell, [value for value in values if isinstance(value, Scalar)])
@@ -124,7 +137,7 @@ class OpenLoop:
         moves, env = Moves(cx.build, self.targets), cx.memory.env
         for at, form in self.forms.items():
             if at not in dead:
-                value = env.get(at)
+                value = _movable(cx.build, env.get(at))
                 moves.add(form, value)
                 self.seen[at].append(value)
         self.fits &= moves.fits
@@ -170,7 +183,11 @@ def loop(
                 entry[at] = first
                 seen.pop(at, None)
             if at not in seen:
-                seen[at] = [] if at in flow.dead_between else _expected(entry.get(at), at in flow.rebound)
+                seen[at] = (
+                    []
+                    if at in flow.dead_between
+                    else _expected(_movable(build, entry.get(at)), at in flow.rebound)
+                )
         former = Former(build, made_before(build, outset))
         forms = {at: _carried_form(former, hint(at), seen[at], outer_cells.get(at)) for at in seen}
         cells = {at: cell for at, form in forms.items() if (cell := _cell(form, former.made))}
@@ -198,6 +215,11 @@ def loop(
         del cx.exits[exits:]
         build.forget_names(mark)
     raise Unsupported("the types of the loop's variables do not settle")
+
+
+def _movable(build: Builder, value: Maybe) -> Maybe:
+    """Where paths meet, a selection is the array that it stands for."""
+    return replace(arrays.compact(build, value), fresh=False) if isinstance(value, Selection) else value
 
 
 def _expected(first: Maybe, is_rebound: bool) -> list[Maybe]:

@@ -118,7 +118,7 @@ def _pack(build: Builder, selected: Masked, packed: Array) -> None:
 
 def select(build: Builder, selected: Masked, order: Sequence[int] | None = None) -> Selection:
     """The selected elements of a new array, in both forms. Whichever goes unused is dead code."""
-    packed = gather_selected(build, selected, order)
+    packed = replace(gather_selected(build, selected, order), derived=False)
     build.memo["unpacked", packed.buffer] = True
     return Selection(selected.array, selected.mask, selected.first, packed)
 
