@@ -19,6 +19,7 @@ Set, Map, UnionSet, UnionMap = isl.Set, isl.Map, isl.UnionSet, isl.UnionMap
 
 # Past this, a question counts as unanswered and the caller takes the cautious plan.
 MAX_OPERATIONS = 30_000
+LARGE = 32
 
 _RELATIONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "="}
 _RELATIONS |= {"not_equal": "!="}
@@ -208,10 +209,10 @@ class Translator:
             raise NotAffine
         match expr:
             case Const():
-                return f"({expr.value})"
+                return self._constant(expr.value)
             case Sum():
                 terms = (f"{weight} * {self.value(atom, indices)}" for atom, weight in expr.terms)
-                return f"({' + '.join(terms)} + {expr.constant})"
+                return f"({' + '.join(terms)} + {self._constant(expr.constant)})"
             case Var() if expr in indices:
                 return f"i{list(indices).index(expr)}"
             case _ if self.invariant(expr):
@@ -222,6 +223,15 @@ class Translator:
             case Op("floor_divide", (a, Const(divisor))) if divisor > 0:
                 return f"floor({self.value(a, indices)} / {divisor})"
         raise NotAffine
+
+    def _constant(self, value: int) -> str:
+        """A large one is a parameter. As a number, it can stall isl's scheduler, whatever the budget."""
+        if abs(value) < LARGE:
+            return f"({value})"
+        known = (atom for atom in self.parameters if isinstance(atom, Const))
+        base = next((c for c in known if abs(c.value - abs(value)) < LARGE // 2), algebra.integer(abs(value)))
+        name = self.parameters.setdefault(base, f"p{len(self.parameters)}")
+        return f"({'-' * (value < 0)}({name} + {abs(value) - base.value}))"
 
     def condition(self, expr: Expr, indices: Collection[Var] = ()) -> str:
         match expr:

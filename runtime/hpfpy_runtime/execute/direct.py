@@ -35,7 +35,7 @@ would repeat, outside loops, and in any other loop."""
 LAUNCH_SECONDS = 15e-6
 """What a launch takes from Python."""
 
-MAX_GATHERED = 256 << 20
+MAX_GATHERED, MAX_INTEGER = 256 << 20, 1 << 56
 MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
 _COUNT, _GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
 _READY, _REQUEST = 6 + MAX_AXES, 7 + MAX_AXES
@@ -205,13 +205,13 @@ class _Run:
         return words + [0] * (SITE_WORDS - len(words))
 
     def set_scalars(self, variables: Mapping[str, Any]) -> bool:
-        """False if C cannot hold one."""
+        """False if C cannot hold one, or its sums with others."""
         record = self._scalars
-        try:
-            for name in self._scalar_inputs:
-                record[name] = variables.get(name, 0)
-        except OverflowError:
-            return False
+        for name in self._scalar_inputs:
+            value = variables.get(name, 0)
+            if type(value) is int and abs(value) > MAX_INTEGER:
+                return False
+            record[name] = value
         return True
 
     def run(self, given: dict[str, Buffer], call: object) -> list[Any]:
