@@ -32,6 +32,8 @@ CASES = [
     ("noisy", lambda: [uniform(4, 12) + 0j, np.random.default_rng(1), 6], 1e-9, 0, 0),
     ("noisy", lambda: [uniform(2, 131) + 0j, np.random.default_rng(1), 3], 1e-9, 0, 0),  # A prime.
     ("straight", lambda: [uniform(30, 12).astype("f4"), np.array([3, -1])], 1e-6, 0, 0),
+    ("swapped", lambda: [uniform(100), uniform(1500, 1500), 4], 0, None, None),
+    ("seeded", lambda: [uniform(300), 2**62, 2**62], 1e-12, None, None),
     ("series", lambda: [uniform(30), 30], 0, None, None),
 ]
 

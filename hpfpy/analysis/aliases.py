@@ -1,5 +1,6 @@
 """Which buffer variables may hold the same array, and which arrays nothing else can reach."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from hpfpy.ir.nodes import (
@@ -51,6 +52,21 @@ def find_aliases(body: Block) -> Aliases:
     if any(isinstance(s, Bind) for s in everything):
         _flow(body, _NONE, found, {})
     return Aliases(frozenset(found), frozenset(allocated - handled))
+
+
+def origins(names: Set[Name], body: Block) -> set[Name]:
+    """The names, and those that their arrays may have had before. Swapped buffers are no aliases."""
+    binds = [s for s in statements(body) if isinstance(s, Bind)]
+    moves = [move for bind in binds for move in zip(bind.targets, bind.sources, strict=True)]
+    found = set(names)
+    while more := {source for target, source in moves if source and target in found} - found:
+        found |= more
+    return found
+
+
+def stored_buffers(body: Block) -> set[Name]:
+    """The buffers that are stored into, under their own name or another."""
+    return origins({s.target.buffer for s in statements(body) if isinstance(s, Store)}, body)
 
 
 def _flow(block: Block, pairs: Pairs, found: set[frozenset[Buffer]], jumped: dict[bool, Pairs]) -> Pairs:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from hpfpy.analysis import scalars
-from hpfpy.analysis.aliases import Aliases
+from hpfpy.analysis.aliases import Aliases, stored_buffers
 from hpfpy.analysis.dependence import allocated
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
@@ -56,7 +56,6 @@ from hpfpy.ir.nodes import (
     Place,
     Return,
     Stmt,
-    Store,
     Tasks,
     Transform,
     Var,
@@ -101,20 +100,6 @@ class HostCode:
             fields.append("appends=True")
         run = [*self._definitions, *(text[margin:] for text, _ in lines), ""]
         return edges.binder(self._stretch, run, fields, name)
-
-
-def stored_buffers(body: Block) -> set[Buffer]:
-    """The buffers that are stored into, under their own name or another."""
-    stored = {s.target.buffer for s in statements(body) if isinstance(s, Store)}
-    binds = [
-        pair
-        for s in statements(body)
-        if isinstance(s, Bind)
-        for pair in zip(s.targets, s.sources, strict=True)
-    ]
-    while more := {source for target, source in binds if source and target in stored} - stored:
-        stored |= more
-    return stored
 
 
 class _Emitter:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpfpy import driver, recovery
-from hpfpy.codegen.host import stored_buffers
+from hpfpy.analysis.aliases import stored_buffers
 from hpfpy.codegen.library import Library
 from hpfpy.codegen.listing import Listing
 from hpfpy.codegen.regions import Context

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hpfpy.analysis import footprints, scalars
+from hpfpy.analysis.aliases import origins
 from hpfpy.analysis.bounds import extremes
 from hpfpy.analysis.integers import derived
 from hpfpy.codegen import edges
@@ -66,13 +67,14 @@ def describe_direct(
     bound = {n for s in own if isinstance(s, Alloc | Bind) for n in defined(s)}
     outputs = bound & (_used_outside(given, function) | used)
     outputs |= scalars.assigned(*block) & scalars.live_after(function)[id(given[-1])]
-    writer = DirectWriter(sites, _local(block) - outputs, context.aliases.close(frozenset(outputs)))
+    writer = DirectWriter(sites, _local(block) - outputs, origins(outputs, block))
     kernel = writer.kernel(block, loop is not None, outputs)
     at_hand = scalars.exposed(block)
     inputs = (
         used | (outputs - certain) | (at_hand & writer.scalars.keys()) | set(defined(loop) if loop else ())
     )
-    written = frozenset(n for s in statements(block) if isinstance(s, Store | Host) for n in defined(s))
+    targets = {n for s in statements(block) if isinstance(s, Store | Host) for n in defined(s)}
+    written = context.aliases.close(frozenset(origins(targets, block)))
     work, counted = _work(block, effects(*block).writes - (at_hand if loop else set()))
     arrays = [f"{b.name!a}: rt.engine.Holder({b.element.name!r}, ndim={b.ndim})" for b in writer.arrays]
     fields: list[Item] = [
@@ -84,7 +86,7 @@ def describe_direct(
         Listing("arrays={", arrays, "}"),
         tuple_of(list(map(ascii, _sorted(inputs))), "inputs="),
         tuple_of(list(map(ascii, _sorted(outputs))), "outputs="),
-        tuple_of(list(map(ascii, _sorted(used & context.aliases.close(written)))), "stores="),
+        tuple_of(list(map(ascii, _sorted(used & written))), "stores="),
     ]
     if raised := [Listing(f"{error}(", [prose(message)], ")") for error, message in kernel.errors]:
         fields.append(tuple_of(raised, "errors="))

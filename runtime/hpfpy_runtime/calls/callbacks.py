@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -17,7 +18,7 @@ _OPERATORS = "scipy.sparse.linalg._interface"
 
 
 def calls_back(callee: Any, home: str, keywords: dict[str, Any]) -> bool:
-    """Whether it only ever calls the functions that it is given, and neither returns nor pickles them."""
+    """Whether it only ever calls the functions that it is given, and does not return them."""
     if home == _OPERATORS:
         return isinstance(callee, type)
     return home.startswith(_SOLVERS) and type(callee) is FunctionType and "workers" not in keywords
@@ -30,19 +31,30 @@ def function_in(value: Any) -> FunctionType | None:
     return value if type(value) is FunctionType and sources.is_users(value) else None
 
 
-def through_twin(callback: Any, prepare: Callable[..., Callable[[], Any]]) -> Any:
-    """What stands for `callback`, given the hook that prepares a call."""
-    thread = threading.get_ident()
+class StandIn:
+    """What a solver gets for `callback`, given the hook that prepares a call. It has no state of its own."""
 
-    @functools.wraps(callback)
-    def call(*args: Any, **keywords: Any) -> Any:
-        if session.plain or session.busy or threading.get_ident() != thread:
-            return callback(*args, **keywords)
+    __slots__ = ("__wrapped__", "_prepare", "_thread")
+
+    def __init__(self, callback: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
+        for name, value in zip(self.__slots__, (callback, prepare, threading.get_ident()), strict=True):
+            object.__setattr__(self, name, value)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if session.plain or session.busy or threading.get_ident() != self._thread:
+            return self.__wrapped__(*args, **keywords)
         try:
-            result = prepare(callback, *args, **keywords)()
+            result = self._prepare(self.__wrapped__, *args, **keywords)()
             handover.keep([result])
             return result
         finally:
             handover.publish()
 
-    return call
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)

@@ -545,7 +545,9 @@ class Hooks:
             self.hand(position, manner, _operands(callee, args, keywords), home := callees.home(callee))
             if session.is_script and callbacks.calls_back(callee, home, keywords):
                 args = tuple([self._called_back(position, arg) for arg in args])
-                keywords = {name: self._called_back(position, arg) for name, arg in keywords.items()}
+                keywords |= {
+                    k: self._called_back(position, arg) for k, arg in keywords.items() if k != "args"
+                }
         return partial(callee, *args, **keywords)
 
     def _called_back(self, position: int, value: Any) -> Any:
@@ -556,7 +558,7 @@ class Hooks:
         if self.pending is not None:  # The solver's time is no longer that of code which is not compiled.
             self.pending = (*self.pending[:2], None, 0.0)
         hooks = type(self)(self.routine, self.function, self.options, self.declared)
-        return callbacks.through_twin(value, partial(hooks.call, position))
+        return callbacks.StandIn(value, partial(hooks.call, position))
 
 
 def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> list[Any]:
