@@ -228,10 +228,10 @@ class Translator:
         """A large one is a parameter. As a number, it can stall isl's scheduler, whatever the budget."""
         if abs(value) < LARGE:
             return f"({value})"
-        known = (atom for atom in self.parameters if isinstance(atom, Const))
-        base = next((c for c in known if abs(c.value - abs(value)) < LARGE // 2), algebra.integer(abs(value)))
-        name = self.parameters.setdefault(base, f"p{len(self.parameters)}")
-        return f"({'-' * (value < 0)}({name} + {abs(value) - base.value}))"
+        known = (int(atom.value.real) for atom in self.parameters if isinstance(atom, Const))
+        base = next((c for c in known if abs(c - abs(value)) < LARGE // 2), abs(value))
+        name = self.parameters.setdefault(algebra.integer(base), f"p{len(self.parameters)}")
+        return f"({'-' * (value < 0)}({name} + {abs(value) - base}))"
 
     def condition(self, expr: Expr, indices: Collection[Var] = ()) -> str:
         match expr:
