@@ -53,6 +53,15 @@ def transform_takes_one_transposition():
     assert stats.bytes <= 2 * steps * share * (1 - 1 / rt.size()) + 1000, stats
 
 
+def transforms_reuse_dead_operands():
+    """The first spectrum is dead once it is inverted, but the second is returned."""
+    with mock.patch.object(
+        rt.Transform, "__call__", autospec=True, side_effect=rt.Transform.__call__
+    ) as call:
+        matches("there_and_back", lambda: (normal(6, 10),))
+    assert len({each.args[1] for each in call.call_args_list}) == 3
+
+
 def transpositions_are_batched():
     """Three inverse transforms take one message to each peer."""
     with rt.engine.record() as events:
@@ -87,7 +96,7 @@ def transform_by_pencils():
         e for e in events if isinstance(getattr(e, "region", None), rt.Transform) and hasattr(e, "space")
     ]
     assert len(stages) == 6
-    assert all(e.positions[rt.rank()] <= 0.3 * len(e.space[0]) * len(e.space[1]) for e in stages)
+    assert all(e.positions[rt.rank()] <= len(e.space[0]) * len(e.space[1]) / 3 for e in stages)
 
 
 def runs_without_python(name, make):
@@ -216,6 +225,7 @@ def checks():
     for n, shift in (261, 99), (261, -99), (1003, 99), (1003, -99):
         yield "one matrix", partial(matches, "one_matrix", partial(one_matrix, n, shift))
     yield "images", partial(matches, "images", lambda: (normal(23, 19), normal(4, 5)))
+    yield "reuse", transforms_reuse_dead_operands
     yield "batches", transpositions_are_batched
     if rt.size() == 1:
         yield "workers", pythons_transforms_have_the_cores

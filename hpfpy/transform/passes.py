@@ -5,8 +5,8 @@ from hpfpy.analysis.parallel import mark_independent
 from hpfpy.analysis.scalars import recognize_updates
 from hpfpy.ir.nodes import Block, Function, Place
 from hpfpy.ir.walk import statements
-from hpfpy.transform.batching import batch_transforms
 from hpfpy.transform.cleanup import clean
+from hpfpy.transform.fourier import batch_transforms, transform_in_place
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
 from hpfpy.transform.interchange import interchange
@@ -23,6 +23,8 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         body = substitute_temporaries(body, aliases)
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
+    if "fuse" not in disable and (reusing := transform_in_place(body, aliases)) != body:
+        body, aliases = reusing, find_aliases(reusing)
     if "merge" not in disable:
         body = batch_transforms(body, aliases)
     body = clean(lift_checks(number_values(body)))
