@@ -3,6 +3,7 @@
 With `--sanitize`, the kernels and the executor are built and run under ThreadSanitizer.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ if "--sanitize" in sys.argv:
         "OPENBLAS_NUM_THREADS": "1",
     }
     os.execv(sys.executable, [sys.executable, __file__])
+os.environ.setdefault("HPFPY_FORCE_PARALLEL", "1")
 os.environ.pop("LD_PRELOAD", None)  # The C compiler has no need of the sanitizer.
 
 import numpy as np
@@ -103,6 +105,7 @@ def forms():
     yield scan, x
     yield histogram, np.zeros(99), places % 99, x
     yield scatter, np.zeros(n), np.zeros(n, int), places, x
+    yield scatter_of_rows, np.zeros(n), places - n // 2, x
     yield scatter_of_rows, np.zeros((n, 3)), places, whole_numbers(n, 3)
     yield sparse_rows, np.arange(0, n + 1, 5), places, x, np.zeros(n // 5)
     yield tile_graph, whole_numbers(300, 4200)
@@ -155,3 +158,7 @@ if __name__ == "__main__":
     for form in forms():
         check_form(*form)
     check_in_place()
+    for place in (-200_001, 200_000):
+        with contextlib.suppress(IndexError):
+            scatter_of_rows(np.zeros(200_000), np.append(np.arange(200_000), place), np.ones(200_001))
+            print("a store at", place, "does not raise")

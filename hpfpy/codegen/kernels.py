@@ -67,8 +67,12 @@ def emit_kernel(
     scratch: frozenset[Buffer],
     aliases: Aliases,
     vector_math: frozenset[str],
+    errors: tuple[tuple[str, str], ...] = (),
 ) -> Kernel:
+    """Its errors begin with those given."""
     c, body, results = CPrinter(vector_math), prepare(launch, aliases), dict(launch.results)
+    for error in errors:
+        c.flag(error)
     stamps = {variable: c.name(f"{variable.name}.stamp") for variable, op in results.items() if op == "last"}
     # A last value varies only if the outermost loop is the one that is split; see `parallel.Splitter`.
     position = getattr(launch.body[0], "index", algebra.ZERO)

@@ -98,7 +98,9 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
 
 def _by_owner(context: Context, name: str, launch: Launch, interface: Interface, usual: Kernel) -> Fields:
     if context.has_runtime and (owning := by_owner(launch, context.aliases)):
-        kernel = emit_kernel(owning, interface, context.scratch, context.aliases, context.library.vector_math)
+        kernel = emit_kernel(
+            owning, interface, context.scratch, context.aliases, context.library.vector_math, usual.errors
+        )
         if kernel.errors == usual.errors:
             yield f"by_owner=library.{context.library.add(kernel, f'{name}_by_owner', launch.span)}"
 

@@ -44,17 +44,23 @@ def confine(launch: Launch) -> Block:
         return _confined(launch, [])
     ends = (zip(box_bounds(k), (launch.dims[k].start, launch.dims[k].stop), strict=True) for k in short)
     whole = algebra.both(*(algebra.eq(*pair) for pairs in ends for pair in pairs))
-    split = launch.body
+    return (If(whole, _confined(launch, short), _rare(clip_to_box(launch)), launch.span),)
+
+
+def clip_to_box(launch: Launch) -> Block:
+    body = launch.body
     for k, dim in enumerate(launch.dims):
-        split = _clip(split, dim, box_bounds(k))
-    return (If(whole, _confined(launch, short), _rare(split), launch.span),)
+        body = _clip(body, dim, box_bounds(k))
+    return body
 
 
 def _is_short_row(block: Block, dim: Dim) -> bool:
     shifts = dict(dim.shifts)
     found = [(a, loop) for a in accesses(block) if (loop := a.loop_of(shifts))]
-    return algebra.constant(algebra.sub(dim.stop, dim.start)) is not None and all(
-        is_short(loop) and loop.index not in names(*a.element.indices[:-1]) for a, loop in found
+    return (
+        bool(shifts)
+        and algebra.constant(algebra.sub(dim.stop, dim.start)) is not None
+        and all(is_short(loop) and loop.index not in names(*a.element.indices[:-1]) for a, loop in found)
     )
 
 

@@ -1,55 +1,131 @@
 """Scatters on threads, by the owner-computes rule.
 
 Where two positions store into one element the later must win, so positions cannot simply be shared out.
-Instead each thread goes through all of them in order, and makes only the stores that land in its own rows.
+Instead each thread goes through all of them in order, a strip at a time. It lists those that store into its
+own rows, with no branch, and then runs them.
 """
 
-from collections.abc import Set
 from dataclasses import replace
 
+from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Dim, Expr, For, If, Launch, Stmt, Store
-from hpfpy.ir.walk import effects, map_blocks, names
-from hpfpy.transform.blocking import Bounds, box_bounds
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Block,
+    Buffer,
+    Check,
+    Const,
+    Dim,
+    Expr,
+    For,
+    If,
+    Jump,
+    Launch,
+    Load,
+    Op,
+    Stmt,
+    Store,
+    Var,
+)
+from hpfpy.ir.types import BOOL, INT
+from hpfpy.ir.walk import effects, enclose, map_blocks, names, perfect_nest, statements, substitute
+from hpfpy.transform.blocking import Bounds, box_bounds, clip_to_box, strips
+
+STRIP = 1024
 
 
 def by_owner(launch: Launch, aliases: Aliases) -> Launch | None:
     """The launch with one more dim: the rows that it may store into. None if it does more than store."""
-    found, local = list(accesses(launch.body)), allocated(*launch.body)
-    stored = {access.buffer for access in found if access.writes and access.buffer not in local}
-    read = {access.buffer for access in found if not access.writes}
-    if launch.results or not aliases.close(frozenset(stored)).isdisjoint(read):
+    done = effects(*launch.body)
+    stored = frozenset(name for name in done.writes if isinstance(name, Buffer))
+    read = {access.buffer for access in accesses(launch.body) if not access.writes}
+    if launch.results or allocated(*launch.body) or not aliases.close(stored).isdisjoint(read):
         return None
-    if not all(buffer.ndim for buffer in stored):
+    if launch.body[1:] or not all(buffer.ndim for buffer in stored):
         return None
-    rows = box_bounds(len(launch.dims))
-    dims = (*launch.dims, Dim((), *rows, frozenset()))
-    return replace(launch, body=_filtered(launch.body, stored, rows), dims=dims)
+    own, body = box_bounds(len(launch.dims)), clip_to_box(launch)
+    loops, _ = perfect_nest(body[0])
+    for depth, loop in enumerate(loops):
+        if rows := _rows(loop):
+            dims = (*(replace(dim, shifts=()) for dim in launch.dims), Dim((), *own, frozenset()))
+            return replace(launch, body=enclose(loops[:depth], _listed(loop, rows, own)), dims=dims)
+    return None
 
 
-def _filtered(block: Block, stored: Set[Buffer], rows: Bounds) -> Block:
-    result: list[Stmt] = []
-    for statement in block:
-        s = map_blocks(statement, lambda body: _filtered(body, stored, rows))
-        if isinstance(s, Store) and s.target.buffer in stored:
-            row = s.target.indices[0]
-            s = If(algebra.both(algebra.le(rows[0], row), algebra.lt(row, rows[1])), (s,), (), s.span)
-        elif isinstance(s, For):
-            s = _hoisted(s, rows[0])
-        match result[-1:], s:
-            case [If(test, body, ())], If(same, more, ()) if test == same and rows[0] in names(test):
-                result[-1] = If(test, body + more, (), s.span)  # Stores change nothing that is read.
-            case _:
-                result.append(s)
-    return tuple(result)
+def _rows(loop: For) -> list[tuple[Expr, Expr]]:
+    """For each store, whether it is made and in which row, if an iteration can tell that at its start."""
+    values: dict[Var, Expr] = {}
+    found = []
+    for s in loop.body:
+        for access in (access for access in accesses((s,)) if access.writes):
+            entered = (algebra.lt(inner.start, inner.stop) for inner in access.loops)
+            made = algebra.both(*access.conditions, *entered)
+            if access.conditions and access.loops:  # Each may guard the other.
+                return []
+            found.append((substitute(made, values), substitute(access.element.indices[0], values)))
+        new = {s.target: substitute(s.value, values)} if isinstance(s, Assign) and not s.op else {}
+        values = {v: value for v, value in values.items() if v not in effects(s).writes} | new
+    inside = list(statements(loop.body))
+    # An iteration that stores nothing is run by nobody, so it must have nothing that could raise.
+    may_raise = any(isinstance(s, Assign | Check) for s in inside) and all(
+        m != algebra.TRUE for m, _ in found
+    )
+    is_known = names(*(e for pair in found for e in pair)).isdisjoint(effects(*loop.body).writes)
+    is_plain = not any(isinstance(s, Jump) for s in inside) and not scalars.exposed(
+        loop.body
+    ) & scalars.assigned(loop)
+    return list(dict.fromkeys(found)) if is_known and is_plain and not may_raise else []
 
 
-def _hoisted(loop: For, first_row: Expr) -> Stmt:
-    """Test once for a loop that stays in one row."""
-    match loop.body:
-        case [If(test, body, ())] if first_row in names(test) and not names(test) & effects(loop).writes:
-            entered = algebra.both(algebra.lt(loop.start, loop.stop), test)
-            return If(entered, (replace(loop, body=body),), (), loop.span)
-    return loop
+def _unchecked(row: Expr) -> Expr:
+    """A subscript that is out of range falls to the first or the last thread, which then raises."""
+    if not isinstance(row, Op) or row.name != "index":
+        return algebra.cast(row, INT.strong)
+    at, extent = (algebra.cast(e, INT.strong) for e in row.args)
+    sign = Op("right_shift", (at, Const(63, INT.strong)), INT.strong)
+    return Op("add", (at, Op("bitwise_and", (sign, extent), INT.strong)), INT.strong)
+
+
+def _is_own(row: Expr, own: Bounds) -> Expr:
+    at, (first, stop) = _unchecked(row), (algebra.cast(bound, INT.strong) for bound in own)
+    tests = Op("less_equal", (first, at), BOOL.strong), Op("less", (at, stop), BOOL.strong)
+    return Op("bitwise_and", tests, BOOL.strong)
+
+
+def _listed(loop: For, rows: list[tuple[Expr, Expr]], own: Bounds) -> Block:
+    name, span = f"{loop.index.name}.own", loop.span
+    outer, (low, high) = strips(name, (loop.start, loop.stop), STRIP, loop)
+    count, turn = (Var(f"{name}.{part}", INT, small=True) for part in ("count", "turn"))
+    places, targets = (Buffer(f"{name}.{part}", INT.strong, 1) for part in ("places", "rows"))
+    wanted = algebra.either(*(algebra.both(made, _is_own(row, own)) for made, row in rows))
+    listing: list[Stmt] = [Store(Load(places, (count,)), algebra.cast(loop.index, INT.strong), span)]
+    (made, row), *others = rows
+
+    def own_stores(block: Block) -> Block:
+        return tuple(map(own_store, block))
+
+    def own_store(s: Stmt) -> Stmt:
+        if not isinstance(s, Store):
+            return map_blocks(s, own_stores)
+        if others:
+            return If(_is_own(s.target.indices[0], own), (s,), (), s.span)
+        if listing[1:] and isinstance(row, Op):
+            at = replace(row, args=(algebra.cast(Load(targets, (turn,)), INT), row.args[1]))
+            return replace(s, target=Load(s.target.buffer, (at, *s.target.indices[1:])))
+        return s
+
+    # A row that is read from a list can be prefetched.
+    if not others and made == algebra.TRUE and isinstance(row, Op) and row.name == "index":
+        listing.append(Store(Load(targets, (count,)), algebra.cast(row.args[0], INT.strong), span))
+    running = (Assign(loop.index, algebra.cast(Load(places, (turn,)), INT), span), *own_stores(loop.body))
+    listing.append(Assign(count, algebra.add(count, algebra.cast(wanted, INT)), span))
+    body = (
+        *(Alloc(array, (algebra.integer(STRIP),), span) for array in (places, targets)),
+        Assign(count, algebra.ZERO, span),
+        For(loop.index, low, high, tuple(listing), span, rare=True),
+        For(turn, algebra.ZERO, count, running, span),
+    )
+    return (replace(outer, body=(*outer.body, *body)),)

@@ -38,6 +38,9 @@ ALIGNMENT = 8
 MAX_OWNERS = 8
 """Every thread of a scatter reads all of its subscripts, so more would gain little."""
 
+SCATTERED_CACHES = 8
+"""Stores mostly wait for memory if they land in this many times a core's cache."""
+
 
 class Cut(NamedTuple):
     """A way to share a step, and the operations that it leaves to the busiest thread."""
@@ -122,7 +125,7 @@ def _owners(policy: Policy, step: Step, cover: Cover) -> list[range]:
     operations = (step.work or 1) * math.prod(sum(map(len, pieces)) for pieces in cover)
     (rows,) = boxes.hull([reference.extent[:1] for reference in written])
     threads = min(policy.threads_for(operations), MAX_OWNERS, len(rows))
-    if threads == 1 or not (nbytes > 2 * policy.cache or policy.force_parallel):
+    if threads == 1 or not (nbytes > SCATTERED_CACHES * policy.cache or policy.force_parallel):
         return []
     cuts = [-(1 << 60), *(rows[len(rows) * k // threads] for k in range(1, threads)), 1 << 60]
     return list(itertools.starmap(range, itertools.pairwise(cuts)))
