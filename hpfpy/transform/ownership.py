@@ -81,12 +81,16 @@ def _rows(loop: For) -> list[tuple[Expr, Expr]]:
 
 
 def _unchecked(row: Expr) -> Expr:
-    """A subscript that is out of range falls to the first or the last thread, which then raises."""
+    """A subscript that is out of range falls to the first thread, since its check turns it into row 0."""
     if not isinstance(row, Op) or row.name != "index":
         return algebra.cast(row, INT.strong)
     at, extent = (algebra.cast(e, INT.strong) for e in row.args)
-    sign = Op("right_shift", (at, Const(63, INT.strong)), INT.strong)
-    return Op("add", (at, Op("bitwise_and", (sign, extent), INT.strong)), INT.strong)
+
+    def if_negative(test: Expr, value: Expr) -> Op:
+        return Op("bitwise_and", (Op("right_shift", (test, Const(63, at.type)), at.type), value), at.type)
+
+    wrapped = Op("add", (at, if_negative(at, extent)), at.type)
+    return if_negative(Op("subtract", (wrapped, extent), at.type), wrapped)
 
 
 def _is_own(row: Expr, own: Bounds) -> Expr:
