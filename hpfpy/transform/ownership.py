@@ -28,6 +28,7 @@ from hpfpy.ir.nodes import (
     Op,
     Stmt,
     Store,
+    Sum,
     Var,
 )
 from hpfpy.ir.types import BOOL, INT
@@ -80,11 +81,25 @@ def _rows(loop: For) -> list[tuple[Expr, Expr]]:
     return list(dict.fromkeys(found)) if is_known and is_plain and not may_raise else []
 
 
+def _wrapping(value: Expr) -> Expr:
+    """In 64 bits with no check for overflow, as a subscript is computed."""
+    wide = INT.strong
+    match value:
+        case Sum(terms, constant):
+            total: Expr = Const(constant, wide)
+            for atom, weight in terms:
+                total = Op("add", (total, Op("multiply", (Const(weight, wide), _wrapping(atom)), wide)), wide)
+            return total
+        case Op("multiply", factors) if value.type == INT:
+            return Op("multiply", tuple(map(_wrapping, factors)), wide)
+    return algebra.cast(value, wide)
+
+
 def _unchecked(row: Expr) -> Expr:
     """A subscript that is out of range falls to the first thread, since its check turns it into row 0."""
     if not isinstance(row, Op) or row.name != "index":
-        return algebra.cast(row, INT.strong)
-    at, extent = (algebra.cast(e, INT.strong) for e in row.args)
+        return _wrapping(row)
+    at, extent = map(_wrapping, row.args)
 
     def if_negative(test: Expr, value: Expr) -> Op:
         return Op("bitwise_and", (Op("right_shift", (test, Const(63, at.type)), at.type), value), at.type)
@@ -123,10 +138,13 @@ def _listed(loop: For, rows: list[tuple[Expr, Expr]], own: Bounds) -> Block:
 
     # A row that is read from a list can be prefetched.
     if not others and made == algebra.TRUE and isinstance(row, Op) and row.name == "index":
-        listing.append(Store(Load(targets, (count,)), algebra.cast(row.args[0], INT.strong), span))
-    running = (Assign(loop.index, algebra.cast(Load(places, (turn,)), INT), span), *own_stores(loop.body))
+        listing.append(Store(Load(targets, (count,)), _wrapping(row.args[0]), span))
+    running: Block = (
+        Assign(loop.index, algebra.cast(Load(places, (turn,)), INT), span),
+        *own_stores(loop.body),
+    )
     listing.append(Assign(count, algebra.add(count, algebra.cast(wanted, INT)), span))
-    body = (
+    body: Block = (
         *(Alloc(array, (algebra.integer(STRIP),), span) for array in (places, targets)),
         Assign(count, algebra.ZERO, span),
         For(loop.index, low, high, tuple(listing), span, rare=True),
