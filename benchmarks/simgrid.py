@@ -34,7 +34,7 @@ SHRUNK = {"tiny": dict.fromkeys(scaling.EXTENTS, 16), "quick": {"lu": 4}, "full"
 """By how much extents are divided. Every rank's tiles must be planned here, which for LU takes long."""
 
 STEPS = {"tiny": 4, "quick": 16, "full": 200}
-"""SimGrid takes about a millisecond for each message that contends with others."""
+"""SimGrid takes long over messages that contend, and further steps only repeat them."""
 
 
 def simgrid(session: Session, options: Options) -> list[Row]:
@@ -154,7 +154,8 @@ def _simulate(folder: Path, machine: Machine) -> float:
     # SimGrid's defaults are corrections for TCP over Ethernet.
     settings = ["network/model:CM02", "network/TCP-gamma:0", "network/crosstraffic:0"]
     settings += [f"smpi/{name}:0:{link.overhead}:0" for name in ("os", "ois", "or")]
-    settings += ["smpi/privatization:no", "contexts/stack-size:256"]
+    # It shares out the links anew at each instant that it tells apart, which is nearly all of its work.
+    settings += ["surf/precision:1e-5", "smpi/privatization:no", "contexts/stack-size:256"]
     command = [
         "smpirun",
         "-np",
