@@ -44,6 +44,12 @@ def _is_small(expr: Expr) -> bool:
     return not raises and all(isinstance(name, Var) and name.small for name in names(expr))
 
 
-def truncates(s: Stmt) -> bool:
-    casts = (e for e in subexpressions(*evaluated(s)) if isinstance(e, Op) and e.name == "cast")
-    return any(e.type == INT and e.args[0].type.kind in "fu" for e in casts)
+def may_overflow(s: Stmt) -> bool:
+    """Whether it could leave 64 bits when run once."""
+    for e in subexpressions(*evaluated(s)):
+        match e:
+            case Op("cast", (inner,)) if e.type == INT and inner.type.kind in "fu":
+                return True
+            case Sum() if sum(factor > 0 and not _is_small(atom) for atom, factor in e.terms) > 1:
+                return True
+    return multiplies(s)

@@ -97,7 +97,7 @@ def _is_small(expr: Expr) -> bool:
         case Var():
             return expr.small
         case Sum():
-            return abs(expr.constant) < 2**62 and all(
+            return abs(expr.constant) < 2**52 and all(
                 abs(c) < 2**20 and _is_small(atom) for atom, c in expr.terms
             )
         case Op("cast" | "promote", (inner,)):
@@ -109,19 +109,25 @@ def _is_small(expr: Expr) -> bool:
     return False
 
 
-def _may_be_wide(expr: Expr) -> bool:
+def _may_be_wide(expr: Expr, in_subscript: bool) -> bool:
     """Whether it is a sum with a product in it that may leave 64 bits."""
     return any(
-        not _is_narrow(atom) or abs(coefficient) >= 2**20
+        not (_is_small(atom) or (in_subscript and _is_position(atom))) or abs(coefficient) >= 2**20
         for atom, coefficient in algebra.linear(expr)[0].items()
         if abs(coefficient) > 2 or isinstance(atom, Op) and atom.name == "multiply"
     )
 
 
-def _is_narrow(atom: Expr) -> bool:
-    if isinstance(atom, Op) and atom.name == "multiply":
-        return all(map(_is_index, atom.args))
-    return _is_small(atom)
+def _is_position(atom: Expr) -> bool:
+    """In a subscript, a product of two indices or extents counts positions in an array that exists."""
+    return isinstance(atom, Op) and atom.name == "multiply" and all(map(_is_index, atom.args))
+
+
+def _is_index(expr: Expr) -> bool:
+    terms, offset = algebra.linear(expr)
+    return abs(offset) < 2**20 and all(
+        isinstance(v, Var) and v.small and abs(c) <= 2 for v, c in terms.items()
+    )
 
 
 def _under_root(expr: Expr) -> Expr | None:
@@ -263,7 +269,11 @@ class CPrinter:
             return self._cast(op.args[0], op.type, checked)
         if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
             return text
-        if text := self._root_test(op, checked) or self._reduced(op) or self._mixed_test(op, checked):
+        if (
+            text := self._root_test(op, checked)
+            or self._reduced(op, checked)
+            or self._mixed_test(op, checked)
+        ):
             return text
         if name == "reciprocal" or name in _FACTORS:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
@@ -336,12 +346,13 @@ class CPrinter:
         excess = _call("hp_excess", self.value(whole, checked), self.value(real, checked))
         return f"({'' if whole is sides[0] else '-'}{excess} {_RELATIONS[op.name]} 0)"
 
-    def _reduced(self, op: Op) -> str | None:
+    def _reduced(self, op: Op, checked: bool) -> str | None:
         """A product of Python ints that is at once reduced is exact, however wide it is."""
         if op.type != INT or op.name not in ("remainder", "floor_divide", "right_shift", "bitwise_and"):
             return None
-        wide, other = op.args if op.name != "bitwise_and" or _may_be_wide(op.args[0]) else op.args[::-1]
-        if not _may_be_wide(wide):
+        is_first = op.name != "bitwise_and" or _may_be_wide(op.args[0], not checked)
+        wide, other = op.args if is_first else op.args[::-1]
+        if not _may_be_wide(wide, not checked):
             return None
         bound = algebra.constant(other) or 0
         if op.name == "remainder" and 0 < bound <= 2**63 and bound & (bound - 1) == 0:
@@ -414,11 +425,7 @@ class CPrinter:
         if op.name == "power" and algebra.constant(op.args[0]) == 2:
             return self._checked("left_shift", "1", args[1])
         if op.name in ("power", "left_shift") or op.name in ("add", "multiply") and checked:
-            return (
-                None
-                if op.name == "multiply" and all(map(_is_index, op.args))
-                else self._checked(op.name, *args)
-            )
+            return self._checked(op.name, *args)
         return None
 
     def _arithmetic(self, op: Op, args: list[str]) -> str:
@@ -465,10 +472,3 @@ def _is_finite(expr: Expr) -> bool:
 
 def _part(of: Type) -> Type:
     return Type("float32" if of.name == "complex64" else "float64")
-
-
-def _is_index(expr: Expr) -> bool:
-    """Products of two indices or extents count positions in arrays that exist."""
-    return all(
-        isinstance(atom, Var) and atom.small and abs(c) <= 2 for atom, c in algebra.linear(expr)[0].items()
-    )

@@ -239,36 +239,35 @@ def cast(value: Expr, to: Type, name: str = "cast") -> Expr:
         inner = value.args[0]
         if np.can_cast(inner.type.dtype, value.type.dtype) and value.type.kind == inner.type.kind:
             return cast(inner, to)
-    if to == INT and value.type.name == "int64" and isinstance(value, Op) and _stays_in_range(value):
-        return _RING[value.name](*(cast(arg, INT) for arg in value.args))
+    if to == INT and value.type.name == "int64" and isinstance(value, Op) and value.name in _RING:
+        exact = _RING[value.name](*(cast(arg, INT) for arg in value.args))
+        if all(_stays_in_range(*term) for term in linear(exact)[0].items()):
+            return exact
     return Op(name, (value,), to)
 
 
-def _stays_in_range(value: Op) -> bool:
-    """Whether int64 arithmetic is of the kind found in subscripts, rather than in hashes, which wrap."""
-    if value.name != "multiply":
-        return value.name in _RING
-    factors = [abs(factor) for factor in map(constant, value.args) if factor is not None]
-    return max(factors) < 2**16 if factors else all(map(_counts, value.args))
+def _stays_in_range(atom: Expr, coefficient: int) -> bool:
+    """Whether a term of an int64 is of the kind found in subscripts, rather than in hashes, which wrap."""
+    match atom:
+        case Op("cast" | "promote", (inner,)) if inner.type.dtype.itemsize == 8:
+            return abs(coefficient) <= 2
+        case Op("multiply", factors) if not all(map(_counts, factors)):
+            return False
+    return abs(coefficient) < 2**20
 
 
 def _counts(value: Expr) -> bool:
-    """Whether an int64 is made of Python ints alone."""
-    match value:
-        case Const():
-            return bool(abs(value.value) < 2**31)
-        case Op("cast" | "promote", (inner,)):
-            return inner.type == INT
-        case Op():
-            return _stays_in_range(value) and all(map(_counts, value.args))
-    return False
+    """Whether a Python int is linear in what were always Python ints."""
+    terms, offset = linear(value)
+    is_made = (isinstance(atom, Op) and atom.name in ("cast", "promote", "multiply") for atom in terms)
+    return abs(offset) < 2**31 and not any(is_made)
 
 
 def _cannot_wrap(value: Expr) -> bool:
     """Whether an int64 may be compared as a Python int. An element may yet be replaced by a hash."""
     widened = isinstance(value, Op) and value.name in ("cast", "promote") and value.args[0].type.kind in "biu"
-    plain = value.type == INT or isinstance(value, Var | Const) or widened or _counts(value)
-    return value.type.name == "int64" and plain
+    plain = value.type == INT or isinstance(value, Var | Const) or widened
+    return value.type.name == "int64" and (plain or _counts(cast(value, INT)))
 
 
 def load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:

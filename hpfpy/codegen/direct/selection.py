@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from hpfpy.analysis.integers import grows, multiplies, truncates
+from hpfpy.analysis.integers import grows, may_overflow
 from hpfpy.ir.nodes import (
     Block,
     Buffer,
@@ -94,7 +94,7 @@ def _is_straight(statement: Stmt) -> bool:
     if isinstance(statement, Decide) or jumps((statement,)):
         return False
     own = hosted(simplified((statement,)))
-    return all(_fits(s) and not (isinstance(s, For | While) or multiplies(s) or truncates(s)) for s in own)
+    return all(_fits(s) and not (isinstance(s, For | While) or may_overflow(s)) for s in own)
 
 
 def _spare_launches(own: list[Stmt]) -> int:

@@ -197,11 +197,21 @@ def roll(
     start = sequences.bounds(sequence)[0] if counts else algebra.ZERO
     hint = name.rpartition(".")[2].lstrip("_") or "step"
     index = build.counter(hint if counts else "k", algebra.is_nonnegative(start))
+    if cx.frame.function is not None and not _is_near_zero(cx, start):
+        index = replace(index, small=False)
     (build.searching if cx.frame.function is None else build.stepping).add(index)
     stop = algebra.add(start, sequence.length)
     facts = (algebra.le(start, index), algebra.lt(index, stop))
     block, state = control.loop(cx, site, flow, facts, lambda: body(algebra.sub(index, start)), index)
     return For(index, start, stop, block, span), state
+
+
+def _is_near_zero(cx: Context, start: Expr) -> bool:
+    terms, offset = algebra.linear(start)
+    if abs(offset) < 2**20 and all(isinstance(name, Var) and name.small for name in names(*terms)):
+        return True
+    is_near = algebra.both(algebra.lt(-(2**31), start), algebra.lt(start, 2**31))
+    return bool(cx.build.assumptions.on_entry(is_near)) and cx.build.assumptions.holds(is_near)
 
 
 def _unroll_limit(cx: Context, node: ast.For, sequence: Sequence) -> int:

@@ -83,6 +83,10 @@ def make_range(build: Builder, *args: Value) -> Sequence:
         (algebra.ZERO, *bounds, algebra.ONE)[:3] if len(args) == 1 else (*bounds, algebra.ONE)[:3]
     )
     build.require(algebra.compare("not_equal", step, 0), "ValueError", "range() arg 3 must not be zero")
+    if abs(algebra.constant(step) or 2**31) >= 2**31:  # Only long strides can cross so wide a range.
+        fits = algebra.both(algebra.lt(-(2**62), span := algebra.sub(stop, start)), algebra.lt(span, 2**62))
+        if build.assumptions.on_entry(fits) is not None and not build.assumptions.holds(fits):
+            raise Unsupported("a range is wider than 64 bits can count")
     up = algebra.floordiv(algebra.add(algebra.sub(stop, start), step, -1), step)
     down = algebra.floordiv(
         algebra.sub(algebra.sub(start, stop), algebra.add(step, 1)), algebra.mul(step, -1)
