@@ -222,7 +222,8 @@ def checks():
         yield "one rank's error", partial(matches, "stacks", partial(singular, n))
     for make in lambda: (normal(9, 2, 2),), partial(singular, 2):
         yield "inverses in a loop", partial(matches, "inverses_in_a_loop", make)
-    for n, shift in (261, 99), (261, -99), (1003, 99), (1003, -99):
+    for shift in 99, -99:  # The larger matrix is factored by tiles.
+        n = 1003 if rt.size() == 2 else 261
         yield "one matrix", partial(matches, "one_matrix", partial(one_matrix, n, shift))
     yield "images", partial(matches, "images", lambda: (normal(23, 19), normal(4, 5)))
     yield "reuse", transforms_reuse_dead_operands
