@@ -241,17 +241,21 @@ def test_predictions_price_strides_and_inline_functions(tmp_path):
 
 
 def test_kernels_are_timed_only_on_the_processor_at_hand(tmp_path):
-    def line(name):
+    def line(name, source=HEAT, signature="relax(float64[500, 500], 64)"):
         processor = {"name": name, "flops": 1e10, "bandwidth": 1e10}
         node = {"local_network": "link", "processors": [processor]}
         networks = {"link": {"latency": 1e-6, "bandwidth": 1e9}}
         (path := tmp_path / "m.json").write_text(
             json.dumps({"version": 1, "nodes": [node], "networks": networks})
         )
-        question = ["--signature", "relax(float64[500, 500], 64)", "--machine", path, "-n", 1]
-        return ask("explain", HEAT, *question)
+        question = ["--signature", signature, "--machine", path, "-n", 2]
+        return ask("explain", source, *question)
 
     assert "timed here" in line(hardware.cpu_name()) and "timed here" not in line("another")
+    (endless := tmp_path / "k.hpy").write_text(
+        "def k(a):\n    for i in range(len(a)):\n        while a[i] < 1:\n            a[i] *= a[i]\n"
+    )
+    assert "timed here" not in line(hardware.cpu_name(), endless, "k(float64[100000])")
 
 
 def test_predict_reaches_100000_ranks():

@@ -14,7 +14,7 @@ from hpfpy.analysis.aliases import Aliases, find_aliases
 from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.codegen.steady import may_be_steady
 from hpfpy.ir import nodes
-from hpfpy.ir.walk import statements
+from hpfpy.ir.walk import loads, names, statements
 from hpfpy.report import sampling, timing
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.machine.cost import Machine
@@ -60,6 +60,8 @@ class Durations:
         self.threads = threads
         self.timed: set[int] = set()
         self._sites = _sites(functions)
+        program = (s for function in functions for s in statements(function.body))
+        self._steered = {s.span.line for s in program if isinstance(s, nodes.Tasks) and _follows_data(s.body)}
         self._mixes: dict[object, timing.Mix | None] = {}
         self._kernels: dict[int, float] = {}
         launches = [(event, times) for event, times in totals if isinstance(event, trace.Launch)]
@@ -124,7 +126,10 @@ class Durations:
         """
         first, rank, modelled = chain.launches[0], chain.rank, sum(chain.seconds)
         plan, processor = first.plan, self.machine.processor(rank)
-        if not all(map(sampling.can_time, plan.steps)):
+        sites = list(map(self._site, chain.launches))
+        if not all(map(sampling.can_time, plan.steps)) or any(
+            not s or _follows_data(s.launch.body) for s in sites
+        ):
             return None
         sample: sampling.Sample | None
         is_moving = variants > WATCHED_RUNS and any(launch.region.measure for launch in chain.launches)
@@ -159,7 +164,7 @@ class Durations:
         seconds, rank = max(event.seconds, end), max(busy, key=busy.__getitem__, default=0)
         if not self.built or not 0 < busy[rank] <= 4 * sampling.MAX_SECONDS:
             return seconds
-        if event.memory[rank] > sampling.MAX_BYTES:
+        if event.memory[rank] > sampling.MAX_BYTES or event.line in self._steered:
             return seconds
         if (measured := sampling.seconds(event.way.program(rank), event.values)) is None:
             return seconds
@@ -179,6 +184,16 @@ def _sites(functions: Sequence[nodes.Function]) -> dict[object, _Site]:
             key = s.span.line, len(s.dims), frozenset(buffer.name for buffer in buffers)
             sites.setdefault(key, _Site(s, aliases, id(s) in steady))
     return sites
+
+
+def _follows_data(block: nodes.Block) -> bool:
+    """Whether the data may decide how long a loop runs. On made-up ones, it might never end."""
+    read = {s.target for s in statements(block) if isinstance(s, nodes.Assign) and loads(s.value)}
+    return any(
+        isinstance(s, nodes.While)
+        or (isinstance(s, nodes.For) and (loads(s.start, s.stop) or names(s.start, s.stop) & read))
+        for s in statements(block)
+    )
 
 
 def _is_shared(launch: trace.Launch) -> bool:

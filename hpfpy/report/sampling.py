@@ -12,6 +12,7 @@ from hpfpy_runtime.data import boxes, memory
 from hpfpy_runtime.data.boxes import Block, Box
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.execute.executor import Executable, Executor
+from hpfpy_runtime.execute.stepping import Stepper
 from hpfpy_runtime.job import world
 from hpfpy_runtime.library.team import serial_blas
 from hpfpy_runtime.machine import hardware
@@ -108,8 +109,11 @@ def seconds(program: Program, values: Sequence[bytes], new: Sequence[int] = ()) 
                     _fill(buffers[slot], wanted, padded)
             rounds = BRIEF_ROUNDS if times and times[-1] < BRIEF_SECONDS and not new else 1
             started = time.perf_counter()
-            if any(executor.run(executable, buffers, values) for _ in range(rounds)):
-                return None
+            for _ in range(rounds):
+                if not executable.is_compiled:  # A product's C kernel is only for whole arrays.
+                    Stepper(executable.program, alone, buffers, values).run()
+                elif executor.run(executable, buffers, values):
+                    return None
             times.append((time.perf_counter() - started) / rounds)
     return statistics.median(times[1:])
 
