@@ -158,7 +158,7 @@ if __name__ == "__main__":
     for form in forms():
         check_form(*form)
     check_in_place()
-    for place in (-200_001, 200_000):
+    for place in (-200_001, 200_000, -(2**63)):
         with contextlib.suppress(IndexError):
             scatter_of_rows(np.zeros(200_000), np.append(np.arange(200_000), place), np.ones(200_001))
             print("a store at", place, "does not raise")

@@ -105,7 +105,8 @@ def _unchecked(row: Expr) -> Expr:
         return Op("bitwise_and", (Op("right_shift", (test, Const(63, at.type)), at.type), value), at.type)
 
     wrapped = Op("add", (at, if_negative(at, extent)), at.type)
-    return if_negative(Op("subtract", (wrapped, extent), at.type), wrapped)
+    below = if_negative(Op("subtract", (wrapped, extent), at.type), wrapped)
+    return if_negative(Op("invert", (wrapped,), at.type), below)
 
 
 def _is_own(row: Expr, own: Bounds) -> Expr:

@@ -7,10 +7,10 @@ from hpfpy_runtime.calls.arguments import Declared as Declared
 from hpfpy_runtime.calls.built import Built as Built
 from hpfpy_runtime.calls.built import Program as Program
 from hpfpy_runtime.calls.function import distributed as distributed
-from hpfpy_runtime.calls.inputs import UNBOUND as UNBOUND
 from hpfpy_runtime.calls.inputs import Input as Input
 from hpfpy_runtime.calls.inputs import Kind as Kind
 from hpfpy_runtime.calls.inputs import retag as retag
+from hpfpy_runtime.calls.lookup import UNBOUND as UNBOUND
 from hpfpy_runtime.calls.products import Along as Along
 from hpfpy_runtime.calls.products import Matrix as Matrix
 from hpfpy_runtime.calls.products import Product as Product

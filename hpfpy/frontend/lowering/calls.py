@@ -37,7 +37,7 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir.types import TYPES
-from hpfpy_runtime.calls.inputs import original
+from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.rewriting import sources
 from hpfpy_runtime.rewriting.steps import RESULT
 

@@ -17,7 +17,7 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import Ref, Retry, Scalar, Suspend, Unsupported, Value
 from hpfpy.ir.nodes import Expr
 from hpfpy.ir.walk import names
-from hpfpy_runtime.calls.inputs import original
+from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.versions import Exit, Request
 from hpfpy_runtime.rewriting.control import is_hidden
 

@@ -35,7 +35,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr, Op
 from hpfpy.ir.operations import LIBM
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, Type
-from hpfpy_runtime.calls.inputs import original
+from hpfpy_runtime.calls.lookup import original
 
 _ITERATORS: dict[Any, Callable[..., Sequence]] = {
     enumerate: sequences.make_enumerate,

@@ -24,7 +24,8 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Var
 from hpfpy.ir.types import Type
-from hpfpy_runtime.calls.inputs import QUESTIONS, Input, Kind
+from hpfpy_runtime.calls.inputs import Input, Kind
+from hpfpy_runtime.calls.lookup import QUESTIONS
 from hpfpy_runtime.calls.versions import Request, Route
 from hpfpy_runtime.rewriting import sources
 

@@ -25,7 +25,8 @@ from hpfpy.frontend.symbolic.values import (
     lift,
 )
 from hpfpy.ir.operations import REDUCTIONS, UFUNCS
-from hpfpy_runtime.calls.inputs import exported, is_normal_distribution
+from hpfpy_runtime.calls.inputs import is_normal_distribution
+from hpfpy_runtime.calls.lookup import exported
 
 Keywords = dict[str, Value]
 # The prefix that the prelude gives to the functions of each module.

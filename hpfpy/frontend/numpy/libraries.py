@@ -31,7 +31,7 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr, LibraryCall, Python, Transform
-from hpfpy_runtime.calls.inputs import exported
+from hpfpy_runtime.calls.lookup import exported
 from hpfpy_runtime.library import ordering
 from hpfpy_runtime.library.table import ENTRIES, Axes, Entry, ufunc_entry
 

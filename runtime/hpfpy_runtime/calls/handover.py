@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import controller, mirrors
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
-from hpfpy_runtime.calls.inputs import DTYPES, original
+from hpfpy_runtime.calls.inputs import DTYPES
+from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.rewriting import sources
 

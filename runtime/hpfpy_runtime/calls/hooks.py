@@ -1,16 +1,15 @@
-"""What a twin calls: the gates before its steps, and the hooks that see each hand-over."""
+"""The hooks that a twin calls, which see each value that it hands to other code."""
 
 from __future__ import annotations
 
 import ast
-import ctypes
 import functools
 import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,30 +19,26 @@ from hpfpy_runtime.calls import (
     callees,
     controller,
     handover,
-    inputs,
+    lookup,
     mirrors,
     reports,
     streams,
-    stretches,
     substitutes,
-    tracebacks,
-    versions,
     walks,
 )
 from hpfpy_runtime.calls.callees import CONTAINERS, Manner
+from hpfpy_runtime.calls.gates import Gates
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
-from hpfpy_runtime.calls.inputs import OPAQUE, UNBOUND, Inputs
-from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, Routine, routine_of
+from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
+from hpfpy_runtime.calls.routines import MAX_CREDIT, Routine, routine_of
 from hpfpy_runtime.calls.session import session
-from hpfpy_runtime.calls.stretches import ENTRY_WORK, GATE_WORK, HOOK_WORK, READ_WORK
-from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
+from hpfpy_runtime.calls.stretches import HOOK_WORK, READ_WORK
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data import trace
-from hpfpy_runtime.job import floating, threads
+from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting import sources
-from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
 
 _FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
 _VIEWS = frozenset({"T", "mT", "real", "imag", "base"})
@@ -72,165 +67,20 @@ class _Keys:
         return key
 
 
-def assign(frame: FrameType, variables: dict[str, Any]) -> None:
-    frame.f_locals.update(variables)
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+class Hooks(Gates):
+    """Each hook is first given the position of its step.
 
-
-class Hooks:
-    """One activation of the twin of `function`. Each method is first given the position of its step.
-
-    The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
-    from outside, work is compiled however little it is.
+    `pending` is the hand-over in progress, and `instance` holds the object whose `__init__` is running.
     """
 
     key = _Keys()
     declare: Callable[[FunctionType], Any]
     """For a module: makes a compiled function of one that a .hpy file defines."""
 
-    def __init__(
-        self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
-    ) -> None:
-        self.routine, self.function, self.options = routine, function, options
-        self.declared, self.entry = declared, entry
-        self.stopped: tuple[int, reports.Obstacle] | None = None
-        self.pending: tuple[Manner, Sequence[Any], reports.Obstacle | None, float] | None = None
-        self.instance: Any = None
+    pending: tuple[Manner, Sequence[Any], reports.Obstacle | None, float] | None = None
+    instance: Any = None
 
-    def twin(self) -> FunctionType:
-        code, function = self.routine.twin, self.function
-        assert code is not None
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        cells[HOOKS] = CellType(self)
-        closure = tuple([cells[name] for name in code.co_freevars])
-        twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
-        return twin
-
-    # Gates.
-
-    def threshold(self, position: int) -> int:
-        """The least work that is worth compiling at a step."""
-        world = worlds.current()
-        if world.force_parallel or (self.entry and position not in self.routine.repeated):
-            return 0
-        first = (
-            0 if self.declared else stretches.COMPILING_WORK if world.size == 1 else stretches.SPREADING_WORK
-        )
-        return max(stretches.MIN_WORK, int(first - self.routine.sites[position].work))
-
-    def version(self, position: int, found: Inputs) -> Version:
-        """The version for a step, whose reads `found` then holds."""
-        routine, threshold, known = self.routine, self.threshold(position), self.versions(position)
-        if (version := stretches.find(known, found, threshold)) is not None:
-            return version
-        request = Request(
-            routine.unit,
-            routine.address,
-            position,
-            found,
-            self.options,
-            threshold,
-            session.stepwise,
-            is_declared=self.declared,
-            is_verified=worlds.flag("HPFPY_VERIFY"),
-        )
-        return stretches.obtain(known, request)
-
-    def versions(self, position: int) -> list[Version]:
-        key = (position, self.options.disable, self.options.cpu, session.stepwise)
-        known = self.routine.sites[key].versions
-        if not known and not session.stepwise and not worlds.flag("HPFPY_VERIFY"):
-            known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
-        return known
-
-    def gate(self, position: int) -> tuple[int, float]:
-        """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
-        if session.busy or session.plain:
-            return position, position + 1
-        if (site := self.routine.sites[position]).unasked and not session.mirrors:
-            site.unasked -= 1
-            gates, self.stopped = site.answer
-            return gates
-        if floating.raises():
-            reason = "NumPy is set to raise or report floating-point errors"
-            return self._stop(position, Exit(position, reason=reason, intended=True))
-        frame = sys._getframe(1)
-        variables = frame.f_locals
-        found, session.busy = Inputs(self.function, variables, _cells(variables)), True
-        try:
-            return self._pass(position, found, frame)
-        except Exception as error:
-            tracebacks.locate(error, frame, self.routine.node)
-            raise
-        finally:
-            found.restart()  # The compiler's garbage may refer to it for a while.
-            session.busy = False
-            if sys.version_info < (3, 13):
-                variables.clear()  # This copy of the variables would keep their old values alive.
-            while session.postponed:
-                session.postponed.pop(0)()
-
-    def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, float]:
-        threshold = self.threshold(position)
-        version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
-        work = version.work(*found.parts) if version.work else 0
-        site = self.routine.sites[position]
-        is_resting = bool(threshold) and stretches.is_resting(version)
-        session.balance -= GATE_WORK + READ_WORK * len(version.inputs)
-        is_forced = worlds.current().force_parallel
-        if not is_resting and version.work and (work >= stretches.MIN_WORK or is_forced):
-            session.balance += MAX_CREDIT if is_forced else min(work - ENTRY_WORK, 1e12)
-            turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
-            site.work += max(work / turns, stretches.MIN_WORK)
-        if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
-            site.work += stretches.COMPILING_WORK / PATIENCE
-        pays = stretches.outruns_hooks(version, found, work) or stretches.is_worthwhile(
-            version, found, threshold
-        )
-        if is_resting or version.run is None or not pays:
-            at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
-            gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
-            has_loop = any(position <= head < until for head in self.routine.heads)
-            if threshold and work < stretches.MIN_WORK and not has_loop:
-                site.decline(gates, self.stopped)
-            else:
-                site.declined = 0
-            return gates
-        site.declined = 0
-        try:
-            taken, values = self.run(version, found, position)
-        except Exception as error:
-            if not version.gives_way(error, self.declared) and not stretches.is_repeated(
-                version, found, error
-            ):
-                raise
-            return position, position + 1
-        if variables := stretches.store(taken, values, found):
-            assign(frame, variables)
-        if session.finalizes:
-            handover.publish()
-        return self._stop(taken.position, taken)
-
-    def _reconsidered(self, position: int, until: int) -> float:
-        """Where gates open again after too little work: at each turn of a loop that may run for long."""
-        loops = self.routine.open_ended
-        if position in loops and until >= loops[position]:
-            return loops[position] - 0.5  # Past its last step, and yet within it.
-        return min([until, *(head for head in loops if head > position)])
-
-    def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
-        if observer := session.observer:
-            return observer(self, version, found, position)  # type: ignore[no-any-return]
-        return stretches.run(version, found, self.options.disable)
-
-    def _stop(self, at: int, taken: Exit) -> tuple[int, int]:
-        if not taken.reason:
-            return at, taken.position + taken.repeats
-        self.routine.latest = self.routine.obstacle(taken.position, taken.reason, taken.intended)
-        self.stopped = (taken.position, self.routine.latest)
-        return at, taken.position + 1
+    # Loops.
 
     def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
         """The items for some iterations as plain Python, if they are due, and the cursor after them."""
@@ -450,8 +300,8 @@ class Hooks:
         if kind is np.ndarray:
             if name not in _FACTS and name not in _VIEWS:
                 self.hand(position, Manner.UNKNOWN, [base])
-        elif kind in (ModuleType, super) or isinstance(base, type) or inputs.is_record(base):
-            found = inputs.attribute(base, name)
+        elif kind in (ModuleType, super) or isinstance(base, type) or lookup.is_record(base):
+            found = lookup.attribute(base, name)
             if type(found) is property and not isinstance(base, type) and found.fget is not None:
                 return self.call(position, found.fget, base)
             if found is OPAQUE or (found is UNBOUND and hasattr(kind, "__getattr__")):
@@ -461,11 +311,11 @@ class Hooks:
         return partial(getattr, base, name)
 
     def store_attribute(self, position: int, base: Any, name: str, value: Any) -> Any:
-        is_plain = type(base) is ModuleType or inputs.is_record(base)
-        member = inputs.of_class(type(base), name) if is_plain else None
-        if type(member) is property and member.fset and inputs.QUESTIONS["settable"](base, None):
+        is_plain = type(base) is ModuleType or lookup.is_record(base)
+        member = lookup.of_class(type(base), name) if is_plain else None
+        if type(member) is property and member.fset and lookup.QUESTIONS["settable"](base, None):
             return self.call(position, member.fset, base, value)
-        if not is_plain or not inputs.is_plain_store(base, name):
+        if not is_plain or not lookup.is_plain_store(base, name):
             manner = Manner.WRITES if type(base) is np.ndarray else Manner.UNKNOWN
             self.hand(position, manner, [base, value], "builtins")
             self.pending = None
@@ -490,12 +340,12 @@ class Hooks:
         elif kind is type and sources.is_users(callee) or callee is SimpleNamespace or _is_abstract(callee):
             if (prepared := self._construct(position, callee, args, keywords)) is not None:
                 return prepared
-        elif inputs.is_record(callee) and _is_users(method := inputs.of_class(kind, "__call__")):
+        elif lookup.is_record(callee) and _is_users(method := lookup.of_class(kind, "__call__")):
             return self.call(position, method, callee, *args, **keywords)
         return self.foreign(position, callee, args, keywords) if callable(callee) else callee
 
     def _twin_of(self, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        function = inputs.original(callee)
+        function = lookup.original(callee)
         routine, is_declared = routine_of(function), function is not callee
         if is_declared and not self.declared:
             callee.announce(args, keywords)
@@ -518,10 +368,10 @@ class Hooks:
 
     def _construct(self, position: int, kind: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make an instance of a user's class so that its arguments stay private, if that can be done."""
-        start = inputs.of_class(kind, "__init__")
+        start = lookup.of_class(kind, "__init__")
         if hasattr(kind, "__del__"):
             return None
-        if kind.__new__ is object.__new__ and _is_users(start) and routine_of(inputs.original(start)):
+        if kind.__new__ is object.__new__ and _is_users(start) and routine_of(lookup.original(start)):
             instance = object.__new__(kind)
             prepared = self.call(position, start, instance, *args, **keywords)
             self.instance = [instance]
@@ -539,7 +389,7 @@ class Hooks:
             args = tuple([iter(arg) if type(arg) is Walk else arg for arg in args])
         if (substitute := substitutes.instead_of(self, callee, args, keywords)) is not None:
             return substitute
-        callee = inputs.original(callee)
+        callee = lookup.original(callee)
         manner = callees.classify(callee, args, keywords)
         if manner is not Manner.HOLDS:
             self.hand(position, manner, _operands(callee, args, keywords), home := callees.home(callee))
@@ -581,9 +431,3 @@ def _is_abstract(callee: Any) -> bool:
 def _is_plain(result: Any) -> bool:
     """Whether a library's result can hold no array but as a view does."""
     return type(result) in (np.ndarray, list, dict) or handover.package(type(result)) in ("h5py", "zarr")
-
-
-def _cells(variables: Mapping[str, Any]) -> dict[int, str] | None:
-    if (holder := variables.get(CELLS)) is None:
-        return None
-    return dict(zip(map(id, holder.__closure__), holder.__code__.co_freevars, strict=True))

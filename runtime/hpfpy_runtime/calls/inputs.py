@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import builtins
-import enum
 import inspect
-import operator
-import sys
 from collections.abc import Mapping
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from hpfpy_runtime.calls import mirrors
 from hpfpy_runtime.calls.geometry import owner_of
+from hpfpy_runtime.calls.lookup import (
+    OPAQUE,
+    QUESTIONS,
+    STEPS,
+    UNBOUND,
+    exported,
+    is_named_tuple,
+    is_record,
+    original,
+    super_of,
+)
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data.distarray import DistArray
@@ -36,14 +40,6 @@ DTYPES = {
 
 MAX_MERGES = 16
 """Two views that no one mirror serves could otherwise displace each other for ever."""
-
-
-class _Marker(enum.Enum):
-    UNBOUND = "the value of a variable that has none"
-    OPAQUE = "a value that only Python can get"
-
-
-UNBOUND, OPAQUE = _Marker
 
 
 class Kind(NamedTuple):
@@ -85,159 +81,13 @@ _ARRAYS = {"array", "transposed"}
 _SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
 _SPARSE = {f"{form}_{sort}" for form in ("csr", "csc", "coo") for sort in ("array", "matrix")}
 _LIBRARY_CODE = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum), type)
-_ITEMWISE = [f"__{name}__" for name in ("iter", "getitem", "len", "eq", "ne", "contains", "bool", "array")]
-_PLAIN_ACCESS: set[object] = {kind.__getattribute__ for kind in (object, SimpleNamespace, tuple)}
-_PLAIN_STORES: set[object] = {kind.__setattr__ for kind in (object, SimpleNamespace, ModuleType)}
+_library_kinds: dict[int, tuple[Any, Kind]] = {}
 
 
 def retag(value: Any, tag: int) -> Any:
     """A number whose type depended on the path taken, as the type that it has on this one."""
     kind = _TAGGED[tag]
     return kind(value if kind in (complex, np.complex64, np.complex128) else value.real)
-
-
-def original(value: Any) -> Any:
-    """The Python function behind a compiled one."""
-    return value.python if hasattr(type(value), "is_compiled") else value
-
-
-def is_record(value: Any) -> bool:
-    """Whether it is a plain holder of attributes: a namespace, or an instance of a user's class."""
-    kind = type(value)
-    if kind.__getattribute__ not in _PLAIN_ACCESS or isinstance(value, np.ndarray | list | dict):
-        return False
-    return kind is SimpleNamespace or kind.__module__ == "argparse" or sources.is_users(kind)
-
-
-def _is_named_tuple(kind: type) -> bool:
-    """Whether it is one that behaves as any tuple does."""
-    return hasattr(kind, "_fields") and all(
-        of_class(kind, name) is of_class(tuple, name) for name in _ITEMWISE
-    )
-
-
-def of_class(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in (members := base.__dict__):
-            return members[name]
-    return UNBOUND
-
-
-def attribute(value: Any, name: str) -> Any:
-    """What `getattr` gives, if that runs no code. A property is given itself."""
-    kind = type(value)
-    if kind is ModuleType:
-        found = vars(value).get(name, UNBOUND)
-        return getattr(value, name, OPAQUE) if found is UNBOUND and not sources.is_users(value) else found
-    if kind is CellType:
-        return value.cell_contents if value != CellType() else UNBOUND
-    if kind in (MethodType, slice, range, property, Walk) or isinstance(value, enum.EnumType):
-        return getattr(value, name, UNBOUND)
-    if kind is super:
-        bases = value.__self_class__.__mro__
-        later = (vars(base) for base in bases[bases.index(value.__thisclass__) + 1 :])
-        member = next((members[name] for members in later if name in members), UNBOUND)
-        return getattr(value, name) if type(member) is FunctionType else OPAQUE
-    is_class = isinstance(value, type)
-    member = of_class(value if is_class else kind, name)
-    sort = type(member)
-    if not is_class:
-        if sort is property:
-            return member
-        if sort is MemberDescriptorType or sort.__name__ == "_tuplegetter":
-            return getattr(value, name, UNBOUND)
-        if not hasattr(sort, "__set__") and name in (own := getattr(value, "__dict__", {})):
-            return OPAQUE if type(own[name]) is property else own[name]
-    if sort in (FunctionType, staticmethod, classmethod) or hasattr(sort, "is_compiled"):
-        return member.__get__(None, value) if is_class else member.__get__(value, kind)
-    return OPAQUE if hasattr(sort, "__get__") else member
-
-
-def field(record: Any, name: str) -> Any:
-    """`attribute` of a record, which is quick if its class has no such member."""
-    for base in type(record).__mro__:
-        if name in base.__dict__:
-            return attribute(record, name)
-    found = getattr(record, "__dict__", {}).get(name, UNBOUND)
-    return OPAQUE if type(found) is property else found
-
-
-def is_plain_store(value: Any, name: str) -> bool:
-    """Whether assigning the attribute runs no code, and cannot fail."""
-    kind = type(value)
-    if kind.__setattr__ not in _PLAIN_STORES:
-        return False
-    sort = type(of_class(kind, name))
-    return sort is MemberDescriptorType or (not hasattr(sort, "__set__") and hasattr(value, "__dict__"))
-
-
-def _global(names: dict[str, Any], name: str) -> Any:
-    found = names.get(name, UNBOUND)
-    return vars(builtins).get(name, UNBOUND) if found is UNBOUND else found
-
-
-def _cell(function: Any, name: str) -> Any:
-    function = original(function)
-    return function.__closure__[function.__code__.co_freevars.index(name)]
-
-
-def super_of(function: Any, instance: Any) -> Any:
-    return super(_cell(function, "__class__").cell_contents, instance)
-
-
-def _default(function: Any, name: str) -> Any:
-    function = original(function)
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
-    return (defaults | (function.__kwdefaults__ or {})).get(name, UNBOUND)
-
-
-def _item(container: Any, key: Any) -> Any:
-    if type(container) is dict:
-        return container.get(key, UNBOUND)
-    return container[key] if -len(container) <= key < len(container) else UNBOUND
-
-
-def _indices(items: list[Any], _: None) -> Any:
-    """A list of integers as the array that NumPy makes of such a subscript."""
-    is_plain = all(type(item) is np.int64 or (type(item) is int and abs(item) < 1 << 63) for item in items)
-    return np.array(items, np.int64) if is_plain else OPAQUE
-
-
-def _keys(mapping: dict[Any, Any], _: None) -> Any:
-    plain = len(mapping) <= 64 and all(type(key) in (str, int) for key in mapping)
-    return tuple(mapping) if plain else None
-
-
-def _contents(array: Any, _: None) -> str:
-    for mirror in mirrors.meeting(array, owner_of(array)):
-        mirror.fetch()
-    return f"{array.shape} {xxhash.xxh3_64_hexdigest(array.tobytes())}" if array.size <= 64 else ""
-
-
-STEPS: dict[str, Any] = {
-    "attribute": attribute,
-    "global": _global,
-    "globals": lambda function, _: original(function).__globals__,
-    "cell": _cell,
-    "default": _default,
-    "item": _item,
-    "sparse": getattr,
-    "indices": _indices,
-    "size": lambda container, _: len(container),
-}
-QUESTIONS: dict[str, Any] = {
-    "value": lambda value, _: repr(value),
-    "equals": operator.eq,
-    "length": lambda container, _: len(container),
-    "keys": _keys,
-    "contents": _contents,
-    "assignable": is_plain_store,
-    "settable": lambda value, _: type(value).__setattr__ in _PLAIN_STORES,
-    "stored": lambda value, name: attribute(value, name) is not OPAQUE,
-    "callable": lambda value, _: callable(value) and "__call__" not in getattr(value, "__dict__", ()),
-}
-_library_kinds: dict[int, tuple[Any, Kind]] = {}
 
 
 class Inputs:
@@ -336,7 +186,7 @@ class Inputs:
             return Kind("range")
         if kind is CellType:
             return Kind("cell", (self.cells or {}).get(id(value), ""), self._slot(id(value)))
-        if kind is _Marker:
+        if value is UNBOUND or value is OPAQUE:
             return _UNBOUND if value is UNBOUND else _OPAQUE
         function = original(value)
         if type(function) is FunctionType and (function is not value or sources.is_users(function)):
@@ -350,7 +200,7 @@ class Inputs:
             return Kind("class", value.__qualname__, self._slot(id(value)))
         if is_record(value):
             identity = id(getattr(value, "__dict__", value))
-            form = "fields" if _is_named_tuple(kind) else "record"
+            form = "fields" if is_named_tuple(kind) else "record"
             return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self._slot(identity))
         if sort := _library_object(value):
             return Kind(sort, kind.__name__, self._slot(id(value)))
@@ -447,11 +297,6 @@ def _library_object(value: Any) -> str | None:
     if home.startswith("numpy.random.") and name in ("Generator", "RandomState"):
         return "generator"
     return "sparse" if home.startswith("scipy.sparse.") and name in _SPARSE and value.ndim == 2 else None
-
-
-def exported(module: str, name: str) -> Any:
-    """A name of a module that is loaded. Asking the module itself might give a warning."""
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 def is_normal_distribution(value: Any) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.calls import inputs
-from hpfpy_runtime.calls.inputs import OPAQUE, QUESTIONS, STEPS, UNBOUND, Input, Inputs, Kind
+from hpfpy_runtime.calls import lookup
+from hpfpy_runtime.calls.inputs import Input, Inputs, Kind
+from hpfpy_runtime.calls.lookup import OPAQUE, QUESTIONS, STEPS, UNBOUND
 
 Matcher = Callable[[Inputs], bool]
 
@@ -63,10 +64,10 @@ class _Writer:
         if of is None:
             return f"variables.get({name}, UNBOUND)"
         if how == "super":
-            return f"{self.name(inputs.super_of)}(v{key}, v{of})"
+            return f"{self.name(lookup.super_of)}(v{key}, v{of})"
         general, form = f"{self.name(STEPS[how])}(v{of}, {name})", self.expected[of].found.form
         if how == "attribute" and form == "record":
-            return f"{self.name(inputs.field)}(v{of}, {name})"
+            return f"{self.name(lookup.field)}(v{of}, {name})"
         if how == "attribute" and form in ("method", "slice", "range", "walk"):
             return f"getattr(v{of}, {name}, UNBOUND)"
         if how == "global":

@@ -5,7 +5,7 @@ import pickle
 from types import CellType, FunctionType
 from typing import Any
 
-from hpfpy_runtime.calls import inputs
+from hpfpy_runtime.calls import lookup
 from hpfpy_runtime.calls.survey import Survey
 
 _TRAITS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__", "__dict__")
@@ -22,8 +22,8 @@ def can_send(value: Any) -> bool:
 def recipe(item: Any, survey: Survey) -> tuple[Any, ...] | None:
     """What `__reduce__` would give. It may refer to what the survey has found on every rank."""
     if type(item) is CellType:
-        contents = inputs.attribute(item, "cell_contents")
-        return _cell, (), {} if contents is inputs.UNBOUND else {"cell_contents": contents}, None, None, _fill
+        contents = lookup.attribute(item, "cell_contents")
+        return _cell, (), {} if contents is lookup.UNBOUND else {"cell_contents": contents}, None, None, _fill
     if isinstance(item, BaseException):
         kind = next(base for base in type(item).__mro__ if id(base) in survey.positions or can_send(base))
         return _exception, (kind,), {"args": item.args, **vars(item)}, None, None, _fill

@@ -32,7 +32,8 @@ from hpfpy_runtime.calls import (
 )
 from hpfpy_runtime.calls.common import Common
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
-from hpfpy_runtime.calls.inputs import DTYPES, UNBOUND, is_record
+from hpfpy_runtime.calls.inputs import DTYPES
+from hpfpy_runtime.calls.lookup import UNBOUND, is_record
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.survey import Survey, restore, state_of
 from hpfpy_runtime.data import files

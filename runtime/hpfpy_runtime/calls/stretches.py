@@ -14,7 +14,8 @@ from hpfpy_runtime import engine
 from hpfpy_runtime.calls import controller, mirrors, versions, views
 from hpfpy_runtime.calls.exports import Export, Given, Holders, buffers_in
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
-from hpfpy_runtime.calls.inputs import UNBOUND, Inputs
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.lookup import UNBOUND
 from hpfpy_runtime.calls.mirrors import Mirror, Overlap
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.versions import Exit, Request, Version

@@ -17,10 +17,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hpfpy_runtime.calls import inputs
+from hpfpy_runtime.calls import lookup
 from hpfpy_runtime.calls.geometry import Geometry, owner_of
 from hpfpy_runtime.calls.handover import ATOMS
-from hpfpy_runtime.calls.inputs import UNBOUND
+from hpfpy_runtime.calls.lookup import UNBOUND
 from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.rewriting import sources
 
@@ -82,7 +82,7 @@ def state_of(holder: Any) -> Any:
     if kind is _Globals:
         return {name: holder.space.get(name, UNBOUND) for name in holder.names}
     if kind is CellType:
-        return {"cell_contents": inputs.attribute(holder, "cell_contents")}
+        return {"cell_contents": lookup.attribute(holder, "cell_contents")}
     if isinstance(holder, dict):
         return dict(holder)
     if kind in _SEQUENCES:
@@ -95,7 +95,7 @@ def state_of(holder: Any) -> Any:
         return pickle.dumps(
             holder.getstate() if isinstance(holder, random.Random) else holder.bit_generator.state
         )
-    if inputs.is_record(holder) and not isinstance(holder, tuple):
+    if lookup.is_record(holder) and not isinstance(holder, tuple):
         slots = (name for base in kind.__mro__ for name in getattr(base, "__slots__", ()))
         own = {name: getattr(holder, name, UNBOUND) for name in slots if not name.startswith("__")}
         return own | getattr(holder, "__dict__", {})
@@ -121,7 +121,7 @@ def restore(holder: Any, state: Any) -> None:
         for name in {*state_of(holder), *state}:
             if state.get(name, UNBOUND) is not UNBOUND:
                 object.__setattr__(holder, name, state[name])
-            elif inputs.attribute(holder, name) is not UNBOUND:
+            elif lookup.attribute(holder, name) is not UNBOUND:
                 object.__delattr__(holder, name)
 
 
@@ -203,14 +203,14 @@ class Survey:
         if not self.attributes and kind not in (list, dict):
             self._add(value)
             return []
-        function = inputs.original(value)
+        function = lookup.original(value)
         if type(function) is FunctionType and (function is not value or sources.is_users(function)):
             self._add(value)
             return self._seen_by(function)
         if isinstance(value, ModuleType | type) and sources.is_users(value):
             self._add(value)
             members = (
-                {n: inputs.of_class(value, n) for n in dir(value)} if isinstance(value, type) else vars(value)
+                {n: lookup.of_class(value, n) for n in dir(value)} if isinstance(value, type) else vars(value)
             )
             used = [name for name in sorted(members) if name in self.names or name in _IMPLICIT]
             if kind is ModuleType:

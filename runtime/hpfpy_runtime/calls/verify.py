@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy_runtime.calls import handover, inputs, stretches
-from hpfpy_runtime.calls.hooks import Hooks, assign
-from hpfpy_runtime.calls.inputs import UNBOUND, Inputs
+from hpfpy_runtime.calls import handover, lookup, stretches
+from hpfpy_runtime.calls.gates import assign
+from hpfpy_runtime.calls.hooks import Hooks
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.lookup import UNBOUND
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.survey import restore, state_of
 from hpfpy_runtime.calls.versions import Exit, Output, Version
@@ -131,7 +133,7 @@ def _value(output: Output, variables: dict[str, Any], found: Inputs) -> Any:
         return variables.get(output.key)
     holder = found.values[output.of]
     if output.how == "attribute":
-        return inputs.attribute(holder, output.key)
+        return lookup.attribute(holder, output.key)
     return holder.get(output.key) if isinstance(holder, dict) else holder[output.key]
 
 

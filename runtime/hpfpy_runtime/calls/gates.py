@@ -1,0 +1,184 @@
+"""The gates before a twin's steps, where a stretch takes over if there is one and it pays."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Mapping
+from types import CellType, FrameType, FunctionType
+from typing import Any
+
+from hpfpy_runtime.calls import (
+    handover,
+    reports,
+    stretches,
+    tracebacks,
+    versions,
+)
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, Routine
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.stretches import ENTRY_WORK, GATE_WORK, READ_WORK
+from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
+from hpfpy_runtime.job import floating
+from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
+
+
+def assign(frame: FrameType, variables: dict[str, Any]) -> None:
+    frame.f_locals.update(variables)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+
+class Gates:
+    """One activation of the twin of `function`.
+
+    The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
+    from outside, work is compiled however little it is.
+    """
+
+    def __init__(
+        self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
+    ) -> None:
+        self.routine, self.function, self.options = routine, function, options
+        self.declared, self.entry = declared, entry
+        self.stopped: tuple[int, reports.Obstacle] | None = None
+
+    def twin(self) -> FunctionType:
+        code, function = self.routine.twin, self.function
+        assert code is not None
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells[HOOKS] = CellType(self)
+        closure = tuple([cells[name] for name in code.co_freevars])
+        twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+        twin.__kwdefaults__, twin.__qualname__ = function.__kwdefaults__, function.__qualname__
+        return twin
+
+    def threshold(self, position: int) -> int:
+        """The least work that is worth compiling at a step."""
+        world = worlds.current()
+        if world.force_parallel or (self.entry and position not in self.routine.repeated):
+            return 0
+        first = (
+            0 if self.declared else stretches.COMPILING_WORK if world.size == 1 else stretches.SPREADING_WORK
+        )
+        return max(stretches.MIN_WORK, int(first - self.routine.sites[position].work))
+
+    def version(self, position: int, found: Inputs) -> Version:
+        """The version for a step, whose reads `found` then holds."""
+        routine, threshold, known = self.routine, self.threshold(position), self.versions(position)
+        if (version := stretches.find(known, found, threshold)) is not None:
+            return version
+        request = Request(
+            routine.unit,
+            routine.address,
+            position,
+            found,
+            self.options,
+            threshold,
+            session.stepwise,
+            is_declared=self.declared,
+            is_verified=worlds.flag("HPFPY_VERIFY"),
+        )
+        return stretches.obtain(known, request)
+
+    def versions(self, position: int) -> list[Version]:
+        key = (position, self.options.disable, self.options.cpu, session.stepwise)
+        known = self.routine.sites[key].versions
+        if not known and not session.stepwise and not worlds.flag("HPFPY_VERIFY"):
+            known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
+        return known
+
+    def gate(self, position: int) -> tuple[int, float]:
+        """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
+        if session.busy or session.plain:
+            return position, position + 1
+        if (site := self.routine.sites[position]).unasked and not session.mirrors:
+            site.unasked -= 1
+            gates, self.stopped = site.answer
+            return gates
+        if floating.raises():
+            reason = "NumPy is set to raise or report floating-point errors"
+            return self._stop(position, Exit(position, reason=reason, intended=True))
+        frame = sys._getframe(1)
+        variables = frame.f_locals
+        found, session.busy = Inputs(self.function, variables, _cells(variables)), True
+        try:
+            return self._pass(position, found, frame)
+        except Exception as error:
+            tracebacks.locate(error, frame, self.routine.node)
+            raise
+        finally:
+            found.restart()  # The compiler's garbage may refer to it for a while.
+            session.busy = False
+            if sys.version_info < (3, 13):
+                variables.clear()  # This copy of the variables would keep their old values alive.
+            while session.postponed:
+                session.postponed.pop(0)()
+
+    def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, float]:
+        threshold = self.threshold(position)
+        version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
+        work = version.work(*found.parts) if version.work else 0
+        site = self.routine.sites[position]
+        is_resting = bool(threshold) and stretches.is_resting(version)
+        session.balance -= GATE_WORK + READ_WORK * len(version.inputs)
+        is_forced = worlds.current().force_parallel
+        if not is_resting and version.work and (work >= stretches.MIN_WORK or is_forced):
+            session.balance += MAX_CREDIT if is_forced else min(work - ENTRY_WORK, 1e12)
+            turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
+            site.work += max(work / turns, stretches.MIN_WORK)
+        if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
+            site.work += stretches.COMPILING_WORK / PATIENCE
+        pays = stretches.outruns_hooks(version, found, work) or stretches.is_worthwhile(
+            version, found, threshold
+        )
+        if is_resting or version.run is None or not pays:
+            at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
+            gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
+            has_loop = any(position <= head < until for head in self.routine.heads)
+            if threshold and work < stretches.MIN_WORK and not has_loop:
+                site.decline(gates, self.stopped)
+            else:
+                site.declined = 0
+            return gates
+        site.declined = 0
+        try:
+            taken, values = self.run(version, found, position)
+        except Exception as error:
+            if not version.gives_way(error, self.declared) and not stretches.is_repeated(
+                version, found, error
+            ):
+                raise
+            return position, position + 1
+        if variables := stretches.store(taken, values, found):
+            assign(frame, variables)
+        if session.finalizes:
+            handover.publish()
+        return self._stop(taken.position, taken)
+
+    def _reconsidered(self, position: int, until: int) -> float:
+        """Where gates open again after too little work: at each turn of a loop that may run for long."""
+        loops = self.routine.open_ended
+        if position in loops and until >= loops[position]:
+            return loops[position] - 0.5  # Past its last step, and yet within it.
+        return min([until, *(head for head in loops if head > position)])
+
+    def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
+        if observer := session.observer:
+            return observer(self, version, found, position)  # type: ignore[no-any-return]
+        return stretches.run(version, found, self.options.disable)
+
+    def _stop(self, at: int, taken: Exit) -> tuple[int, int]:
+        if not taken.reason:
+            return at, taken.position + taken.repeats
+        self.routine.latest = self.routine.obstacle(taken.position, taken.reason, taken.intended)
+        self.stopped = (taken.position, self.routine.latest)
+        return at, taken.position + 1
+
+
+def _cells(variables: Mapping[str, Any]) -> dict[int, str] | None:
+    if (holder := variables.get(CELLS)) is None:
+        return None
+    return dict(zip(map(id, holder.__closure__), holder.__code__.co_freevars, strict=True))
