@@ -233,6 +233,11 @@ class CPrinter:
         return _call(f"hp_checked_{name}", *args, f"&{self.flag(error)}")
 
     def _cast(self, inner: Expr, to: Type, checked: bool) -> str:
+        match inner:
+            case Op("power", (base, n)) if inner.type == INT and to.kind == "f":
+                return f"(({c_type(to)}){self._checked('real_power', self.value(base), self.value(n))})"
+            case Op("left_shift", (Const(1), n)) if inner.type == INT and to.kind == "f":
+                return self._cast(Op("power", (algebra.integer(2), n), INT), to, checked)
         text, source = self.value(inner, checked), inner.type
         if c_type(source) == c_type(to) and source.kind == to.kind:
             return text

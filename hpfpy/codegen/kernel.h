@@ -285,6 +285,16 @@ HP_INLINE int64_t hp_checked_power(int64_t a, int64_t b, int64_t *failed)
     return r;
 }
 
+/* A power that becomes a float at once, as in 1 / 2**k, may be as large as a float. */
+HP_INLINE double hp_checked_real_power(int64_t a, int64_t b, int64_t *failed)
+{
+    int64_t is_wide = 0;
+    const int64_t whole = hp_checked_power(a, b, &is_wide);
+    const double real = is_wide ? __builtin_pow(a, b) : whole;
+    *failed |= !__builtin_isfinite(real);
+    return real;
+}
+
 HP_INLINE int64_t hp_checked_left_shift(int64_t a, int64_t b, int64_t *failed)
 {
     int64_t r = hp_left_shift_int64(a, b);

@@ -169,6 +169,9 @@ def compare(name: str, a: Integer, b: Integer) -> Expr:
     difference = sub(a, b)
     if isinstance(difference, Const):
         return Const(COMPARISONS[name](difference.value, 0), BOOL)
+    match difference:
+        case Op("power" | "left_shift", (Const(base), _)) if base and name in ("equal", "not_equal"):
+            return Const(name == "not_equal", BOOL)
     for outcome, tested in ((TRUE, name), (FALSE, _OPPOSITES[name])):
         sign, margin = _MARGINS.get(tested, (0, 0))
         if sign and is_nonnegative(weighted(((difference, sign), (margin, -1)))):

@@ -21,7 +21,8 @@ def calls_back(callee: Any, home: str, keywords: dict[str, Any]) -> bool:
     """Whether it only ever calls the functions that it is given, and does not return them."""
     if home == _OPERATORS:
         return isinstance(callee, type)
-    return home.startswith(_SOLVERS) and type(callee) is FunctionType and "workers" not in keywords
+    passes_on = "workers" in keywords or function_in(keywords.get("method")) is not None
+    return home.startswith(_SOLVERS) and type(callee) is FunctionType and not passes_on
 
 
 def function_in(value: Any) -> FunctionType | None:
