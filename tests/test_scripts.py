@@ -59,6 +59,42 @@ def test_script_prints_and_writes_what_python_does(case, tmp_path):
     assert sorted(home.rglob("*")) == before
 
 
+SMALL_AND_LARGE = """
+import sys
+import numpy as np
+
+def sent():
+    runtime = sys.modules.get("hpfpy_runtime.job.world")
+    return runtime and runtime.whole_job().counts.bytes
+
+def smooth(u, steps):
+    for _ in range(steps):
+        u[1:-1] += 0.25 * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return u[::2], u.max()
+
+rng = np.random.default_rng(0)
+small = rng.random(20_000)
+view, top = smooth(small, 200)
+print(top, view[5], np.shares_memory(view, small))
+print(sent(), file=sys.stderr)
+for turn in range(2):
+    large = np.sqrt(small[:, None] + small[:150])
+    small += large.max(axis=1)
+    print(turn)
+    print(smooth(small[100:], 200)[1], view[60], large[7, 7], rng.random())
+print(sent(), file=sys.stderr)
+"""
+
+
+def test_only_large_arrays_are_shared_among_the_ranks_of_one_node(tmp_path):
+    (script := tmp_path / "sizes.py").write_text(SMALL_AND_LARGE)
+    expected, _ = outcome([sys.executable, script], tmp_path / "python")
+    actual, _ = outcome(["env", "HPFPY_FORCE_PARALLEL=0", *run(2, script)], tmp_path / "ranks")
+    assert (actual.returncode, actual.stdout) == (0, expected.stdout), actual.stderr
+    before, after = map(int, re.findall(r"^\d+$", actual.stderr, re.MULTILINE))
+    assert before == 0 < after
+
+
 FAILING = """
 import sys
 import numpy as np

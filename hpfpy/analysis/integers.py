@@ -1,18 +1,10 @@
 """Which Python ints might outgrow the 64 bits of C. On the host they have no limit."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from hpfpy.ir.nodes import Assign, Const, Expr, Host, Op, Stmt, Sum, Var
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import Name, defined, evaluated, names, subexpressions
-
-
-def derived(sources: Set[Name], own: Sequence[Stmt]) -> set[Name]:
-    """With the variables that are computed from them."""
-    found, assignments = set(sources), [s for s in own if isinstance(s, Assign)]
-    while more := {s.target for s in assignments if names(s.value) & found} - found:
-        found |= more
-    return found
+from hpfpy.ir.walk import defined, derived, evaluated, names, subexpressions
 
 
 def grows(own: Sequence[Stmt]) -> bool:

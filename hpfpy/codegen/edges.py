@@ -30,6 +30,9 @@ def binder(stretch: Stretch, run: Iterable[str] = (), fields: Iterable[Item] = (
     if stretch.work is not None:
         lines += function("work", tree(stretch.work))
         fields.append("work=work")
+    if run and stretch.largest is not None:
+        lines += function("largest", tree(stretch.largest))
+        fields.append("largest=largest")
     reads = [line for k, read in enumerate(stretch.inputs) for line in _numbered(_record(read), k)]
     exits = [line for k, taken in enumerate(stretch.exits) for line in _numbered(_record(taken), k)]
     parts = ["inputs=(", *(indented(reads) if reads else ()), "),", "exits=(", *indented(exits), "),"]

@@ -1,7 +1,7 @@
 """Traversing and rewriting the IR, and what statements read and write."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import wraps
 from itertools import chain
@@ -299,3 +299,11 @@ def enclose(loops: Iterable[For], body: Block) -> Block:
 
 def trips(loop: For) -> Expr:
     return algebra.sub(loop.stop, loop.start)
+
+
+def derived(sources: Set[Name], own: Iterable[Stmt]) -> set[Name]:
+    """With the variables that are computed from them."""
+    found, assignments = set(sources), [s for s in own if isinstance(s, Assign)]
+    while more := {s.target for s in assignments if names(s.value) & found} - found:
+        found |= more
+    return found

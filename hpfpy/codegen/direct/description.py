@@ -7,7 +7,6 @@ from typing import NamedTuple
 from hpfpy.analysis import footprints, scalars
 from hpfpy.analysis.aliases import origins
 from hpfpy.analysis.bounds import extremes
-from hpfpy.analysis.integers import derived
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import scalar_arguments
 from hpfpy.codegen.direct.selection import hosted, nested, simplified
@@ -39,6 +38,7 @@ from hpfpy.ir.walk import (
     Name,
     blocks,
     defined,
+    derived,
     effects,
     evaluated,
     names,

@@ -24,7 +24,7 @@ from hpfpy_runtime.calls.versions import Exit, Request
 class Stretch:
     """`function` takes the parts that the `inputs` give.
 
-    `work` is None if it does nothing worth compiling.
+    `work` is None if it does nothing worth compiling. `largest` is as in `rt.Version`.
 
     It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes. If
     it `recurs`, Python may enter it again and again, with other sizes each time.
@@ -37,6 +37,7 @@ class Stretch:
     is_whole: bool = False
     appends: bool = False
     recurs: bool = False
+    largest: Expr | None = None
 
 
 class _Lowering(Context):
@@ -103,7 +104,9 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     )
     appends = bool(cx.appended) or build.draws
     recurs = not (is_whole and request.is_declared)
-    return Stretch(function, tuple(cx.reader.log), tuple(cx.exits), estimate, is_whole, appends, recurs)
+    largest = None if estimate is None or request.is_declared else work.largest(build, parameters, body)
+    inputs = tuple(cx.reader.log)
+    return Stretch(function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest)
 
 
 def _receive_annotated(cx: Context, node: ast.FunctionDef) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import reduce
 
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.ir import algebra
@@ -24,7 +25,17 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import evaluated, loads, names, statements, subexpressions, substitute, trips
+from hpfpy.ir.walk import (
+    derived,
+    effects,
+    evaluated,
+    loads,
+    names,
+    statements,
+    subexpressions,
+    substitute,
+    trips,
+)
 from hpfpy_runtime.calls.stretches import UNKNOWN_TRIPS
 
 ARRAY_STATEMENT = 1000
@@ -44,6 +55,27 @@ def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -
     if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in statements(block)):
         return None
     return _Estimator(build, parameters).total(block, in_kernel=False)
+
+
+def largest(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
+    """About the bytes of the largest array that it makes, unless only the run tells, or one is placed."""
+    estimator, everything = _Estimator(build, parameters), list(statements(block))
+    estimator.total(block, in_kernel=False)
+    given = {t for s in everything if isinstance(s, Host) for t in s.targets if isinstance(t, Buffer)}
+    if given - estimator.shapes.keys() or any(isinstance(s, Place) for s in everything):
+        return None
+    # An extent that is found from data, such as a count, is taken to be no larger than those data.
+    totals = (s.target for s in everything if isinstance(s, Assign) and s.op)
+    arrays = (name for name in effects(*block).reads if isinstance(name, Buffer))
+    counted = derived({*arrays, *totals}, everything)
+    sizes = Counter[tuple[Expr, ...]]()
+    for alloc in (s for s in everything if isinstance(s, Alloc)):
+        extents = [closed for extent in alloc.shape if (closed := estimator.closed(extent))]
+        if any(not estimator.closed(extent) and counted.isdisjoint(names(extent)) for extent in alloc.shape):
+            return None
+        sizes |= Counter({tuple(extents): alloc.buffer.element.dtype.itemsize})
+    products = (algebra.product([itemsize, *extents]) for extents, itemsize in sizes.items())
+    return reduce(algebra.greatest, dict.fromkeys(products), algebra.integer(0))
 
 
 def of_iteration(build: Builder, parameters: Iterable[Var | Buffer], loop: For | While) -> Expr:
@@ -70,7 +102,7 @@ class _Estimator:
         largest = sorted(terms, key=lambda factors: (-len(factors), -terms[factors]))[:MAX_TERMS]
         return algebra.add(0, *(algebra.product([terms[factors], *factors]) for factors in largest))
 
-    def _closed(self, expr: Expr) -> Expr | None:
+    def closed(self, expr: Expr) -> Expr | None:
         expr = self.build.assumptions.canonical(substitute(expr, self.known))
         operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e.name not in _SAFE)
         is_safe = all(e.name == "floor_divide" and algebra.constant(e.args[1]) for e in operations)
@@ -89,7 +121,7 @@ class _Estimator:
                 case Alloc():
                     self.shapes[s.buffer] = s.shape
                 case LibraryCall():
-                    extents = (self._closed(e) for t in s.targets[:1] for e in self.shapes.get(t, ()))
+                    extents = (self.closed(e) for t in s.targets[:1] for e in self.shapes.get(t, ()))
                     terms[tuple(algebra.size(e) for e in extents if e)] += LIBRARY_ELEMENT
                     terms[()] += ARRAY_STATEMENT
                 case Product():
@@ -102,7 +134,7 @@ class _Estimator:
                     if (
                         isinstance(s, Assign)
                         and s.target not in self.known
-                        and (value := self._closed(s.value))
+                        and (value := self.closed(s.value))
                     ):
                         self.known[s.target] = value
                     parts = list(evaluated(s))
@@ -114,8 +146,8 @@ class _Estimator:
 
     def _loop(self, loop: For | While, in_array: bool) -> Terms:
         is_users = isinstance(loop, While) or loop.index in self.build.stepping
-        count = self._closed(trips(loop)) if isinstance(loop, For) else None
-        if isinstance(loop, For) and (middle := self._closed(algebra.add(loop.start, loop.stop))):
+        count = self.closed(trips(loop)) if isinstance(loop, For) else None
+        if isinstance(loop, For) and (middle := self.closed(algebra.add(loop.start, loop.stop))):
             self.known[loop.index] = algebra.floordiv(middle, 2)
         is_search = in_array and isinstance(loop, For) and loop.index in self.build.searching
         count = count or algebra.integer(

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from hpfpy_runtime.job import agreement
+from hpfpy_runtime.job import agreement, threads
 from hpfpy_runtime.job import world as worlds
 
 T = TypeVar("T")
@@ -26,10 +26,11 @@ _forgotten: list[Hashable] = []
 
 @dataclass(slots=True)
 class _Lead:
-    """The ranks of `world` are `waiting` for an order, or else carrying one out."""
+    """The ranks of `world` are `waiting` for an order, or carrying one out, unless this one `is_alone`."""
 
     world: worlds.World
     waiting: bool = True
+    is_alone: bool = False
 
 
 _led: list[_Lead] = []
@@ -44,10 +45,14 @@ def is_in_charge() -> bool:
     return bool(_led)
 
 
+def share(number: Hashable, value: Any) -> None:
+    if not (_led and _led[-1].is_alone):
+        shared[number] = value
+
+
 def forget(number: Hashable) -> None:
     """Drop an entry of `shared`. The other ranks hear of it with the next order."""
-    shared.pop(number, None)
-    if _led:
+    if shared.pop(number, None) is not None and _led:
         _forgotten.append(number)
 
 
@@ -88,6 +93,21 @@ def leading(world: worlds.World) -> Iterator[None]:
         if _led:
             _send(world, None, ())
             _led.pop()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as the only rank, with the cores of those that wait."""
+    lead = _led[-1]
+    if alone not in lead.world.caches:
+        with worlds.alone() as own:
+            lead.world.caches[alone] = own
+    lead.waiting, lead.is_alone = False, True
+    try:
+        with worlds.enter(lead.world.caches[alone]), threads.borrowed():
+            yield
+    finally:
+        lead.waiting, lead.is_alone = True, False
 
 
 @contextmanager

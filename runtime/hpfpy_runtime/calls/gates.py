@@ -11,6 +11,7 @@ from typing import Any
 from hpfpy_runtime.calls import (
     handover,
     reports,
+    solo,
     stretches,
     tracebacks,
     versions,
@@ -168,7 +169,8 @@ class Gates:
     def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
         if observer := session.observer:
             return observer(self, version, found, position)  # type: ignore[no-any-return]
-        return stretches.run(version, found, self.options.disable)
+        run = solo.run if solo.pays(version, found) else stretches.run
+        return run(version, found, self.options.disable)
 
     def _stop(self, at: int, taken: Exit) -> tuple[int, int]:
         if not taken.reason:

@@ -234,7 +234,7 @@ def drain() -> None:
 def everything() -> None:
     """Prepare for code that can reach all, and of whose doings we hear nothing."""
     session.private.clear()
-    mirrors.settle_all()
+    mirrors.settle(mirrors.everyone())
 
 
 def _before_fork() -> None:

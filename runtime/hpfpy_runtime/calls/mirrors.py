@@ -73,7 +73,8 @@ class Mirror:
         return self.where.array(self.owner())
 
     def bind(self, buffer: Buffer) -> None:
-        self.buffer = controller.shared[self.number] = buffer
+        self.buffer = buffer
+        controller.share(self.number, buffer)
 
     def upload(self) -> Buffer:
         if self.buffer is None and controller.is_leading():
@@ -122,10 +123,21 @@ class Mirror:
 
     def settle(self) -> None:
         """Leave the array to Python, which may change it."""
+        self._bring_home()
+        self.drop()
+
+    def recall(self) -> None:
+        """Take the values back from the ranks, as if they had never been uploaded."""
+        if self.buffer is not None:
+            self._bring_home()
+            controller.forget(self.number)
+            self.buffer, self.number = None, next(controller.numbers)
+            self.in_place = self.is_common = False
+
+    def _bring_home(self) -> None:
         self.fetch()
         if (self.in_place or self.is_common) and self.buffer is not None and engine.is_queued(self.buffer):
             controller.everywhere(engine.flush)
-        self.drop()
 
     def drop(self) -> None:
         if self in self.registry.get(self.key, ()):
@@ -266,8 +278,8 @@ def sweep() -> None:
             mirror.settle()
 
 
-def settle_all() -> None:
-    for mirror in everyone():
+def settle(some: list[Mirror]) -> None:
+    for mirror in some:
         mirror.lend()
-    for mirror in everyone():
+    for mirror in some:
         mirror.settle()

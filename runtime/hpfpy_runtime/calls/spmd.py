@@ -113,7 +113,7 @@ class _Outcome:
                 mirror.drop()
         if self.common is not None:
             self.common.settle()
-        mirrors.settle_all()
+        mirrors.settle(mirrors.everyone())
 
     def _replace_all(self, roots: dict[str, Any], distribute: bool = False) -> dict[str, Any]:
         if self.replaced or distribute:

@@ -305,7 +305,7 @@ def finish() -> None:
         session.kept.clear()
         session.unsearched = 0
         if session.mirrors:
-            mirrors.settle_all()
+            mirrors.settle(mirrors.everyone())
     finally:
         if session.mirrors:
             for mirror in mirrors.everyone():

@@ -122,6 +122,7 @@ class Version:
     `run` returns the number of one of the `exits`, and a value for each of its outputs. It is None if Python
     runs all up to the first exit. `work` counts operations. `stores` names the arrays that it may write,
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
+    `largest` estimates the bytes of the largest array that a script's stretch makes, where that can be told.
     """
 
     def __init__(
@@ -135,9 +136,10 @@ class Version:
         stores: tuple[str, ...] = (),
         unused: tuple[str, ...] = (),
         appends: bool = False,
+        largest: Callable[..., float] | None = None,
     ) -> None:
         self.inputs, self.exits, self.guard = inputs, exits, guard
-        self.work, self.run, self.appends = work, run, appends
+        self.work, self.run, self.appends, self.largest = work, run, appends, largest
         parameters = run.__code__.co_varnames[1:] if run else ()
         self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
         if run is not None:

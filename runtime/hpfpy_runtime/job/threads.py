@@ -17,8 +17,31 @@ _SETTINGS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "OMP
 MAX_THREADS = 1024
 
 
+_borrowing: list[None] = []
+
+
 def count() -> int:
     """HPFPY_THREADS, or else this rank's share of the cores that it may use. Not collective."""
+    return _nodes_share() if _borrowing else _count()
+
+
+def has_all_cores(ranks: int) -> bool:
+    """Whether this rank could run on every core that a job of so many ranks has."""
+    here = node.current()
+    return here.ranks == ranks and launch.cores() >= min(here.cores * ranks, launch.node_cores())
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Inside the block, kernels and BLAS have the threads of all the node's ranks."""
+    _borrowing.append(None)
+    try:
+        yield
+    finally:
+        _borrowing.pop()
+
+
+def _count() -> int:
     if text := os.environ.get("HPFPY_THREADS", "").strip():
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise ValueError(f"HPFPY_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
@@ -83,13 +106,13 @@ def _set_blas(threads: int) -> None:
 
 @cache
 def _own_share() -> int:
-    return min(count(), launch.cores())
+    return min(_count(), launch.cores())
 
 
 def limit_blas() -> None:
     """Give BLAS as many threads as kernels have. Not collective."""
-    if _Blas.threads != _own_share():
-        _set_blas(_own_share())
+    if _Blas.threads != (share := _nodes_share() if _borrowing else _own_share()):
+        _set_blas(share)
 
 
 def widen_blas() -> None:
@@ -97,6 +120,7 @@ def widen_blas() -> None:
     _set_blas(_nodes_share())
 
 
+@cache
 def _nodes_share() -> int:
     return min(_own_share() * node.current().ranks, launch.cores())
 

@@ -1,0 +1,61 @@
+"""Stretches on arrays too small to share among ranks, which the controller runs by itself, on their cores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime import engine
+from hpfpy_runtime.calls import controller, mirrors, stretches
+from hpfpy_runtime.calls.inputs import Inputs
+from hpfpy_runtime.calls.mirrors import Mirror
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.versions import Exit, Version
+from hpfpy_runtime.data import trace
+from hpfpy_runtime.data.distarray import DistArray
+from hpfpy_runtime.job import threads
+from hpfpy_runtime.job import world as worlds
+
+MAX_BYTES = 16 << 20
+"""Arrays up to this size fit a node's cache, where threads need no messages, copies or inspectors."""
+
+WORK_PER_BYTE = 8
+"""So many operations make up for taking a byte back from the ranks, and for sending it out again."""
+
+
+def pays(version: Version, inputs: Inputs) -> bool:
+    if not controller.is_leading() or version.largest is None or version.work is None or session.stepwise:
+        return False
+    world = worlds.current()
+    if world.force_parallel or trace.recordings or not threads.has_all_cores(world.size):
+        return False
+    arrays = _arrays(version, inputs)
+    if any(type(array) is DistArray or array.nbytes > MAX_BYTES for array in arrays):
+        return False
+    spread = sum([array.nbytes for array in arrays if type(array) is Mirror and array.buffer is not None])
+    if spread and version.work(*inputs.parts) < stretches.SPREADING_WORK + WORK_PER_BYTE * spread:
+        return False
+    return version.largest(*inputs.parts) <= MAX_BYTES
+
+
+def run(version: Version, inputs: Inputs, disable: frozenset[str]) -> tuple[Exit, list[Any]]:
+    """As `stretches.run`. Afterwards Python has all that it has touched, since the ranks know none of it."""
+    for array in _arrays(version, inputs):
+        if type(array) is Mirror:
+            array.recall()
+    spread = {mirror for mirror in mirrors.everyone() if mirror.buffer is not None}
+    with controller.alone():
+        try:
+            return stretches.run(version, inputs, disable)
+        finally:
+            mirrors.settle([mirror for mirror in mirrors.everyone() if mirror not in spread])
+            engine.flush()
+
+
+def _arrays(version: Version, inputs: Inputs) -> list[Any]:
+    return [
+        part
+        for k, part in enumerate(inputs.parts)
+        if isinstance(part, np.ndarray | Mirror | DistArray) and k not in version.unused
+    ]
