@@ -126,7 +126,8 @@ def _dtype_of(build: Builder, kind: type, name: str, options: Keywords) -> np.dt
     settled: Keywords = {key: value for key, value in options.items() if isinstance(value, Static)}
     numbers = {key: 1 + (key in ("high", "right")) for key in options.keys() - settled.keys() - {"endpoint"}}
     trial = partial(getattr(kind(np.random.PCG64(0)), name), size=1, **numbers)
-    return np.asarray(conformity.ask(build, conformity.Call(trial, (), settled))).dtype
+    dtype: np.dtype[Any] = np.asarray(conformity.ask(build, conformity.Call(trial, (), settled))).dtype
+    return dtype
 
 
 @primitive

@@ -47,7 +47,7 @@ def _checksum(array: NDArray[Any]) -> str:
     if array.dtype.char in "gG":  # Their padding is arbitrary.
         array = array.astype(complex)
     if array.flags.forc:
-        digest.update(array.ravel("K").view(np.uint8))  # type: ignore[arg-type]
+        digest.update(array.ravel("K").view(np.uint8).data)
     else:
         for part in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 16):
             digest.update(np.asarray(part).tobytes())

@@ -39,7 +39,7 @@ class Factor:
         kept = [variable for variable in self.variables if variable in variables]
         table = np.asarray(self.table.min(axis=others) if others else self.table)
         table = table.transpose([kept.index(variable) for variable in variables if variable in kept])
-        return np.expand_dims(table, [k for k, variable in enumerate(variables) if variable not in kept])
+        return table[*(slice(None) if variable in kept else None for variable in variables), ...]
 
     def given(self, choices: Sequence[int], free: int) -> NDArray[np.float64]:
         """The cost of each option of one variable."""
