@@ -78,7 +78,7 @@ def test_module_for_another_runtime_or_cpu(cli, mpi, tmp_path):
     assert failed.returncode != 0 and failed.stderr.count("built for version 999") == 1, failed.stderr
 
     # Loading the library would show, since it is gone.
-    module.write_text(built.replace("    features='", "    features='avx9000 "))
+    module.write_text(built.replace("    features=[", "    features=['avx9000', "))
     next(tmp_path.glob("*.so")).unlink()
     failed = mpi(2, driver, env=NO_COMPILER | {"HPFPY_CACHE": tmp_path / "empty"}, check=False, timeout=60)
     assert failed.returncode != 0 and failed.stderr.count("avx9000") == 1, failed.stderr
