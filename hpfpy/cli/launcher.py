@@ -81,7 +81,7 @@ def _open_mpi_options() -> list[str]:
     if os.geteuid() == 0:
         options.append("--allow-run-as-root")
     for name in sorted(os.environ):
-        if name.startswith(("HPFPY_", "MPI4PY_")):
+        if name.startswith(("HPFPY_", "MPI4PY_", "OPENBLAS_")):
             options += ["-x", name]
     return options
 

@@ -52,6 +52,8 @@ def run(ranks: int | None, threads: int | None, file: str, args: tuple[str, ...]
             os.environ[variable] = "1"
     if threads:
         os.environ["HPFPY_THREADS"] = str(threads)
+    # Idle threads of OpenBLAS spin for 2**28 cycles, on the cores that kernels or SciPy's own BLAS need next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
     gc.disable()  # Imports leave no garbage, and looking for it would take a tenth of a short run.
     from hpfpy_runtime.calls import modules, records, script
