@@ -154,6 +154,29 @@ def wrong_subscripts_store_nothing(u):
         u[:] = u[k[4]]
 
 
+class Forgiving:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        return True
+
+
+def a_loop_is_as_far_as_it_got_when_a_manager_swallows_its_error(u):
+    i = j = k = -1
+    guard = contextlib.suppress(IndexError)
+    with contextlib.suppress(IndexError):
+        for i in range(len(u)):
+            u[i * i] += 1
+    with guard:
+        for j in range(len(u)):
+            u[j * j] += 1
+    with Forgiving():
+        for k in range(len(u)):
+            u[k * k] += 1
+    return i, j, k
+
+
 def many_axes(u):
     return u[:1].reshape((1,) * 40)[u[:1] > -1].ndim, np.ones((len(u) // 6,) * 40).sum(axis=0).ndim
 

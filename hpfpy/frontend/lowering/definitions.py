@@ -11,6 +11,7 @@ from hpfpy import diagnostics
 from hpfpy.diagnostics import Span
 from hpfpy.frontend import source as sources
 from hpfpy.frontend.directives.nodes import Align, Directive, Distribute, Processors, Template
+from hpfpy.frontend.lowering import handlers
 from hpfpy.frontend.lowering.liveness import Liveness, Names, assigned, captured, local_names, used
 from hpfpy.frontend.lowering.returns import single_exit
 from hpfpy_runtime.calls.callees import REFLECTING
@@ -85,7 +86,11 @@ class Root(Definition):
         is_imported = isinstance(self.node, ast.Module) and not self.is_main
         is_open = is_imported or not mentioned.isdisjoint(REFLECTING | {"locals", "vars", "dir", "modules"})
         exposed = {name for name in assigned(*self.body) if is_open and not is_hidden(name)}
-        return Liveness(self.body, self.shared | self.directive_names | exposed, self.unit.bound)
+        return Liveness(self.body, self.shared | self.directive_names | exposed, self._catches)
+
+    def _catches(self, step: ast.stmt) -> bool:
+        block = self.steps.origins.get(step, step)
+        return handlers.catches(block, self.unit.source.tree, self.unit.bound)
 
     @cached_property
     def constants(self) -> Names:

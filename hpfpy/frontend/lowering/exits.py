@@ -97,14 +97,14 @@ def would_be_missed(cx: Context) -> bool:
     """Whether code that handles an error raised now could see something that the stretch has assigned."""
     memory, steps = cx.memory, cx.definition.steps
     step = steps.nodes[cx.checkpoint.position]
-    handled = cx.definition.liveness.exposed.get(step, frozenset())
+    handled = cx.definition.liveness.handled.get(step, frozenset())
     is_module = isinstance(cx.definition.node, ast.Module)
     if cx.request.position and not is_module:  # A closure may have left the frame by now.
         handled |= cx.definition.shared
     changed = (
         at for at, value in memory.env.items() if at in memory.sources and value is not memory.initial.get(at)
     )
-    is_last = is_module and step not in cx.definition.liveness.exposed
+    is_last = is_module and step not in cx.definition.liveness.handled
     return any(at.key in handled if _is_own(cx, at) else not is_last for at in changed)
 
 

@@ -1,15 +1,12 @@
 """Which variables of a simplified function may still be read, at each statement."""
 
 import ast
-import builtins
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, suites
 
 Names = frozenset[str]
-_ERRORS = (IndexError, ValueError, TypeError, ZeroDivisionError, OverflowError, UnboundLocalError)
-_PASSING = ("errstate", "open", "File", "tqdm")
 _CONSUMERS = frozenset({"sum", "min", "max", "any", "all", "tuple", "list"})
 _NONE: Names = frozenset()
 
@@ -77,13 +74,14 @@ def captured(*nodes: ast.AST) -> Names:
 class Liveness:
     """`before[s]` and `after[s]` are live around statement `s`, and `head[loop]` between its iterations.
 
-    For a statement inside `try` or `with`, `handled[s]` is live if compiled code raises an error there, and
-    `exposed[s]` may be, if a context manager swallows it. The program's `variables` may hold exceptions.
+    For a statement inside `try` or `with`, `handled[s]` is live if compiled code raises an error there.
+    `catches` tells after which of those blocks the program may then go on.
     """
 
-    def __init__(self, body: Suite, always: Iterable[str], variables: Names = _NONE) -> None:
-        self.variables = variables
-        self.exposed: dict[ast.stmt, Names] = {}
+    def __init__(
+        self, body: Suite, always: Iterable[str], catches: Callable[[ast.stmt], bool] = bool
+    ) -> None:
+        self.catches = catches
         self.before: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
         self.head: dict[ast.stmt, Names] = {}
@@ -129,31 +127,12 @@ class Liveness:
         anywhere = always | live | used(*handlers) | (jumps if has_jumps([s]) else _NONE)
         following = live | used(*getattr(s, "orelse", ()))
         blocks = [self._suite(getattr(*place), following, loop, anywhere) for place in suites(s)]
-        caught = anywhere if _catches(s, self.variables) else used(*getattr(s, "finalbody", ()))
+        caught = anywhere if self.catches(s) else used(*getattr(s, "finalbody", ()))
         for inner in own_nodes(*getattr(s, "body", ())):
-            for table, names in ((self.handled, caught), (self.exposed, anywhere if _manages(s) else caught)):
-                if isinstance(inner, ast.stmt) and names:
-                    table[inner] = table.get(inner, _NONE) | names
+            if isinstance(inner, ast.stmt) and caught:
+                self.handled[inner] = self.handled.get(inner, _NONE) | caught
         entered = frozenset().union(*blocks) - assigned(*getattr(s, "items", ()))
         return anywhere | entered | (used(s) if isinstance(s, ast.Match) else _NONE)
-
-
-def _manages(s: ast.stmt) -> bool:
-    """Whether it is a `with` whose manager is not known to let errors pass."""
-    callee = getattr(s.items[0].context_expr, "func", None) if isinstance(s, ast.With) else None
-    return isinstance(s, ast.With) and getattr(callee, "attr", getattr(callee, "id", "")) not in _PASSING
-
-
-def _catches(s: ast.stmt, variables: Names) -> bool:
-    """Whether the program may go on after an error of the built-in sorts that compiled code raises."""
-    if isinstance(s, ast.With):
-        return any(word in ast.unparse(s.items[0]).lower() for word in ("suppress", "raises"))
-    kinds = [handler.type for handler in getattr(s, "handlers", ())]
-    names = used(*filter(None, kinds))
-    if None in kinds or names & variables or any("LinAlgError" in ast.unparse(k) for k in kinds):
-        return True
-    classes = (getattr(builtins, name, None) for name in names)
-    return any(isinstance(kind, type) and issubclass(e, kind) for kind in classes for e in _ERRORS)
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:

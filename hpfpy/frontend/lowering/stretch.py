@@ -126,7 +126,7 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
     cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
     with cx.attempt(_Reentered), statements.watched(cx, last):
         cx.memory.position = steps.positions[last]
-        build.is_handled = last in cx.definition.liveness.exposed
+        build.is_handled = last in cx.definition.liveness.handled
         if parts[0] in steps.openers:
             statements.begin(cx, steps.origins[parts[0]])
         statements.begin(cx, whole, obeys=False)
