@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 class Anywhere:
     """A subscript that may name any element of its axis, as may any arithmetic on it."""
 
-    def _same(self, other: object = None) -> Anywhere:
-        return self
+    def _any(self, other: object = None) -> Anywhere:
+        return ANY
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = __neg__ = _same
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = __neg__ = _any
 
     def __repr__(self) -> str:
         return "ANY"
