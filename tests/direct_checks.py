@@ -25,6 +25,8 @@ def uniform(*shape):
 CASES = [
     ("filtered", lambda: [uniform(50, 30, 20), uniform(20, 20)], 1e-12, 2, 2),
     ("sifted", lambda: [uniform(40) / 99, []], 1e-12, 0, 0),
+    ("sifted", lambda: [np.minimum(np.arange(50_000), 5) / 99, []], 1e-12, 0, 0),
+    ("ragged", lambda: [uniform(100_000, 8), np.arange(30) ** 2], 1e-10, 1, 1),
     ("leapfrog", lambda: [uniform(9, 7), 0], 0, 1, 1),
     ("leapfrog", lambda: [uniform(9, 7), 1], 0, 1, 1),
     ("leapfrog", lambda: [uniform(9, 0), 40], 0, 1, 1),

@@ -28,7 +28,9 @@ from hpfpy.ir.nodes import (
     Host,
     If,
     Launch,
+    LibraryCall,
     Product,
+    Stmt,
     Store,
     Transform,
     While,
@@ -41,6 +43,7 @@ from hpfpy.ir.walk import (
     derived,
     effects,
     evaluated,
+    loads,
     names,
     statements,
     trips,
@@ -75,7 +78,10 @@ def describe_direct(
     )
     targets = {n for s in statements(block) if isinstance(s, Store | Host) for n in defined(s)}
     written = context.aliases.close(frozenset(origins(targets, block)))
-    work, counted = _work(block, effects(*block).writes - (at_hand if loop else set()))
+    loaded = (
+        derived({s.target for s in own if isinstance(s, Assign) and loads(s.value)}, own) if loop else set()
+    )
+    work, counted = _work(block, effects(*block).writes - (at_hand if loop else set()), loaded)
     arrays = [f"{b.name!a}: rt.engine.Holder({b.element.name!r}, ndim={b.ndim})" for b in writer.arrays]
     fields: list[Item] = [
         f"library.{context.library.add(kernel, name, given[0].span)}",
@@ -92,6 +98,7 @@ def describe_direct(
         fields.append(tuple_of(raised, "errors="))
     repeats = any(_repeats(s, sites, context) for s in own if isinstance(s, For | While))
     switches = {"is_loop=True": loop, "repeats=True": repeats, "counted=False": not counted}
+    switches["resizes=True"] = loop is not None and _resizes(own, loaded)
     fields += [switch for switch, is_on in switches.items() if is_on]
     return DirectText(
         Listing(f"{name} = rt.engine.Direct(", fields, ")").lines(len(INDENT)), work, _sorted(outputs)
@@ -137,8 +144,11 @@ def _local(block: Block) -> set[Name]:
     return found
 
 
-def _work(block: Block, variant: frozenset[Name]) -> tuple[Expr, bool]:
-    """That of each launch once, and whether it is counted rather than guessed."""
+def _work(block: Block, variant: frozenset[Name], loaded: Set[Name]) -> tuple[Expr, bool]:
+    """That of each launch once, and whether it is counted rather than guessed.
+
+    A slice whose ends are `loaded`, such as a row of a sparse matrix, is taken to be short.
+    """
     terms, counted = list[Expr](), True
     for s, loops in nested(block):
         match s:
@@ -146,12 +156,27 @@ def _work(block: Block, variant: frozenset[Name]) -> tuple[Expr, bool]:
                 work = algebra.product([*map(algebra.size, call.code.args[2:-2]), transform_work(call)])
                 terms += [work] * (is_known := not names(work) & variant)
                 counted &= is_known
+            case Launch() if _runs_over(s, loaded):
+                counted = False
             case Launch((first,)):
                 work = footprints.work(s.body, (), variant, loops)
                 terms.append(algebra.floordiv(work, BLAS_SPEED) if isinstance(first, Product) else work)
                 inner = ((loop, around) for loop, around in nested(s.body, loops) if isinstance(loop, For))
                 counted &= all(extremes(trips(loop), around, variant) for loop, around in inner)
     return algebra.add(*terms), counted
+
+
+def _runs_over(launch: Launch, extents: Set[Name]) -> bool:
+    nests = (s.nest if isinstance(s, Product) else s for s in launch.body)
+    return any(isinstance(s, For) and not extents.isdisjoint(names(trips(s))) for s in statements(nests))
+
+
+def _resizes(own: list[Stmt], loaded: Set[Name]) -> bool:
+    """Whether the data decide an extent, as they do for what a mask selects."""
+    launches = [s for s in own if isinstance(s, Launch)]
+    varying = derived({variable for s in launches for variable, _ in s.results}, own) | loaded
+    shapes = names(*(extent for s in own if isinstance(s, Alloc) for extent in s.shape))
+    return not varying.isdisjoint(shapes) or any(_runs_over(s, loaded) for s in launches)
 
 
 def _repeats(loop: For | While, sites: Mapping[int, Site], context: Context) -> bool:
@@ -169,7 +194,11 @@ def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
     printer = Printer()
     if isinstance(s, Host):
         function = Expression(printer.tree(s.code), lambda_of(["call", *_sorted(names(s.code))], ""))
-        return Listing("rt.engine.Step(", [function], ")")
+        return Listing(
+            "rt.engine.Step(",
+            [function, *["calls_library=True"] * (isinstance(s, LibraryCall) and bool(s.dims))],
+            ")",
+        )
     name, interface = sites[id(s)]
     if not needs_python(s):
         return name

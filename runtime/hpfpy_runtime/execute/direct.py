@@ -12,6 +12,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +33,14 @@ TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 600_000, 2_000_000
 """Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
 would repeat, outside loops, and in any other loop."""
 
-LAUNCH_SECONDS = 15e-6
-"""What a launch takes from Python."""
+LAUNCH_SECONDS, RESIZED_SECONDS = 15e-6, 2e-3
+"""What a launch takes from Python, and on several ranks if new sizes need new plans and inspections."""
+
+MAX_RESIZED = 128 << 20
+"""Up to so many bytes, each rank would rather work on all of them than make those."""
+
+MAX_UNSHARED = 8192
+"""So many elements in all give a library too little work for threads."""
 
 MAX_GATHERED, MAX_INTEGER = 256 << 20, 1 << 56
 MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
@@ -50,11 +57,13 @@ Wrapped = dict[int, tuple[Buffer, NDArray[Any]]]
 class Step(NamedTuple):
     """A statement for Python: a `function` of the variables that its parameters name.
 
-    If it launches a `region`, C does that itself wherever the region allows.
+    If it launches a `region`, C does that itself wherever the region allows. If it `calls_library`,
+    it takes small arrays as they are.
     """
 
     function: Callable[..., object]
     region: RegionKernel | None = None
+    calls_library: bool = False
 
 
 class Holder(NamedTuple):
@@ -70,6 +79,7 @@ class Direct:
 
     It takes the variables in `inputs`, stores into the arrays in `stores`, and gives those in `outputs`. Its
     loop, or one inside, `repeats` if a tape could follow it. Unless `counted`, its work is partly guessed.
+    If it `resizes`, the data decide the sizes of arrays in each round.
     """
 
     function: Any
@@ -86,6 +96,7 @@ class Direct:
     is_loop: bool = False
     repeats: bool = False
     counted: bool = True
+    resizes: bool = False
     _local: threading.local = field(default_factory=threading.local)
 
     def pays(self, work: float, watch: Watch | None = None, rounds: int = 1) -> bool:
@@ -104,6 +115,8 @@ class Direct:
                 TAPED_WORK if repeats else LOOP_WORK if self.is_loop else STRAIGHT_WORK
             )
         saved = pending.machine.compute_time(work) * (1 - 1 / world.size)
+        if self.resizes:
+            return saved <= launches * RESIZED_SECONDS
         return saved <= pending.machine.exchange_time(2, 0) + (0 if repeats else launches * LAUNCH_SECONDS)
 
     def run(self, variables: dict[str, Any]) -> bool:
@@ -131,6 +144,8 @@ class Direct:
             return True
         facts = list(map(pending.facts, buffers))
         nbytes = sum([each.nbytes for each in facts])
+        if self.resizes and not is_alone:
+            return nbytes <= MAX_RESIZED
         if nbytes <= 2 * pending.cache or is_alone or not self.counted:
             return nbytes <= 2 * pending.cache
         apart = sum([each.nbytes for each in facts if not each.replicated])
@@ -283,9 +298,7 @@ class _Run:
 
     def _in_block(self, name: str) -> NDArray[Any]:
         (shape, dtype), address = self._form(name), self._words[ARRAY_WORDS * self._numbers[name]]
-        return np.ndarray(
-            shape, dtype, _memory_at(address, math.prod(shape) * np.dtype(dtype).itemsize, _WRITABLE)
-        )
+        return _array_at(address, tuple(shape), dtype)
 
     def _serve(self, number: int, buffers: dict[int, Buffer], call: object) -> None:
         step, site = self.code.steps[number], self._sites[number]
@@ -296,6 +309,11 @@ class _Run:
         wrapped: Wrapped = {}
         code = step.function.__code__
         names = code.co_varnames[: code.co_argcount]
+        if step.calls_library:
+            operands = [call if name == "call" else self._value(name, buffers) for name in names]
+            if sum([item.size for item in operands if type(item) is np.ndarray]) <= MAX_UNSHARED:
+                step.function(*operands)
+                return
         step.function(*[call if name == "call" else self._operand(name, buffers, wrapped) for name in names])
         if wrapped:
             self.pending.flush()
@@ -306,13 +324,19 @@ class _Run:
             self.state.served, site[_REQUEST] = 1, region.request()
             site[_READY] = site[_REQUEST] != 0
 
+    def _value(self, name: str, buffers: dict[int, Buffer]) -> Any:
+        if name in self.code.scalars:
+            return self._scalar(name)
+        given = buffers.get(self._words[ARRAY_WORDS * self._numbers[name] + _GIVEN])
+        return self._in_block(name) if given is None else _whole(given, 1).array
+
     def _operand(self, name: str, buffers: dict[int, Buffer], wrapped: Wrapped) -> Any:
         if name in self.code.scalars:
             return self._scalar(name)
         start = ARRAY_WORDS * self._numbers[name]
         block, given = self._words[start + _BLOCK], buffers.get(self._words[start + _GIVEN])
         if (key := block or id(given)) not in wrapped:
-            array = self._in_block(name) if given is None else _whole(given, 1).array
+            array = self._value(name, buffers)
             wrapped[key] = Buffer.wrap(array), array
         return wrapped[key][0]
 
@@ -321,6 +345,14 @@ _WRITABLE = 0x200
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+
+
+@lru_cache(maxsize=64)
+def _array_at(address: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """A loop's arrays keep turning up in the same few blocks."""
+    return np.ndarray(
+        shape, dtype, _memory_at(address, math.prod(shape) * np.dtype(dtype).itemsize, _WRITABLE)
+    )
 
 
 def _whole(buffer: Buffer, ranks: int) -> Storage:

@@ -90,12 +90,29 @@ def _look_up(name: str) -> tuple[Callable[..., Any], table.Entry]:
 
 
 def call_library(
-    library: ctypes.CDLL, usage: Usage, results: tuple[Buffer, ...], /, *operands: Any, **options: Any
-) -> Buffer | tuple[Buffer, ...]:
-    """Fill the `results`, and return them. Collective."""
-    queue.interrupt()
-    _Invocation(Team(library), usage, results, operands, options).run()
+    library: ctypes.CDLL, usage: Usage, results: tuple[Any, ...], /, *operands: Any, **options: Any
+) -> Any:
+    """Fill the `results`, and return them. Collective, but for the small NumPy arrays of direct code."""
+    if type(results[0]) is np.ndarray:
+        _call_at_once(usage, results, operands, options)
+    else:
+        queue.interrupt()
+        _Invocation(Team(library), usage, results, operands, options).run()
     return results if len(results) > 1 else results[0]
+
+
+def _call_at_once(
+    usage: Usage, results: tuple[NDArray[Any], ...], operands: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    function, entry = _look_up(usage.function)
+    if entry.blas:
+        threads.limit_blas()
+    described = iter(usage.arrays[len(results) :])
+    seen = [_seen(item, next(described)) if type(item) is np.ndarray else item for item in operands]
+    values = function(*seen, **options)
+    values = values if isinstance(values, tuple) else (values,)
+    for result, axes, value in zip(results, usage.arrays, values, strict=False):
+        _seen(result, axes)[...] = value
 
 
 class _Invocation:
