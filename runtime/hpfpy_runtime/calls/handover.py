@@ -12,7 +12,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
@@ -42,13 +42,15 @@ _CONTAINERS = (tuple, list, set, frozenset, collections.deque)
 _TRANSPARENT = frozenset({"builtins", "collections", "functools", "itertools", "types", "argparse"})
 _QUIET = frozenset({"h5py", "zarr", "logging", "_io", "io", "pathlib", "datetime", "_csv", "re", "tempfile"})
 _REFLECTION = frozenset({"globals", "eval", "exec", "modules", "_getframe"})
+_leaves: set[type] = set()
+"""Further types whose values are known to reach nothing."""
 
 
 @dataclass(slots=True)
 class Reach:
     """The `arrays` within some values, and whether using the values may run the user's or unknown code."""
 
-    arrays: list[NDArray[Any]] = field(default_factory=list)
+    arrays: list[NDArray[Any]]
     users_code: bool = False
     unknown_code: bool = False
     everything: bool = False
@@ -70,14 +72,19 @@ def _names(code: CodeType) -> frozenset[str]:
 
 
 def reach(values: Iterable[Any]) -> Reach:
-    found, seen = Reach(), set[int]()
-    pending = [value for value in values if type(value) not in ATOMS]
+    found, pending = Reach([]), [*values]
+    seen: set[int] = set()
     while pending and not found.everything:
         value = pending.pop()
-        if type(value) not in ATOMS and id(value) not in seen:
-            seen.add(id(value))
+        if (kind := type(value)) in ATOMS or kind in _leaves or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if kind is np.ndarray and not value.dtype.hasobject:
+            found.arrays.append(value)
+        else:
             pending += _inside(value, found)
-            found.everything |= len(seen) > MAX_OBJECTS
+        if len(seen) > MAX_OBJECTS:
+            found.everything = True
     found.count = len(seen)
     return found
 
@@ -113,6 +120,8 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         return [getattr(value, "iterable", None)]
     is_plain = isinstance(value, np.dtype | np.generic) or kind.__module__.startswith("numpy.random")
     found.unknown_code |= home not in _QUIET and not is_plain
+    if is_plain:
+        _leaves.add(kind)
     return ()
 
 
@@ -158,7 +167,11 @@ def lend(found: Reach, only_read: bool = False) -> None:
     """Prepare for code that keeps nothing."""
     if found.everything:
         everything()
+    if not session.mirrors:
+        return
     for array in found.arrays:
+        if array.base is None and not session.is_tangled and id(array) not in session.mirrors:
+            continue
         if only_read:
             show(array)
         else:

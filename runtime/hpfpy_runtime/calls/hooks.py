@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
 from hpfpy_runtime.calls.routines import MAX_CREDIT, Routine, routine_of
 from hpfpy_runtime.calls.session import session
-from hpfpy_runtime.calls.stretches import HOOK_WORK, READ_WORK
+from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK, READ_WORK
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import threads
@@ -44,7 +44,20 @@ _FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "str
 _VIEWS = frozenset({"T", "mT", "real", "imag", "base"})
 _BASIC = (int, slice, type(None), type(...), np.int64, np.int32)
 _STORES = ("h5py", "zarr")
+_ONLY_READING = (Manner.READS, Manner.SHOWS)
+_TAME = (*_ONLY_READING, Manner.WRITES)
+_PLAIN = frozenset({np.ndarray, *CONTAINERS})
 _END = object()
+
+
+class _Handover(NamedTuple):
+    """Other code has had the `values`, and the `arrays` in them, since the time `start`."""
+
+    manner: Manner
+    values: Sequence[Any]
+    arrays: Sequence[Any]
+    obstacle: reports.Obstacle | None
+    start: float
 
 
 class _Cursor:
@@ -77,7 +90,7 @@ class Hooks(Gates):
     declare: Callable[[FunctionType], Any]
     """For a module: makes a compiled function of one that a .hpy file defines."""
 
-    pending: tuple[Manner, Sequence[Any], reports.Obstacle | None, float] | None = None
+    pending: _Handover | None = None
     instance: Any = None
 
     # Loops.
@@ -93,7 +106,7 @@ class Hooks(Gates):
             return None, cursor
         if not (count := routine.sites[position].burst()):
             return None, cursor
-        self.pending = (Manner.HOLDS, (), routine.latest, time.perf_counter())
+        self.pending = _Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
         if type(cursor) is Walk:
@@ -131,22 +144,13 @@ class Hooks(Gates):
         session.balance -= HOOK_WORK + READ_WORK * found.count
         if obstacle is not None and manner is not Manner.SHOWS and found.arrays:
             self.report(obstacle, found, home)
-        if manner is Manner.REFLECTS:
-            handover.everything()
-        if manner is Manner.TIMES or found.users_code:
-            handover.drain()
-        if found.users_code or found.unknown_code or manner in (Manner.UNKNOWN, Manner.REFLECTS):
-            manner = Manner.UNKNOWN
-            handover.keep([*values, *found.arrays])
-            handover.publish()
-        handover.lend(found, only_read=manner in (Manner.SHOWS, Manner.READS))
-        if manner is Manner.UNKNOWN or found.arrays or home.startswith(("numpy", "scipy", "h5py", "zarr")):
-            is_large = sum(array.nbytes for array in found.arrays) >= LIBRARY_BYTES
-            if is_large and controller.is_leading():
-                threads.widen_blas()
-            if found.arrays and home.startswith("scipy"):
-                threads.set_fft_workers(is_large, controller.is_leading())
-            self.pending = (manner, values, obstacle, time.perf_counter())
+        if found.users_code or found.unknown_code or manner not in _TAME:
+            manner = _prepare_for_more(manner, values, found)
+        handover.lend(found, manner in _ONLY_READING)
+        if found.arrays or manner is Manner.UNKNOWN or home.startswith(("numpy", "scipy", "h5py", "zarr")):
+            if found.arrays and (home.startswith("scipy") or controller.is_in_charge()):
+                _lend_cores(found, home)
+            self.pending = _Handover(manner, values, found.arrays, obstacle, time.perf_counter())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
@@ -168,25 +172,27 @@ class Hooks(Gates):
             result, self.instance = self.instance[0], None
         if self.pending is None:
             return result
-        (manner, values, obstacle, start), self.pending = self.pending, None
+        (manner, values, arrays, obstacle, start), self.pending = self.pending, None
         if obstacle is not None:
             reports.seconds[obstacle] += (spent := time.perf_counter() - start)
             if trace.recordings:
                 trace.emit(trace.Interval("interpreted", obstacle.file, obstacle.line, start, spent))
+        if type(result) in ATOMS:
+            return result
         parts = result if type(result) is tuple else (result,)
         if manner is Manner.UNKNOWN:
             handover.keep(parts)
-        elif any(type(part) not in ATOMS and not _is_plain(part) for part in parts):
+        elif type(result) is not np.ndarray and not all(type(p) in ATOMS or _is_plain(p) for p in parts):
             handover.keep([value for value in values if type(value) is np.ndarray])  # It may hold them.
         elif manner is not Manner.HOLDS:
-            given = {id(owner_of(array)) for array in handover.reach(values).arrays}
+            given = [id(array if array.base is None else owner_of(array)) for array in arrays]
             for part in parts:
                 if (
                     type(part) is np.ndarray
-                    and id(owner := owner_of(part)) not in given
-                    and owner.base is None
+                    and (owner := owner_of(part)).base is None
+                    and id(owner) not in given
                 ):
-                    handover.own(part)
+                    handover.own(owner)
         return result
 
     def read(self, position: int, *values: Any) -> None:
@@ -306,7 +312,7 @@ class Hooks(Gates):
                 return self.call(position, found.fget, base)
             if found is OPAQUE or (found is UNBOUND and hasattr(kind, "__getattr__")):
                 self.hand(position, Manner.UNKNOWN, [base], "builtins")
-        elif kind not in ATOMS and kind not in CONTAINERS:
+        elif kind not in ATOMS and kind not in CONTAINERS and not lookup.is_part_of_sparse(base, name):
             self.hand(position, Manner.READS, [base], "builtins")
         return partial(getattr, base, name)
 
@@ -322,7 +328,7 @@ class Hooks(Gates):
         return partial(setattr, base, name, value)
 
     def method(self, position: int, base: Any, name: str, /, *args: Any, **keywords: Any) -> Any:
-        is_plain = type(base) is np.ndarray or type(base) in CONTAINERS
+        is_plain = type(base) in _PLAIN
         callee = getattr(base, name) if is_plain else self.attribute(position, base, name)()
         return self.call(position, callee, *args, **keywords)
 
@@ -406,9 +412,31 @@ class Hooks(Gates):
         if routine is None or routine.is_generator or (routine.calls.resting > 1 and self.rests(routine)):
             return value
         if self.pending is not None:  # The solver's time is no longer that of code which is not compiled.
-            self.pending = (*self.pending[:2], None, 0.0)
+            self.pending = self.pending._replace(obstacle=None)
         hooks = type(self)(self.routine, self.function, self.options, self.declared)
         return callbacks.StandIn(value, partial(hooks.call, position))
+
+
+def _prepare_for_more(manner: Manner, values: Sequence[Any], found: handover.Reach) -> Manner:
+    """Prepare for code that may look beyond its arguments. Return the manner that it is taken to have."""
+    if manner is Manner.REFLECTS:
+        handover.everything()
+    if manner is Manner.TIMES or found.users_code:
+        handover.drain()
+    if manner is Manner.TIMES and not (found.users_code or found.unknown_code):
+        return manner
+    session.balance -= PUBLISH_WORK
+    handover.keep([*values, *found.arrays])
+    handover.publish()
+    return Manner.UNKNOWN
+
+
+def _lend_cores(found: handover.Reach, home: str) -> None:
+    is_large = sum([array.nbytes for array in found.arrays]) >= LIBRARY_BYTES
+    if is_large and controller.is_leading():
+        threads.widen_blas()
+    if home.startswith("scipy"):
+        threads.set_fft_workers(is_large, controller.is_leading())
 
 
 def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> list[Any]:

@@ -135,15 +135,21 @@ class Inputs:
         for how, key, of, found in expected:
             if (kind := read(how, key, of)) != found:
                 if _is_alike(kind, found) and kind.form in _ARRAYS and found.view is not None:
-                    self._read_on(expected)
+                    self._read_on(expected, self.values[-1] if kind.view is None else None)
                 return False
         return True
 
-    def _read_on(self, expected: tuple[Input, ...]) -> None:
-        """A view is expected in a larger mirror, which it gets once a later array overlaps it."""
+    def _read_on(self, expected: tuple[Input, ...], part: Any) -> None:
+        """A view is expected in a larger mirror, which it gets once a later array overlaps it.
+
+        If none does, and all else is as expected, the owner of that `part` gets one anyway.
+        """
         for how, key, of, found in expected[len(self.values) :]:
             if not _is_alike(self.read(how, key, of), found):
                 return
+        if type(part) is np.ndarray and self.merges < MAX_MERGES and mirrors.widen(part):
+            self.merges += 1
+            raise mirrors.Overlap
 
     def read(self, how: str, key: Any, of: int | None) -> Any:
         if of is None:

@@ -25,6 +25,7 @@ from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.rewriting import sources
 
 _ITEMWISE = [f"__{name}__" for name in ("iter", "getitem", "len", "eq", "ne", "contains", "bool", "array")]
+_COMPRESSED = ("scipy.sparse._csr", "scipy.sparse._csc")
 _PLAIN_ACCESS: set[object] = {kind.__getattribute__ for kind in (object, SimpleNamespace, tuple)}
 _PLAIN_STORES: set[object] = {kind.__setattr__ for kind in (object, SimpleNamespace, ModuleType)}
 
@@ -53,6 +54,11 @@ def is_record(value: Any) -> bool:
     if kind.__getattribute__ not in _PLAIN_ACCESS or isinstance(value, np.ndarray | list | dict):
         return False
     return kind is SimpleNamespace or kind.__module__ == "argparse" or sources.is_users(kind)
+
+
+def is_part_of_sparse(value: Any, name: str) -> bool:
+    """Whether the attribute is just one of the arrays of a SciPy matrix, or its shape."""
+    return name in ("data", "indices", "indptr", "shape") and type(value).__module__ in _COMPRESSED
 
 
 def is_named_tuple(kind: type) -> bool:

@@ -236,6 +236,18 @@ def _maps_too(mirror: Any, owner: np.memmap[Any, Any]) -> bool:
     return type(other) is np.memmap and other is not owner and other.filename == owner.filename
 
 
+def widen(array: NDArray[Any]) -> bool:
+    """Mirror all of the owner of which the array is a part, unless that is done or cannot be."""
+    owner = owner_of(array)
+    whole = Geometry.of(owner).transposed(Geometry.of(owner).memory_order)
+    if whole == (where := Geometry.of(array)) or where.within(whole) is None or not whole.suits_kernels:
+        return False
+    if any(mirror.where == whole or mirror.own.within(whole) is None for mirror in meeting(owner, owner)):
+        return False
+    _clear_and_mirror(owner, whole)
+    return True
+
+
 def _clear_and_mirror(owner: NDArray[Any], whole: Geometry) -> None:
     for mirror in list(meeting(owner, owner)):
         mirror.settle()

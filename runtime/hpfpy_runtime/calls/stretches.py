@@ -35,8 +35,8 @@ HOOKED_WORK = 6000
 HOOK_WORK, GATE_WORK, READ_WORK, ENTRY_WORK = 2500, 8000, 700, 30_000
 """NumPy does so many operations in the time of a hook, a gate, one of its reads, and a stretch's edges."""
 
-ARRAY_WORK = 10_000
-"""The same for finding where an array lies, for a version that then does not suit."""
+ARRAY_WORK, PUBLISH_WORK = 10_000, 15_000
+"""The same for finding where an array lies, if its version does not suit, and what unknown code can reach."""
 
 COMPILING_WORK = 30_000_000
 """What a step of a script must have had to do, in all its runs, to make up for compiling it."""
