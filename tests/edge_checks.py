@@ -177,6 +177,62 @@ def a_loop_is_as_far_as_it_got_when_a_manager_swallows_its_error(u):
     return i, j, k
 
 
+def an_equal_view_is_another_object(u):
+    def either(given):
+        return given if u[0] > u[1] else u[::-1]
+
+    print(end="")
+    held = [u[::-1]]
+    held.sort()
+    return either(held[0]), held[0]
+
+
+def items_from_both_ends_of_a_list(u):
+    rows = sorted([u + 1, u * 2], key=len)
+    total = rows[-1] + rows[0]
+    rows[1] = total + 1
+    return rows[-1] * 2
+
+
+def reshaped_in_each_step(u):
+    field, kept = u.reshape(2, 3) + 0, None
+    for _ in range(len(u)):
+        field = (np.roll(field, 1, 1).ravel() * 2).reshape(field.shape)
+    for _ in range(len(u)):
+        kept = field.ravel() + 1
+        field = kept.reshape(field.shape)
+    return field, kept
+
+
+def a_row_becomes_a_vector_in_a_helper(u):
+    def relaxed(row, steps):
+        for k in range(steps):
+            row = row * 0.5 + k
+        return row
+
+    table = np.outer(u, u)
+    return relaxed(table[1], len(u) * 4), relaxed(table[2], int(u[0])), table
+
+
+def subscripts_that_a_mask_leaves_out_are_not_checked(u):
+    k, table = (u * 2 - 3).astype(int), np.outer(u, u)
+    inside = k < 6
+    table[inside] += table[k[inside]]
+    corner = table[k[inside], k[inside]]
+    with contextlib.suppress(IndexError):
+        corner = u[k[k > 0]]
+    return table, corner
+
+
+def sums_of_indices_are_wrapped_and_divided(u):
+    i, j = np.indices((6, 6))
+    return (
+        u[(i + j) % 6] + 1,
+        u[(i + j) // 2] + 1,
+        np.roll(np.outer(u, u), 1, 1).ravel()[1:-5].reshape(5, 6) * 2,
+    )
+
+
 def many_axes(u):
     return u[:1].reshape((1,) * 40)[u[:1] > -1].ndim, np.ones((len(u) // 6,) * 40).sum(axis=0).ndim
 
@@ -314,6 +370,19 @@ def check_overlapping_arguments():
     oracle.check(compiled := hpfpy.jit(add_column), add_column, make)
     with mock.patch.object(versions, "obtain", side_effect=AssertionError("compiled again")):
         oracle.check(compiled, add_column, make)
+
+
+def check_growing_lists_and_rows_need_few_versions():
+    def walk(table):
+        path = [table[0] + 0]
+        for k in range(1, len(table)):
+            path.append(path[-1] * 0.5 + table[k])
+        return path
+
+    with mock.patch.object(versions, "obtain", wraps=versions.obtain) as obtain:
+        oracle.check(hpfpy.jit(walk), walk, lambda: [np.arange(80.0).reshape(20, 4)], interpreted=None)
+    places = collections.Counter(call.args[0].position for call in obtain.call_args_list)
+    assert max(places.values(), default=0) <= 2, places
 
 
 def check(function):

@@ -58,6 +58,8 @@ def keys(*shape):
         ("carried", (ones(9), 3), 4, 3),  # none in the loop
         ("carried_twice", (ones(9), 3), 4, 3),  # two names for one array
         ("added_then_raised", (ones(5), keys(9), keys(9), ones(5)), 2, 0),  # these do not commute
+        ("reshaped", (ones(5, 6), 3), 1, 1),
+        ("looked_up_where", (ones(9, 7), keys(9), ones(5, 7)), 1, 0),
     ],
 )
 def test_temporaries_and_passes_over_memory(name, args, regions, arrays):
@@ -194,6 +196,9 @@ CASES = [
     ("wide", lambda: (random(10, 11, 609), random(2, 3, 601)), 0),
     *((name, lambda n=n: (random(301), n), 1e-12) for name in CARRIED for n in (0, 5)),
     *(("whole_rows", lambda m=m: (random(4, 9, 7), random(5, 10, m), random(9, 7)), 0) for m in (7, 8)),
+    ("reshaped", lambda: (random(7, 9), 3), 0),
+    *(("looked_up_where", lambda n=n: (random(99, 7), integers(99) - 50, random(n, 7)), 0) for n in (50, 9)),
+    ("where_wet", lambda: (np.append(-random(200), random(101) * 3 - 1), random(301)), 1e-14),
     ("coordinates", lambda: (random(101, 3), random(101, 3) + 1), 0),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]

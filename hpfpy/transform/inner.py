@@ -30,6 +30,7 @@ from hpfpy.transform.blending import blend_stores
 from hpfpy.transform.blocking import confine
 from hpfpy.transform.interchange import is_innermost
 from hpfpy.transform.jamming import jam
+from hpfpy.transform.skipping import skip_unwanted
 from hpfpy.transform.staging import stage
 from hpfpy.transform.streams import split_streams
 from hpfpy.transform.sums import block_sums, rank_extrema
@@ -53,6 +54,7 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     # A directive may know that it is data which keep two iterations from storing into one element.
     if not any(getattr(s, "asserted", False) for s in statements(launch.body)):
         body = _each_innermost(body, blend_stores)
+    body = _each_innermost(body, lambda loop: skip_unwanted(loop, aliases))
     for change in (rank_extrema, _unit_stride_first, _interior_first):
         body = _each_innermost(body, change)
     return body

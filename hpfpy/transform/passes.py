@@ -6,6 +6,7 @@ from hpfpy.analysis.scalars import recognize_updates
 from hpfpy.ir.nodes import Block, Function, Place
 from hpfpy.ir.walk import statements
 from hpfpy.transform.cleanup import clean
+from hpfpy.transform.flattening import cancel_divisions
 from hpfpy.transform.fourier import batch_transforms, transform_in_place
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
@@ -20,7 +21,7 @@ from hpfpy.transform.temporaries import contract_temporaries, substitute_tempora
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
-        body = substitute_temporaries(body, aliases)
+        body = cancel_divisions(substitute_temporaries(body, aliases))
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     if "fuse" not in disable and (reusing := transform_in_place(body, aliases)) != body:

@@ -178,7 +178,9 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     if max(repeats, 1) * sum(1 for _ in subexpressions(definition.value)) > MAX_NODES:
         return False
     walked = names(*use.element.indices)
-    if len(use.loops) > len(definition.loops) or any(loop.index not in walked for loop in use.loops):
+    is_regrouped = _volume(use.loops) == _volume(definition.loops)
+    is_deeper = len(use.loops) > len(definition.loops) and not is_regrouped
+    if is_deeper or any(loop.index not in walked for loop in use.loops):
         return False
     # A bad subscript must be noticed even if the element is never used.
     return not may_fail(definition.value) or (use.certain and _counts(use.loops) == _counts(definition.loops))
@@ -193,6 +195,10 @@ def _is_worth_repeating(definition: _Definition, uses: list[Access]) -> bool:
     gaps = (algebra.sub(a, b) for at in places for a, b in zip(at, uses[0].element.indices, strict=True))
     extra = (len(uses) - 1) * cost(definition.value)
     return extra <= PASS_COST and all(algebra.constant(gap) is not None for gap in gaps)
+
+
+def _volume(loops: "tuple[For, ...] | list[For]") -> Expr:
+    return algebra.product(map(trips, loops))
 
 
 def _counts(loops: "tuple[For, ...] | list[For]") -> list[str]:

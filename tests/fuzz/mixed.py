@@ -4,6 +4,7 @@ Values, what is printed and logged, exceptions, and which arrays share memory mu
 """
 
 import argparse
+import ast
 import contextlib
 import gc
 import io
@@ -44,8 +45,8 @@ def draw(seed):
     while True:
         case = Mixture(MixtureWriter(chance).program(), calls, chance.choice(["int64", "float64"]))
         with contextlib.suppress(SyntaxError):  # Such as `:=` in what a comprehension walks.
-            compile(case.source, "", "exec")
-            return case
+            if not any(is_left_open(case, call) for call in calls):
+                return case
 
 
 def arguments(case, call, box_class):
@@ -74,6 +75,40 @@ def observe(function, names, case, call):
     state = [vars(arg) if isinstance(arg, names["Box"]) else arg for arg in args]
     seen = {"result": None if error else result, "global": names["G"], "arguments": state}
     return seen, printed.getvalue(), error
+
+
+class Watched:
+    """Stands for what is stored into, and notes where NumPy may read what it has just stored."""
+
+    crossed = False
+
+    def __init__(self, target):
+        self.target = target
+
+    def __setitem__(self, key, value):
+        if isinstance(self.target, np.ndarray) and isinstance(value, np.ndarray):
+            self.note(self.target[key], value)
+        self.target[key] = value
+
+    @classmethod
+    def note(cls, target, value):
+        cls.crossed |= (
+            target.ndim == 1 and target.strides != value.strides and np.shares_memory(target, value)
+        )
+
+
+def is_left_open(case, call):
+    """Whether it copies between crossing vectors. Compiled code reads first, which NumPy may not."""
+    tree, names, copy = ast.parse(case.source), {"Watched": Watched}, np.copyto
+    for assignment in (node for node in ast.walk(tree) if isinstance(node, ast.Assign)):
+        for node in (node for target in assignment.targets for node in ast.walk(target)):
+            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                node.value = ast.Call(ast.Name("Watched", ast.Load()), [node.value], [])
+    exec(compile(ast.fix_missing_locations(tree), "", "exec"), names)
+    Watched.crossed = False
+    with mock.patch.object(np, "copyto", lambda dst, src: (Watched.note(dst, src), copy(dst, src))):
+        observe(names["kernel"], names, case, call)
+    return Watched.crossed
 
 
 def compare(case, call, compiled, reference):

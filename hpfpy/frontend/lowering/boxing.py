@@ -124,9 +124,7 @@ class Boxer:
                 invoke("rt.Along", axis=literal(k), start=start, step=algebra.integer(step))
                 for k, start, step in strides
             )
-            return invoke(
-                "rt.View", array.buffer, shape=shape, walks=tuple_of(*walks), new=literal(array.derived)
-            )
+            return invoke("rt.View", array.buffer, shape=shape, walks=tuple_of(*walks), new=array.is_new)
         if not self.cx.build.holds(algebra.both(*(algebra.lt(0, extent) for extent in array.shape))):
             raise Unsupported("a reshaped view that may be empty is handed to Python")
 

@@ -1,7 +1,8 @@
 """Calls: of the user's helpers, which are inlined, and of what the prelude and the intrinsics compile."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -39,10 +40,11 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir.types import TYPES
 from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.rewriting import sources
+from hpfpy_runtime.rewriting.control import LOOPS, own_nodes
 from hpfpy_runtime.rewriting.steps import RESULT
 
 Keywords = dict[str, Value]
-MAX_INLINE_DEPTH = 40
+MAX_INLINE_DEPTH, MAX_WASTED = 40, 2000
 # Functions whose result on constants can be computed now, provided that it is a constant too.
 _FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
 
@@ -190,7 +192,7 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
     if cx.build.is_large or len(cx.inlining) > MAX_INLINE_DEPTH:
         raise Unsupported("the calls are too many to inline")
     frame = Frame(definition, function, definition.locals)
-    with cx.once((definition, cx.build.span.line)):
+    with cx.once((definition, cx.build.span.line)), _within_budget(cx, definition):
         return _inline(
             cx,
             frame,
@@ -198,6 +200,22 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
             keywords,
             lambda name: cx.reader.value("default", name, function.read, name, True),
         )
+
+
+@contextmanager
+def _within_budget(cx: Context, definition: Definition) -> Iterator[None]:
+    """A script's helper that has loops of its own loses little by not being inlined, so it is not tried for
+    ever."""
+    has_loop = any(isinstance(node, LOOPS) for node in own_nodes(*definition.written))
+    is_counted, before = has_loop and cx.frame is cx.root and not cx.request.is_declared, cx.build.lowered
+    if is_counted and definition.wasted > MAX_WASTED:
+        raise Unsupported(definition.obstacle)
+    try:
+        yield
+    except Unsupported as problem:
+        definition.wasted += is_counted * (cx.build.lowered - before)
+        definition.obstacle = str(problem)
+        raise
 
 
 def _inline(

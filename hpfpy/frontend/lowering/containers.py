@@ -9,6 +9,7 @@ from hpfpy.frontend.symbolic.values import (
     NONE,
     Items,
     Ref,
+    Retry,
     Scalar,
     Sequence,
     Static,
@@ -28,6 +29,7 @@ from hpfpy.ir.nodes import Expr, Host, Python
 
 MAX_LENGTH = 256
 HOLDERS = ("record", "fields", "module", "class", "super")
+_STORED = "a list is stored into, and counted from its end"
 
 
 def make(cx: Context, kind: type, items: tuple[Value, ...], keys: tuple[Any, ...] = ()) -> Ref:
@@ -135,9 +137,15 @@ def new_key(cx: Context, key: Value) -> Any:
 def _place(cx: Context, ref: Ref, key: Any) -> Location:
     if ref.form == "list":
         read = _inspect(cx, ref)
-        key = key + cx.reader.length(read) if isinstance(key, int) and key < 0 else key
-        if not isinstance(key, int) or key < 0:
+        if not isinstance(key, int):
             raise Unsupported("a list has no such item")
+        # Unless it is stored into, an item may have two names, and the length need not be compiled in.
+        if key < 0 and (_STORED in cx.build.hosted) and (key := key + cx.reader.length(read)) < 0:
+            raise Unsupported("a list has no such item")
+        if key < 0:
+            cx.counted_back.add(ref.identity)
+        if ref.identity in cx.counted_back & cx.stored:
+            raise Retry(_STORED)
     return cx.memory.outside(ref, "item", key, ref.steady)
 
 
@@ -172,6 +180,7 @@ def store_item(cx: Context, ref: Ref, key: Value, value: Value) -> None:
     if ref.identity in cx.copied:
         raise Unsupported("a list is changed where it is also a subscript")
     if ref.form == "list":
+        cx.stored.add(ref.identity)
         item(cx, ref, key_of(cx, key))
     cx.memory.bind(_place(cx, ref, key_of(cx, key)), value)
 

@@ -80,6 +80,8 @@ class Context(ABC):
         self.appended: set[Hashable] = set()
         self.inspected: set[Hashable] = set()
         self.copied: set[Hashable] = set()
+        self.stored: set[Hashable] = set()
+        self.counted_back: set[Hashable] = set()
         self.sealed = self.eagerly = False
         self.unrolled = 1
 

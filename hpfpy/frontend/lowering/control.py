@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering.context import Context
-from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
+from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell, parts_of
 from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
@@ -21,7 +21,7 @@ from hpfpy.frontend.symbolic.values import (
     Value,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
+from hpfpy.ir.nodes import Alloc, Block, Buffer, Const, Expr, If, Jump, Stmt, Var
 from hpfpy.ir.walk import names
 
 MAX_WIDENINGS = 12
@@ -138,6 +138,8 @@ class OpenLoop:
         for at, form in self.forms.items():
             if at not in dead:
                 value = _movable(cx.build, env.get(at))
+                if isinstance(value, Array) and self._is_only_view(cx, at, value, dead):
+                    value = cx.build.settle(arrays.copy(cx.build, value, range(value.ndim)))
                 moves.add(form, value)
                 self.seen[at].append(value)
         self.fits &= moves.fits
@@ -147,6 +149,20 @@ class OpenLoop:
         self.found.update(
             at for at in changed if at.is_older(self.time) and at not in known and at not in self.forms
         )
+
+    def _is_only_view(self, cx: Context, at: Location, value: Array, dead: Locations) -> bool:
+        """Whether it gives a new shape to an array of this iteration that nothing else will see.
+
+        A copy has the form that the variable had at first, and usually takes the place of that array.
+        """
+        source, form = value.reshaped, self.forms[at]
+        if source is None or not source.is_whole or value.read_only or value.part:
+            return False
+        is_allocated = any(isinstance(s, Alloc) and s.buffer == value.buffer for s in cx.build.block)
+        if not is_allocated or not (isinstance(form, Array) and form.is_whole):
+            return False
+        others = (v for other, v in cx.memory.env.items() if other != at and other not in dead)
+        return not any(value.buffer in names(*parts_of(other)) for other in others)
 
 
 def jump(cx: Context, leaves: bool) -> Unreachable:

@@ -23,10 +23,14 @@ _MARK = re.compile(r"#\s*HPF\$", re.IGNORECASE)
 
 
 class Definition:
-    """A function that is inlined. `shared` are its variables that other code can use."""
+    """A function that is inlined. `shared` are its variables that other code can use.
+
+    So many statements were `wasted` on attempts to inline it, of which the last met that `obstacle`.
+    """
 
     def __init__(self, unit: "Unit", node: Routine) -> None:
         self.unit, self.node = unit, node
+        self.wasted, self.obstacle = 0, ""
 
     @cached_property
     def written(self) -> list[ast.AST]:

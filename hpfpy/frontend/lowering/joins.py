@@ -83,7 +83,7 @@ class Former:
         first = values[0]
         if numbers := _all(values, Scalar):
             same = all(v == first and repr(v) == repr(first) for v in numbers)  # 0.0 equals -0.0
-            if same and all(map(self.visible, _exprs(first))):
+            if same and all(map(self.visible, parts_of(first))):
                 return first
             cell = new_cell(self.build, name, numbers)
             self.made |= names(cell.expr, cell.tagged)
@@ -97,14 +97,14 @@ class Former:
         if (
             not views
             and all(v is first or v == first for v in values)
-            and all(map(self.visible, _exprs(first)))
+            and all(map(self.visible, parts_of(first)))
         ):
             return first
         raise Suspend(f"what kind of value `{name}` has depends on the path taken")
 
     def _array(self, name: str, views: list[Array]) -> Array | None:
         first = views[0]
-        if all(v is first for v in views) and all(map(self.visible, _exprs(first))):
+        if all(v is first for v in views) and all(map(self.visible, parts_of(first))):
             return first
         derived = all(view.derived for view in views)
         if len({_sort(v) for v in views}) > 1 or (not derived and any(map(_is_double, views))):
@@ -133,9 +133,12 @@ class Former:
             shape = extents
         else:
             shape = tuple(self._index(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim))
-        return Array(
+        form = Array(
             buffer, extents, index, shape, part=first.part, read_only=first.read_only, derived=derived
         )
+        if derived or all(view.is_new == algebra.FALSE for view in views):
+            return form
+        return replace(form, renewed=self._own(self.build.variable(f"{name}_is_new", BOOL)))
 
 
 def _sort(array: Array) -> object:
@@ -152,20 +155,20 @@ def _all(values: Sequence[object], kind: type[T]) -> list[T]:
     return chosen if len(chosen) == len(values) else []
 
 
-def _exprs(value: Value) -> list[Expr]:
+def parts_of(value: Value) -> list[Expr]:
     """What a value that cannot be moved piece by piece depends on."""
     match value:
         case Scalar():
             return [value.expr, value.tagged]
         case Array():
-            return [value.buffer, *value.index, *value.shape]
+            return [value.buffer, *value.index, *value.shape, value.is_new]
         case Unsure():
-            return [value.defined, *_exprs(value.value)]
+            return [value.defined, *parts_of(value.value)]
         case Selection():
-            return _exprs(value.array) + _exprs(value.mask) + _exprs(value.packed)
+            return parts_of(value.array) + parts_of(value.mask) + parts_of(value.packed)
         case Items():
-            return [expr for item in value.items for expr in _exprs(item)]
-    return [expr for part in getattr(value, "spelled", ((), ()))[1] for expr in _exprs(part)]
+            return [expr for item in value.items for expr in parts_of(item)]
+    return [expr for part in getattr(value, "spelled", ((), ()))[1] for expr in parts_of(part)]
 
 
 class Moves:
@@ -192,7 +195,7 @@ class Moves:
             self._value(form, value)
 
     def clear(self, form: Value) -> None:
-        for name in sorted(names(*_exprs(form)) & self.targets, key=lambda n: n.name):
+        for name in sorted(names(*parts_of(form)) & self.targets, key=lambda n: n.name):
             if isinstance(name, Buffer):
                 self.buffers[name] = None
             else:
@@ -227,6 +230,8 @@ class Moves:
             self.fits = False
             return
         self.fits &= form.derived or not _is_double(value)
+        if not form.derived:
+            self._expr(form.is_new, value.is_new)
         if form.buffer != value.buffer:
             if value.buffer in self.build.constants:  # It may be written from now on.
                 raise Retry(self.build.constants[value.buffer])

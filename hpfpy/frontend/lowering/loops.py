@@ -14,6 +14,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Scalar,
     Sequence,
+    Suspend,
     Unreachable,
     Unsupported,
     Value,
@@ -104,9 +105,28 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        loop, state = roll(cx, node, sequence, flow, each, name)
+        can_peel = cx.frame is not cx.root and not (independent or has_jumps(node.body))
+        loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
+
+
+def _peeling(
+    cx: Context, site: Hashable, sequence: Sequence, flow: Flow, body: Callable[[Expr], None], name: str
+) -> tuple[For, control.OpenLoop]:
+    """As `roll`, but after the first iteration if that changes the kind of a variable, as from a row of a
+    matrix to a new vector. In Python's own frame, it is Python that runs that iteration."""
+    try:
+        with cx.attempt():
+            return roll(cx, site, sequence, flow, body, name)
+    except Suspend:
+        if cx.frame.function is None or not cx.build.holds(algebra.lt(0, sequence.length)):
+            raise
+    body(algebra.ZERO)
+    rest = sequences.rest_of(sequence, algebra.ONE)
+    if rest is sequence:
+        raise Suspend
+    return roll(cx, site, rest, flow, lambda position: body(algebra.add(position, 1)), name)
 
 
 def _could_be_short(cx: Context, sequence: Sequence) -> bool:

@@ -40,6 +40,12 @@ def attribute(cx: Context, ref: Ref, name: str) -> Value:
         return _transposed(ref)
     if name == "shape":
         return _matrix(cx, ref).items[1]
+    if (
+        name in ("data", "indices", "indptr")
+        and ref.form == "sparse"
+        and cx.reader.object(ref).format != "coo"
+    ):
+        return _array(cx, ref, name)
     if name == "dtype":
         return Static(_array(cx, ref, "data").element.dtype)
     raise Unsupported(f"`.{name}` of a sparse matrix is not compiled")

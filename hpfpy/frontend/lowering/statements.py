@@ -41,13 +41,13 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Check, Const, Expr, Op
+from hpfpy.ir.nodes import Alloc, Check, Const, Expr, Op, Stmt
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import expressions as evaluated
 from hpfpy.ir.walk import may_fail, names
 from hpfpy.ir.walk import statements as inside
-from hpfpy_runtime.rewriting.control import Suite, is_hidden, own_nodes
+from hpfpy_runtime.rewriting.control import Suite, is_hidden, own_nodes, suites
 from hpfpy_runtime.rewriting.steps import RESULT
 
 _HARMLESS = ("min", "max", "abs", "int", "float", "len", "range", "round")
@@ -93,6 +93,8 @@ def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
     is_watched = not cx.loops and cx.frame.function is not None and not isinstance(node, ast.If | ast.With)
     position, is_pending = cx.checkpoint.position, is_watched and exits.would_be_missed(cx)
     yield
+    if cx.frame is cx.root and not cx.sealed and not suites(node):
+        _leave_failure_to_python(cx, build.block[mark:])
     added = build.block[mark:] if is_watched else []
     if any(isinstance(s, Check) and "Warning" not in s.error for s in inside(added)) or may_fail(
         *evaluated(added)
@@ -102,6 +104,15 @@ def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
         handled = cx.definition.liveness.handled.get(cx.definition.steps.nodes[position], frozenset())
         if cx.frame is cx.root and isinstance(node, ast.For | ast.While) and assigned(node) & handled:
             raise Unsupported("a handler needs to know how far the loop got")
+
+
+def _leave_failure_to_python(cx: Context, added: list[Stmt]) -> None:
+    """With these shapes it would fail, and Python does that with all variables set."""
+    build = cx.build
+    for check in (s for s in added if isinstance(s, Check) and "Warning" not in s.error):
+        if (outcome := build.assumptions.on_entry(check.condition)) is not None and not outcome:
+            build.assumptions.guards[algebra.negate(check.condition)] = None
+            raise Unsupported(check.message)
 
 
 def lower(cx: Context, node: ast.stmt) -> None:

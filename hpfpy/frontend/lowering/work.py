@@ -41,6 +41,9 @@ from hpfpy_runtime.calls.stretches import UNKNOWN_TRIPS
 ARRAY_STATEMENT = 1000
 """What NumPy's call costs before its first element."""
 
+BLAS_SPEED = 16
+"""How many of a product's multiplications take as long as one operation on an element."""
+
 SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS = 6
@@ -125,7 +128,13 @@ class _Estimator:
                     terms[tuple(algebra.size(e) for e in extents if e)] += LIBRARY_ELEMENT
                     terms[()] += ARRAY_STATEMENT
                 case Product():
-                    terms += self._loop(s.nest, in_array)
+                    for factors, weight in self._loop(s.nest, in_array).items():
+                        size = algebra.floordiv(algebra.product([weight, *factors]), BLAS_SPEED)
+                        terms += (
+                            {(size,): 1}
+                            if factors
+                            else {(): min(weight, ARRAY_STATEMENT) + weight // BLAS_SPEED}
+                        )
                 case If():
                     terms += self._block(s.body, in_kernel, in_array) | self._block(
                         s.orelse, in_kernel, in_array

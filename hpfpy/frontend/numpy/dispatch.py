@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ _SIZED = frozenset(
 _CONTIGUOUS = frozenset(
     {"ravel", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "astype", "meshgrid"}
 )
+_signature = cache(inspect.signature)
 
 
 def title(function: Any) -> str:
@@ -64,8 +66,11 @@ def knows(callee: Any) -> bool:
     """Whether some form of a call of it may be compiled."""
     is_ufunc = isinstance(callee, np.ufunc) or isinstance(getattr(callee, "__self__", None), np.ufunc)
     is_intrinsic = isinstance(callee, Hashable) and callee in INTRINSICS
-    is_library = draws.is_global_draw(callee) or libraries.look_up(callee)
-    return is_ufunc or is_intrinsic or bool(_in_prelude(callee) or is_library)
+    return (
+        is_ufunc
+        or is_intrinsic
+        or bool(_in_prelude(callee) or draws.is_global_draw(callee) or libraries.look_up(callee))
+    )
 
 
 def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
@@ -88,7 +93,7 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
         return _inline(cx, definition, Call(callee, args, keywords))
     if intrinsic := INTRINSICS.get(callee) if isinstance(callee, Hashable) else None:
         try:
-            inspect.signature(intrinsic).bind(cx, *args, **keywords)
+            _signature(intrinsic).bind(cx, *args, **keywords)
         except TypeError as error:
             raise Unsupported(f"`{title(callee)}` is not compiled with these arguments") from error
         result = intrinsic(cx, *args, **keywords)

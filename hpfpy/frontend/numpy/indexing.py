@@ -298,6 +298,38 @@ def _within(build: Builder, selection: Selection, key: Value) -> Value | None:
     return Selection(result, selection.mask, first, packed)
 
 
+def _through_selections(build: Builder, table: Array, key: Value) -> Selection | None:
+    """`table[i[mask], j[mask]]` as a selection by that mask. What it leaves out looks at element 0."""
+    parts = key.items if isinstance(key, Items) and key.kind is tuple else (key,)
+    chosen = [p for p in parts if isinstance(p, Selection) and p.ndim == 1 and p.element.kind == "i"]
+    if not chosen or not len(parts) == len(chosen) <= table.ndim:
+        return None
+    mask, count = chosen[0].mask, len(chosen)
+    if not all(part.mask == mask and arrays.is_unpacked(build, part) for part in chosen):
+        return None
+    if not all(build.holds(lt(0, extent)) for extent in table.shape[:count]):
+        return None
+
+    def checked(part: Selection, extent: Expr) -> Array:
+        def place(at: Subscripts) -> Expr:
+            value = algebra.select(
+                scalars.truth(mask.at(at)), part.array.at(at), algebra.cast(ZERO, part.element)
+            )
+            index = Op("index", (algebra.cast(algebra.cast(value, INT.strong), INT), extent), INT)
+            return algebra.cast(index, INT.strong)
+
+        return arrays.tabulate(build, mask.shape, INT, place)
+
+    places = list(map(checked, chosen, table.shape))
+
+    def element(at: Subscripts) -> Expr:
+        return table.at((*(algebra.cast(p.at(at[: mask.ndim]), INT) for p in places), *at[mask.ndim :]))
+
+    spread = arrays.tabulate(build, (*mask.shape, *table.shape[count:]), table.element, element)
+    keys: list[Value] = [*(part.packed for part in chosen), *[EVERYTHING] * (table.ndim - count)]
+    return arrays.select(build, Masked(spread, mask, 0), _order(table, keys))
+
+
 def _order(array: Array, keys: list[Value]) -> list[int]:
     """The memory order that NumPy gives to an advanced subscript."""
 
@@ -321,6 +353,8 @@ def get(build: Builder, array: Array | Selection, key: Value, hidden: bool = Fal
     """`array[key]`. A `hidden` result, which the program cannot see, need not have NumPy's memory order."""
     if isinstance(array, Selection):
         return _within(build, array, key) or get(build, arrays.compact(build, array), key)
+    if not hidden and (looked_up := _through_selections(build, array, key)):
+        return looked_up
     keys = _keys(build, key, array.ndim)
     parts = _apply_basic(build, array, keys, keep=not _is_element(key, keys))
     if not parts.advanced:

@@ -130,7 +130,8 @@ class Array:
     """A view of `shape` into a buffer of `extents`: `index` maps its subscripts to the buffer's.
 
     A negative extent means zero. A `fresh` array has no name yet, so nothing else can see it.
-    `part` is "real" or "imag" for half of a complex buffer. A `derived` view is a new object to Python.
+    `part` is "real" or "imag" for half of a complex buffer. A `derived` view is a new object to Python;
+    where paths meet, it may be `renewed` on some of them.
     If it is only a new shape for another view, that one is `reshaped`.
     """
 
@@ -143,6 +144,11 @@ class Array:
     derived: bool = field(default=False, compare=False)
     reshaped: "Array | None" = field(default=None, compare=False)
     read_only: bool = field(default=False, compare=False)
+    renewed: Expr | None = field(default=None, compare=False)
+
+    @property
+    def is_new(self) -> Expr:
+        return algebra.TRUE if self.derived else self.renewed or algebra.FALSE
 
     @staticmethod
     def whole(buffer: Buffer, extents: tuple[Expr, ...], fresh: bool = False) -> "Array":
