@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -111,6 +112,12 @@ def is_left_open(case, call):
     return Watched.crossed
 
 
+def is_from_a_loop(case, error):
+    line = next(frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "kernel")
+    loops = (node for node in ast.walk(ast.parse(case.source)) if isinstance(node, ast.For | ast.While))
+    return any(loop.lineno <= line <= loop.end_lineno for loop in loops)
+
+
 def compare(case, call, compiled, reference):
     expected, wanted, failure = observe(reference, reference.__globals__, case, call)
     with (
@@ -123,6 +130,8 @@ def compare(case, call, compiled, reference):
     if error and not isinstance(error, type(failure)):
         raise error
     assert bool(error) == bool(failure), f"CPython raises {failure!r}"
+    if isinstance(failure, IndexError | ValueError) and is_from_a_loop(case, failure):
+        return  # What that loop writes is unspecified.
     assert rt.rank() or printed == wanted, f"printed\n{printed}and not\n{wanted}"
     oracle.assert_same(actual, expected, what="")
     assert oracle.sharing(*actual.values()) == oracle.sharing(*expected.values()), "other arrays share memory"
