@@ -155,7 +155,7 @@ class Hooks(Gates):
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
         is_interpreted = reports.interpreted(obstacle, found.arrays, strict, self.is_warned(found, home))
-        if is_interpreted and (self.declared or worlds.current().size > 1):  # Hooks go on counting these.
+        if is_interpreted and (self.declared or trace.recordings):  # Hooks go on counting these.
             session.balance += MAX_CREDIT
 
     def is_warned(self, found: handover.Reach, home: str) -> bool:
