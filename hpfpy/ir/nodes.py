@@ -239,6 +239,11 @@ class Host:
 
 
 @node
+class Append(Host):
+    """Add numbers, and copies of arrays, to a list of Python's."""
+
+
+@node
 class Return(Host):
     """Leave the stretch by its exit of this `number`, with the operands of `code` as the values."""
 

@@ -18,6 +18,7 @@ from hpfpy.codegen.steady import Site, may_be_steady
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
+    Append,
     Assign,
     Bind,
     Block,
@@ -194,11 +195,8 @@ def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
     printer = Printer()
     if isinstance(s, Host):
         function = Expression(printer.tree(s.code), lambda_of(["call", *_sorted(names(s.code))], ""))
-        return Listing(
-            "rt.engine.Step(",
-            [function, *["calls_library=True"] * (isinstance(s, LibraryCall) and bool(s.dims))],
-            ")",
-        )
+        takes_arrays = isinstance(s, Append) or (isinstance(s, LibraryCall) and bool(s.dims))
+        return Listing("rt.engine.Step(", [function, *["takes_arrays=True"] * takes_arrays], ")")
     name, interface = sites[id(s)]
     if not needs_python(s):
         return name

@@ -13,6 +13,7 @@ from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
+    Append,
     Assign,
     Bind,
     Block,
@@ -33,6 +34,7 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.types import FLOAT, INT, Type
 from hpfpy.ir.walk import Name, effects, names
+from hpfpy_runtime.execute.notes import NOTE_WORDS
 
 TRANSFORM_WORK = 16
 """The operations for each element of a line."""
@@ -41,6 +43,12 @@ TRANSFORM_WORK = 16
 def needs_python(s: Launch | Host) -> bool:
     """Whether it may, at least for some values."""
     return isinstance(s, Host) or isinstance(s.body[0], Product | Host)
+
+
+def is_noted(append: Append) -> bool:
+    """Whether it needs only a few real numbers, which can be noted down for Python to add later."""
+    needed = names(append.code)
+    return len(needed) < NOTE_WORDS and all(isinstance(n, Var) and n.type.kind != "c" for n in needed)
 
 
 def transform_work(call: Transform) -> Expr:
@@ -160,6 +168,13 @@ class DirectWriter(Writer):
                 )
             case Launch():
                 self._launch(s)
+            case Append() if is_noted(s):
+                with self.braces("/* for a list */"):
+                    values = self._slots(
+                        sorted((v for v in names(s.code) if isinstance(v, Var)), key=lambda v: v.name)
+                    )
+                    self.line(f"hp_status = hp_note(hp_run, {self._step(s)}, {values});")
+                self._resume(self._leave_if("hp_status", -1, s.span))
             case Host():
                 self._mention(names(s.code))
                 self._resume(self._leave_if("1", self._step(s), s.span))
@@ -199,8 +214,7 @@ class DirectWriter(Writer):
         if needs_python(launch):
             with self.braces(f"/* {self.c.name(site.name)} */"):
                 key = self._slots(() if isinstance(first, Product) else site.interface.sizes)
-                shaped = self.c.number(buffers[0]) if isinstance(first, Draw) else -1
-                place = self._leave_if(f"hp_is_new(hp_run, {step}, {shaped}, {key})", step, launch.span)
+                place = self._leave_if(f"hp_is_new(hp_run, {step}, {key})", step, launch.span)
             self._resume(place)
         with self.braces(
             "if (!hp_is_served(hp_run))" if needs_python(launch) else f"/* {self.c.name(site.name)} */"

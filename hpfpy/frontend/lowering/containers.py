@@ -5,12 +5,15 @@ from typing import Any
 
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.memory import Location, Owner
+from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
     NONE,
+    Array,
     Items,
     Ref,
     Retry,
     Scalar,
+    Selection,
     Sequence,
     Static,
     Suspend,
@@ -25,9 +28,12 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Expr, Host, Python
+from hpfpy.ir.nodes import Append, Buffer, Expr, Python
 
 MAX_LENGTH = 256
+MAX_APPENDED = 1 << 17
+"""A larger array is worth a return to Python, after which it can stay on the ranks."""
+
 HOLDERS = ("record", "fields", "module", "class", "super")
 _STORED = "a list is stored into, and counted from its end"
 
@@ -224,9 +230,9 @@ def method(cx: Context, ref: Ref, name: str, args: list[Value]) -> Value:
         raise Unsupported(f"`.{name}()` is not compiled")
     if ref.identity in cx.inspected:
         raise Unsupported("a list grows while it is read")
-    code = Python(f"call.append({ref.read}, __0)", (_numbers(cx.build.settle(args[0])),))
+    code = Python(f"call.append({ref.read}, __0)", (_appended(cx, cx.build.settle(args[0]), set()),))
     cx.appended.add(ref.identity)
-    cx.build.emit(Host((), code, cx.build.span))
+    cx.build.emit(Append((), code, cx.build.span))
     return NONE
 
 
@@ -240,14 +246,28 @@ def _view(cx: Context, ref: Ref, held: Items, name: str) -> Sequence:
     return Sequence(algebra.integer(len(held.keys)), member, (name, (ref,)))
 
 
-def _numbers(value: Value) -> Expr:
+def _appended(cx: Context, value: Value, taken: set[Buffer]) -> Expr:
     """What can go into Python's list at once."""
     if isinstance(value, Scalar):
         return Python("rt.retag(__0, __1)", (value.expr, value.tag)) if value.tag else value.expr
     if isinstance(value, Items) and value.kind is tuple:
         slots = "".join(f"__{k}, " for k in range(len(value.items)))
-        return Python(f"({slots})", tuple(map(_numbers, value.items)))
-    raise Unsupported("what is appended to a list is not a number")
+        return Python(f"({slots})", tuple(_appended(cx, item, taken) for item in value.items))
+    # Under a condition, it is cheaper to leave the loop than to keep a tape from repeating it.
+    if isinstance(value, Array | Selection) and cx.loops and cx.build.block is cx.loops[-1].block:
+        array = arrays.as_array(cx.build, value)
+        order = tuple(k for k, _, _ in arrays.strides(array) or () if k is not None)
+        is_whole = len(order) == array.ndim and array.transposed(order).is_whole and not array.read_only
+        is_large = cx.build.assumptions.on_entry(algebra.lt(MAX_APPENDED, algebra.product(array.shape)))
+        if (
+            is_whole
+            and not is_large
+            and array.buffer not in taken
+            and cx.is_lost(array, cx.dead_after_step())
+        ):
+            taken.add(array.buffer)
+            return Python(f"call.copy(__0, {tuple(map(order.index, range(array.ndim)))})", (array.buffer,))
+    raise Unsupported("what is appended to a list is neither a number nor a small array of its own")
 
 
 def attribute(cx: Context, ref: Ref, name: str) -> Value:

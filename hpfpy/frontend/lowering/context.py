@@ -2,7 +2,7 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 from hpfpy.diagnostics import Span
 from hpfpy.frontend.directives.nodes import Align, Distribute, Processors, Template
 from hpfpy.frontend.lowering.definitions import Definition, Root
-from hpfpy.frontend.lowering.liveness import Names
+from hpfpy.frontend.lowering.joins import parts_of
+from hpfpy.frontend.lowering.liveness import Names, assigned
 from hpfpy.frontend.lowering.memory import Env, Location, Memory, Owner, Source
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Ref, Retry, Scalar, Suspend, Unsupported, Value
-from hpfpy.ir.nodes import Expr
+from hpfpy.frontend.symbolic.values import Array, Ref, Retry, Scalar, Suspend, Unsupported, Value
+from hpfpy.ir.nodes import Alloc, Expr
 from hpfpy.ir.walk import names
 from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.versions import Exit, Request
@@ -158,6 +159,20 @@ class Context(ABC):
         return frozenset(
             self.locate(n) for n in sorted(names) if n in frame.locals or is_hidden(n) or is_module
         )
+
+    def is_lost(self, array: Array, dead: Container[Location]) -> bool:
+        """Whether it was made in the present block, and only the `dead` locations lead to its memory."""
+        if not any(isinstance(s, Alloc) and s.buffer == array.buffer for s in self.build.block):
+            return False
+        others = (value for at, value in self.memory.env.items() if at not in dead)
+        return not any(array.buffer in names(*parts_of(other)) for other in others)
+
+    def dead_after_step(self) -> frozenset[Location]:
+        """The variables that nothing reads after the statement at hand, if that is of Python's frame."""
+        if self.frame is not self.root:
+            return frozenset()
+        live = self.definition.liveness.after[self.definition.steps.nodes[self.memory.position]]
+        return self.locations(assigned(*self.definition.body) - live)
 
     @contextmanager
     def inside(self, frame: Frame) -> Iterator[None]:

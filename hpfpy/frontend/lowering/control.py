@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering.context import Context
-from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell, parts_of
+from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
 from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
@@ -21,7 +21,7 @@ from hpfpy.frontend.symbolic.values import (
     Value,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Block, Buffer, Const, Expr, If, Jump, Stmt, Var
+from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
 from hpfpy.ir.walk import names
 
 MAX_WIDENINGS = 12
@@ -116,7 +116,7 @@ class OpenLoop:
     """`seen` collects the values of each carried location at the ends of iterations, and `found` the further
     locations that turn out to be assigned, unless they are `private` to an iteration.
 
-    `sides` are the exits to Python from inside the loop.
+    `sides` are the exits to Python from inside the loop, and `block` is its body so far.
     """
 
     flow: Flow
@@ -132,6 +132,7 @@ class OpenLoop:
     found: set[Location] = field(default_factory=set)
     private: set[Location] = field(default_factory=set)
     sides: list[Any] = field(default_factory=list)
+    block: list[Stmt] | None = None
 
     def arrive(self, cx: Context, dead: Locations) -> None:
         moves, env = Moves(cx.build, self.targets), cx.memory.env
@@ -158,11 +159,7 @@ class OpenLoop:
         source, form = value.reshaped, self.forms[at]
         if source is None or not source.is_whole or value.read_only or value.part:
             return False
-        is_allocated = any(isinstance(s, Alloc) and s.buffer == value.buffer for s in cx.build.block)
-        if not is_allocated or not (isinstance(form, Array) and form.is_whole):
-            return False
-        others = (v for other, v in cx.memory.env.items() if other != at and other not in dead)
-        return not any(value.buffer in names(*parts_of(other)) for other in others)
+        return isinstance(form, Array) and form.is_whole and cx.is_lost(value, dead | {at})
 
 
 def jump(cx: Context, leaves: bool) -> Unreachable:
@@ -217,6 +214,7 @@ def loop(
         memory.cells = {at: c for at, c in outer_cells.items() if at not in flow.assigned} | cells
         state.entry = dict(memory.env)
         with _opened(cx, state, cells), build.nested(*facts) as block, suppress(Unreachable):
+            state.block = block
             body()
             build.span, state.repeats = span, True
             state.arrive(cx, flow.dead_between)

@@ -77,6 +77,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     unit = unit_of(request.unit)
     root = unit.root(request.address, request.is_main)
     build = Builder(unit.span(root.node), hosted, request.cautious)
+    build.is_local = request.is_local
     span, cx = build.span, _Lowering(build, request, root)
     if request.position == 0 and request.is_declared and isinstance(root.node, ast.FunctionDef):
         _receive_annotated(cx, root.node)

@@ -26,7 +26,8 @@ def has_method(value: Value, name: str) -> bool:
 def method(cx: Context, ref: Ref, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
     with cx.seal():
         if ref.form == "generator":
-            source = draws.Source(type(cx.reader.object(ref)), Python(f"call.held({ref.read})"))
+            is_usual = cx.reader.ask("bits", ref.read or 0) in ("Generator PCG64", "RandomState MT19937")
+            source = draws.Source(type(cx.reader.object(ref)), Python(f"call.held({ref.read})"), is_usual)
             return draws.method(cx, source, name, args, keywords)
         if keywords or len(args) != (name == "dot"):
             raise Unsupported(f"`.{name}()` of a sparse matrix is not compiled with these arguments")

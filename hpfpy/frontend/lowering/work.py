@@ -8,9 +8,11 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
+    Append,
     Assign,
     Block,
     Buffer,
+    Draw,
     Expr,
     For,
     Host,
@@ -21,6 +23,7 @@ from hpfpy.ir.nodes import (
     Product,
     Stmt,
     Store,
+    Transform,
     Var,
     While,
 )
@@ -44,6 +47,9 @@ ARRAY_STATEMENT = 1000
 BLAS_SPEED = 16
 """How many of a product's multiplications take as long as one operation on an element."""
 
+DETOUR, NOTE = 25_000, 200
+"""What compiled code loses in having Python call a library, and add a number to a list."""
+
 SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS = 6
@@ -54,10 +60,11 @@ Terms = Counter[tuple[Expr, ...]]
 
 
 def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
-    """None if nothing is done to any array, and there is no loop."""
+    """Less what compiled code loses on detours to Python. None if there is no array work, and no loop."""
     if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in statements(block)):
         return None
-    return _Estimator(build, parameters).total(block, in_kernel=False)
+    detours = _Detours(build, parameters).total(block, in_kernel=False)
+    return algebra.sub(_Estimator(build, parameters).total(block, in_kernel=False), detours)
 
 
 def largest(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
@@ -143,7 +150,7 @@ class _Estimator:
                     if (
                         isinstance(s, Assign)
                         and s.target not in self.known
-                        and (value := self.closed(s.value))
+                        and (value := self.closed(self.build.at_most.get(s.target, s.value)))
                     ):
                         self.known[s.target] = value
                     parts = list(evaluated(s))
@@ -168,4 +175,21 @@ class _Estimator:
         else:
             terms = Terms({(algebra.size(count), *factors): weight for factors, weight in body.items()})
         terms[()] += 0 if is_users or in_array else ARRAY_STATEMENT
+        return terms
+
+
+class _Detours(_Estimator):
+    def _block(self, block: Block, in_kernel: bool, in_array: bool) -> Terms:
+        terms = Terms()
+        for s in block:
+            if isinstance(s, Assign):
+                super()._block((s,), in_kernel, in_array)  # It may tell a later loop's length.
+            elif isinstance(s, If):
+                terms += self._block(s.body, False, False) & self._block(s.orelse, False, False)
+            elif isinstance(s, While) or (isinstance(s, For) and s.index in self.build.stepping):
+                terms += self._loop(s, in_array)
+            elif isinstance(s, Append):
+                terms[()] += DETOUR if any(isinstance(n, Buffer) for n in names(s.code)) else NOTE
+            elif isinstance(s, LibraryCall) and not isinstance(s, Draw | Transform):
+                terms[()] += DETOUR
         return terms

@@ -29,10 +29,10 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.frontend.symbolic.values import Sequence as Counted
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
-from hpfpy.ir.nodes import Const, Expr, For, Product
+from hpfpy.ir.nodes import Const, Expr, For, Op, Product
 from hpfpy.ir.operations import identity
 from hpfpy.ir.types import BOOL, INT, Type
-from hpfpy.ir.walk import names
+from hpfpy.ir.walk import names, subexpressions
 
 Operand = Scalar | Array | Selection
 Subscripts = tuple[Expr, ...]
@@ -54,6 +54,12 @@ def tabulate(
 
 def copy(build: Builder, array: Array, order: Sequence[int] | None = None) -> Array:
     return tabulate(build, array.shape, array.element, array.at, order or memory_order(array))
+
+
+def undivided(build: Builder, array: Array) -> Array:
+    """For reading at random places: a copy, if each would take a division, as in a flattened matrix."""
+    divides = any(isinstance(e, Op) and e.name == "remainder" for e in subexpressions(*array.index))
+    return copy(build, array) if divides else array
 
 
 def match_extents(build: Builder, a: Expr, b: Expr, message: str = _MISMATCH) -> None:
@@ -161,6 +167,7 @@ def count(build: Builder, mask: Array) -> Expr:
         assert isinstance(total, Scalar)
         build.memo[key] = build.counter("count")
         build.assign(build.memo[key], algebra.cast(total.expr, INT))
+        build.at_most[build.memo[key]] = algebra.product(mask.shape)
     counted: Expr = build.memo[key]
     return counted
 

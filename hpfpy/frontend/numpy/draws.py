@@ -13,16 +13,20 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
+    Items,
     Scalar,
     Static,
     Unsupported,
     Value,
+    has_arrays,
     lift,
     number,
     pack,
     static,
 )
+from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python
+from hpfpy.ir.walk import names as names_in
 from hpfpy_runtime.library.streams import KINDS
 
 Keywords = dict[str, Value]
@@ -57,15 +61,17 @@ _PARAMETERS: dict[type, dict[str, str]] = {
 # These take the extents as their arguments.
 _SHORTHANDS = {"rand": "random_sample", "randn": "standard_normal"}
 _CHOICE = {"a": NONE, "replace": lift(True), "p": NONE}
+_SINGLE = {"normal", "uniform", "exponential", "choice", *(name for _, name, _ in KINDS)}
 METHODS = frozenset(_SHORTHANDS).union(*_PARAMETERS.values())
 
 
 @dataclass(frozen=True)
 class Source:
-    """A generator of class `kind`, which host code gets from `code`."""
+    """A generator of class `kind`, which host code gets from `code`. If it `is_usual`, C knows its bits."""
 
     kind: type
     code: Expr
+    is_usual: bool = True
 
 
 _GLOBAL = Source(np.random.RandomState, Python("np.random"))
@@ -90,6 +96,8 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
         raise Unsupported(f"`{name}` is not compiled with these arguments")
     given |= keywords
     size, out = given.pop("size", NONE), given.pop("out", NONE)
+    if size == out == NONE and (single := _single(cx, source, name, given)):
+        return single
     if out != NONE:
         if size != NONE:
             raise Unsupported("both `size` and `out` are given")
@@ -104,6 +112,27 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
         defaults = dict(zip(names, map(lift, (0.0, 1.0)), strict=False))
         return cx.library(f"draw_{name}", Static(source), *(defaults | given).values(), size)
     return drawn(cx, Static(source), lift(name), size, **given)
+
+
+def _single(cx: Context, source: Source, name: str, given: Keywords) -> Value | None:
+    """One number, drawn as an array of one would be, if a loop of direct code can do that with no Python."""
+    if not (cx.build.depth and cx.build.is_local and source.is_usual) or name not in _SINGLE:
+        return None
+    if not given.keys().isdisjoint({"dtype", "method", "p", "replace"}):
+        return None
+    items = given.get("a", lift(0))
+    is_chosen = isinstance(items, Array) or (isinstance(items, Items) and not has_arrays(items))
+    others = (value for key, value in given.items() if key != "a" or not is_chosen)
+    if not all(isinstance(value, Scalar) or value == NONE for value in others):
+        return None
+    if name in ("integers", "randint", "choice"):
+        bounds = [value.expr for value in given.values() if isinstance(value, Scalar)]
+        if not names_in(*bounds, *getattr(items, "shape", ())) <= cx.build.assumptions.hints.keys():
+            return None
+    drawn = arrays.as_array(cx.build, method(cx, source, name, [], given | {"size": lift(1)}))
+    value = drawn.at((algebra.ZERO,))
+    is_python = name != "integers" and not (name == "choice" and is_chosen)
+    return Scalar(cx.build.let(algebra.cast(value, value.type._replace(weak=is_python))))
 
 
 @cache

@@ -363,7 +363,11 @@ def get(build: Builder, array: Array | Selection, key: Value, hidden: bool = Fal
     if selection := _selection(build, parts):
         return arrays.select(build, replace(selection, array=arrays.copy(build, parts.view)), order)
     shape, _, locate = _gathered(build, parts)
-    return arrays.tabulate(build, shape, array.element, lambda at: parts.view.at(locate(at)), order)
+    is_dense = build.assumptions.on_entry(
+        le(algebra.product(parts.view.shape), mul(algebra.product(shape), 2))
+    )
+    source = arrays.undivided(build, parts.view) if is_dense else parts.view
+    return arrays.tabulate(build, shape, array.element, lambda at: source.at(locate(at)), order)
 
 
 def put(build: Builder, target: Array | Selection, key: Value, value: Operand, op: str | None = None) -> None:

@@ -132,6 +132,11 @@ def likely(cx: Context, condition: Value) -> Value:
 
 
 @primitive
+def undivided(cx: Context, array: Value) -> Value:
+    return arrays.undivided(cx.build, arrays.as_array(cx.build, array))
+
+
+@primitive
 def in_loop(cx: Context) -> Value:
     return lift(cx.build.depth > 0)
 

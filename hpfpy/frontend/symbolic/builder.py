@@ -89,6 +89,8 @@ class Builder:
         self.in_prelude = False
         self.is_handled = False  # Whether the function would go on after an error in the present statement.
         self.draws = False
+        self.is_local = False  # As in `Request`.
+        self.at_most: dict[Var, Expr] = {}  # For the counts of masks.
 
     def count_statement(self) -> None:
         self.lowered += 1

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
@@ -19,8 +20,9 @@ from hpfpy_runtime.calls import (
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, Routine
 from hpfpy_runtime.calls.session import session
-from hpfpy_runtime.calls.stretches import ENTRY_WORK, GATE_WORK, READ_WORK
+from hpfpy_runtime.calls.stretches import GATE_WORK, READ_WORK
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
+from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import floating
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
@@ -36,8 +38,11 @@ class Gates:
     """One activation of the twin of `function`.
 
     The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
-    from outside, work is compiled however little it is.
+    from outside, work is compiled however little it is. `burst_of` has the position of the latest `while` loop
+    to run as plain Python, with the number of its turns and what is left of them.
     """
+
+    burst_of: tuple[int, int, Iterator[int]] | None = None
 
     def __init__(
         self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
@@ -81,11 +86,17 @@ class Gates:
             session.stepwise,
             is_declared=self.declared,
             is_verified=worlds.flag("HPFPY_VERIFY"),
+            is_local=self._is_local(),
         )
         return stretches.obtain(known, request)
 
+    def _is_local(self) -> bool:
+        return (
+            not trace.recordings if worlds.current().size == 1 else not self.declared and solo.is_possible()
+        )
+
     def versions(self, position: int) -> list[Version]:
-        key = (position, self.options.disable, self.options.cpu, session.stepwise)
+        key = (position, self.options.disable, self.options.cpu, session.stepwise, worlds.current().size == 1)
         known = self.routine.sites[key].versions
         if not known and not session.stepwise and not worlds.flag("HPFPY_VERIFY"):
             known += versions.from_build(self.routine.unit, self.routine.address, position, self.options)
@@ -120,15 +131,23 @@ class Gates:
 
     def _pass(self, position: int, found: Inputs, frame: FrameType) -> tuple[int, float]:
         threshold = self.threshold(position)
+        if self.burst_of and self.burst_of[0] == position:
+            # A loop that has lasted for a whole burst will probably last as long again.
+            (_, count, turns), self.burst_of = self.burst_of, None
+            found.longer = 1 if operator.length_hint(turns) else max(count / stretches.UNKNOWN_TRIPS, 1)
         version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
-        work = version.work(*found.parts) if version.work else 0
+        work = stretches.work_of(version, found)
         site = self.routine.sites[position]
         is_resting = bool(threshold) and stretches.is_resting(version)
         session.balance -= GATE_WORK + READ_WORK * len(version.inputs)
         is_forced = worlds.current().force_parallel
-        if not is_resting and version.work and (work >= stretches.MIN_WORK or is_forced):
-            session.balance += MAX_CREDIT if is_forced else min(work - ENTRY_WORK, 1e12)
-            turns = stretches.UNKNOWN_TRIPS if position in self.routine.open_ended else 1
+        gain = stretches.gain(version, work)
+        is_gainful = gain > 0 or is_forced
+        if not is_resting and version.work and is_gainful:
+            session.balance += MAX_CREDIT if is_forced else gain
+            turns = (
+                stretches.UNKNOWN_TRIPS if position in self.routine.open_ended and found.longer == 1 else 1
+            )
             site.work += max(work / turns, stretches.MIN_WORK)
         if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
             site.work += stretches.COMPILING_WORK / PATIENCE
@@ -139,12 +158,13 @@ class Gates:
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
             gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
             has_loop = any(position <= head < until for head in self.routine.heads)
-            if threshold and work < stretches.MIN_WORK and not has_loop:
+            if threshold and not is_gainful and not has_loop:
                 site.decline(gates, self.stopped)
             else:
                 site.declined = 0
             return gates
         site.declined = 0
+        session.balance += 0 if is_gainful else gain
         try:
             taken, values = self.run(version, found, position)
         except Exception as error:

@@ -111,7 +111,10 @@ class Hooks(Gates):
             return cursor[:count], cursor[count:]
         if type(cursor) is Walk:
             return iter(cursor.cut(slice(count))), cursor.cut(slice(count, None))
-        return (range(count) if cursor is None else itertools.islice(cursor.iterator, count)), cursor
+        if cursor is None:
+            self.burst_of = position, count, iter(range(count))
+            return self.burst_of[2], None
+        return itertools.islice(cursor.iterator, count), cursor
 
     def cursor(self, position: int, iterable: Any) -> Any:
         walk = walks.over(iterable) if type(iterable) is np.ndarray else None

@@ -95,7 +95,8 @@ class Inputs:
 
     `values` has what each read gave, and `parts` the flat list of what compiled code is passed. An array is
     there as its mirror, or as itself if it is a DistArray or is `lent`, by the id of its owner.
-    `checksums` has those of the variables' arrays, by id, once ranks have compared them.
+    `checksums` has those of the variables' arrays, by id, once ranks have compared them. A `while` loop that
+    starts here is expected to run so many times `longer` than estimates of work assume.
     """
 
     __slots__ = (
@@ -104,6 +105,7 @@ class Inputs:
         "checksums",
         "function",
         "lent",
+        "longer",
         "may_lend",
         "merges",
         "parts",
@@ -117,7 +119,7 @@ class Inputs:
     ) -> None:
         self.function, self.variables, self.cells = function, variables, cells
         self.may_lend = session.observer is None and session.rehearsal is None
-        self.merges = 0
+        self.merges, self.longer = 0, 1.0
         self.checksums: dict[int, str] = {}
         self.restart()
 

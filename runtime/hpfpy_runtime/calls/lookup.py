@@ -183,6 +183,7 @@ QUESTIONS: dict[str, Any] = {
     "equals": operator.eq,
     "length": lambda container, _: len(container),
     "keys": _keys,
+    "bits": lambda generator, _: f"{type(generator).__name__} {type(generator._bit_generator).__name__}",
     "contents": _contents,
     "assignable": is_plain_store,
     "settable": lambda value, _: type(value).__setattr__ in _PLAIN_STORES,

@@ -24,11 +24,14 @@ WORK_PER_BYTE = 8
 """So many operations make up for taking a byte back from the ranks, and for sending it out again."""
 
 
-def pays(version: Version, inputs: Inputs) -> bool:
-    if not controller.is_leading() or version.largest is None or version.work is None or session.stepwise:
-        return False
+def is_possible() -> bool:
     world = worlds.current()
-    if world.force_parallel or trace.recordings or not threads.has_all_cores(world.size):
+    is_watched = session.stepwise or world.force_parallel or trace.recordings
+    return controller.is_leading() and not is_watched and threads.has_all_cores(world.size)
+
+
+def pays(version: Version, inputs: Inputs) -> bool:
+    if version.largest is None or version.work is None or not is_possible():
         return False
     arrays = _arrays(version, inputs)
     if any(type(array) is DistArray or array.nbytes > MAX_BYTES for array in arrays):

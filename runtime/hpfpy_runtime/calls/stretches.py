@@ -9,6 +9,7 @@ from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import controller, mirrors, versions, views
@@ -32,8 +33,11 @@ MIN_WORK = 100_000
 HOOKED_WORK = 6000
 """The same for the twin, whose hooks take many times as long as NumPy does on small arrays."""
 
-HOOK_WORK, GATE_WORK, READ_WORK, ENTRY_WORK = 2500, 8000, 700, 30_000
-"""NumPy does so many operations in the time of a hook, a gate, one of its reads, and a stretch's edges."""
+HOOK_WORK, GATE_WORK, READ_WORK = 4000, 8000, 700
+"""NumPy does so many operations in the time of a hook, a gate, and one of its reads."""
+
+CROSSING_WORK = 10_000
+"""The same for each array that a stretch takes, and for each value that it gives."""
 
 ARRAY_WORK, PUBLISH_WORK = 10_000, 15_000
 """The same for finding where an array lies, if its version does not suit, and what unknown code can reach."""
@@ -76,6 +80,13 @@ class Call:
         if self.inputs is not None:
             self.inputs.values[read].append(item)
 
+    def copy(self, array: Buffer | NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
+        """A new array for Python, with those of the buffer's axes. Collective."""
+        if isinstance(array, Buffer):
+            engine.flush()
+            array = array.replicate()
+        return array.transpose(axes).copy("K")
+
     def place(self, buffer: Buffer, where: layout.Layout) -> None:
         """Obey a directive."""
         if not (buffer.state.facts.pinned and buffer.layout and buffer.layout.mapping == where.mapping):
@@ -98,17 +109,26 @@ def is_resident(version: Version, inputs: Inputs) -> bool:
     )
 
 
+def work_of(version: Version, inputs: Inputs) -> float:
+    return version.work(*inputs.parts) * inputs.longer if version.work else 0
+
+
+def gain(version: Version, work: float) -> float:
+    """What it saves on that much of NumPy's work, if it runs twice as fast, once its edges are paid for."""
+    return min(work - MIN_WORK, 1e12) / 2 - CROSSING_WORK * version.values
+
+
 def is_worthwhile(version: Version, inputs: Inputs, threshold: float) -> bool:
     if version.work is None:
         return False
-    if not threshold or version.work(*inputs.parts) >= threshold:
+    if not threshold or (work := work_of(version, inputs)) >= threshold and gain(version, work) > 0:
         return True
     return threshold <= SPREADING_WORK and is_resident(version, inputs)
 
 
 def outruns_hooks(version: Version, inputs: Inputs, work: float) -> bool:
     """Whether code that has run before beats the twin on little work, without sending arrays out."""
-    if version.arrays is None or work < HOOKED_WORK:
+    if version.arrays is None or work < HOOKED_WORK + READ_WORK * version.values:
         return False
     return worlds.current().size == 1 or any(type(part) is Mirror and part.stale for part in inputs.parts)
 

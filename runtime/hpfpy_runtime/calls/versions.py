@@ -58,6 +58,7 @@ class Request:
     found. Unless `cautious`, the values at hand guide its assumptions; those of `invented` variables are only
     typical. If `stepwise`, Python must get a turn in each step of a time loop. The function `is_declared` if
     the user asked for it to be compiled. If it `is_verified`, nothing may be run again by Python.
+    If it `is_local`, small arrays are worked on by this rank alone.
     """
 
     unit: Unit
@@ -72,6 +73,7 @@ class Request:
     invented: frozenset[str] = frozenset()
     is_declared: bool = False
     is_verified: bool = False
+    is_local: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -144,6 +146,9 @@ class Version:
         self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
         if run is not None:
             trace.citations[run.__code__.co_filename, run.__name__] = cites
+        #: How many arrays it takes, and how many values it gives at most.
+        self.values = sum(getattr(read.found, "form", "") in ("array", "transposed") for read in inputs)
+        self.values += max(len(taken.outputs) for taken in exits) if exits else 0
         #: How many of its latest runs in a row have left by a side exit before they had done much.
         self.brief = 0
         self.artifact: Artifact | None = None

@@ -4,7 +4,7 @@
 
 #include "executor.h"
 
-enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8 };
+enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8, MAX_NOTES = 4096, NOTE_WORDS = 8 };
 /* An array of this size that may outlive the run gets Python's memory, which spares a copy; but only so many. */
 enum { WORTH_ASKING = 64 << 10, MAX_ASKED = 16 };
 static const double TURN_SECONDS = 0.05; /* Then Python gets a turn, in which it handles signals. */
@@ -20,8 +20,8 @@ typedef struct {
 } hp_array;
 _Static_assert(sizeof(hp_array) == HP_ARRAY_WORDS * sizeof(hp_slot), "direct code subscripts the arrays itself");
 
-/* Threads may split the `cuts` dims that `cut` lists. The kernel takes its `request` first, if it has one.
-   Python has found it `ready` to run for the values in `key`. */
+/* Threads may split the `cuts` dims that `cut` lists. The kernel takes its `request` first, if it has one:
+   that begins with a pointer to the shape of its array. Python has found it `ready` to run for the values in `key`. */
 typedef struct {
     hp_kernel kernel;
     hp_reduction reduction;
@@ -35,7 +35,8 @@ struct hp_direct {
     hp_site *sites;
     char *workspace;
     hp_result *results;
-    int64_t arrays_count, threads, least, each, grain, site, place, served, rounds, spares, made, asked;
+    hp_slot (*notes)[NOTE_WORDS];
+    int64_t noted, arrays_count, threads, least, each, grain, site, place, served, rounds, spares, made, asked;
     char *offered;
     hp_block *spare;
     double since;
@@ -149,7 +150,7 @@ int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t wo
         operations *= box[2 * d + 1] - box[2 * d];
     }
     if (site->request)
-        next++->i = site->request;
+        next++->i = site->request, *(const int64_t **)site->request = run->arrays[*variables].shape;
     for (int64_t k = 0; k < operands; ++k) { /* A copy of fixed length takes a few instructions. */
         const hp_array *array = run->arrays + variables[k];
         memcpy(next, array->words, sizeof array->words), next += array->count;
@@ -165,23 +166,27 @@ int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t wo
 
 const hp_result *hp_results(const hp_direct *run) { return run->results; }
 
-int hp_is_new(hp_direct *run, int64_t number, int64_t shaped, int64_t count, const hp_slot *values)
+int hp_is_new(hp_direct *run, int64_t number, int64_t count, const hp_slot *values)
 {
     hp_site *site = run->sites + number;
-    hp_slot key[MAX_KEY] = {{0}};
     run->served = 0;
-    if (count > MAX_KEY - HP_DIRECT_AXES)
+    if (count > MAX_KEY)
         return 1;
-    if (shaped >= 0)
-        memcpy(key, run->arrays[shaped].shape, sizeof run->arrays->shape);
-    memcpy(key + HP_DIRECT_AXES, values, count * sizeof *values);
-    if (site->ready && !memcmp(site->key, key, sizeof key))
+    if (site->ready && !memcmp(site->key, values, count * sizeof *values))
         return 0;
-    memcpy(site->key, key, sizeof key);
+    memcpy(site->key, values, count * sizeof *values);
     return 1;
 }
 
 int hp_is_served(const hp_direct *run) { return run->served; }
+
+int hp_note(hp_direct *run, int64_t site, int64_t count, const hp_slot *values)
+{
+    hp_slot *note = run->notes[run->noted++];
+    note->i = site;
+    memcpy(note + 1, values, count * sizeof *values);
+    return run->noted == MAX_NOTES;
+}
 
 int hp_is_due(hp_direct *run)
 {

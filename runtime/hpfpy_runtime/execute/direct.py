@@ -12,7 +12,6 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from hpfpy_runtime.data import boxes, memory, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.storage import Storage
 from hpfpy_runtime.describe.kernel import RegionKernel, address_of
-from hpfpy_runtime.execute import executor, queue
+from hpfpy_runtime.execute import executor, notes, queue
 from hpfpy_runtime.execute.encoding import LINE, combiner, words_of
 from hpfpy_runtime.execute.results import RESULT_BYTES, Results
 from hpfpy_runtime.execute.steady import Watch
@@ -39,10 +38,10 @@ LAUNCH_SECONDS, RESIZED_SECONDS = 15e-6, 2e-3
 MAX_RESIZED = 128 << 20
 """Up to so many bytes, each rank would rather work on all of them than make those."""
 
-MAX_UNSHARED = 8192
+MAX_UNSHARED = 1 << 15
 """So many elements in all give a library too little work for threads."""
 
-MAX_GATHERED, MAX_INTEGER = 256 << 20, 1 << 56
+MAX_GATHERED, MAX_INTEGER, MAX_SEEN = 256 << 20, 1 << 56, 1024
 MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
 _COUNT, _GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
 _READY, _REQUEST = 6 + MAX_AXES, 7 + MAX_AXES
@@ -57,13 +56,13 @@ Wrapped = dict[int, tuple[Buffer, NDArray[Any]]]
 class Step(NamedTuple):
     """A statement for Python: a `function` of the variables that its parameters name.
 
-    If it launches a `region`, C does that itself wherever the region allows. If it `calls_library`,
-    it takes small arrays as they are.
+    If it launches a `region`, C does that itself wherever the region allows. If it `takes_arrays`,
+    small ones need no buffers.
     """
 
     function: Callable[..., object]
     region: RegionKernel | None = None
-    calls_library: bool = False
+    takes_arrays: bool = False
 
 
 class Holder(NamedTuple):
@@ -157,7 +156,8 @@ class _State(ctypes.Structure):
     """`hp_direct` of direct.c."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("job", "arrays", "sites", "workspace", "results")),
+        *((name, ctypes.c_void_p) for name in ("job", "arrays", "sites", "workspace", "results", "notes")),
+        ("noted", ctypes.c_int64),
         *((name, ctypes.c_int64) for name in ("arrays_count", "threads", "least", "each", "grain", "site")),
         *((name, ctypes.c_int64) for name in ("place", "served", "rounds", "spares", "made", "asked")),
         *((name, ctypes.c_void_p) for name in ("offered", "spare")),
@@ -171,6 +171,7 @@ class _Run:
     def __init__(self, code: Direct, pending: queue.Queue) -> None:
         self.code, self.pending, self._kept = code, pending, list[Any]()
         self._offered: dict[int, NDArray[Any]] = {}
+        self._seen: dict[tuple[int, bytes], NDArray[Any]] = {}
         self._numbers = {name: k for k, name in enumerate(code.arrays)}
         self.taken = {name: self._numbers[name] for name in code.inputs if name in code.arrays}
         self._scalar_inputs = [name for name in code.inputs if name in code.scalars]
@@ -186,12 +187,14 @@ class _Run:
         results = RESULT_BYTES * max(len(region.results) if region else 0 for region in regions)
         pending.executor.job.pool = executor.pool(code.library)
         ctypes.c_void_p.in_dll(code.library, "hp_blas_pool").value = executor.pool(code.library)
+        self._notes = np.empty((notes.MAX_NOTES, notes.NOTE_WORDS), np.int64)
         self.state = _State(
             job=pending.executor.address,
             arrays=self._arrays.ctypes.data,
             sites=self._sites.ctypes.data,
             workspace=self._room(pending.threads * MAX_TASKS_PER_THREAD * (LINE + results)),
             results=self._room(results),
+            notes=self._notes.ctypes.data,
             arrays_count=len(code.arrays),
             threads=pending.threads,
             least=THREAD_WORK,
@@ -238,7 +241,13 @@ class _Run:
                 self._bytes[start : start + len(words)], self._words[ARRAY_WORDS * k + _GIVEN] = words, k
             if self._asks:
                 self._sites[:, _READY] = 0
-            while not (status := self._function(*self._arguments)) and state.place:
+            while True:
+                status = self._function(*self._arguments)
+                if state.noted:
+                    noted, state.noted = self._notes[: state.noted], 0
+                    notes.carry_out(noted, self.code.steps, self.code.scalars, call)
+                if status or not state.place:
+                    break
                 if state.site >= 0:
                     self._serve(state.site, buffers, call)
                 elif state.site < _PAUSE:
@@ -298,20 +307,24 @@ class _Run:
 
     def _in_block(self, name: str) -> NDArray[Any]:
         (shape, dtype), address = self._form(name), self._words[ARRAY_WORDS * self._numbers[name]]
-        return _array_at(address, tuple(shape), dtype)
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return np.ndarray(shape, dtype, _memory_at(address, nbytes, _WRITABLE))
 
     def _serve(self, number: int, buffers: dict[int, Buffer], call: object) -> None:
-        step, site = self.code.steps[number], self._sites[number]
+        step = self.code.steps[number]
         assert isinstance(step, Step)
         if (region := step.region) and region.runs_unplanned(*map(self._scalar, region.sizes)):
-            site[_READY] = 1
+            self._sites[number, _READY] = 1
             return
         wrapped: Wrapped = {}
         code = step.function.__code__
         names = code.co_varnames[: code.co_argcount]
-        if step.calls_library:
-            operands = [call if name == "call" else self._value(name, buffers) for name in names]
-            if sum([item.size for item in operands if type(item) is np.ndarray]) <= MAX_UNSHARED:
+        if step.takes_arrays:
+            operands, size = [call], 0
+            for name in names[1:]:
+                operands.append(value := self._value(name, buffers))
+                size += value.size if type(value) is np.ndarray else 0
+            if size <= MAX_UNSHARED:
                 step.function(*operands)
                 return
         step.function(*[call if name == "call" else self._operand(name, buffers, wrapped) for name in names])
@@ -321,14 +334,22 @@ class _Run:
                 if array.size and (values := buffer.replicate()) is not array:  # It has got other storage.
                     array[...] = values
         if region:
+            site = self._sites[number]
             self.state.served, site[_REQUEST] = 1, region.request()
             site[_READY] = site[_REQUEST] != 0
 
     def _value(self, name: str, buffers: dict[int, Buffer]) -> Any:
-        if name in self.code.scalars:
+        if (number := self._numbers.get(name)) is None:
             return self._scalar(name)
-        given = buffers.get(self._words[ARRAY_WORDS * self._numbers[name] + _GIVEN])
-        return self._in_block(name) if given is None else _whole(given, 1).array
+        if (given := buffers.get(self._words[ARRAY_WORDS * number + _GIVEN])) is not None:
+            return _whole(given, 1).array
+        # A loop's arrays keep turning up in the same few blocks.
+        words = bytes(self._bytes[8 * ARRAY_WORDS * number : 8 * ARRAY_WORDS * (number + 1)])
+        if (array := self._seen.get(key := (number, words))) is None:
+            if len(self._seen) >= MAX_SEEN:
+                self._seen.clear()
+            array = self._seen[key] = self._in_block(name)
+        return array
 
     def _operand(self, name: str, buffers: dict[int, Buffer], wrapped: Wrapped) -> Any:
         if name in self.code.scalars:
@@ -345,14 +366,6 @@ _WRITABLE = 0x200
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-
-
-@lru_cache(maxsize=64)
-def _array_at(address: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """A loop's arrays keep turning up in the same few blocks."""
-    return np.ndarray(
-        shape, dtype, _memory_at(address, math.prod(shape) * np.dtype(dtype).itemsize, _WRITABLE)
-    )
 
 
 def _whole(buffer: Buffer, ranks: int) -> Storage:

@@ -28,8 +28,8 @@ typedef struct { hp_stream stream; int64_t first, count, stored, mine, theirs, d
 /* A rank's `count` draws from number `first` on, of `bytes` each, for an array of `shape`. Integers go from `low`
    to `low + range`. `stream` is the origin at first, and where the draws end at last. */
 typedef struct {
+    const int64_t *shape; /* It comes first, since direct code sets it. */
     int64_t kind, bytes, low, range, first, count, threads, grain, ndim;
-    const int64_t *shape;
     void *state;
     hp_legacy *legacy;
     const hp_ziggurat *ziggurat;
@@ -358,7 +358,11 @@ int64_t hp_draw(HP_PARAMETERS)
 {
     hp_draws *d = args[0].p;
     (void)box, (void)results;
-    d->out = args[1].p, d->failed = 1;
+    d->out = args[1].p, d->failed = d->count = 1;
+    for (int64_t axis = 0; axis < d->ndim; ++axis)
+        d->count *= d->shape[axis];
+    if (!d->count)
+        return 0;
     hp_read_generator(d);
     if (d->threads > 1 && d->count >= 2 * d->grain)
         hp_begin_draws(d), hp_finish_draws(d, 0);

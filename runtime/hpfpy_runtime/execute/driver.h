@@ -45,9 +45,11 @@ void hp_drop(hp_direct *run, int64_t variable);
 int64_t hp_launch(hp_direct *run, int64_t site, const int64_t *box, int64_t work, int64_t operands,
                   const int64_t *variables, int64_t count, const hp_slot *values);
 const hp_result *hp_results(const hp_direct *run);
-/* Whether Python must look at a launch with these values, and this array's shape; and has then made it. */
-int hp_is_new(hp_direct *run, int64_t site, int64_t shaped, int64_t count, const hp_slot *values);
+/* Whether Python must look at a launch with these values; and has then made it. */
+int hp_is_new(hp_direct *run, int64_t site, int64_t count, const hp_slot *values);
 int hp_is_served(const hp_direct *run);
+/* Keep the values for a statement that Python makes later. Nonzero if it must do that now, to make room. */
+int hp_note(hp_direct *run, int64_t site, int64_t count, const hp_slot *values);
 int hp_is_due(hp_direct *run);
 int64_t hp_leave(hp_direct *run, int64_t site, int64_t place, int64_t status);
 

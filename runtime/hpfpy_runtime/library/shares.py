@@ -101,12 +101,20 @@ def call_library(
     return results if len(results) > 1 else results[0]
 
 
+@cache
+def _is_as_stored(arrays: tuple[Axes, ...]) -> bool:
+    return all([axis for axis, _ in axes] == list(range(len(axes))) for axes in arrays)
+
+
 def _call_at_once(
     usage: Usage, results: tuple[NDArray[Any], ...], operands: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
     function, entry = _look_up(usage.function)
     if entry.blas:
         threads.limit_blas()
+    if _is_as_stored(usage.arrays) and isinstance(function, np.ufunc):
+        function(*operands, out=results)
+        return
     described = iter(usage.arrays[len(results) :])
     seen = [_seen(item, next(described)) if type(item) is np.ndarray else item for item in operands]
     values = function(*seen, **options)
@@ -315,7 +323,7 @@ def _cut(array: NDArray[Any], axes: Axes, piece: tuple[slice, ...]) -> NDArray[A
 
 
 def _seen(stored: Any, axes: Axes) -> NDArray[Any]:
-    seen: NDArray[Any] = stored.transpose([axis for axis, _ in axes])
+    seen: NDArray[Any] = stored.transpose([axis for axis, _ in axes]) if axes[1:] else stored
     return seen
 
 

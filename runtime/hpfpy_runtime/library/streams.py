@@ -41,13 +41,14 @@ STREAM_BYTES, PART_BYTES = 2592, 2688
 
 _ZIGGURATS = ("standard_normal", "standard_exponential")
 _INTEGERS = ("kind", "bytes", "low", "range", "first", "count", "threads", "grain", "ndim")
-_POINTERS = ("shape", "state", "legacy", "ziggurat", "pool", "out")
+_POINTERS = ("state", "legacy", "ziggurat", "pool", "out")
 
 
 class _Record(ctypes.Structure):
     """`hp_draws` of draws.c. Its stream and its parts follow."""
 
     _fields_ = (
+        ("shape", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in _INTEGERS),
         *((name, ctypes.c_void_p) for name in _POINTERS),
         *((name, ctypes.c_int64) for name in ("parts", "padding", "failed")),
@@ -115,7 +116,7 @@ class _Request:
     def size(self, shape: tuple[int, ...], grain: int) -> None:
         if shape != self.shape:
             self.shape, self.extents = shape, (ctypes.c_int64 * len(shape))(*shape)
-            self.record.shape, self.record.ndim = ctypes.addressof(self.extents), len(shape)
+        self.record.shape, self.record.ndim = ctypes.addressof(self.extents), len(shape)
         self.record.first, self.record.count, self.record.grain = 0, math.prod(shape), grain
 
     def make_alone(self, words: bytes) -> None:
