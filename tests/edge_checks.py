@@ -233,6 +233,13 @@ def sums_of_indices_are_wrapped_and_divided(u):
     )
 
 
+def the_last_item_of_a_flattened_matrix(u):
+    total = last = 0.0
+    for last in np.outer(u, u + 1)[:, 1:].copy().ravel():
+        total += last
+    return total, last
+
+
 def many_axes(u):
     return u[:1].reshape((1,) * 40)[u[:1] > -1].ndim, np.ones((len(u) // 6,) * 40).sum(axis=0).ndim
 

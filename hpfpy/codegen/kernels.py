@@ -75,7 +75,10 @@ def emit_kernel(
         c.flag(error)
     stamps = {variable: c.name(f"{variable.name}.stamp") for variable, op in results.items() if op == "last"}
     # A last value varies only if the outermost loop is the one that is split; see `parallel.Splitter`.
-    position = getattr(launch.body[0], "index", algebra.ZERO)
+    # Its index may not survive `prepare`, but the start of the box tells as well which call is the later.
+    outermost = getattr(launch.body[0], "index", None)
+    starts = (box_bounds(k)[0] for k, dim in enumerate(launch.dims) if outermost in dict(dim.shifts))
+    position = next(starts, algebra.ZERO)
     out = Writer(c, stamps, position, {variable for variable, op in results.items() if op == "add"})
     unringed = scratch.intersection(interface.buffers) & _walked_down(body)
     arrays = unpack_arguments(out, interface, scratch - unringed, aliases)

@@ -10,12 +10,12 @@ from hpfpy.ir.walk import loads, names, perfect_nest, substitute, trips
 
 
 def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Kernel | None:
-    """None for what NumPy does better or BLAS not at all: `a @ a.T`, complex numbers, odd strides."""
+    """None for what NumPy does better or BLAS not at all: `a @ a.T`, and odd strides."""
     loops, (store,) = perfect_nest(product.nest)
     assert isinstance(store, Store)
     rows, columns, inner = (loop.index for loop in loops)
     factors = loads(store.value)
-    if store.target.type.kind != "f" or len(factors) != 2 or aliases.overlap(*(f.buffer for f in factors)):
+    if len(factors) != 2 or aliases.overlap(*(f.buffer for f in factors)):
         return None
     left, right = factors if rows in names(factors[0]) else factors[::-1]
     matrices = [(store.target, rows, columns), (left, rows, inner), (right, inner, columns)]
@@ -34,7 +34,8 @@ def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Ke
         if element is not store.target:
             arguments.append("HP_AS_IS" if axis == first else "HP_TRANSPOSED")
         arguments += [f"&{corner}", f"&{below} - &{corner}"]
-    out.line(f"hp_gemm(sizeof {c.value(substitute(store.target, origin))}, {', '.join(arguments)});")
+    kind = "HP_COMPLEXES" if store.target.type.kind == "c" else "HP_REALS"
+    out.line(f"hp_gemm({kind}, sizeof {c.value(substitute(store.target, origin))}, {', '.join(arguments)});")
     out.line("return 0;")
     return (
         None

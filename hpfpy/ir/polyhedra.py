@@ -153,12 +153,16 @@ def project(conditions: Iterable[Expr], kept: Callable[[Expr], bool]) -> Expr:
     parameters = {name: atom for atom, name in formula.atoms.items() if atom.type == INT and kept(atom)}
     others = ", ".join(name for name in formula.atoms.values() if name not in parameters)
     head = f"[{', '.join(parameters)}] -> {{ [{others}] : "
+    return _shadow(f"{head}{formula.text} and {bounds} }}", f"{head}{bounds} }}", tuple(parameters.items()))
+
+
+@lru_cache(maxsize=1 << 12)
+def _shadow(text: str, known: str, parameters: tuple[tuple[str, Expr], ...]) -> Expr:
     try:
         with budget():
-            context = isl.Set(f"{head}{bounds} }}").params()
-            shadow = isl.Set(f"{head}{formula.text} and {bounds} }}").params().gist(context).coalesce()
+            shadow = isl.Set(text).params().gist(isl.Set(known).params()).coalesce()
             build = isl.AstBuild.from_context(isl.Set.universe(shadow.get_space()))
-            return _truth(_read(build.expr_from_set(shadow), parameters))
+            return _truth(_read(build.expr_from_set(shadow), dict(parameters)))
     except (NotAffine, KeyError):
         return algebra.TRUE
 

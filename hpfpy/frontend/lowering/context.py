@@ -164,7 +164,9 @@ class Context(ABC):
         """Whether it was made in the present block, and only the `dead` locations lead to its memory."""
         if not any(isinstance(s, Alloc) and s.buffer == array.buffer for s in self.build.block):
             return False
-        others = (value for at, value in self.memory.env.items() if at not in dead)
+        kept = (at for at in self.memory.env if at not in dead)
+        # A function of the prelude may leave its variables behind, but keeps nothing.
+        others = (self.memory.env[at] for at in kept if getattr(at.owner, "function", True) is not None)
         return not any(array.buffer in names(*parts_of(other)) for other in others)
 
     def dead_after_step(self) -> frozenset[Location]:

@@ -35,6 +35,9 @@ MAX_COPIES = 256
 MAX_NESTS, FEW_COPIES = 240, 4
 """Past a few copies, unrolling makes no more array operations than this: they take too long to compile."""
 
+MAX_LOWERED = 2500
+"""The same for statements, the prelude's included, unless the loop cannot be compiled otherwise."""
+
 
 def _body(cx: Context, node: ast.For | ast.While) -> Suite:
     """Steps end each loop with a `continue`."""
@@ -103,7 +106,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         cx.build.assumptions.pin(sequence.length)
     elif not (independent or has_jumps(_body(cx, node))) and _could_be_short(cx, sequence):
         each = partial(_offering, cx, site, body)
-    if not unroll(cx, sequence, body, limit):
+    if not unroll(cx, sequence, body, limit, _counts(sequence) and site not in cx.build.hosted):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
         can_peel = cx.frame is not cx.root and not (independent or has_jumps(node.body))
         loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
@@ -174,7 +177,9 @@ def walked(cx: Context, iterable: Value) -> Sequence:
     return sequence
 
 
-def unroll(cx: Context, sequence: Sequence, body: Callable[[Expr], None], limit: int) -> bool:
+def unroll(
+    cx: Context, sequence: Sequence, body: Callable[[Expr], None], limit: int, is_optional: bool = False
+) -> bool:
     """Lower the body for each position, if there are at most `limit`, and it never leaves for Python."""
     build, span, outer = cx.build, cx.build.span, cx.unrolled
     length = algebra.constant(build.assumptions.canonical(sequence.length))
@@ -184,13 +189,14 @@ def unroll(cx: Context, sequence: Sequence, body: Callable[[Expr], None], limit:
     cx.unrolled *= max(length, 1) if is_users else 1
     try:
         with cx.attempt(), cx.seal():
-            mark = len(build.block)
+            mark, before = len(build.block), build.lowered
             for k in range(length):
                 build.span = span
                 body(algebra.integer(k))
                 if is_users and k == 0 and outer * length > FEW_COPIES:
                     nests = sum(isinstance(s, For) for s in build.block[mark:])
-                    if outer * length * nests > MAX_NESTS:
+                    is_slow = is_optional and outer * length * (build.lowered - before) > MAX_LOWERED
+                    if outer * length * nests > MAX_NESTS or is_slow:
                         raise Unsupported("the loop is too large to unroll")
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)

@@ -18,6 +18,7 @@ from hpfpy.ir.nodes import (
     Host,
     If,
     LibraryCall,
+    Load,
     Op,
     Place,
     Product,
@@ -27,13 +28,16 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
+from hpfpy.ir.operations import cost
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     derived,
     effects,
     evaluated,
     loads,
+    may_fail,
     names,
+    rewrite,
     statements,
     subexpressions,
     substitute,
@@ -50,7 +54,7 @@ BLAS_SPEED = 16
 DETOUR, NOTE = 25_000, 200
 """What compiled code loses in having Python call a library, and add a number to a list."""
 
-SCALAR_OPERATION, LIBRARY_ELEMENT = 40, 10
+SCALAR_OPERATION, LIBRARY_ELEMENT, LOOK_UP = 40, 10, 3
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS = 6
 
@@ -92,6 +96,12 @@ def of_iteration(build: Builder, parameters: Iterable[Var | Buffer], loop: For |
     estimator = _Estimator(build, parameters)
     estimator.total(tuple(s for s in build.top + build.block if s is not loop), in_kernel=False)
     return estimator.total(loop.body, _is_kernel(loop))
+
+
+def _per_element(s: Assign | Store) -> int:
+    """A sine or a complex quotient is worth many additions, and a look-up a few."""
+    stand_in = rewrite(s.value, lambda e: Var("_element", e.type) if isinstance(e, Load) else None)
+    return max(cost(stand_in), 1) + LOOK_UP * may_fail(s.target, s.value)
 
 
 def _is_kernel(loop: Stmt) -> bool:
@@ -157,7 +167,7 @@ class _Estimator:
                     operations = (
                         1 + len(loads(*parts)) + sum(isinstance(e, Op) for e in subexpressions(*parts))
                     )
-                    terms[()] += 1 if in_array else SCALAR_OPERATION * operations * in_kernel
+                    terms[()] += _per_element(s) if in_array else SCALAR_OPERATION * operations * in_kernel
         return terms
 
     def _loop(self, loop: For | While, in_array: bool) -> Terms:

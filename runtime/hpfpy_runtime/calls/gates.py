@@ -38,8 +38,8 @@ class Gates:
     """One activation of the twin of `function`.
 
     The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
-    from outside, work is compiled however little it is. `burst_of` has the position of the latest `while` loop
-    to run as plain Python, with the number of its turns and what is left of them.
+    from outside, work is compiled however little it is. `burst_of` has the position of the latest `while`
+    loop to run as plain Python, with the number of its turns and what is left of them.
     """
 
     burst_of: tuple[int, int, Iterator[int]] | None = None
@@ -50,6 +50,7 @@ class Gates:
         self.routine, self.function, self.options = routine, function, options
         self.declared, self.entry = declared, entry
         self.stopped: tuple[int, reports.Obstacle] | None = None
+        self.looping: list[int] = []  # The heads of the loops that may be running, from the outermost.
 
     def twin(self) -> FunctionType:
         code, function = self.routine.twin, self.function
@@ -133,8 +134,8 @@ class Gates:
         threshold = self.threshold(position)
         if self.burst_of and self.burst_of[0] == position:
             # A loop that has lasted for a whole burst will probably last as long again.
-            (_, count, turns), self.burst_of = self.burst_of, None
-            found.longer = 1 if operator.length_hint(turns) else max(count / stretches.UNKNOWN_TRIPS, 1)
+            (_, count, left), self.burst_of = self.burst_of, None
+            found.longer = 1 if operator.length_hint(left) else max(count / stretches.UNKNOWN_TRIPS, 1)
         version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
         work = stretches.work_of(version, found)
         site = self.routine.sites[position]

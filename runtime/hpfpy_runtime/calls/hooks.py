@@ -104,7 +104,13 @@ class Hooks(Gates):
             routine.is_module and routine.sees_its_frame
         ):
             return None, cursor
-        if not (count := routine.sites[position].burst()):
+        site, looping = routine.sites[position], self.looping
+        while looping and looping[-1] > position:
+            looping.pop()
+        if position not in looping:  # What was gained before the loop began does not pay for its hooks.
+            looping.append(position)
+            site.balance = session.balance
+        if not (count := site.burst()):
             return None, cursor
         self.pending = _Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:

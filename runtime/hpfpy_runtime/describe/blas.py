@@ -23,7 +23,7 @@ def _entry_points() -> tuple[int, ...] | None:
         return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found if function]
 
     for (pattern, is_wide), threads in zip(_NAMES, _THREADS, strict=True):
-        if len(products := addresses(pattern, "s", "d")) == 2:
+        if len(products := addresses(pattern, "s", "d", "c", "z")) == 4:
             return (*products, is_wide, *(addresses(threads, "get", "set") or (0, 0)))
     return None
 

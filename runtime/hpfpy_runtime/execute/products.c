@@ -10,7 +10,7 @@
 #include "products.h"
 
 /* `wide` says whether its integers have 64 bits. Other libraries than OpenBLAS have no `threads`. */
-struct { void (*gemm[2])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
+struct { void (*gemm[4])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
 hp_pool *hp_blas_pool;
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
@@ -20,24 +20,30 @@ static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
 
 typedef struct { hp_product whole; int axis, parts; char *partial; atomic_int next; } hp_parts;
 
-#define CALL(I, T)                                                                                           \
+#define CALL(I, T, one, zero)                                                                                    \
     ((void (*)(int, int, int, I, I, I, T, const void *, I, const void *, I, T, const void *, I))gemm)(       \
         ROW_MAJOR, p->a.transposed ? TRANSPOSED : AS_IS, p->b.transposed ? TRANSPOSED : AS_IS,               \
-        p->extents[ROWS], p->extents[COLUMNS], p->extents[INNER], 1, p->a.start, p->a.pitch, p->b.start,     \
-        p->b.pitch, 0, p->c.start, p->c.pitch)
+        p->extents[ROWS], p->extents[COLUMNS], p->extents[INNER], one, p->a.start, p->a.pitch, p->b.start,   \
+        p->b.pitch, zero, p->c.start, p->c.pitch)
 
 static void multiply(const hp_product *p)
 {
-    void (*gemm)(void) = hp_blas.gemm[p->bytes == 8];
-    if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
+    static const double doubles[] = {1, 0, 0};
+    static const float floats[] = {1, 0, 0};
+    const int is_double = p->bytes == 8 << p->is_complex;
+    const char *one = is_double ? (const char *)doubles : (const char *)floats, *zero = one + p->bytes / 2;
+    void (*gemm)(void) = hp_blas.gemm[2 * p->is_complex + is_double];
+    if (p->is_complex)
+        hp_blas.wide ? CALL(int64_t, const void *, one, zero) : CALL(int, const void *, one, zero);
+    else if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
         hp_multiply_few_rows(p);
     else if (p->extents[COLUMNS] <= FEW_COLUMNS && p->extents[INNER] >= WIDE && p->extents[ROWS] >= WIDE
              && !p->a.transposed && hp_multiply_few_columns(p))
         return;
-    else if (p->bytes == 8)
-        hp_blas.wide ? CALL(int64_t, double) : CALL(int, double);
+    else if (is_double)
+        hp_blas.wide ? CALL(int64_t, double, 1, 0) : CALL(int, double, 1, 0);
     else
-        hp_blas.wide ? CALL(int64_t, float) : CALL(int, float);
+        hp_blas.wide ? CALL(int64_t, float, 1, 0) : CALL(int, float, 1, 0);
 }
 
 static void advance(hp_matrix *matrix, int axis, int64_t bytes)
@@ -68,18 +74,18 @@ static void multiply_parts(void *subject, int thread)
 
 static void add_partial(const hp_product *p, const char *partial, int count)
 {
-    const int64_t rows = p->extents[ROWS], columns = p->extents[COLUMNS];
+    const int64_t rows = p->extents[ROWS], columns = p->extents[COLUMNS] << p->is_complex;
     for (int64_t i = 0; i < count * rows; ++i)
-        for (int64_t j = 0, at = i % rows * p->c.pitch; j < columns; ++j)
-            if (p->bytes == 8)
+        for (int64_t j = 0, at = i % rows * p->c.pitch << p->is_complex; j < columns; ++j)
+            if (p->bytes == 8 << p->is_complex)
                 ((double *)p->c.start)[at + j] += ((const double *)partial)[i * columns + j];
             else
                 ((float *)p->c.start)[at + j] += ((const float *)partial)[i * columns + j];
 }
 
 __attribute__((visibility("hidden")))
-void hp_gemm(int64_t bytes, int64_t m, int64_t n, int64_t k, void *c, int64_t ldc, int is_a_transposed,
-             const void *a, int64_t lda, int is_b_transposed, const void *b, int64_t ldb)
+void hp_gemm(int is_complex, int64_t bytes, int64_t m, int64_t n, int64_t k, void *c, int64_t ldc,
+             int is_a_transposed, const void *a, int64_t lda, int is_b_transposed, const void *b, int64_t ldb)
 {
     if (k <= 0) {
         for (int64_t i = 0; i < m; ++i)
@@ -87,8 +93,8 @@ void hp_gemm(int64_t bytes, int64_t m, int64_t n, int64_t k, void *c, int64_t ld
         return;
     }
     hp_parts all = {.whole = {bytes, {m, n, k}, {a, lda < 1 ? 1 : lda, is_a_transposed},
-                              {b, ldb < 1 ? 1 : ldb, is_b_transposed}, {c, ldc, 0}}};
-    const double work = (double)m * n * k;
+                              {b, ldb < 1 ? 1 : ldb, is_b_transposed}, {c, ldc, 0}, is_complex}};
+    const double work = (double)m * n * k * (is_complex ? 4 : 1);
     const int threads = work >= SHORT && hp_blas.threads ? hp_blas.threads() : 1;
     if (threads == 1 || work > LONG * threads) {
         multiply(&all.whole);

@@ -8,7 +8,7 @@ enum { ROWS, COLUMNS, INNER };
 enum { FEW_ROWS = 6, FEW_COLUMNS = 8 };
 
 typedef struct { const char *start; int64_t pitch; int transposed; } hp_matrix;
-typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; } hp_product;
+typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; int is_complex; } hp_product;
 
 __attribute__((visibility("hidden"))) void hp_multiply_few_rows(const hp_product *p);
 /* Returns whether it had the memory. */
