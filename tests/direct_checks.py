@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import oracle
 
+import hpfpy
 import hpfpy_runtime as rt
 from hpfpy_runtime.calls import stretches
 from hpfpy_runtime.execute import queue
@@ -40,6 +41,31 @@ CASES = [
 ]
 
 
+def walk(steps, rng, path, survivors):
+    """More numbers than can be noted at once, and draws whose shapes change."""
+    x, t, alive = 0, np.float32(0), np.arange(50.0)
+    for k in range(steps):
+        x += rng.choice([-1, 1]) * rng.integers(1, 4)
+        t += np.float32(rng.exponential())
+        path.append((t, x > 0, k))
+        if k % 3:
+            path.append(rng.normal(x, 2))
+    for _ in range(40):
+        alive = alive[rng.random(len(alive)) < 0.8]
+        survivors.append(alive * 2)
+    return x, rng.random(3)
+
+
+def check_single_draws():
+    def make():
+        return [3000, np.random.default_rng(3), [], []]
+
+    theirs, ours = make(), make()
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as runs:
+        oracle.assert_same([hpfpy.jit(walk)(*ours), ours[2:]], [walk(*theirs), theirs[2:]])
+    assert rt.size() > 1 or runs.call_count == 1, runs.call_count
+
+
 def check(compiled, reference, make, tolerance, most):
     with (
         mock.patch.object(queue.Queue, "launch", autospec=True, side_effect=queue.Queue.launch) as launch,
@@ -63,6 +89,7 @@ def checks(module_path):
     module, source = oracle.load(module_path), runpy.run_path(str(SOURCE))
     for name, make, tolerance, *most in CASES:
         yield name, partial(check, getattr(module, name), source[name], make, tolerance, most[rt.size() > 1])
+    yield "single draws", check_single_draws
     yield (
         "in a kernel",
         partial(fails_at, module.failing, "picks + step", uniform(12), np.arange(5), uniform(20)),

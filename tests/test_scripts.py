@@ -284,3 +284,15 @@ def test_a_while_loop_is_compiled_once_it_has_run_for_long(cli, tmp_path):
     expected = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
     assert cli("run", script, env=env).stdout == expected.stdout != ""
     assert any("while" in path.read_text() for path in (tmp_path / "cache").rglob("*-code-*.json"))
+
+
+def test_a_while_loop_on_numbers_is_compiled_after_bursts_of_python(tmp_path):
+    script = tmp_path / "long.py"
+    script.write_text("t, k = 0.0, 0\nwhile t < 1e6:\n    t += 0.5 + k % 2\n    k += 1\nprint(t, k)\n")
+    settings = {"HPFPY_CACHE": str(tmp_path / "cache"), "HPFPY_FORCE_PARALLEL": "0"}
+    command = list(map(str, run(1, script)))
+    done = subprocess.run(
+        command, env=os.environ | QUICK | settings, text=True, capture_output=True, timeout=300
+    )
+    assert done.stdout == "1000000.0 1000000\n", done.stderr
+    assert list(tmp_path.glob("cache/functions/*/*/*-code-*.json"))

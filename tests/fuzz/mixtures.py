@@ -138,7 +138,7 @@ FORMS = {
     "ARRAY": """{V}[:] = {E}; {V}[...] = {S}; {V}[1:] = {V}[:-1] + 1; {P} += {E}; {P} -= {S}; {P} %= 11
         {V}[{K}] = {S}; {V}[{K}] += 1; {V}[{L}] = {S}; {V}[{L}] += 2; {V}[[0, -1]] = {V}[[-1, 0]]
         {V}[{I}] = {S}; {V}[{I}] += {S}; {M}[{I}] = {E}; {M}[1:, 1:] = {M}[:-1, :-1]; {M}[{K}] = {S}
-        {M}[:, {L}] = {S}; b = b + {V}; a += {M}; np.add({E}, {S}, out={V}); np.negative({V}, {V})
+        {M}[:, {L}] = {S}; b = b + {V}; a += {M}; np.add({E}, {S}, out={V}); np.absolute({V}, {V})
         np.subtract({V}, {V}, out={V}, where={K}); np.sum({M}, axis=1, out={V}); np.cumsum({V}, out={V})
         np.copyto({V}, {E}); {V}.fill({S}); {V}.sort(); np.add.at({V}, p, 1); s = {S}; t = t + {S}
         mask = {K}; w[:n] = {E}; np.clip({V}, 0, 9, out={V}); {V}[0], {V}[1] = {S}, {S}

@@ -44,7 +44,7 @@ from hpfpy_runtime.rewriting.control import LOOPS, own_nodes
 from hpfpy_runtime.rewriting.steps import RESULT
 
 Keywords = dict[str, Value]
-MAX_INLINE_DEPTH, MAX_WASTED = 40, 2000
+MAX_INLINE_DEPTH, MAX_WASTED, LONG_LOOP = 40, 2000, 150
 # Functions whose result on constants can be computed now, provided that it is a constant too.
 _FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
 
@@ -204,10 +204,13 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
 
 @contextmanager
 def _within_budget(cx: Context, definition: Definition) -> Iterator[None]:
-    """A script's helper that has loops of its own loses little by not being inlined, so it is not tried for
-    ever."""
-    has_loop = any(isinstance(node, LOOPS) for node in own_nodes(*definition.written))
-    is_counted, before = has_loop and cx.frame is cx.root and not cx.request.is_declared, cx.build.lowered
+    """A script's helper that has loops loses little by getting stretches of its own. So it is not tried for
+    ever, and outside loops not at all if a long one would have to be lowered again after a failure."""
+    loops = [node for node in own_nodes(*definition.written) if isinstance(node, LOOPS)]
+    is_counted, before = bool(loops) and cx.frame is cx.root and not cx.request.is_declared, cx.build.lowered
+    is_outermost = is_counted and not (cx.loops or cx.sealed)
+    if is_outermost and any(sum(1 for _ in ast.walk(loop)) > LONG_LOOP for loop in loops):
+        raise Unsupported(f"`{getattr(definition.node, 'name', '')}` is compiled on its own")
     if is_counted and definition.wasted > MAX_WASTED:
         raise Unsupported(definition.obstacle)
     try:

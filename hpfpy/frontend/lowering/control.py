@@ -15,6 +15,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Scalar,
     Selection,
+    Suspend,
     Unreachable,
     Unsupported,
     Unsure,
@@ -56,7 +57,11 @@ def branch(
         build.span = span
     if len(ends) == 2:
         wanted = dict.fromkeys(at for _, env in ends for at in env if at.is_older(time))
-        memory.env = _join(cx, ends, entry, list(wanted), dead, Former(build, made_before(build, mark)))
+        try:
+            memory.env = _join(cx, ends, entry, list(wanted), dead, Former(build, made_before(build, mark)))
+        except Suspend:
+            cx.want_known(Scalar(condition))
+            raise
     elif ends:
         memory.env = ends[0][1]
     build.emit(If(condition, tuple(blocks[0]), tuple(blocks[1]), span))

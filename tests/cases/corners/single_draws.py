@@ -1,0 +1,29 @@
+"""Loops that draw one number at a time, and collect numbers and arrays in lists."""
+
+import numpy as np
+
+np.random.seed(1)
+spins, moves = np.ones((6, 6), int), []
+for _ in range(40):
+    i, j = np.random.randint(6), np.random.randint(0, 6)
+    if spins[i, j] * spins[i - 1, j] < 0 or np.random.rand() < 0.3:
+        spins[i, j] *= np.random.choice([-1, 1])
+    moves.append((i, np.random.normal(1, 2) > 0))
+print(spins, moves, repr(j), np.random.random())
+
+for rng in (np.random.default_rng(2), np.random.Generator(np.random.Philox(2))):
+    x, kept, t = np.arange(12.0), [], 0.0
+    while len(x):
+        t += rng.exponential(2.0) + rng.uniform(0, 1)
+        pick, place = rng.integers(3), rng.choice(4)
+        leaves = rng.random(len(x)) < 0.3
+        kept.append((x[leaves], np.outer(x[:2], x[:3]).T + pick))
+        x = x[~leaves] + rng.integers(len(x))
+    print(kept, kept[0][1].flags.f_contiguous, repr(pick), repr(place), t, rng.random())
+
+state, states = np.zeros(3), []
+for k in range(4):
+    state = state + k
+    states.append(state)
+state += 1
+print(states)
