@@ -68,7 +68,7 @@ def is_container(value: Value) -> bool:
 
 def _inspect(cx: Context, ref: Ref) -> int:
     if ref.identity in cx.appended:
-        raise Unsupported("a list is read while it grows")
+        raise Suspend("a list is read while it grows")
     cx.inspected.add(ref.identity)
     assert ref.read is not None
     return ref.read

@@ -130,14 +130,14 @@ class Inputs:
         self.slots: dict[Any, int] = {}
         self.lent: dict[int, list[Any]] | None = {} if lends and self.may_lend else None
 
-    def match(self, expected: tuple[Input, ...]) -> bool:
+    def match(self, expected: tuple[Input, ...], widens: bool = False) -> bool:
         """Make the reads afresh, for as long as they find what is expected. May raise `Overlap`."""
         self.restart(lends=True)
         read = self.read
         for how, key, of, found in expected:
             if (kind := read(how, key, of)) != found:
                 if _is_alike(kind, found) and kind.form in _ARRAYS and found.view is not None:
-                    self._read_on(expected, self.values[-1] if kind.view is None else None)
+                    self._read_on(expected, self.values[-1] if widens and kind.view is None else None)
                 return False
         return True
 

@@ -16,7 +16,7 @@ from hpfpy_runtime.calls import lookup
 from hpfpy_runtime.calls.inputs import Input, Inputs, Kind
 from hpfpy_runtime.calls.lookup import OPAQUE, QUESTIONS, STEPS, UNBOUND
 
-Matcher = Callable[[Inputs], bool]
+Matcher = Callable[[Inputs, bool], bool]
 
 _BY_TYPE = frozenset(
     {"str", "tuple", "slice", "property", "super", "none", "ellipsis", "method", "range", "walk"}
@@ -33,7 +33,7 @@ def unrolled(expected: tuple[Input, ...], values: Sequence[Any]) -> Matcher:
         f"found.values = [{', '.join(f'v{k}' for k in range(len(expected)))}]",
         "return True",
     ]
-    exec(compile("\n    ".join(["def match(found):", *lines]), "<hpfpy reads>", "exec"), writer.names)
+    exec(compile("\n    ".join(["def match(found, widens):", *lines]), "<hpfpy reads>", "exec"), writer.names)
     return writer.names["match"]  # type: ignore[no-any-return]
 
 
@@ -84,7 +84,7 @@ class _Writer:
             yield f"if type({v}) is {self.name(type(value))}: parts.append({v})"
             yield f"elif {differs}: return False"
         elif found.view is not None:  # It may be found once a later array has merged two mirrors.
-            yield f"if {differs}: return found.match(expected)"
+            yield f"if {differs}: return found.match(expected, widens)"
         elif quick := self._quick(v, value, found):
             yield f"if not ({quick}) and {differs}: return False"
         else:

@@ -176,6 +176,7 @@ def obtain(known: list[Version], request: Request) -> Version:
         version: Version = source.obtain(
             request, lambda other: suits(other, request.inputs, request.threshold)
         )
+    version.widens |= version in known
     known.append(version)
     return version
 

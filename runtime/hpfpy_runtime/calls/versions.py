@@ -151,6 +151,8 @@ class Version:
         self.values += max(len(taken.outputs) for taken in exits) if exits else 0
         #: How many of its latest runs in a row have left by a side exit before they had done much.
         self.brief = 0
+        #: Whether it expects a view in a mirror that only the compiler's own reading has ever made.
+        self.widens = False
         self.artifact: Artifact | None = None
         self.name = ""
         #: The places among its parameters of the arrays, once it has run.
@@ -173,8 +175,8 @@ class Version:
     def suits(self, inputs: Inputs) -> bool:
         try:
             if self._matcher is not None:
-                return self._matcher(inputs) and self.guard(*inputs.parts)
-            if not inputs.match(self.inputs):
+                return self._matcher(inputs, self.widens) and self.guard(*inputs.parts)
+            if not inputs.match(self.inputs, self.widens):
                 return False
             self._matches += 1
             if self._matches >= OFTEN:
