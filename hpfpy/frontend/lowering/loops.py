@@ -108,7 +108,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit, _counts(sequence) and site not in cx.build.hosted):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        can_peel = cx.frame is not cx.root and not (independent or has_jumps(node.body))
+        can_peel = (cx.frame is not cx.root or cx.loops) and not (independent or has_jumps(_body(cx, node)))
         loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
@@ -118,14 +118,15 @@ def _peeling(
     cx: Context, site: Hashable, sequence: Sequence, flow: Flow, body: Callable[[Expr], None], name: str
 ) -> tuple[For, control.OpenLoop]:
     """As `roll`, but after the first iteration if that changes the kind of a variable, as from a row of a
-    matrix to a new vector. In Python's own frame, it is Python that runs that iteration."""
+    matrix to a new vector. Of an outermost loop, it is Python that runs that iteration."""
     try:
         with cx.attempt():
             return roll(cx, site, sequence, flow, body, name)
     except Suspend:
         if cx.frame.function is None or not cx.build.holds(algebra.lt(0, sequence.length)):
             raise
-    body(algebra.ZERO)
+    with cx.seal():
+        body(algebra.ZERO)
     rest = sequences.rest_of(sequence, algebra.ONE)
     if rest is sequence:
         raise Suspend

@@ -17,8 +17,8 @@ from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 
-MAX_BYTES = 16 << 20
-"""Arrays up to this size fit a node's cache, where threads need no messages, copies or inspectors."""
+MAX_BYTES = 64 << 20
+"""Rank 0 hardly notices an array of this size, and threads need no messages, copies or inspectors."""
 
 WORK_PER_BYTE = 8
 """So many operations make up for taking a byte back from the ranks, and for sending it out again."""
@@ -34,10 +34,11 @@ def pays(version: Version, inputs: Inputs) -> bool:
     if version.largest is None or version.work is None or not is_possible():
         return False
     arrays = _arrays(version, inputs)
-    if any(type(array) is DistArray or array.nbytes > MAX_BYTES for array in arrays):
+    work = version.work(*inputs.parts)
+    if any(type(array) is DistArray or _is_for_ranks(array, work) for array in arrays):
         return False
     spread = sum([array.nbytes for array in arrays if type(array) is Mirror and array.buffer is not None])
-    if spread and version.work(*inputs.parts) < stretches.SPREADING_WORK + WORK_PER_BYTE * spread:
+    if spread and work < stretches.SPREADING_WORK + WORK_PER_BYTE * spread:
         return False
     return version.largest(*inputs.parts) <= MAX_BYTES
 
@@ -54,6 +55,12 @@ def run(version: Version, inputs: Inputs, disable: frozenset[str]) -> tuple[Exit
         finally:
             mirrors.settle([mirror for mirror in mirrors.everyone() if mirror not in spread])
             engine.flush()
+
+
+def _is_for_ranks(array: Any, work: float) -> bool:
+    """A large array is, unless Python has it and the work is too little to touch much of it."""
+    is_spread = type(array) is Mirror and array.buffer is not None
+    return bool(array.nbytes > MAX_BYTES and (is_spread or 8 * work > array.nbytes))
 
 
 def _arrays(version: Version, inputs: Inputs) -> list[Any]:

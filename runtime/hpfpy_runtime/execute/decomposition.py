@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from hpfpy_runtime.data.buffer import Buffer
@@ -14,6 +15,8 @@ from hpfpy_runtime.machine.cost import Machine
 from hpfpy_runtime.place.decision import Decision, decide
 
 MAX_KNOWN = 256
+MAX_EXACT = 8
+"""After so many decisions for the same arrays, the scalars count only by their magnitudes."""
 
 WORTH_REVIEWING = 0.2
 """Deciding takes milliseconds, so it is done again only for calls that have taken so many seconds in all."""
@@ -50,8 +53,15 @@ class Decomposition:
         if None in buffers:
             return
         states = tuple([_plain(pending, buffer) for buffer in buffers])
-        known: dict[Hashable, History] = pending.world.caches.setdefault(Decomposition, {})
-        if (history := known.get(key := (self.name, states, repr(scalars)))) is None:
+        known: dict[tuple[Any, ...], History] = pending.world.caches.setdefault(Decomposition, {})
+        key: tuple[Any, ...] = (self.name, states, repr(scalars))
+        if key not in known and sum([other[:2] == key[:2] for other in known]) >= MAX_EXACT:
+            key = (
+                self.name,
+                states,
+                tuple([int(n).bit_length() // 2 for n in scalars if isinstance(n, Integral)]),
+            )
+        if (history := known.get(key)) is None:
             if len(known) >= MAX_KNOWN:
                 known.clear()
             history = known[key] = History()
