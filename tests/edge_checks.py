@@ -4,6 +4,7 @@ import collections
 import contextlib
 import inspect
 import math
+import tempfile
 import warnings
 import weakref
 from functools import partial
@@ -238,6 +239,33 @@ def the_last_item_of_a_flattened_matrix(u):
     for last in np.outer(u, u + 1)[:, 1:].copy().ravel():
         total += last
     return total, last
+
+
+def bytes_seen_as_truths(u):
+    mask = (u * 51).astype(np.uint8).view(bool)
+    return mask.sum(), mask * u, mask & (u > 1), mask == (u > 0), ~mask
+
+
+def an_int_beyond_64_bits_is_stored(u):
+    out = np.zeros(2, np.uint64)
+    for top in sorted([7, 2**64 - 1]):
+        u += 1
+        out[0] = top
+    return out
+
+
+def what_is_not_about_elements_survives(u):
+    labelled = np.ones(3, np.dtype(float, metadata={"unit": "m"}))
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, float, "w+", shape=(6,))
+        part = mapped[1:]
+        part += u[1:]
+        part.flush()
+    return labelled.dtype.metadata["unit"], np.outer(u, u)[::-1].ravel().flags.owndata, np.array(mapped)
+
+
+def a_product_in_place_keeps_its_shape(u):
+    u @= u
 
 
 def many_axes(u):

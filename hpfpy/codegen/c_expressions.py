@@ -195,13 +195,17 @@ class CPrinter:
                 return _literal(expr.value, expr.type)
             case Var() | Buffer():
                 return self.name(expr.name)
-            case Load():
-                return self._element(expr)
+            case Load():  # A view of bytes, as of an image, may hold other truths than 1.
+                return f"({self._element(expr)} != 0)" if expr.type.kind == "b" else self._element(expr)
             case Sum():
                 return self._sum(expr, checked and not _is_small(expr))
             case Op():
                 return self._op(expr, checked)
         raise AssertionError(f"{expr} belongs on the host")
+
+    def place(self, expr: Expr) -> str:
+        """Text for a variable or an element that is assigned, or whose address is taken."""
+        return self._element(expr) if isinstance(expr, Load) else self.value(expr)
 
     def _element(self, element: Load) -> str:
         parts = [self.value(index, checked=False) for index in element.indices]

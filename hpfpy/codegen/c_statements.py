@@ -129,7 +129,7 @@ class Writer:
         value = Op(op, (s.target, s.value), s.target.type) if op else s.value
         counts = s.target in self.counters and isinstance(s.value, Const) and abs(s.value.value) < 2**16
         bounded = counts or (isinstance(s.target, Var) and s.target.small)
-        self.line(f"{self.c.value(s.target)} = {bare(self.c.value(value, checked=not bounded))};")
+        self.line(f"{self.c.place(s.target)} = {bare(self.c.value(value, checked=not bounded))};")
         if isinstance(s, Assign) and s.target in self.stamps:
             self.line(f"{self.stamps[s.target]} = {self.c.index(self.position)};")
 
@@ -166,7 +166,7 @@ class Writer:
         extent = self.c.index(reduce(algebra.greatest, scattered.values()))
         with self.braces(f"if ({extent} >= {prefetch.MIN_EXTENT} && {self.c.index(later)} < {stop})"):
             for element in scattered:
-                self.line(f"__builtin_prefetch(&{self.c.value(substitute(element, {loop.index: later}))});")
+                self.line(f"__builtin_prefetch(&{self.c.place(substitute(element, {loop.index: later}))});")
 
     def _for(self, loop: For) -> None:
         inside = list(statements(loop.body))
@@ -205,14 +205,14 @@ class Writer:
         c = self.c
         low, high = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("low", "high"))
         first, end, stop = c.value(low), c.value(high), c.index(loop.stop)
-        lead = f"hp_line_start({c.value(substitute(element, {loop.index: low}))}, {first}, {stop})"
+        lead = f"hp_line_start({c.place(substitute(element, {loop.index: low}))}, {first}, {stop})"
         self.line("#pragma GCC unroll 1")
         starts = f"int64_t {first} = {c.index(loop.start)}, {end} = {lead}"
         with self.braces(f"for ({starts}; {first} < {stop}; {first} = {end}, {end} = {stop})"):
             rows, part = pointers.by_rows(replace(loop, start=low, stop=high))
             for row, start in rows.items():
                 c.strides[row] = []
-                self.line(f"{c_type(row.element)} *{c.name(row.name)} = hp_row(&{c.value(start)});")
+                self.line(f"{c_type(row.element)} *{c.name(row.name)} = hp_row(&{c.place(start)});")
             self.line("#pragma GCC ivdep")
             self._loop(part)
 

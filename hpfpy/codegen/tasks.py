@@ -223,7 +223,7 @@ def _product_call(c: CPrinter, product: MatrixProduct) -> str:
         """The address of the first element, and the strides along two dims."""
         lows = (box_bounds(dim)[0] for dim in dims)
         beside = (substitute(corner, {low: algebra.add(low, 1)}) for low in lows)
-        return [f"&{c.value(corner)}", *(f"&{c.value(element)} - &{c.value(corner)}" for element in beside)]
+        return [f"&{c.place(corner)}", *(f"&{c.place(element)} - &{c.place(corner)}" for element in beside)]
 
     rows, columns, inner = product.dims
     arguments = [

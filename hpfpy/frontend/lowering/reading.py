@@ -137,6 +137,10 @@ class Reader:
         match kind.form:
             case "number" | "scalar":
                 return self._number(read, kind, hint, steady)
+            case "wide":
+                self.parameters.append(self.build.variable(hint, Type(kind.name, True)))
+                self.pin("value", read, "an integer beyond 64 bits")
+                return lift(actual)
             case "array" | "transposed":
                 array = self._array(read, kind, hint, steady, parts, extents)
                 self.origins[id(array)] = (read, array)

@@ -351,5 +351,9 @@ def _updated(cx: Context, op: type, old: Value, operand: Value) -> Value:
         raise Unsupported(f"the result cannot be cast to {old.element.name}")
     if not isinstance(result, Scalar) and result.ndim > old.ndim:
         raise Unsupported("the result has more axes than its target")
+    if op is ast.MatMult:
+        ours, theirs = (getattr(value, "shape", ()) for value in (old, result))
+        if len(ours) != len(theirs) or not all(map(cx.build.assumptions.unify, ours, theirs)):
+            raise Unsupported("a product is not broadcast into its target")
     arrays.assign(cx.build, old, result)
     return old

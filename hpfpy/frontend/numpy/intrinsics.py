@@ -348,9 +348,12 @@ def ravel(cx: Context, value: Value, order: Value, always_view: Value = NONE) ->
         raise Unsupported("this order of elements is not compiled")
     if (chosen := tuple(axes[static(order)])) != tuple(range(source.ndim)):
         source = source.transposed(chosen)
+    given = source
     if always_view == NONE:
         source = reshaping.kept_or_copied(cx.build, source, partial(reshaping.is_contiguous, cx.build))
-    return reshape(cx, source, number(algebra.product(arrays.shape_of(cx.build, source))), lift(True))
+    flat = reshape(cx, source, number(algebra.product(arrays.shape_of(cx.build, source))), lift(True))
+    is_copy = source is not given and source.buffer not in cx.build.undecided
+    return arrays.copy(cx.build, arrays.as_array(cx.build, flat)) if is_copy else flat  # It owns its data.
 
 
 @primitive

@@ -125,6 +125,9 @@ class Export:
                     return array
         view = where.view_of(owner)
         given = [a for a in self.inputs.arrays if type(a) is not DistArray and owner_of(a) is owner]
+        if (mapped := next((a for a in given if type(a) is np.memmap), None)) is not None:
+            view = view.view(np.memmap)
+            view.__array_finalize__(mapped)  # It learns of the file, as a slice would.
         if not getattr(handle, "writeable", True) or not any(a.flags.writeable for a in given or [owner]):
             view.flags.writeable = False
         return view

@@ -77,6 +77,9 @@ _FORMS = {
     **{type(None): Kind("none"), type(...): Kind("ellipsis"), MethodType: Kind("method"), Walk: Kind("walk")},
 }
 _OPAQUE, _UNBOUND, _RUNNING = Kind("opaque"), Kind("unbound"), Kind("function")
+_WIDE = Kind("wide", "int64")
+"""An int past 64 bits, which compiled code can have only as a constant."""
+
 _ARRAYS = {"array", "transposed"}
 _SUBSCRIPTED = {type(getattr(np, name)): name for name in ("mgrid", "ogrid", "r_", "c_", "s_")}
 _SPARSE = {f"{form}_{sort}" for form in ("csr", "csc", "coo") for sort in ("array", "matrix")}
@@ -177,7 +180,7 @@ class Inputs:
         kind = type(value)
         if found := _NUMBERS.get(kind):
             self.parts.append(value)
-            return found
+            return _WIDE if kind is int and not -(2**63) <= value < 2**63 else found
         if kind is np.ndarray or kind is np.memmap or kind is DistArray:
             return self._array(value)
         if kind is MethodType and getattr(value, "__module__", None) == "numpy.random":
@@ -265,7 +268,7 @@ class Inputs:
 
     def _array(self, array: Any) -> Kind:
         dtype = DTYPES.get(array.dtype)
-        if dtype is None:
+        if dtype is None or array.dtype.metadata:
             return _OPAQUE
         slot = self.slots.get(array.buffer if type(array) is DistArray else id(array), len(self.slots))
         if self.takes(array, array.dtype, array.ndim, slot):
@@ -314,7 +317,7 @@ def is_normal_distribution(value: Any) -> bool:
 def _library_kind(value: Any) -> Kind:
     """A function or class of a library is known by the name under which the library has it."""
     if isinstance(value, np.dtype):
-        return Kind("library", f"dtype {value}") if value in DTYPES else _OPAQUE
+        return Kind("library", f"dtype {value}") if value in DTYPES and not value.metadata else _OPAQUE
     if type(value) in (np.finfo, np.iinfo):
         return Kind("library", f"{type(value).__name__} {value.dtype}")
     if type(value) in _SUBSCRIPTED:

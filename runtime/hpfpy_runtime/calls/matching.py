@@ -81,7 +81,8 @@ class _Writer:
     def _test(self, v: str, value: Any, found: Kind) -> Iterator[str]:
         differs = f"describe({v}) != {self.name(found)}"
         if found.form in ("number", "scalar"):
-            yield f"if type({v}) is {self.name(type(value))}: parts.append({v})"
+            fits = f" and {-(2**63)} <= {v} < {2**63}" * (type(value) is int)
+            yield f"if type({v}) is {self.name(type(value))}{fits}: parts.append({v})"
             yield f"elif {differs}: return False"
         elif found.view is not None:  # It may be found once a later array has merged two mirrors.
             yield f"if {differs}: return found.match(expected, widens)"

@@ -39,7 +39,7 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
         session.stepwise = True
         handover.keep(args[1:])
         return partial(callee, args[0], postponing(args[1]))
-    is_named = bool(args) and isinstance(args[0], str | os.PathLike) and not keywords
+    is_named = bool(args) and issubclass(type(args[0]), str | os.PathLike) and not keywords
     is_shared = is_named and worlds.current().size > 1
     if callee is np.save and len(args) == 2 and type(args[1]) is np.ndarray:
         if is_shared and (save := saver(*args)):
