@@ -392,6 +392,39 @@ def check_messages_are_numpys():
         assert repr(errors[0]) == repr(errors[1]), errors
 
 
+def constructor_that_raises(a):
+    class Broken:
+        def __init__(self):
+            raise RuntimeError
+
+    try:
+        Broken()
+    except RuntimeError:
+        with contextlib.nullcontext(a * 2) as b, contextlib.nullcontext(3) as c:
+            return b + c, a.dtype == float, -a.dtype.itemsize
+
+
+def resized_array_of_objects(a):
+    b = np.ones(3, object)
+    b.resize(5)
+    return a * 2, b.tolist()
+
+
+def arguments_wider_than_64_bits(a):
+    return np.roll(a, 2**100), np.clip(a.astype(np.int32), -(2**200), 3)
+
+
+def powers_of_complex_zero(a):
+    with np.errstate(all="ignore"):
+        z = (a * 0j) ** np.array([0, -1, -1.5, 1j, 1 + 1j, 2])
+    return z.real + 0, z.imag + 0
+
+
+def sign_of_a_constant_nan(a):
+    a[1], a[2] = -np.nan, np.nan
+    return np.signbit(a)
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

@@ -81,11 +81,8 @@ def _literal(value: Any, of: Type) -> str:
         text = repr(float(value)) + "f" * (of.name == "float32")
     else:
         suffix = "f" * (of.name == "float32")
-        text = (
-            f'__builtin_nan{suffix}("")'
-            if math.isnan(value)
-            else f"{'-' * bool(value < 0)}__builtin_inf{suffix}()"
-        )
+        text = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"__builtin_inf{suffix}()"
+        text = "-" * (math.copysign(1, value) < 0) + text
     return f"({text})" if text[0] == "-" else text
 
 

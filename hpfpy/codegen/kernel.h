@@ -181,8 +181,8 @@
     HP_INLINE T hp_power_##N(T a, T b) \
     { \
         R n = __real__ b; \
-        if (__imag__ b != 0 || !(n > -100 && n < 100) || n != (int)n) \
-            return a == 0 && n > 0 ? 0 : __builtin_cpow##F(a, b); \
+        if (a == 0 && b != 0) return n > 0 ? 0 : hp_complex_##N(__builtin_nan(""), __builtin_nan("")); \
+        if (__imag__ b != 0 || !(n > -100 && n < 100) || n != (int)n) return __builtin_cpow##F(a, b); \
         T r = 1; \
         for (int k = n < 0 ? -n : n; k; k >>= 1, a = hp_multiply_##N(a, a)) \
             if (k & 1) r = r == 1 ? a : hp_multiply_##N(r, a); \

@@ -42,7 +42,7 @@ def _number(value: bool | int | float | complex) -> ast.expr:
     if isinstance(value, complex):
         return _call("complex", _number(value.real), _number(value.imag))
     if isinstance(value, float) and not math.isfinite(value):
-        return _parse("math.nan" if math.isnan(value) else "math.inf" if value > 0 else "-math.inf")
+        return _parse("-" * (math.copysign(1, value) < 0) + ("math.nan" if math.isnan(value) else "math.inf"))
     return _parse(hex(value) if isinstance(value, int) and value.bit_length() > 64 else repr(value))
 
 

@@ -156,6 +156,9 @@ def _library(cx: Context, callee: Any, args: list[Value], keywords: Keywords) ->
     is_flat = not any(isinstance(part, Items) for arg in args for part in getattr(arg, "items", ()))
     if _folds(callee, args) and not keywords and args and is_flat and all(map(is_static, args)):
         return operators.fold(cx, callee, *args)
+    constants = (static(part) for part in leaves(*args, *keywords.values()) if is_static(part))
+    if any(type(value) is int and not -(2**63) <= value < 2**64 for value in constants):
+        raise Unsupported("an argument does not fit in 64 bits")
     with cx.seal():
         result = dispatch.call(cx, callee, args, keywords)
     return result if cx.frame.function is None else containers.adopt(cx, result)

@@ -83,7 +83,7 @@ class _Keys:
 class Hooks(Gates):
     """Each hook is first given the position of its step.
 
-    `pending` is the hand-over in progress, and `instance` holds the object whose `__init__` is running.
+    `pending` is the hand-over in progress, and `instance` the step and object of a running `__init__`.
     """
 
     key = _Keys()
@@ -91,7 +91,7 @@ class Hooks(Gates):
     """For a module: makes a compiled function of one that a .hpy file defines."""
 
     pending: _Handover | None = None
-    instance: Any = None
+    instance: tuple[int, Any] | None = None
 
     # Loops.
 
@@ -175,10 +175,10 @@ class Hooks(Gates):
 
     def made(self, position: int, result: Any) -> Any:
         """The result of a step, once it is known who else may have it."""
-        if self.instance is not None:
+        if self.instance is not None and self.instance[0] == position:  # Or its `__init__` has raised.
             if result is not None:
                 raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
-            result, self.instance = self.instance[0], None
+            result, self.instance = self.instance[1], None
         if self.pending is None:
             return result
         (manner, values, arrays, obstacle, start), self.pending = self.pending, None
@@ -389,7 +389,7 @@ class Hooks(Gates):
         if kind.__new__ is object.__new__ and _is_users(start) and routine_of(lookup.original(start)):
             instance = object.__new__(kind)
             prepared = self.call(position, start, instance, *args, **keywords)
-            self.instance = [instance]
+            self.instance = position, instance
             return prepared
         is_fields = issubclass(kind, tuple) and "_fields" in vars(kind)
         is_data = "__dataclass_fields__" in vars(kind) and not hasattr(kind, "__post_init__")

@@ -58,7 +58,12 @@ def _resize(method: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any
     model = np.empty(0)
     bound: Any = model.resize
     is_held_once = sys.getrefcount(method.__self__) <= sys.getrefcount(bound.__self__)
-    return method(*args, **{"refcheck": not is_held_once} | keywords)
+    for references in (session.kept, session.private):  # NumPy also refuses an array with a weak reference.
+        references.pop(id(method.__self__), None)
+    try:
+        return method(*args, **{"refcheck": not is_held_once} | keywords)
+    finally:
+        handover.keep([method.__self__])
 
 
 def _in_module(names: dict[str, Any], callee: Any, args: tuple[Any, ...]) -> Callable[[], Any] | None:
