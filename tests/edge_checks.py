@@ -420,6 +420,11 @@ def powers_of_complex_zero(a):
     return z.real + 0, z.imag + 0
 
 
+def places_of_truths_that_are_bytes(a):
+    mask = (a * 3 % 4).astype(np.uint8).view(bool)
+    return a[mask], np.flatnonzero(mask), mask.sum()
+
+
 def sign_of_a_constant_nan(a):
     a[1], a[2] = -np.nan, np.nan
     return np.signbit(a)

@@ -28,7 +28,7 @@ from hpfpy.ir.nodes import (
     Var,
 )
 from hpfpy.ir.operations import cost
-from hpfpy.ir.types import BOOL, INT
+from hpfpy.ir.types import BOOL, INT, Type
 from hpfpy.ir.walk import (
     Name,
     effects,
@@ -127,12 +127,10 @@ def _staged(loop: For, early: list[Stmt], late: Block, test: Expr | None) -> Blo
     behind = (*(Assign(copies[v], kept[v], span) for v in passed), *rewrite_block(late, replacing(copies)))
     second: Block = (replace(loop, start=low, stop=high, body=behind, independent=False),)
     if test is not None:
-        arrays.append(chosen := Buffer(f"{name}.chosen", BOOL.strong, 1))
-        ahead += (
-            Store(
-                Load(chosen, (lane,)), Op("not_equal", (test, Const(False, test.type)), chosen.element), span
-            ),
-        )
+        # The truths are replaced by the places of the true ones, so these are bytes.
+        arrays.append(chosen := Buffer(f"{name}.chosen", Type("uint8"), 1))
+        truth = Op("not_equal", (test, Const(False, test.type)), BOOL.strong)
+        ahead += (Store(Load(chosen, (lane,)), algebra.cast(truth, chosen.element), span),)
         count, turn = (Var(f"{name}.{part}", INT, small=True) for part in ("count", "turn"))
         place = algebra.add(low, algebra.cast(Load(chosen, (turn,)), INT))
         some: Stmt = For(turn, algebra.ZERO, count, (Assign(loop.index, place, span), *behind), span)
