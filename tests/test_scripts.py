@@ -78,7 +78,7 @@ view, top = smooth(small, 200)
 print(top, view[5], np.shares_memory(view, small))
 print(sent(), file=sys.stderr)
 for turn in range(2):
-    large = np.sqrt(small[:, None] + small[:150])
+    large = np.sqrt(small[:, None] + small[:450])
     small += large.max(axis=1)
     print(turn)
     print(smooth(small[100:], 200)[1], view[60], large[7, 7], rng.random())
