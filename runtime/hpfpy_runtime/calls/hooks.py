@@ -110,7 +110,7 @@ class Hooks(Gates):
         if position not in looping:  # What was gained before the loop began does not pay for its hooks.
             looping.append(position)
             site.balance = session.balance
-        if not (count := site.burst()):
+        if not (count := site.burst(len(cursor[: site.calm + 1]) if type(cursor) is range else None)):
             return None, cursor
         self.pending = _Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:

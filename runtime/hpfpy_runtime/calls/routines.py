@@ -53,8 +53,8 @@ class Site:
         self.declined += 1
         self.unasked, self.answer = min(self.declined // PATIENCE, MAX_UNASKED), (gates, stopped)
 
-    def burst(self) -> int:
-        """How many turns to take as plain Python, for which all arrays are then current.
+    def burst(self, left: int | None = None) -> int:
+        """How many of the turns `left` to take as plain Python, for which all arrays are then current.
 
         Hooks make Python many times slower, so they are left out where stretches do not make up for them.
         """
@@ -67,7 +67,9 @@ class Site:
         if self.calm < PATIENCE:
             return 0
         apart = sum([mirror.nbytes for mirror in mirrors.everyone() if mirror.stale and not mirror.in_place])
-        if apart > self.calm * BYTES_PER_TURN or (apart and 4 * apart > reports.gather_limit()):
+        # A short loop that was calm on small arrays must not gather large ones.
+        turns = self.calm if left is None else min(self.calm, left)
+        if apart > turns * BYTES_PER_TURN or (apart and 4 * apart > reports.gather_limit()):
             return 0
         handover.everything()
         self.resting = min(self.calm, LONGEST_BURST)
