@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import oracle
+import pytest
 
 import hpfpy
 import hpfpy_runtime as rt
@@ -430,6 +431,49 @@ def sign_of_a_constant_nan(a):
     return np.signbit(a)
 
 
+class Tally:
+    count = 0
+
+    def tick(self):
+        self.count += 1
+        return self.count
+
+
+def assigned_before_a_test_fails(a, box):
+    box.count += 1
+    if a[0] < 0:
+        a += 3
+    elif a[int(a[5]) + 1] > 0:
+        a += 2
+
+
+def assigned_by_a_helper_of_a_failing_statement(a, box):
+    a[0] = box.tick() + a[int(a[5]) + 1]
+
+
+def assigned_before_another_target_fails(a, box):
+    box.count, a[int(a[5]) + 1] = 4, 5
+
+
+def assigned_in_the_head_of_a_failing_loop(a, box):
+    for k in range(box.tick()):
+        a[k] += a[int(a[5]) + 1]
+
+
+def check_assignments_outlast_an_error():
+    for function in (f for name, f in globals().items() if name.startswith("assigned_")):
+        a, box = np.arange(6.0), Tally()
+        with pytest.raises(IndexError):
+            hpfpy.jit(function)(a, box)
+        assert box.count == (4 if function is assigned_before_another_target_fails else 1), function
+
+
+def resizes_strings(a):
+    words = np.array([str(a[1]), "b"], dtype="T")
+    words.resize(len(a) - 3)
+    return words.tolist()
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 
@@ -467,5 +511,5 @@ if __name__ == "__main__":
     oracle.run_all(
         (f.__name__, f if f.__name__.startswith("check") else partial(check, f))
         for f in cases
-        if f is not check
+        if f is not check and not f.__name__.startswith("assigned_")
     )

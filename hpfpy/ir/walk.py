@@ -171,6 +171,13 @@ def evaluated(statement: Stmt) -> tuple[Expr, ...]:
     return ()
 
 
+def can_raise(statement: Stmt) -> bool:
+    """Leaving out its blocks."""
+    return (
+        "Warning" not in statement.error if isinstance(statement, Check) else may_fail(*evaluated(statement))
+    )
+
+
 def expressions(block: Iterable[Stmt]) -> list[Expr]:
     return [expr for statement in statements(block) for expr in evaluated(statement)]
 

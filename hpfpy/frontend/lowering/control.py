@@ -64,7 +64,9 @@ def branch(
             raise
     elif ends:
         memory.env = ends[0][1]
+    joined, memory.env = memory.env, entry  # The test comes before the arms.
     build.emit(If(condition, tuple(blocks[0]), tuple(blocks[1]), span))
+    memory.env = joined
     if not ends:
         raise Unreachable
     if len(ends) == 1 and build.is_stable(condition):
@@ -121,13 +123,15 @@ class OpenLoop:
     """`seen` collects the values of each carried location at the ends of iterations, and `found` the further
     locations that turn out to be assigned, unless they are `private` to an iteration.
 
-    `sides` are the exits to Python from inside the loop, and `block` is its body so far.
+    `sides` are the exits to Python from inside the loop, and `block` is its body so far. Memory was as in
+    `before` ahead of the loop, and is as in `entry` at the start of an iteration.
     """
 
     flow: Flow
     forms: dict[Location, Maybe]
     targets: set[Var | Buffer]
     seen: dict[Location, list[Maybe]]
+    before: Env
     entry: Env
     time: int
     mark: int
@@ -210,7 +214,7 @@ def loop(
         forms = {at: _carried_form(former, hint(at), seen[at], outer_cells.get(at)) for at in seen}
         cells = {at: cell for at, form in forms.items() if (cell := _cell(form, former.made))}
         inside = {at: value for at, value in entry.items() if at not in flow.assigned and at not in forms}
-        state = OpenLoop(flow, forms, former.made, seen, entry, time, outset)
+        state = OpenLoop(flow, forms, former.made, seen, entry, entry, time, outset)
         with build.nested() as prologue:
             memory.env = entry
             state.arrive(cx, flow.dead_between)

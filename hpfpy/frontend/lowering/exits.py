@@ -94,15 +94,19 @@ def _may_linger(cx: Context, at: Location) -> bool:
 
 
 def would_be_missed(cx: Context) -> bool:
-    """Whether code that handles an error raised now could see something that the stretch has assigned."""
+    """Whether code that handles an error raised now could see something that the stretch has assigned.
+
+    What a loop that fails has assigned itself is unspecified.
+    """
     memory, steps = cx.memory, cx.definition.steps
+    env = cx.loops[0].before if cx.loops else memory.env
     step = steps.nodes[cx.checkpoint.position]
     handled = cx.definition.liveness.handled.get(step, frozenset())
     is_module = isinstance(cx.definition.node, ast.Module)
     if cx.request.position and not is_module:  # A closure may have left the frame by now.
         handled |= cx.definition.shared
     changed = (
-        at for at, value in memory.env.items() if at in memory.sources and value is not memory.initial.get(at)
+        at for at, value in env.items() if at in memory.sources and value is not memory.initial.get(at)
     )
     is_last = is_module and step not in cx.definition.liveness.handled
     return any(at.key in handled if _is_own(cx, at) else not is_last for at in changed)

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from hpfpy.frontend.annotations import declared
-from hpfpy.frontend.lowering import calls, expressions, operators, statements, stretch, work
+from hpfpy.frontend.lowering import calls, exits, expressions, operators, statements, stretch, work
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
@@ -79,6 +80,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     build = Builder(unit.span(root.node), hosted, request.cautious)
     build.is_local = request.is_local
     span, cx = build.span, _Lowering(build, request, root)
+    build.would_lose = partial(exits.would_be_missed, cx)
     if request.position == 0 and request.is_declared and isinstance(root.node, ast.FunctionDef):
         _receive_annotated(cx, root.node)
     with suppress(Unreachable):

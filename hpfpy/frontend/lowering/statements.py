@@ -27,12 +27,14 @@ from hpfpy.frontend.lowering.mappings import Mappings
 from hpfpy.frontend.numpy import arrays, indexing
 from hpfpy.frontend.symbolic.values import (
     Array,
+    Failure,
     Items,
     Ref,
     Scalar,
     Selection,
     Static,
     Suspend,
+    Unreachable,
     Unsupported,
     Unsure,
     Value,
@@ -44,13 +46,13 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Check, Const, Expr, Op, Stmt
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import expressions as evaluated
-from hpfpy.ir.walk import may_fail, names
+from hpfpy.ir.walk import can_raise, names
 from hpfpy.ir.walk import statements as inside
 from hpfpy_runtime.rewriting.control import Suite, is_hidden, own_nodes, suites
 from hpfpy_runtime.rewriting.steps import RESULT
 
 _HARMLESS = ("min", "max", "abs", "int", "float", "len", "range", "round")
+_LOST = "an error here would undo an assignment"
 
 
 @lru_cache(maxsize=4096)
@@ -89,20 +91,21 @@ def begin(cx: Context, node: ast.stmt, obeys: bool = True) -> None:
 @contextmanager
 def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
     """An error in compiled code loses what the stretch has assigned. Outside loops, nobody may miss that."""
-    build, mark = cx.build, len(cx.build.block)
-    is_watched = not cx.loops and cx.frame.function is not None and not isinstance(node, ast.If | ast.With)
-    position, is_pending = cx.checkpoint.position, is_watched and exits.would_be_missed(cx)
-    yield
+    build, position = cx.build, cx.checkpoint.position
+    mark, losses, is_watched = len(build.block), build.losses, not cx.loops and cx.frame.function is not None
+    try:
+        yield
+    except Unreachable as end:
+        if is_watched and build.losses > losses and not isinstance(end, Failure):
+            raise Suspend(_LOST) from None
+        raise
     if cx.frame is cx.root and not cx.sealed and not suites(node):
         _leave_failure_to_python(cx, build.block[mark:])
-    added = build.block[mark:] if is_watched else []
-    if any(isinstance(s, Check) and "Warning" not in s.error for s in inside(added)) or may_fail(
-        *evaluated(added)
-    ):
-        if is_pending:
-            raise Suspend("an error here would undo an assignment")
+    if is_watched and build.losses > losses:
+        raise Suspend(_LOST)
+    if is_watched and cx.frame is cx.root and isinstance(node, ast.For | ast.While):
         handled = cx.definition.liveness.handled.get(cx.definition.steps.nodes[position], frozenset())
-        if cx.frame is cx.root and isinstance(node, ast.For | ast.While) and assigned(node) & handled:
+        if assigned(node) & handled and any(map(can_raise, inside(build.block[mark:]))):
             raise Unsupported("a handler needs to know how far the loop got")
 
 

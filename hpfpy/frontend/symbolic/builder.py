@@ -42,7 +42,7 @@ from hpfpy.ir.nodes import (
     Var,
 )
 from hpfpy.ir.types import INT, OBJECT, Type
-from hpfpy.ir.walk import loads, names, subexpressions, substitute
+from hpfpy.ir.walk import can_raise, loads, names, subexpressions, substitute
 
 # Past this many statements lowered, the prelude's included, nothing more is unrolled or inlined.
 MAX_EXPANSION = 30_000
@@ -59,6 +59,8 @@ class Builder:
     `memo` has what was computed in this block or around it, and can be used again: snapshots of masks, and
     the bounds of slices. `formulas` tell how arrays were computed, for as long as nothing is stored.
     `undecided` arrays are copies where NumPy might have made views, so only the prelude may name them.
+
+    `losses` counts the statements that can raise while that `would_lose` an assignment.
     """
 
     def __init__(self, span: Span, hosted: Mapping[Hashable, str], cautious: bool) -> None:
@@ -88,6 +90,8 @@ class Builder:
         self.undecided: set[Buffer] = set()
         self.in_prelude = False
         self.is_handled = False  # Whether the function would go on after an error in the present statement.
+        self.would_lose: Callable[[], bool] = bool
+        self.losses = 0
         self.draws = False
         self.is_local = False  # As in `Request`.
         self.at_most: dict[Var, Expr] = {}  # For the counts of masks.
@@ -143,6 +147,7 @@ class Builder:
         if isinstance(statement, Host) and not statement.pure:
             self.forget()
             self.effects += 1
+        self.losses += can_raise(statement) and self.would_lose()
         self.block.append(statement)
 
     def assign(self, target: Var, value: Expr, op: str | None = None) -> None:
@@ -234,12 +239,13 @@ class Builder:
     @contextmanager
     def attempt(self, *failures: type[Exception]) -> Iterator[None]:
         """Take back what was emitted if it turns out to be unsupported, or meets one of `failures`."""
-        block, facts = self.block[:], len(self.assumptions.facts)  # Directives insert as well as append.
+        block = self.block[:]  # Directives insert as well as append.
+        facts, losses = len(self.assumptions.facts), self.losses
         caught: tuple[type[Exception], ...] = (Unsupported, *failures)
         try:
             yield
         except caught:
-            self.block[:] = block
+            self.block[:], self.losses = block, losses
             del self.assumptions.facts[facts:]
             self.forget()
             raise

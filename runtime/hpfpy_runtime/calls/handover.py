@@ -197,6 +197,12 @@ def keep(values: Iterable[Any]) -> None:
             _remember(value)
 
 
+def forget(array: NDArray[Any]) -> None:
+    """Let go of an array that has no mirror."""
+    session.kept.pop(id(array), None)
+    session.private.pop(id(array), None)
+
+
 def _remember(value: Any) -> None:
     key, kept = id(value), session.kept
     if key not in kept:

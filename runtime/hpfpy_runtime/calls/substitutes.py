@@ -20,6 +20,7 @@ from hpfpy_runtime.calls.inputs import DTYPES
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.data import files, npy
 from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting.control import is_hidden
 
 
 def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -54,12 +55,16 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
 
 
 def _resize(method: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """From Python 3.14 on, NumPy would take the bound method for a second holder of the array."""
+    """NumPy would take a temporary of the twin for a second holder of the array, and from Python 3.14 on the
+    bound method too. It also refuses an array with a weak reference."""
     model = np.empty(0)
     bound: Any = model.resize
-    is_held_once = sys.getrefcount(method.__self__) <= sys.getrefcount(bound.__self__)
-    for references in (session.kept, session.private):  # NumPy also refuses an array with a weak reference.
-        references.pop(id(method.__self__), None)
+    handover.forget(method.__self__)
+    others = sys.getrefcount(method.__self__) - sys.getrefcount(bound.__self__)
+    variables = sys._getframe(1).f_locals
+    is_held_once = others <= sum(is_hidden(name) and v is method.__self__ for name, v in variables.items())
+    if sys.version_info < (3, 13):
+        variables.clear()
     try:
         return method(*args, **{"refcheck": not is_held_once} | keywords)
     finally:
