@@ -15,5 +15,5 @@ def test_only_a_long_loop_gathers_large_arrays_to_rest(monkeypatch, apart, left,
     mirror = SimpleNamespace(nbytes=apart, stale=True, in_place=False)
     monkeypatch.setattr(mirrors, "everyone", lambda: [mirror])
     monkeypatch.setattr(handover, "everything", lambda: gathers.append(apart))
-    site = routines.Site(calm=100_000, balance=routines.session.balance)
-    assert (bool(site.burst(left)), bool(gathers)) == (rests, rests)
+    site = routines.Site(calm=100_000)
+    assert (bool(site.burst(0, left)), bool(gathers)) == (rests, rests)

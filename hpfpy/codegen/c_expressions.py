@@ -244,6 +244,9 @@ class CPrinter:
             return text
         if to.kind == "b":
             return f"({text} != 0)"
+        if source.kind == "b" and to.kind in "fc":  # GCC has no vector conversion from a comparison.
+            one, zero = (_literal(x, _part(to) if to.kind == "c" else to) for x in (1, 0))
+            return f"(({c_type(to)})({text} ? {one} : {zero}))"
         if to == INT and source.kind == "f":
             return self._checked("lane_truncate" if self.in_lanes else "truncate", text)
         if self.in_lanes and source.kind == "f" and to.name == "int64":

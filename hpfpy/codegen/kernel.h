@@ -153,8 +153,9 @@
     HP_INLINE T hp_divide_##N(T a, T b) /* Smith's method, which keeps the denominator in range */ \
     { \
         R x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
-        int flat = __builtin_fabs##F(u) >= __builtin_fabs##F(v); \
-        R large = flat ? u : v, small = flat ? v : u, ratio = small / large, scale = 1 / (large + small * ratio); \
+        int is_real = __builtin_constant_p(v) && v == 0, flat = is_real || __builtin_fabs##F(u) >= __builtin_fabs##F(v); \
+        R large = flat ? u : v, small = flat ? v : u, ratio = is_real ? v * __builtin_copysign##F(1, u) : small / large; \
+        R scale = 1 / (large + small * ratio); \
         R real = flat ? x + y * ratio : x * ratio + y, imag = flat ? y - x * ratio : y * ratio - x; \
         int zero = (u == 0) & (v == 0); \
         scale = zero ? __builtin_inf##F() : scale; \

@@ -140,9 +140,13 @@ def _flags(compiler: tuple[str, ...], cpu: str | None) -> tuple[tuple[str, ...],
         flags += ["-fp-model=precise", "-no-intel-lib"]
     if "__clang__" not in defined:
         # These move work into branches, and then loops with np.where, maximum or clip do not vectorize.
-        flags += ["-fno-tree-pre", "-fno-tree-sink"]
+        flags += ["-fno-tree-pre", "-fno-tree-sink", "-fno-thread-jumps"]
         # Of what -O3 adds, only these speed kernels up. The rest would double the time to compile them.
         flags += ["-fvect-cost-model=dynamic", "-funswitch-loops", "-fpredictive-commoning"]
+        # These parts of -O2 take a fifth of that time, and find nothing in kernels.
+        flags += ["-fno-gcse", "-fno-expensive-optimizations", "-fno-rerun-cse-after-loop", "-fno-ipa-cp"]
+        flags += ["-fno-cse-follow-jumps", "-fno-code-hoisting"]
+        flags += ["-fno-schedule-insns2"] * ("__x86_64__" in defined)
     return (*flags, *FLAGS), tuple(name for macro, name in FEATURES.items() if macro in defined)
 
 

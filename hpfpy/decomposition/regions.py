@@ -51,9 +51,10 @@ def is_numeric(statement: Stmt) -> bool:
     return not any(isinstance(s, Host | Bind | Place | Product) for s in statements((statement,)))
 
 
-def _is_wide(dim: Dim) -> bool:
-    count = algebra.constant(algebra.sub(dim.stop, dim.start))
-    return count is None or count > MAX_SHORT
+def _wide_dims(launch: Launch) -> list[Dim]:
+    rolled = {s.index for s in statements(launch.body) if isinstance(s, For) and s.rolled}
+    counts = ((dim, algebra.constant(algebra.sub(dim.stop, dim.start))) for dim in launch.dims)
+    return [dim for dim, n in counts if n is None or n > MAX_SHORT or rolled & dict(dim.shifts).keys()]
 
 
 class _Former:
@@ -91,15 +92,13 @@ class _Former:
         dims = Splitter(loop, self.live[id(loop)], self.aliases).dims() if isinstance(loop, For) else []
         why = obstacle(loop, self.aliases) if isinstance(loop, For) else "a `while` loop runs in order"
         whole = self.launch(loop, tuple(dims), why)
-        if any(_is_wide(dim) and not dim.accumulated for dim in dims) or (
-            dims and _is_flat(loop) and why is None
-        ):
+        if any(not dim.accumulated for dim in _wide_dims(whole)) or (dims and _is_flat(loop) and why is None):
             return self._instead_of_region(loop, whole) or whole
         stepped = map_blocks(loop, self.block)
         inner = [s for s in statements((stepped,)) if isinstance(s, Launch)]
-        if any(map(_is_wide, dims)) and why is None:
+        if _wide_dims(whole) and why is None:
             return whole
-        serial = not any(_is_wide(dim) for s in inner for dim in s.dims)
+        serial = not any(map(_wide_dims, inner))
         nested = any(isinstance(s, Tasks) and not s.graph.optional for s in statements((stepped,)))
         if (serial or nested or _advances(loop)) and (tasks := self._tasks(loop, whole, why)):
             return tasks

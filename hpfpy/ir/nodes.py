@@ -129,7 +129,7 @@ class For:
 
     `independent` iterations are known not to conflict through arrays: by construction, or because a
     directive has `asserted` it. `home` is the reference of an ON HOME directive. A `rare` loop is a kernel's
-    copy for edges and unusual cases, which is not worth optimizing.
+    copy for edges and unusual cases, which is not worth optimizing. A `rolled` one counts as long.
     """
 
     index: Var
@@ -141,6 +141,7 @@ class For:
     asserted: bool = False
     home: Load | None = None
     rare: bool = False
+    rolled: bool = False
 
 
 @node

@@ -10,10 +10,11 @@ _CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | {"po
 
 def resists_masking(*exprs: Expr) -> bool:
     """Whether they hold what the C compiler cannot do under a vector mask: complex numbers, or calls."""
-    return any(
-        e.type.kind == "c" or (isinstance(e, Op) and e.name in _CALLS and e.type.kind == "f")
-        for e in subexpressions(*exprs)
-    )
+    return any(e.type.kind == "c" or is_call(e) for e in subexpressions(*exprs))
+
+
+def is_call(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name in _CALLS and expr.type.kind == "f"
 
 
 def may_speculate(condition: Expr, *guarded: Expr) -> bool:

@@ -7,7 +7,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, If, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import blocks, effects, map_blocks, names, rewrite_block, statements
-from hpfpy.transform.interchange import STRIDED, is_innermost, is_short, stride_penalty
+from hpfpy.transform.interchange import STRIDED, has_few_trips, is_innermost, is_short, stride_penalty
 
 # Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
 # interleaved recurrences, along each side of a transposition, of rows that every outer iteration reads, and
@@ -60,7 +60,7 @@ def _is_short_row(block: Block, dim: Dim) -> bool:
     return (
         bool(shifts)
         and algebra.constant(algebra.sub(dim.stop, dim.start)) is not None
-        and all(is_short(loop) and loop.index not in names(*a.element.indices[:-1]) for a, loop in found)
+        and all(has_few_trips(loop) and loop.index not in names(*a.element.indices[:-1]) for a, loop in found)
     )
 
 

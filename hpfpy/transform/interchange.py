@@ -3,11 +3,13 @@
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Check, For, If, Stmt, Store, While
+from hpfpy.ir.nodes import Assign, Block, Buffer, Check, For, If, Stmt, Store, While
 from hpfpy.ir.walk import (
     effects,
     enclose,
@@ -21,14 +23,35 @@ from hpfpy.ir.walk import (
 )
 
 # A loop of at most this many iterations is unrolled, so the next one out is vectorized.
-MAX_SHORT = 27
+MAX_SHORT, MAX_COMPONENTS = 27, 9
 # The penalty of one reference that is not of unit stride.
 STRIDED = 4
 
 
 def is_short(loop: For) -> bool:
+    return has_few_trips(loop) and not loop.rolled
+
+
+def has_few_trips(loop: For) -> bool:
     count = algebra.constant(trips(loop))
     return count is not None and count <= MAX_SHORT
+
+
+def roll_batches(body: Block) -> Block:
+    """Keep loops over more than a few components as loops, unless a constant table has just as many.
+
+    Such an axis is a batch or a small grid, rather than a lattice's velocities or a stencil's terms.
+    """
+    tables = [name.values for name in effects(*body).reads if isinstance(name, Buffer) and name.values]
+    extents = {extent for values in tables for extent in np.shape(values)}
+
+    def visit(s: Stmt) -> Stmt:
+        s = map_blocks(s, lambda inner: tuple(map(visit, inner)))
+        count = algebra.constant(trips(s)) or 0 if isinstance(s, For) and s.independent else 0
+        is_batch = MAX_COMPONENTS < count <= MAX_SHORT and count not in extents
+        return replace(s, rolled=True) if is_batch and isinstance(s, For) else s
+
+    return tuple(map(visit, body))
 
 
 def is_innermost(loop: For) -> bool:

@@ -10,7 +10,7 @@ from hpfpy.transform.flattening import cancel_divisions
 from hpfpy.transform.fourier import batch_transforms, transform_in_place
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
-from hpfpy.transform.interchange import interchange
+from hpfpy.transform.interchange import interchange, roll_batches
 from hpfpy.transform.numbering import lift_checks, number_values
 from hpfpy.transform.reuse import update_in_place
 from hpfpy.transform.snapshots import snapshot_slices
@@ -34,7 +34,7 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         body = reduce_by_group(body, aliases)
         aliases = find_aliases(body)
     body = mark_independent(body, aliases)
-    body = interchange(body, aliases)
+    body = interchange(roll_batches(body), aliases)
     if "fuse" not in disable:
         axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]
         body = contract_temporaries(fuse(body, aliases, whole_nests=any(axes)), aliases)

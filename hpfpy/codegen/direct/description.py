@@ -53,6 +53,9 @@ from hpfpy.ir.walk import (
 BLAS_SPEED = 6
 """How many of a product's operations take as long as one of a kernel's."""
 
+MIN_TAPED = 32
+"""Python runs most of a loop with fewer rounds, before a tape has been made."""
+
 
 class DirectText(NamedTuple):
     """The `lines` that define it, its `work` in a round, and the variables that it gives."""
@@ -182,6 +185,8 @@ def _resizes(own: list[Stmt], loaded: Set[Name]) -> bool:
 
 def _repeats(loop: For | While, sites: Mapping[int, Site], context: Context) -> bool:
     """Whether a tape may follow it, with most launches planned alike in every round."""
+    if isinstance(loop, For) and (algebra.constant(trips(loop)) or MIN_TAPED) < MIN_TAPED:
+        return False
     own = hosted(loop.body)
     launches = [s for s in own if isinstance(s, Launch) and s.dims]
     counters = {s.target for s in own if isinstance(s, Assign) and s.target in names(*evaluated(s))}

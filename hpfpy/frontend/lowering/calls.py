@@ -18,7 +18,7 @@ from hpfpy.frontend.lowering import (
     pybuiltins,
     sequences,
 )
-from hpfpy.frontend.lowering.context import Context, Frame
+from hpfpy.frontend.lowering.context import Consumer, Context, Frame
 from hpfpy.frontend.lowering.definitions import Definition, prelude, unit_of
 from hpfpy.frontend.numpy import dispatch
 from hpfpy.frontend.symbolic.values import (
@@ -126,17 +126,22 @@ def _plain(cx: Context, args: list[Value], keywords: Keywords) -> tuple[list[Val
     }
 
 
-def apply(cx: Context, function: Value, args: list[Value], keywords: Keywords) -> Value:
+def apply(
+    cx: Context, function: Value, args: list[Value], keywords: Keywords, consumer: Consumer | None = None
+) -> Value:
+    """There is a `consumer` just if it is a generator."""
     match function:
         case Closure(node, home):
             definition = home.definition.unit.definition(node)
-            frame = Frame(definition, home.function, definition.locals, home, home.caller)
+            frame = Frame(definition, home.function, definition.locals, home, home.caller, consumer=consumer)
             return _inline(cx, frame, args, keywords, dict(function.defaults).get)
         case Ref("function"):
-            return _helper(cx, function, args, keywords)
+            return _helper(cx, function, args, keywords, consumer)
         case Ref("method"):
             own, receiver = (cx.reader.part("attribute", name, function) for name in ("__func__", "__self__"))
-            return apply(cx, own, [receiver, *args], keywords)
+            return apply(cx, own, [receiver, *args], keywords, consumer)
+        case _ if consumer:
+            raise Unsupported("a Python object is iterated over")
         case Ref("record") if cx.reader.ask("callable", function.read or 0):
             return apply(cx, containers.attribute(cx, function, "__call__"), args, keywords)
         case Static(Definition() as definition):
@@ -181,7 +186,9 @@ def _from_prelude(cx: Context, definition: Definition, args: list[Value], keywor
     return containers.plain(cx, result) if cx.frame.function is not None else result
 
 
-def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -> Value:
+def _helper(
+    cx: Context, function: Ref, args: list[Value], keywords: Keywords, consumer: Consumer | None
+) -> Value:
     python = original(cx.reader.object(function))
     found = sources.find(python)
     assert found is not None
@@ -194,7 +201,7 @@ def _helper(cx: Context, function: Ref, args: list[Value], keywords: Keywords) -
         )  # With its options, and perhaps ahead.
     if cx.build.is_large or len(cx.inlining) > MAX_INLINE_DEPTH:
         raise Unsupported("the calls are too many to inline")
-    frame = Frame(definition, function, definition.locals)
+    frame = Frame(definition, function, definition.locals, consumer=consumer)
     with cx.once((definition, cx.build.span.line)), _within_budget(cx, definition):
         return _inline(
             cx,
@@ -229,10 +236,10 @@ def _inline(
 ) -> Value:
     definition, node, outer = frame.definition, frame.definition.node, cx.inlining
     assert not isinstance(node, ast.Module)
-    if len(outer) > 2 * MAX_INLINE_DEPTH or definition.is_generator:
-        raise Unsupported(
-            "a generator is called" if definition.is_generator else "a local function is recursive"
-        )
+    if len(outer) > 2 * MAX_INLINE_DEPTH:
+        raise Unsupported("a local function is recursive")
+    if definition.is_generator != bool(frame.consumer):
+        raise Unsupported("a Python object is iterated over" if frame.consumer else "a generator is called")
     if frame.function is not None:
         containers.require_lasting(*args, *keywords.values())
     site, effects = ("eager", cx.build.span), cx.build.effects

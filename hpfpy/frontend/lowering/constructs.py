@@ -2,7 +2,7 @@
 
 Operands are numbers, arrays, tuples, slices and ranges, and the attributes and items of modules, plain
 objects, lists and dicts. Calls are of the functions in `frontend.numpy` and `pybuiltins`, and of those of
-the user's own whose every statement is on this list.
+the user's own whose every statement is on this list. A `for` may walk such a function if it is a generator.
 """
 
 import ast

@@ -2,7 +2,7 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,8 @@ from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.versions import Exit, Request
 from hpfpy_runtime.rewriting.control import is_hidden
 
+Consumer = Callable[[Value], None]
+
 
 @dataclass(eq=False)
 class Frame(Owner):
@@ -29,6 +31,7 @@ class Frame(Owner):
 
     It sees those of its `parent`, and the cells and globals of `function`. A frame of the prelude has no
     function, and takes the span of its `caller`. What it returns is named after the caller's `target`.
+    What a generator yields goes to its `consumer`.
     """
 
     definition: Definition
@@ -40,6 +43,7 @@ class Frame(Owner):
     templates: dict[str, Processors | Template] = field(default_factory=dict)
     extents: dict[str, Value] = field(default_factory=dict)
     target: str = "result"
+    consumer: Consumer | None = None
 
     def span(self, node: ast.AST) -> Span:
         return self.caller or self.definition.unit.span(node)

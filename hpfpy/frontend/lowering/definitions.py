@@ -158,6 +158,11 @@ class Unit:
         return frozenset(stored) | {n.arg for n in nodes if isinstance(n, ast.arg)}
 
     @cached_property
+    def generators(self) -> Names:
+        functions = (node for node in self._routines.values() if isinstance(node, ast.FunctionDef))
+        return frozenset(node.name for node in functions if self.definition(node).is_generator)
+
+    @cached_property
     def _routines(self) -> dict[texts.Address, Routine]:
         nodes = ast.walk(self.source.tree)
         return {

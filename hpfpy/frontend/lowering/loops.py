@@ -39,7 +39,7 @@ MAX_LOWERED = 2500
 """The same for statements, the prelude's included, unless the loop cannot be compiled otherwise."""
 
 
-def _body(cx: Context, node: ast.For | ast.While) -> Suite:
+def body_of(cx: Context, node: ast.For | ast.While) -> Suite:
     """Steps end each loop with a `continue`."""
     return node.body[:-1] if cx.frame is cx.root else node.body
 
@@ -66,7 +66,7 @@ def _yield_to_signals(cx: Context, loop: For | While) -> None:
 
 def lower_while(cx: Context, node: ast.While) -> None:
     span = cx.build.span
-    body, state = control.loop(cx, node, _flow(cx, node), (), lambda: cx.suite(_body(cx, node)))
+    body, state = control.loop(cx, node, _flow(cx, node), (), lambda: cx.suite(body_of(cx, node)))
     _yield_to_signals(cx, loop := While(body, span))
     exits.emit_loop(cx, loop, state)
     if not state.left:
@@ -88,7 +88,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
             _privatize(cx, independent)
         if isinstance(home, ast.Subscript):
             homes[:] = _home(cx, home)
-        cx.suite(_body(cx, node))
+        cx.suite(body_of(cx, node))
 
     flow = _flow(cx, node)
     if cx.frame is cx.root:
@@ -99,16 +99,16 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
     if sequence.spelled[0] == "product" and not any(isinstance(s, ast.Break) for s in own_nodes(*node.body)):
         _nest(cx, node, sequence.spelled[1], flow, partial(body, algebra.ZERO), bool(independent))
         return
-    limit = 0 if independent or has_jumps(_body(cx, node)) else _unroll_limit(cx, node, sequence)
+    limit = 0 if independent or has_jumps(body_of(cx, node)) else _unroll_limit(cx, node, sequence)
     each: Callable[[Expr], None] = body
     if (site := ("unroll", cx.inlining, node.lineno, node.col_offset)) in cx.build.hosted:
         limit = MAX_UNROLLED_RANGE
         cx.build.assumptions.pin(sequence.length)
-    elif not (independent or has_jumps(_body(cx, node))) and _could_be_short(cx, sequence):
+    elif not (independent or has_jumps(body_of(cx, node))) and _could_be_short(cx, sequence):
         each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit, _counts(sequence) and site not in cx.build.hosted):
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        can_peel = (cx.frame is not cx.root or cx.loops) and not (independent or has_jumps(_body(cx, node)))
+        can_peel = (cx.frame is not cx.root or cx.loops) and not (independent or has_jumps(body_of(cx, node)))
         loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)

@@ -25,7 +25,7 @@ from hpfpy_runtime.calls.versions import Exit, Request
 class Stretch:
     """`function` takes the parts that the `inputs` give.
 
-    `work` is None if it does nothing worth compiling. `largest` is as in `rt.Version`.
+    `work` is None if it does nothing worth compiling. `largest` and `guesses` are as in `rt.Version`.
 
     It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes. If
     it `recurs`, Python may enter it again and again, with other sizes each time.
@@ -39,6 +39,7 @@ class Stretch:
     appends: bool = False
     recurs: bool = False
     largest: Expr | None = None
+    guesses: bool = False
 
 
 class _Lowering(Context):
@@ -108,8 +109,9 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     appends = bool(cx.appended) or build.draws
     recurs = not (is_whole and request.is_declared)
     largest = None if estimate is None or request.is_declared else work.largest(build, parameters, body)
+    guesses = estimate is not None and work.is_guess(build, parameters, body)
     inputs = tuple(cx.reader.log)
-    return Stretch(function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest)
+    return Stretch(function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest, guesses)
 
 
 def _receive_annotated(cx: Context, node: ast.FunctionDef) -> None:

@@ -17,6 +17,7 @@ from hpfpy.frontend.lowering import (
     control,
     exits,
     expressions,
+    generators,
     loops,
     operators,
     sequences,
@@ -136,10 +137,14 @@ def lower(cx: Context, node: ast.stmt) -> None:
             store(cx, node.target, cx.evaluate(given))
         case ast.AugAssign():
             _update(cx, node)
+        case ast.Expr(ast.Yield(value=ast.expr() as given)) if cx.frame.consumer:
+            cx.frame.consumer(cx.build.settle(cx.evaluate(given)))
         case ast.Expr():
             cx.evaluate(node.value)
         case ast.If():
             branch(cx, node, expressions.test(cx, node.test), lambda arm: _arm_of_helper(cx, arm))
+        case ast.For() if generators.is_generated(cx, node.iter):
+            generators.lower_for(cx, node, node.iter)
         case ast.For():
             loops.lower_for(cx, node, expressions.iterated(cx, node.iter))
         case ast.While():

@@ -7,7 +7,7 @@ import ast
 from itertools import takewhile
 
 from hpfpy.frontend.directives.nodes import Serial
-from hpfpy.frontend.lowering import constructs, exits, expressions, loops, statements
+from hpfpy.frontend.lowering import constructs, exits, expressions, generators, loops, statements
 from hpfpy.frontend.lowering.context import Checkpoint, Context
 from hpfpy.frontend.symbolic.values import Failure, Suspend, Unreachable, Unsupported
 from hpfpy_runtime.rewriting.control import LOOPS, Suite, own_nodes, suites
@@ -171,6 +171,13 @@ def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
     try:
         if isinstance(whole, ast.If) and isinstance(last, ast.If):
             statements.branch(cx, last, expressions.test(cx, whole.test), lambda arm: _arm(cx, arm))
+        elif (
+            isinstance(whole, ast.For)
+            and isinstance(last, ast.For)
+            and generators.is_generated(cx, whole.iter)
+        ):
+            with cx.once(last):
+                generators.lower_for(cx, last, whole.iter)
         elif isinstance(whole, ast.For) and isinstance(last, ast.For):
             iterable = expressions.iterated(cx, whole.iter)
             with cx.once(last):

@@ -71,6 +71,14 @@ def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -
     return algebra.sub(_Estimator(build, parameters).total(block, in_kernel=False), detours)
 
 
+def is_guess(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> bool:
+    """Whether the length of one of the user's `for` loops is not known on entry."""
+    estimator = _Estimator(build, parameters)
+    estimator.total(block, in_kernel=False)
+    loops = (s for s in statements(block) if isinstance(s, For) and s.index in build.stepping)
+    return any(estimator.closed(trips(loop)) is None for loop in loops)
+
+
 def largest(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
     """About the bytes of the largest array that it makes, unless only the run tells, or one is placed."""
     estimator, everything = _Estimator(build, parameters), list(statements(block))

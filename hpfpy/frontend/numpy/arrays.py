@@ -266,7 +266,10 @@ def elementwise(
     value: Callable[[list[Expr]], Expr],
 ) -> Operand:
     """Map `value` over the broadcast operands, once they are converted to `inputs`."""
-    plain, selection = _unpack(operands) or (list(map(_plain, operands)), None)
+    # A selection that is repeated along new axes is better packed once than tested at each repetition.
+    widest = max((o for o in operands if not isinstance(o, Scalar)), key=_reach, default=None)
+    unpacked = _unpack(operands) if isinstance(widest, Selection) else None
+    plain, selection = unpacked or (list(map(_plain, operands)), None)
     shaped = [o for o in plain if isinstance(o, Array)]
     stretched = iter(broadcast(build, shaped) if shaped else ())
     sources = [
@@ -286,6 +289,10 @@ def elementwise(
         return result
     order = memory_order(*(o for o in map(_plain, operands) if isinstance(o, Array)))
     return select(build, replace(selection, array=result), order)
+
+
+def _reach(operand: Array | Selection) -> tuple[int, bool]:
+    return operand.ndim, isinstance(operand, Selection)
 
 
 def types_of(operand: Operand) -> tuple[Type, ...]:

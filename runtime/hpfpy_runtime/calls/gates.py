@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping
 from types import CellType, FrameType, FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 from hpfpy_runtime.calls import (
     handover,
@@ -18,7 +18,7 @@ from hpfpy_runtime.calls import (
     versions,
 )
 from hpfpy_runtime.calls.inputs import Inputs
-from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, Routine
+from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, PORTABLE, Routine
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.stretches import GATE_WORK, READ_WORK
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
@@ -43,6 +43,9 @@ class Gates:
     """
 
     burst_of: tuple[int, int, Iterator[int]] | None = None
+    caller: Gates | None = None
+    wanted: ClassVar[set[str]] = set()
+    """The names of the functions whose twins are worth calling from a resting loop."""
 
     def __init__(
         self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
@@ -146,6 +149,8 @@ class Gates:
         is_gainful = gain > 0 or is_forced
         if not is_resting and version.work and is_gainful:
             session.balance += MAX_CREDIT if is_forced else gain
+            if not is_forced and self._is_local():
+                self._advertise(gain)
             turns = (
                 stretches.UNKNOWN_TRIPS if position in self.routine.open_ended and found.longer == 1 else 1
             )
@@ -157,7 +162,10 @@ class Gates:
         )
         if is_resting or version.run is None or not pays:
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))
-            gates = at, until if is_resting or not version.work else self._reconsidered(position, until)
+            gates = (
+                at,
+                until if is_resting or not version.work else self._reconsidered(position, until, version),
+            )
             has_loop = any(position <= head < until for head in self.routine.heads)
             if threshold and not is_gainful and not has_loop:
                 site.decline(gates, self.stopped)
@@ -180,12 +188,24 @@ class Gates:
             handover.publish()
         return self._stop(taken.position, taken)
 
-    def _reconsidered(self, position: int, until: int) -> float:
+    def _advertise(self, gain: float) -> None:
+        """Resting loops may call this function's twin, and so get most of the gain without their hooks."""
+        session.portable += gain * PORTABLE
+        self.routine.portable += gain * PORTABLE
+        hooks: Gates | None = self
+        while hooks is not None:
+            if hooks.routine.entries.calm < PATIENCE:
+                self.wanted.add(hooks.routine.code.co_name)
+            hooks = hooks.caller
+
+    def _reconsidered(self, position: int, until: int, version: Version) -> float:
         """Where gates open again after too little work: at each turn of a loop that may run for long."""
         loops = self.routine.open_ended
         if position in loops and until >= loops[position]:
             return loops[position] - 0.5  # Past its last step, and yet within it.
-        return min([until, *(head for head in loops if head > position)])
+        return min(
+            [until, *(head for head in (self.routine.heads if version.guesses else loops) if head > position)]
+        )
 
     def run(self, version: Version, found: Inputs, position: int) -> tuple[Exit, list[Any]]:
         if observer := session.observer:

@@ -31,7 +31,7 @@ from hpfpy_runtime.calls.gates import Gates
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
-from hpfpy_runtime.calls.routines import MAX_CREDIT, Routine, routine_of
+from hpfpy_runtime.calls.routines import GROWTH, MAX_CREDIT, MAX_UNASKED, Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK, READ_WORK
 from hpfpy_runtime.calls.walks import Walk
@@ -109,9 +109,13 @@ class Hooks(Gates):
             looping.pop()
         if position not in looping:  # What was gained before the loop began does not pay for its hooks.
             looping.append(position)
-            site.balance = session.balance
-        if not (count := site.burst(len(cursor[: site.calm + 1]) if type(cursor) is range else None)):
+            site.balance = routine.balance
+        positions = cursor.positions if type(cursor) is Walk else cursor
+        left = len(positions[: site.calm + 1]) if type(positions) is range else None
+        if not (count := site.burst(routine.balance, left)):
             return None, cursor
+        if (count if left is None else left) > MAX_UNASKED:
+            routine.ask_again(range(position, routine.steps.end(routine.steps.nodes[position])))
         self.pending = _Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
@@ -121,6 +125,30 @@ class Hooks(Gates):
             self.burst_of = position, count, iter(range(count))
             return self.burst_of[2], None
         return itertools.islice(cursor.iterator, count), cursor
+
+    def diverted(self, position: int, callee: Any) -> Any:
+        """What a burst calls in place of one of the file's functions."""
+        function: Any = callee.__func__ if type(callee) is MethodType else callee
+        bound = () if function is callee else (callee.__self__,)
+        routine = routine_of(function) if type(function) is FunctionType and _is_users(function) else None
+        if routine is None or routine.twin is None or routine.is_generator:
+            return callee
+        return partial(
+            self._enter, routine, type(self)(routine, function, self.options, self.declared), *bound
+        )
+
+    def _enter(self, routine: Routine, hooks: Hooks, /, *args: Any, **keywords: Any) -> Any:
+        """The loop's own balance and time are left as they were, and all arrays current."""
+        before, start = (session.balance, session.portable), time.perf_counter()
+        try:
+            return hooks.twin()(*args, **keywords)
+        finally:
+            handover.everything()
+            if not routine.entries.repays(session.balance - before[0] - HOOK_WORK):
+                self.wanted.discard(routine.code.co_name)
+            session.balance, session.portable = before
+            if self.pending is not None:
+                self.pending = self.pending._replace(start=self.pending.start + time.perf_counter() - start)
 
     def cursor(self, position: int, iterable: Any) -> Any:
         walk = walks.over(iterable) if type(iterable) is np.ndarray else None
@@ -366,20 +394,27 @@ class Hooks(Gates):
             callee.announce(args, keywords)
         if routine is None or routine.twin is None or (routine.is_generator and not session.is_script):
             return None
-        if self.rests(routine):
+        if self.rests(routine, args):
             return function
         if routine.is_generator:  # Any code may resume it.
             handover.keep([function, *args, *keywords.values()])
         options = callee.options if is_declared and not self.declared else self.options
-        return type(self)(routine, function, options, self.declared or is_declared).twin()
+        hooks = type(self)(routine, function, options, self.declared or is_declared)
+        hooks.caller = self
+        return hooks.twin()
 
-    def rests(self, routine: Routine) -> bool:
+    def rests(self, routine: Routine, args: tuple[Any, ...] = ()) -> bool:
         """Whether this call should run as plain Python."""
         site = routine.calls
+        for arg in args:
+            if type(arg) is np.ndarray and arg.size > site.size:
+                site.size, site.calm, site.resting = GROWTH * max(arg.size, HOOK_WORK), 0, 0
+                routine.entries.calm = 0
+                routine.ask_again(range(len(routine.steps.nodes)))
         if site.resting > 1 and session.balance <= site.balance and handover.is_idle():
             site.resting, site.balance = site.resting - 1, session.balance
             return True
-        return bool(site.burst())
+        return bool(site.burst(session.balance))
 
     def _construct(self, position: int, kind: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make an instance of a user's class so that its arguments stay private, if that can be done."""

@@ -24,7 +24,10 @@ plain Python."""
 MAX_CREDIT = 3_000_000
 """The most that earlier turns can have saved for later ones, in operations."""
 
-LONGEST_BURST, MAX_UNASKED = 16384, 32
+PORTABLE = 0.9
+"""The share of a function's gain that a resting loop gets. It loses the queue from one call to the next."""
+
+LONGEST_BURST, MAX_UNASKED, GROWTH = 16384, 32, 2
 BYTES_PER_TURN = 20_000
 """What could be gathered in the time that the hooks of one turn take."""
 
@@ -32,10 +35,11 @@ BYTES_PER_TURN = 20_000
 @dataclass(slots=True)
 class Site:
     """A step at which stretches start. A loop has been `calm` for so many turns since its `credit` ran out.
-    That is as of the session's `balance`.
+    That is as of that `balance`.
 
     `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
-    many times in a row to run anything, and gives that `answer` to its next `unasked` visits.
+    many times in a row to run anything, and gives that `answer` to its next `unasked` visits. Calls stop
+    resting when they get an array above that `size`.
     """
 
     versions: list[Version] = field(default_factory=list)
@@ -44,6 +48,7 @@ class Site:
     balance: float = 0
     credit: float = 0
     resting: int = 0
+    size: int = 0
     declined: int = 0
     unasked: int = 0
     answer: tuple[tuple[int, float], tuple[int, reports.Obstacle] | None] = (0, 0), None
@@ -53,13 +58,19 @@ class Site:
         self.declined += 1
         self.unasked, self.answer = min(self.declined // PATIENCE, MAX_UNASKED), (gates, stopped)
 
-    def burst(self, left: int | None = None) -> int:
+    def repays(self, gain: float) -> bool:
+        """Whether calls from resting loops should go on to the twin, of which the latest had this gain."""
+        self.credit = min(max(self.credit, 0) + gain, MAX_CREDIT)
+        self.calm = 0 if self.credit > 0 else self.calm + 1
+        return self.calm < PATIENCE
+
+    def burst(self, balance: float, left: int | None = None) -> int:
         """How many of the turns `left` to take as plain Python, for which all arrays are then current.
 
         Hooks make Python many times slower, so they are left out where stretches do not make up for them.
         """
-        self.credit = min(max(self.credit, 0) + session.balance - self.balance, MAX_CREDIT)
-        self.balance = session.balance
+        self.credit = min(max(self.credit, 0) + balance - self.balance, MAX_CREDIT)
+        self.balance = balance
         if self.credit > 0 or self.resting:
             self.calm, self.resting = self.calm * (self.credit <= 0), 0
             return 0
@@ -78,7 +89,10 @@ class Site:
 
 
 class Routine:
-    """`calls` is the site that stands for the calls of the function. `built` has versions by position."""
+    """`calls` is the site that stands for calls from twins, and `entries` for those from resting loops.
+
+    Its own stretches have made so much of the session's `portable` gain.
+    """
 
     def __init__(self, unit: sources.Unit, node: steps.Routine, code: CodeType) -> None:
         self.unit, self.node, self.code = unit, node, code
@@ -86,9 +100,14 @@ class Routine:
         self.is_module = isinstance(node, ast.Module)
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         self.sites: dict[Any, Site] = defaultdict(Site)
-        self.calls = Site()
+        self.calls, self.entries, self.portable = Site(), Site(), 0.0
         self.annotators: dict[int, Any] = {}
         self.latest: reports.Obstacle | None = None
+
+    @property
+    def balance(self) -> float:
+        """What the hooks of its loops are measured by."""
+        return session.balance - session.portable + self.portable
 
     @cached_property
     def steps(self) -> steps.Steps:
@@ -142,7 +161,9 @@ class Routine:
                 return None
             around = self.unit.class_around(self.node)
             wrapped = self.unit.file.lower().endswith(".hpy") and self.is_module
-            make = partial(twins.twin_code, self.node, self.steps, self.code, around, wrapped)
+            make = partial(
+                twins.twin_code, self.node, self.steps, self.code, around, self.unit.defined, wrapped
+            )
             if not session.is_script:
                 return make()
             code, unit = self.code, self.unit
@@ -155,6 +176,12 @@ class Routine:
     def traced_twin(self) -> CodeType:
         around = self.unit.class_around(self.node)
         return twins.twin_code(self.node, self.steps, self.code, around, traced=True)
+
+    def ask_again(self, positions: range) -> None:
+        """Gates that bursts go round would otherwise hardly ever look."""
+        for position in positions:
+            if position in self.sites:
+                self.sites[position].unasked = 0
 
     def obstacle(self, position: int, reason: str, intended: bool = False) -> reports.Obstacle:
         return reports.Obstacle(self.unit.file, self.steps.nodes[position].lineno, reason, intended)

@@ -25,6 +25,8 @@ class Session(threading.local):
         self.is_script = False
         #: What stretches have saved, less what hooks have cost, in operations.
         self.balance = 0.0
+        #: The part of those savings that callers would get without any hooks of their own.
+        self.portable = 0.0
         #: While `busy`, a stretch is running. While `plain`, nothing is compiled.
         self.busy = self.plain = False
         #: Whether the program has a signal handler, which must get a turn in each step of a time loop.

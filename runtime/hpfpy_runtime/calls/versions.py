@@ -125,6 +125,7 @@ class Version:
     runs all up to the first exit. `work` counts operations. `stores` names the arrays that it may write,
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
     `largest` estimates the bytes of the largest array that a script's stretch makes, where that can be told.
+    If it `guesses`, its work rests on the length of a `for` loop that is not known until that starts.
     """
 
     def __init__(
@@ -139,9 +140,11 @@ class Version:
         unused: tuple[str, ...] = (),
         appends: bool = False,
         largest: Callable[..., float] | None = None,
+        guesses: bool = False,
     ) -> None:
         self.inputs, self.exits, self.guard = inputs, exits, guard
         self.work, self.run, self.appends, self.largest = work, run, appends, largest
+        self.guesses = guesses
         parameters = run.__code__.co_varnames[1:] if run else ()
         self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
         if run is not None:

@@ -44,6 +44,11 @@ class Unit:
         nodes = (node for node in ast.walk(self.tree) if not isinstance(getattr(node, "ctx", None), ast.Load))
         return {getattr(node, field, "") for node in nodes for field in ("id", "name", "asname", "arg")}
 
+    @cached_property
+    def defined(self) -> frozenset[str]:
+        """The names of its functions and methods."""
+        return frozenset(node.name for node, _ in self._functions if isinstance(node, ast.FunctionDef))
+
     def routine(self, code: CodeType) -> Routine | None:
         """The function that `code` was compiled from. None if the text has changed since."""
         if code not in self._verified:

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from hpfpy_runtime.rewriting.control import (
+    SCOPES,
     Suite,
     assign,
     changed,
@@ -28,6 +29,7 @@ from hpfpy_runtime.rewriting.steps import CURSOR, End, Routine, Steps
 
 HOOKS, CELLS, AT, UNTIL = ".hooks", ".cells", ".at", ".until"
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
+_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 _GATED = (ast.Assign, ast.AugAssign, ast.If, ast.For, ast.While)
 
 
@@ -36,17 +38,19 @@ def twin_code(
     steps: Steps,
     original: CodeType,
     around: str | None,
+    defined: frozenset[str] = frozenset(),
     wrapped: bool = False,
     traced: bool = False,
 ) -> CodeType:
-    """Its free variables are those of `original`, and `HOOKS`. `around` names the class that it lies in.
+    """Its free variables are those of `original`, and `HOOKS`. `around` names the class that it lies in,
+    and `defined` the functions of its file.
 
     The twin of a module is a function all of whose variables are global. If `wrapped`, the functions at the
     top of the module go through the hook `compiled`. If `traced`, there are no gates: the hook `visit` is
     asked before every step where to go on.
     """
     is_module = isinstance(routine, ast.Module)
-    writer = _Writer(steps, around, is_module, wrapped, traced)
+    writer = _Writer(steps, around, defined, is_module, wrapped, traced)
     first = steps.body[0]
     body: Suite = [s for s in steps.nodes if isinstance(s, _DECLARATIONS) and not is_module]
     if isinstance(routine, ast.Module) and (names := _global_names(routine, original)):
@@ -136,9 +140,15 @@ def _atoms(*nodes: ast.AST | None) -> list[ast.expr]:
 
 class _Writer:
     def __init__(
-        self, steps: Steps, around: str | None, is_module: bool, wrapped: bool, traced: bool
+        self,
+        steps: Steps,
+        around: str | None,
+        defined: frozenset[str],
+        is_module: bool,
+        wrapped: bool,
+        traced: bool,
     ) -> None:
-        self.traced = traced
+        self.traced, self.defined = traced, defined
         self.steps, self.around, self.is_module, self.wrapped = steps, around, is_module, wrapped
         self.position = 0
         self.loop_end = 0
@@ -215,7 +225,9 @@ class _Writer:
         stored = ast.Tuple(
             [ast.Name(".burst", ast.Store()), ast.Name(_name(cursor), ast.Store())], ast.Store()
         )
-        burst = ast.For(item, load(".burst"), self.plain(self.steps.plain[s]), self.again())
+        burst = ast.For(
+            item, load(".burst"), self.plain([self.diverted(t) for t in self.steps.plain[s]]), self.again()
+        )
         head = [
             ast.Assign([stored], self.hook("burst", cursor)),
             ast.If(load(".burst"), [burst, ast.Break()], []),
@@ -233,6 +245,21 @@ class _Writer:
             [],
         )
         return [ast.Assign([ast.Name(AT, ast.Store())], ast.Constant(0)), reopen, ast.Continue()]
+
+    def diverted(self, node: Any) -> Any:
+        """With its calls of the file's functions going through the hook `diverted`, where that is wanted."""
+        if isinstance(node, list):
+            return list(map(self.diverted, node))
+        if not isinstance(node, ast.AST) or isinstance(node, (*SCOPES, ast.GeneratorExp)) or not node._fields:
+            return node
+        node = changed(node, **{name: self.diverted(part) for name, part in ast.iter_fields(node)})
+        callee = node.func if isinstance(node, ast.Call) else None
+        name = getattr(callee, "id", getattr(callee, "attr", None))
+        if name in self.defined and callee and isinstance(getattr(callee, "value", callee), _PLACES):
+            wanted = ast.Attribute(load(HOOKS), "wanted", ast.Load())
+            is_wanted = ast.Compare(ast.Constant(name), [ast.In()], [wanted])
+            node.func = placed(ast.IfExp(is_wanted, self.hook("diverted", callee), callee), callee)
+        return node
 
     def plain(self, suite: Suite) -> Suite:
         """The statements as they were, less what a function that stands for a module cannot hold."""
