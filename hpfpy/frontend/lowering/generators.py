@@ -11,11 +11,32 @@ from hpfpy.frontend.lowering.liveness import assigned, has_jumps
 from hpfpy.frontend.lowering.memory import Location, Owner
 from hpfpy.frontend.numpy import scalars
 from hpfpy.frontend.symbolic.values import Static, Unsupported, Value, number, pack
+from hpfpy_runtime.rewriting.control import Suite, changed
 
 
-def is_generated(cx: Context, source: ast.expr) -> bool:
-    """Whether it looks like a call of a generator in the same file, which may be enumerated."""
-    call = _enumerated(source) or source
+def loop_from(cx: Context, steps: Suite) -> ast.For | None:
+    """The loop that the first steps make up, if Python has evaluated the arguments of its generator."""
+    match steps:
+        case [
+            ast.Assign([ast.Name(made)], ast.Call() as call),
+            ast.Assign(_, ast.Name(walked)),
+            ast.For() as loop,
+            *_,
+        ]:
+            origins = cx.definition.steps.origins
+            if (
+                made == walked
+                and not _enumerated(getattr(origins[loop], "iter", call))
+                and origins[steps[0]] is origins[loop]
+                and walks_one(cx, origins[loop])
+            ):
+                return changed(loop, iter=call)
+    return None
+
+
+def walks_one(cx: Context, loop: ast.stmt) -> bool:
+    """Whether it looks like a loop over a generator of the same file, which may be enumerated."""
+    call = (_enumerated(loop.iter) or loop.iter) if isinstance(loop, ast.For) else None
     callee = call.func if isinstance(call, ast.Call) and cx.frame.function is not None else None
     return getattr(callee, "id", getattr(callee, "attr", None)) in cx.frame.definition.unit.generators
 

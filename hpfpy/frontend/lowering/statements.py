@@ -143,7 +143,7 @@ def lower(cx: Context, node: ast.stmt) -> None:
             cx.evaluate(node.value)
         case ast.If():
             branch(cx, node, expressions.test(cx, node.test), lambda arm: _arm_of_helper(cx, arm))
-        case ast.For() if generators.is_generated(cx, node.iter):
+        case ast.For() if generators.walks_one(cx, node):
             generators.lower_for(cx, node, node.iter)
         case ast.For():
             loops.lower_for(cx, node, expressions.iterated(cx, node.iter))

@@ -46,6 +46,8 @@ def lower_suite(cx: Context, suite: Suite) -> None:
     steps, k = cx.definition.steps, 0
     while k < len(suite):
         whole, count = steps.wholes.get(suite[k], (suite[k], 1))
+        if count == 1 and (loop := generators.loop_from(cx, suite[k : k + 3])):
+            whole, count = loop, 3
         earlier = len(cx.exits)
         k += count if _statement(cx, whole, suite[k : k + count]) else 1
         following = next((steps.positions[step] for step in suite[k:] if step in steps.positions), None)
@@ -174,7 +176,8 @@ def _lower(cx: Context, whole: ast.stmt, last: ast.stmt) -> None:
         elif (
             isinstance(whole, ast.For)
             and isinstance(last, ast.For)
-            and generators.is_generated(cx, whole.iter)
+            and isinstance(whole.iter, ast.Call)
+            and generators.walks_one(cx, cx.definition.steps.origins[last])
         ):
             with cx.once(last):
                 generators.lower_for(cx, last, whole.iter)

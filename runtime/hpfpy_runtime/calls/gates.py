@@ -148,9 +148,7 @@ class Gates:
         gain = stretches.gain(version, work)
         is_gainful = gain > 0 or is_forced
         if not is_resting and version.work and is_gainful:
-            session.balance += MAX_CREDIT if is_forced else gain
-            if not is_forced and self._is_local():
-                self._advertise(gain)
+            self._credit(MAX_CREDIT / (1 - PORTABLE) if is_forced else gain)
             turns = (
                 stretches.UNKNOWN_TRIPS if position in self.routine.open_ended and found.longer == 1 else 1
             )
@@ -182,14 +180,19 @@ class Gates:
             ):
                 raise
             return position, position + 1
+        if taken.is_side and is_gainful and not is_forced:  # The rest of the loop is credited when it runs.
+            self._credit(min(stretches.gain(version, version.spent) - gain, 0))
         if variables := stretches.store(taken, values, found):
             assign(frame, variables)
         if session.finalizes:
             handover.publish()
         return self._stop(taken.position, taken)
 
-    def _advertise(self, gain: float) -> None:
+    def _credit(self, gain: float) -> None:
         """Resting loops may call this function's twin, and so get most of the gain without their hooks."""
+        session.balance += gain
+        if not self._is_local():
+            return
         session.portable += gain * PORTABLE
         self.routine.portable += gain * PORTABLE
         hooks: Gates | None = self

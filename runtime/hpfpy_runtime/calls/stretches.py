@@ -221,7 +221,8 @@ def run(
         else:
             taken, *values = _execute(version, session.rehearsal or Call(inputs), parts, disable)
         if version.exits[taken].is_side:
-            version.brief = version.brief + 1 if values.pop(0) < MIN_WORK else 0
+            version.spent = values.pop(0)
+            version.brief = version.brief + 1 if version.spent < MIN_WORK else 0
         finishes = is_alone and inputs.may_lend and engine.is_light()
         values = Export(inputs, holders, serial, distributed).all(values, finishes)
     finally:

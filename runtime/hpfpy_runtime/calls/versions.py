@@ -154,6 +154,8 @@ class Version:
         self.values += max(len(taken.outputs) for taken in exits) if exits else 0
         #: How many of its latest runs in a row have left by a side exit before they had done much.
         self.brief = 0
+        #: The work that it had done when it last left by a side exit.
+        self.spent = 0
         #: Whether it expects a view in a mirror that only the compiler's own reading has ever made.
         self.widens = False
         self.artifact: Artifact | None = None

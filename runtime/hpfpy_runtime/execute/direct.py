@@ -32,6 +32,9 @@ TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 600_000, 2_000_000
 """Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
 would repeat, outside loops, and in any other loop."""
 
+TAPE_WORK = 100_000_000
+"""A loop with less work in all its rounds would not repay the making of a tape."""
+
 LAUNCH_SECONDS, RESIZED_SECONDS = 15e-6, 2e-3
 """What a launch takes from Python, and on several ranks if new sizes need new plans and inspections."""
 
@@ -107,7 +110,7 @@ class Direct:
         if watch is not None:
             if watch.has_begun and (watch.watching or world.size > 1):  # Other ranks may be following a tape.
                 return False
-            repeats &= watch.watching
+            repeats &= watch.watching and (world.size > 1 or work * watch.left > TAPE_WORK)
         self._local.rounds = rounds
         if world.size == 1:
             return work <= launches * (

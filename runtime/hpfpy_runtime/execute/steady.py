@@ -137,6 +137,10 @@ class Watch:
     def has_begun(self) -> bool:
         return self._round > 0
 
+    @property
+    def left(self) -> int:
+        return self._rounds.stop - self._index
+
     def over(self, rounds: range) -> Iterable[int]:
         """The values of a `for` loop's index, without those that C runs."""
         self.watching &= -_ENDLESS < rounds.start < rounds.stop - MIN_ROUNDS and rounds.stop < _ENDLESS
@@ -192,7 +196,7 @@ class Watch:
 
     def _is_hopeless(self) -> bool:
         bulky = self._setbacks > MAX_SETBACKS or (self._recycler is not None and self._recycler.overwhelmed)
-        return bulky or self._round > PATIENCE + self._saved or self._rounds.stop - self._index < MIN_ROUNDS
+        return bulky or self._round > PATIENCE + self._saved or self.left < MIN_ROUNDS
 
     def _follow(self, entries: list[Entry], earlier: _Mark, now: _Mark, variables: dict[str, Any]) -> None:
         loop, pending, executor = self._loop, self._queue, self._queue.executor
