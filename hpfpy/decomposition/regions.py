@@ -37,8 +37,8 @@ from hpfpy.transform.expansion import has_loop
 from hpfpy.transform.interchange import MAX_SHORT, is_short
 from hpfpy.transform.tiles import tile
 
-# Operations in a step that repay a call of a task graph from the host.
-MIN_TILED_STEP = 50_000
+# Operations in a step that repay a call of a task graph from the host, and in a graph that repay its plan.
+MIN_TILED_STEP, MIN_GRAPH = 50_000, 2_000_000
 # A loop of more regions than this gets no serial copy for small sizes, which would be slow to compile.
 MAX_DUPLICATED = 48
 
@@ -62,6 +62,7 @@ class _Former:
         self.aliases = aliases
         self.live = live
         self.tiles = tiles
+        self.depth = 0
 
     def block(self, block: Block) -> Block:
         return tuple(result for statement in _zeroed(block) for result in self.statement(statement))
@@ -83,25 +84,31 @@ class _Former:
         elif isinstance(s, For | While) and is_numeric(s):
             yield self.loop(s)
         else:
-            yield map_blocks(s, self.block)
+            yield self.stepped(s) if isinstance(s, For | While) else map_blocks(s, self.block)
+
+    def stepped(self, loop: For | While) -> Stmt:
+        self.depth += 1
+        loop_of_regions = map_blocks(loop, self.block)
+        self.depth -= 1
+        return loop_of_regions
 
     def loop(self, loop: For | While) -> Stmt:
         """A parallel region if it can be split; else tasks; else stepped by the host; else serial."""
         if any(map(has_loop, loop.body)) and grows(loop.body):
-            return map_blocks(loop, self.block)
+            return self.stepped(loop)
         dims = Splitter(loop, self.live[id(loop)], self.aliases).dims() if isinstance(loop, For) else []
         why = obstacle(loop, self.aliases) if isinstance(loop, For) else "a `while` loop runs in order"
         whole = self.launch(loop, tuple(dims), why)
         if any(not dim.accumulated for dim in _wide_dims(whole)) or (dims and _is_flat(loop) and why is None):
             return self._instead_of_region(loop, whole) or whole
-        stepped = map_blocks(loop, self.block)
+        stepped = self.stepped(loop)
         inner = [s for s in statements((stepped,)) if isinstance(s, Launch)]
         if _wide_dims(whole) and why is None:
             return whole
         serial = not any(map(_wide_dims, inner))
         nested = any(isinstance(s, Tasks) and not s.graph.optional for s in statements((stepped,)))
         if (serial or nested or _advances(loop)) and (tasks := self._tasks(loop, whole, why)):
-            return tasks
+            return self._unless_small(tasks, loop, why) if self.depth else tasks
         if serial and not nested:
             return whole
         if len(inner) > MAX_DUPLICATED:
@@ -117,6 +124,16 @@ class _Former:
             loop, self.live[id(loop)], self.aliases, why or "inner loops carry dependences", optional
         )
         return Tasks(tiling, (whole,), loop.span) if tiling else None
+
+    def _unless_small(self, tasks: Tasks, loop: For | While, why: str | None) -> Stmt:
+        """In a loop, a graph may have to be planned anew in every round."""
+        buffers = dict.fromkeys(a.buffer for a in accesses((loop,)) if a.buffer not in allocated(loop))
+        slots = "".join(f", __{k}" for k in range(len(buffers)))
+        work = footprints.work((loop,), (), effects(loop).writes)
+        small = algebra.both(
+            algebra.lt(work, MIN_GRAPH), IsSmall(f"rt.is_small(0{slots})", (*buffers,), BOOL)
+        )
+        return If(small, (self.launch(loop, (), why),), (tasks,), loop.span)
 
     def _instead_of_region(self, loop: For | While, whole: Launch) -> Tasks | None:
         """A sweep can be pipelined, and a triangular matrix product is best cut into square tiles."""

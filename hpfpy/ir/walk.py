@@ -128,7 +128,7 @@ def replacing(values: Mapping[Var, Expr]) -> Rule:
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-    return expr if _names(expr).isdisjoint(values) else rewrite(expr, replacing(values))
+    return expr if values.keys().isdisjoint(_names(expr)) else rewrite(expr, replacing(values))
 
 
 def blocks(statement: Stmt) -> tuple[Block, ...]:

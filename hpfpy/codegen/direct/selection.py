@@ -44,7 +44,8 @@ def simplified(block: Block) -> Block:
     result: list[Stmt] = []
     for s in block:
         if isinstance(s, If) and _has(Python, s.condition):
-            result += simplified(s.orelse)
+            is_graph = any(isinstance(other, Tasks) and not other.graph.optional for other in s.orelse)
+            result += simplified(s.body if is_graph else s.orelse)
         elif isinstance(s, Tasks):
             result += s.body if s.graph.optional else (s,)
         elif not isinstance(s, Decide):

@@ -13,6 +13,7 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
+    Divergence,
     Scalar,
     Selection,
     Suspend,
@@ -59,9 +60,9 @@ def branch(
         wanted = dict.fromkeys(at for _, env in ends for at in env if at.is_older(time))
         try:
             memory.env = _join(cx, ends, entry, list(wanted), dead, Former(build, made_before(build, mark)))
-        except Suspend:
+        except Suspend as problem:
             cx.want_known(Scalar(condition))
-            raise
+            raise Divergence(str(problem)) from None
     elif ends:
         memory.env = ends[0][1]
     joined, memory.env = memory.env, entry  # The test comes before the arms.

@@ -137,8 +137,11 @@ class Liveness:
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:
     """Whether a `break` or `continue` leaves these statements."""
-    return any(
-        isinstance(node, ast.Break | ast.Continue)
-        or (not isinstance(node, LOOPS + SCOPES) and has_jumps(ast.iter_child_nodes(node)))
-        for node in suite
-    )
+    return any(map(_jumps, suite))
+
+
+@lru_cache(maxsize=4096)
+def _jumps(node: ast.AST) -> bool:
+    if isinstance(node, (*LOOPS, *SCOPES, ast.expr)):
+        return False
+    return isinstance(node, ast.Break | ast.Continue) or has_jumps(ast.iter_child_nodes(node))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hpfpy.frontend.annotations import declared
-from hpfpy.frontend.lowering import calls, exits, expressions, operators, statements, stretch, work
+from hpfpy.frontend.lowering import calls, exits, expressions, forks, operators, statements, stretch, work
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
@@ -53,9 +53,11 @@ class _Lowering(Context):
         if self.frame is self.root:
             stretch.lower_suite(self, body)
             return
-        for statement in body:
+        for k, statement in enumerate(body):
             with statements.watched(self, statement):
                 statements.begin(self, statement)
+                if forks.lower(self, body[k:]):
+                    return
                 statements.lower(self, statement)
 
     def open(self, before: int) -> None:
@@ -99,7 +101,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         {name: build.stems[name] for name in build.born.keys() - {p.name for p in parameters}},
         span,
     )
-    estimate = work.estimate(build, parameters, body)
+    estimate, largest, guesses = work.estimate(build, parameters, body)
     ends = (root.steps.nodes[taken.position] for taken in cx.exits)
     is_whole = (
         request.position == 0
@@ -108,8 +110,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     )
     appends = bool(cx.appended) or build.draws
     recurs = not (is_whole and request.is_declared)
-    largest = None if estimate is None or request.is_declared else work.largest(build, parameters, body)
-    guesses = estimate is not None and work.is_guess(build, parameters, body)
+    largest = None if request.is_declared else largest
     inputs = tuple(cx.reader.log)
     return Stretch(function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest, guesses)
 

@@ -17,6 +17,7 @@ from hpfpy.frontend.lowering import (
     control,
     exits,
     expressions,
+    forks,
     generators,
     loops,
     operators,
@@ -125,12 +126,11 @@ def lower(cx: Context, node: ast.stmt) -> None:
         raise cx.build.fail(ast.unparse(node.exc.func), static(cx.evaluate(node.exc.args[0])))
     constructs.admit(node, is_local=cx.frame is not cx.root)
     match node:
+        case ast.Assign(value=ast.IfExp()) if cx.frame is not cx.root:
+            with forks.offered(cx, node):
+                _assign(cx, node)
         case ast.Assign():
-            unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple)
-            value = comprehensions.generated(cx, node.value) if unpacks else cx.evaluate(node.value)
-            value = cx.build.settle(value) if node.targets[1:] else value
-            for target in node.targets:
-                store(cx, target, value)
+            _assign(cx, node)
         case ast.AnnAssign(value=None) if isinstance(cx.frame.definition.node, ast.Module):
             raise Unsupported("an annotation is stored")
         case ast.AnnAssign(value=ast.expr() as given):
@@ -165,6 +165,14 @@ def lower(cx: Context, node: ast.stmt) -> None:
                 del cx.memory.env[cx.locate(name)]
 
 
+def _assign(cx: Context, node: ast.Assign) -> None:
+    unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple)
+    value = comprehensions.generated(cx, node.value) if unpacks else cx.evaluate(node.value)
+    value = cx.build.settle(value) if node.targets[1:] else value
+    for target in node.targets:
+        store(cx, target, value)
+
+
 def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], None]) -> None:
     """If an arm would need Python, and the values on entry say which is taken, a guard makes sure of that."""
     if not isinstance(condition, Const) and isinstance(node.body[-1], ast.Raise | ast.Assert):
@@ -184,7 +192,8 @@ def branch(cx: Context, node: ast.If, condition: Expr, arm: Callable[[Suite], No
             assumptions.guards[condition if taken else algebra.negate(condition)] = None
             cx.suite(node.body if taken else node.orelse)
     else:
-        control.branch(cx, condition, arms, dead)
+        with forks.offered(cx, node):
+            control.branch(cx, condition, arms, dead)
 
 
 def _trust_shapes(cx: Context, valid: Expr) -> None:

@@ -7,7 +7,7 @@ import ast
 from itertools import takewhile
 
 from hpfpy.frontend.directives.nodes import Serial
-from hpfpy.frontend.lowering import constructs, exits, expressions, generators, loops, statements
+from hpfpy.frontend.lowering import constructs, exits, expressions, forks, generators, loops, statements
 from hpfpy.frontend.lowering.context import Checkpoint, Context
 from hpfpy.frontend.symbolic.values import Failure, Suspend, Unreachable, Unsupported
 from hpfpy_runtime.rewriting.control import LOOPS, Suite, own_nodes, suites
@@ -46,6 +46,10 @@ def lower_suite(cx: Context, suite: Suite) -> None:
     steps, k = cx.definition.steps, 0
     while k < len(suite):
         whole, count = steps.wholes.get(suite[k], (suite[k], 1))
+        if any(forks.is_wanted(cx, step) for step in suite[k : k + count]):
+            whole, count = suite[k], 1
+            if forks.lower(cx, suite[k:]):
+                return
         if count == 1 and (loop := generators.loop_from(cx, suite[k : k + 3])):
             whole, count = loop, 3
         earlier = len(cx.exits)

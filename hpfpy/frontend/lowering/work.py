@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
+from typing import NamedTuple
 
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.ir import algebra
@@ -63,26 +64,29 @@ _SAFE = ("multiply", "greatest", "least", "cast", "promote")
 Terms = Counter[tuple[Expr, ...]]
 
 
-def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
-    """Less what compiled code loses on detours to Python. None if there is no array work, and no loop."""
-    if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in statements(block)):
-        return None
-    detours = _Detours(build, parameters).total(block, in_kernel=False)
-    return algebra.sub(_Estimator(build, parameters).total(block, in_kernel=False), detours)
+class Estimate(NamedTuple):
+    """As in `rt.Version`. `work` is None if there is no array work, and no loop."""
+
+    work: Expr | None = None
+    largest: Expr | None = None
+    guesses: bool = False
 
 
-def is_guess(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> bool:
-    """Whether the length of one of the user's `for` loops is not known on entry."""
-    estimator = _Estimator(build, parameters)
-    estimator.total(block, in_kernel=False)
-    loops = (s for s in statements(block) if isinstance(s, For) and s.index in build.stepping)
-    return any(estimator.closed(trips(loop)) is None for loop in loops)
+def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Estimate:
+    """The work is less what compiled code loses on detours to Python."""
+    everything, estimator = list(statements(block)), _Estimator(build, parameters)
+    if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in everything):
+        return Estimate()
+    work = estimator.total(block, in_kernel=False)
+    if any(isinstance(s, Append | LibraryCall) for s in everything):
+        work = algebra.sub(work, _Detours(build, parameters).total(block, in_kernel=False))
+    loops = (s for s in everything if isinstance(s, For) and s.index in build.stepping)
+    guesses = any(estimator.closed(trips(loop)) is None for loop in loops)
+    return Estimate(work, _largest(estimator, block, everything), guesses)
 
 
-def largest(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Expr | None:
+def _largest(estimator: "_Estimator", block: Block, everything: list[Stmt]) -> Expr | None:
     """About the bytes of the largest array that it makes, unless only the run tells, or one is placed."""
-    estimator, everything = _Estimator(build, parameters), list(statements(block))
-    estimator.total(block, in_kernel=False)
     given = {t for s in everything if isinstance(s, Host) for t in s.targets if isinstance(t, Buffer)}
     if given - estimator.shapes.keys() or any(isinstance(s, Place) for s in everything):
         return None

@@ -61,7 +61,6 @@ _PARAMETERS: dict[type, dict[str, str]] = {
 # These take the extents as their arguments.
 _SHORTHANDS = {"rand": "random_sample", "randn": "standard_normal"}
 _CHOICE = {"a": NONE, "replace": lift(True), "p": NONE}
-_SINGLE = {"normal", "uniform", "exponential", "choice", *(name for _, name, _ in KINDS)}
 METHODS = frozenset(_SHORTHANDS).union(*_PARAMETERS.values())
 
 
@@ -115,8 +114,8 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
 
 
 def _single(cx: Context, source: Source, name: str, given: Keywords) -> Value | None:
-    """One number, drawn as an array of one would be, if a loop of direct code can do that with no Python."""
-    if not (cx.build.depth and cx.build.is_local and source.is_usual) or name not in _SINGLE:
+    """One number, drawn as an array of one would be, in a loop that one rank runs."""
+    if not (cx.build.depth and cx.build.is_local and source.is_usual) or name in ("permutation", "shuffle"):
         return None
     if not given.keys().isdisjoint({"dtype", "method", "p", "replace"}):
         return None

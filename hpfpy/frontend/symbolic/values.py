@@ -25,6 +25,10 @@ class Suspend(Unsupported):
         super().__init__(reason)
 
 
+class Divergence(Suspend):
+    """The arms of a branch leave values that no one variable can hold."""
+
+
 class TooLarge(Exception):
     """The function is past the limits of compilation."""
 

@@ -40,7 +40,7 @@ SMALL = 512
 MAX_REPEATED = 1 << 16
 """Every rank makes a call with no batch, up to so many elements. Rank 0 makes a larger one for all."""
 
-THREAD_SECONDS = 400e-6
+THREAD_SECONDS = 200e-6
 """The least work that is worth a thread, which has to take turns at Python's lock."""
 
 FIRST_GUESS = 10e-9
