@@ -37,6 +37,7 @@ CASES = [
     ("straight", lambda: [uniform(30, 12).astype("f4"), np.array([3, -1])], 1e-6, 0, 0),
     ("swapped", lambda: [uniform(100), uniform(1500, 1500), 4], 0, None, None),
     ("seeded", lambda: [uniform(300), 2**62, 2**62], 1e-12, None, None),
+    ("binned", lambda: [uniform(30_000), np.arange(30_000) % 9, 3], 1e-12, 1, None),  # Threads sum apart.
     ("series", lambda: [uniform(30), 30], 0, None, None),
 ]
 

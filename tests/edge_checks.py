@@ -16,7 +16,7 @@ import pytest
 
 import hpfpy
 import hpfpy_runtime as rt
-from hpfpy_runtime.calls import versions
+from hpfpy_runtime.calls import geometry, stretches, versions
 
 
 class Countdown:
@@ -466,6 +466,84 @@ def check_assignments_outlast_an_error():
         with pytest.raises(IndexError):
             hpfpy.jit(function)(a, box)
         assert box.count == (4 if function is assigned_before_another_target_fails else 1), function
+
+
+def decaying(a, rounds):
+    """It keeps an array of its own, and yields in a branch."""
+    b = a.copy()
+    for k in range(rounds):
+        b *= 0.5
+        if k % 3:
+            yield b, k
+    yield b[::-1], -1
+
+
+def sums_what_is_generated(a):
+    total, last = np.zeros(6), None
+    for count, (b, k) in enumerate(decaying(a, 40), start=2):
+        total += count * b + k
+        b[0] = 1
+        last = count
+    return total, last, b
+
+
+def leaves_a_generator_early(a):
+    for b, k in decaying(a, 40):
+        if k > 4:
+            break
+        a += b
+    return a, b
+
+
+def gain_by_day(a, hour):
+    return a * 2 if hour % 3 else 1.5
+
+
+def holds_an_array_or_a_number(a):
+    total = np.zeros(6, np.float32)
+    for hour in range(40):
+        sun = a * hour if hour % 4 else 0.25
+        total += np.maximum(sun, (a if hour > 9 else 2) * gain_by_day(a, hour))
+    return total
+
+
+def recomputes_invariants(a):
+    b, bins = a + 1, np.arange(6) % 3
+    for k in range(30):
+        damping = np.exp(-b / 7)
+        a = a * damping + np.bincount(bins, a)[bins] / np.log(b + 1).sum()
+        if k == 20:
+            damping[:] = 0
+        a += np.floor(np.sqrt(b) * 8 / (b + 3)) + damping
+    return a.round(6)
+
+
+def has_invariants_in_a_loop_of_no_rounds(a):
+    b, total = a[:0], 0.0
+    for k in range(len(b)):
+        total += np.exp(a * b[0]).sum() * k
+    return total
+
+
+def check_generators_and_forks_compile_whole():
+    for function in (sums_what_is_generated, holds_an_array_or_a_number):
+        with mock.patch.object(stretches, "run", wraps=stretches.run) as runs:
+            oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)])
+        assert runs.call_count <= 2, (function, runs.call_count)
+
+
+def check_a_base_that_is_its_own():
+    class Exporter:
+        """As Cython's arrays are."""
+
+        base = property(lambda self: self)
+
+        def __init__(self):
+            self.held = np.arange(3.0)
+            self.__array_interface__ = self.held.__array_interface__
+
+    a = np.asarray(Exporter())
+    assert geometry.owner_of(a[1:]) is a
 
 
 def resizes_strings(a):

@@ -1,5 +1,6 @@
 """Loops whose hooks gain nothing run as plain Python, unless that takes more gathering than it saves."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,3 +18,43 @@ def test_only_a_long_loop_gathers_large_arrays_to_rest(monkeypatch, apart, left,
     monkeypatch.setattr(handover, "everything", lambda: gathers.append(apart))
     site = routines.Site(calm=100_000)
     assert (bool(site.burst(0, left)), bool(gathers)) == (rests, rests)
+
+
+SCRIPT = """
+import numpy as np
+from hpfpy_runtime.calls import stretches
+
+runs, run = [], stretches.run
+stretches.run = lambda *args: runs.append(0) or run(*args)
+
+
+class Rod:
+    def __init__(self, n):
+        self.u = np.linspace(0, 1, n) ** 2
+
+    def step(self):
+        for _ in range(40):
+            self.u[1:-1] += 0.25 * np.diff(self.u, 2)
+        self.flux = np.diff(self.u)
+
+
+def drive(rod, seen):
+    for k in range(200):
+        rod.step()
+        for j in range(60):
+            seen[str(j)] = f"{rod.flux[k % 3]:.9f}"
+
+
+for n in (4, 2000):
+    drive(Rod(n), seen := {})
+    print(seen["1"])
+print(len(runs))
+"""
+
+
+def test_resting_loop_still_calls_what_is_compiled(tmp_path, start):
+    (script := tmp_path / "rods.py").write_text(SCRIPT)
+    *expected, _ = start([sys.executable, script]).finish().stdout.split()
+    *actual, runs = start([sys.executable, "-m", "hpfpy", "run", script]).finish().stdout.split()
+    assert actual == expected
+    assert int(runs) > 150

@@ -29,6 +29,7 @@ _SOURCES = (
     "products.c",
     "few_rows.c",
     "few_columns.c",
+    "systems.c",
 )
 _PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
 """Every library has the first. The others are compiled when a program first needs them."""

@@ -286,7 +286,7 @@ class _DryHooks(Hooks):
         known: list[Version] = session.rehearsal.rehearsal.versions.setdefault((self.routine, position), [])
         return known
 
-    def rests(self, routine: Any, args: tuple[Any, ...] = ()) -> bool:
+    def rests(self, routine: Any) -> bool:
         return False
 
     def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:

@@ -28,7 +28,7 @@ from hpfpy.ir.walk import (
 )
 from hpfpy.transform.blending import blend_stores
 from hpfpy.transform.blocking import confine
-from hpfpy.transform.interchange import is_innermost
+from hpfpy.transform.interchange import MAX_SHORT, is_innermost
 from hpfpy.transform.jamming import jam
 from hpfpy.transform.skipping import skip_unwanted
 from hpfpy.transform.staging import stage
@@ -82,7 +82,7 @@ def _row_by_row(loop: For) -> Block:
         flat, width = quotient.args
         offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
         steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
-        if steady and remainder in parts and not isinstance(width, Const):
+        if steady and remainder in parts and (not isinstance(width, Const) or width.value > MAX_SHORT):
             splits.append(quotient.args)
     if not splits:
         return (loop,)

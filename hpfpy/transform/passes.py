@@ -10,6 +10,7 @@ from hpfpy.transform.flattening import cancel_divisions
 from hpfpy.transform.fourier import batch_transforms, transform_in_place
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
+from hpfpy.transform.hoisting import hoist_invariants
 from hpfpy.transform.interchange import interchange, roll_batches
 from hpfpy.transform.numbering import lift_checks, number_values
 from hpfpy.transform.reuse import update_in_place
@@ -21,7 +22,7 @@ from hpfpy.transform.temporaries import contract_temporaries, substitute_tempora
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
-        body = cancel_divisions(substitute_temporaries(body, aliases))
+        body = cancel_divisions(substitute_temporaries(hoist_invariants(body, aliases), aliases))
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     if "fuse" not in disable and (reusing := transform_in_place(body, aliases)) != body:

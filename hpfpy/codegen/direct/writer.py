@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from contextlib import nullcontext
 
 from hpfpy.analysis import footprints
+from hpfpy.analysis.dependence import accesses
 from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.calls import outcomes
@@ -38,6 +39,8 @@ from hpfpy_runtime.execute.notes import NOTE_WORDS
 
 TRANSFORM_WORK = 16
 """The operations for each element of a line."""
+
+_SUMS = {"int64": "HP_INTEGER_SUM", "float64": "HP_REAL_SUM", "complex128": "HP_COMPLEX_SUM"}
 
 
 def needs_python(s: Launch | Host) -> bool:
@@ -221,7 +224,9 @@ class DirectWriter(Writer):
         ):
             bounds, work = _extent(launch)
             self._table("int64_t", "hp_box", list(map(self.c.index, bounds)))
-            operands = f"{len(buffers)}, {self._named(buffers)}, {self._slots(values)}"
+            operands = (
+                f"{len(buffers)}, {self._named(buffers)}, {self._slots(values)}, {_sums(launch, buffers)}"
+            )
             self.line(f"hp_status = hp_launch(hp_run, {step}, hp_box, {self.c.index(work)}, {operands});")
             self._check(launch.span)
             self._leave_if("hp_status", step, launch.span, "hp_status")
@@ -292,3 +297,12 @@ def _extent(launch: Launch) -> tuple[list[Expr], Expr]:
     return bounds, footprints.work(
         launch.body, launch.dims, effects(launch).writes
     ) if is_cut else algebra.ZERO
+
+
+def _sums(launch: Launch, buffers: Sequence[Buffer]) -> str:
+    """The last argument of `hp_launch`."""
+    summed = launch.dims[0].accumulated if 0 in launch.order and not needs_python(launch) else frozenset()
+    uses = [access for access in accesses(launch.body) if access.buffer in summed]
+    if not uses or not all(a.op == "add" and a.buffer.ndim and a.buffer.element.name in _SUMS for a in uses):
+        return "0"
+    return f"(const char[]){{{', '.join(_SUMS[b.element.name] if b in summed else '0' for b in buffers)}}}"

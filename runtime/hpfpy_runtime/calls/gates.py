@@ -39,11 +39,13 @@ class Gates:
 
     The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
     from outside, work is compiled however little it is. `burst_of` has the position of the latest `while`
-    loop to run as plain Python, with the number of its turns and what is left of them.
+    loop to run as plain Python, with the number of its turns and what is left of them. While it
+    `probes`, every gate looks and no call rests.
     """
 
     burst_of: tuple[int, int, Iterator[int]] | None = None
     caller: Gates | None = None
+    probes = False
     wanted: ClassVar[set[str]] = set()
     """The names of the functions whose twins are worth calling from a resting loop."""
 
@@ -110,7 +112,7 @@ class Gates:
         """Run the stretch that starts here, if there is one. Return where Python, and then gates, go on."""
         if session.busy or session.plain:
             return position, position + 1
-        if (site := self.routine.sites[position]).unasked and not session.mirrors:
+        if (site := self.routine.sites[position]).unasked and not session.mirrors and not self.probes:
             site.unasked -= 1
             gates, self.stopped = site.answer
             return gates

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from hpfpy_runtime.calls.views import Reshaped, View, Walk
 from hpfpy_runtime.data.memory import address_of
 
+MAX_LINKS = 8
+"""The most objects of other types that are taken to lie between a view and the array that it is of."""
+
 
 class Geometry(NamedTuple):
     address: int
@@ -153,7 +156,8 @@ class _Memory:
 def owner_of(array: NDArray[Any]) -> NDArray[Any]:
     """The outermost array of which this one is a view."""
     link: Any = array.base
-    while link is not None:
-        array = link if isinstance(link, np.ndarray) else array
+    others = 0  # Cython's arrays are their own bases.
+    while link is not None and others < MAX_LINKS:
+        array, others = (link, 0) if isinstance(link, np.ndarray) else (array, others + 1)
         link = link.obj if type(link) is memoryview else getattr(link, "base", None)
     return array

@@ -31,7 +31,7 @@ from hpfpy_runtime.calls.gates import Gates
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
-from hpfpy_runtime.calls.routines import GROWTH, MAX_CREDIT, MAX_UNASKED, Routine, routine_of
+from hpfpy_runtime.calls.routines import MAX_CREDIT, MAX_UNASKED, Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK, READ_WORK
 from hpfpy_runtime.calls.walks import Walk
@@ -107,6 +107,7 @@ class Hooks(Gates):
         site, looping = routine.sites[position], self.looping
         while looping and looping[-1] > position:
             looping.pop()
+        self.probes, site.is_stale = site.is_stale or (self.probes and position not in looping), False
         if position not in looping:  # What was gained before the loop began does not pay for its hooks.
             looping.append(position)
             site.balance = routine.balance
@@ -114,8 +115,7 @@ class Hooks(Gates):
         left = len(positions[: site.calm + 1]) if type(positions) is range else None
         if not (count := site.burst(routine.balance, left)):
             return None, cursor
-        if (count if left is None else left) > MAX_UNASKED:
-            routine.ask_again(range(position, routine.steps.end(routine.steps.nodes[position])))
+        site.is_stale = (count if left is None else left) > MAX_UNASKED
         self.pending = _Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
@@ -394,23 +394,21 @@ class Hooks(Gates):
             callee.announce(args, keywords)
         if routine is None or routine.twin is None or (routine.is_generator and not session.is_script):
             return None
-        if self.rests(routine, args):
+        if self.rests(routine):
             return function
         if routine.is_generator:  # Any code may resume it.
             handover.keep([function, *args, *keywords.values()])
         options = callee.options if is_declared and not self.declared else self.options
         hooks = type(self)(routine, function, options, self.declared or is_declared)
-        hooks.caller = self
+        hooks.caller, hooks.probes = self, self.probes
         return hooks.twin()
 
-    def rests(self, routine: Routine, args: tuple[Any, ...] = ()) -> bool:
+    def rests(self, routine: Routine) -> bool:
         """Whether this call should run as plain Python."""
         site = routine.calls
-        for arg in args:
-            if type(arg) is np.ndarray and arg.size > site.size:
-                site.size, site.calm, site.resting = GROWTH * max(arg.size, HOOK_WORK), 0, 0
-                routine.entries.calm = 0
-                routine.ask_again(range(len(routine.steps.nodes)))
+        if self.probes:
+            routine.entries.calm = 0
+            return False
         if site.resting > 1 and session.balance <= site.balance and handover.is_idle():
             site.resting, site.balance = site.resting - 1, session.balance
             return True

@@ -27,7 +27,7 @@ MAX_CREDIT = 3_000_000
 PORTABLE = 0.9
 """The share of a function's gain that a resting loop gets. It loses the queue from one call to the next."""
 
-LONGEST_BURST, MAX_UNASKED, GROWTH = 16384, 32, 2
+LONGEST_BURST, MAX_UNASKED = 16384, 32
 BYTES_PER_TURN = 20_000
 """What could be gathered in the time that the hooks of one turn take."""
 
@@ -38,8 +38,8 @@ class Site:
     That is as of that `balance`.
 
     `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
-    many times in a row to run anything, and gives that `answer` to its next `unasked` visits. Calls stop
-    resting when they get an array above that `size`.
+    many times in a row to run anything, and gives that `answer` to its next `unasked` visits. After a long
+    burst, what a loop's gates and calls have found `is_stale`: its arrays may have grown since.
     """
 
     versions: list[Version] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Site:
     balance: float = 0
     credit: float = 0
     resting: int = 0
-    size: int = 0
+    is_stale: bool = False
     declined: int = 0
     unasked: int = 0
     answer: tuple[tuple[int, float], tuple[int, reports.Obstacle] | None] = (0, 0), None
@@ -176,12 +176,6 @@ class Routine:
     def traced_twin(self) -> CodeType:
         around = self.unit.class_around(self.node)
         return twins.twin_code(self.node, self.steps, self.code, around, traced=True)
-
-    def ask_again(self, positions: range) -> None:
-        """Gates that bursts go round would otherwise hardly ever look."""
-        for position in positions:
-            if position in self.sites:
-                self.sites[position].unasked = 0
 
     def obstacle(self, position: int, reason: str, intended: bool = False) -> reports.Obstacle:
         return reports.Obstacle(self.unit.file, self.steps.nodes[position].lineno, reason, intended)

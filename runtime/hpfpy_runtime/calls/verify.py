@@ -42,7 +42,7 @@ class _Reference(Hooks):
     stops: frozenset[int]
     variables: dict[str, Any]
 
-    def rests(self, routine: Any, args: tuple[Any, ...] = ()) -> bool:
+    def rests(self, routine: Any) -> bool:
         return True
 
     def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@
 enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8, MAX_NOTES = 4096, NOTE_WORDS = 8 };
 /* An array of this size that may outlive the run gets Python's memory, which spares a copy; but only so many. */
 enum { WORTH_ASKING = 64 << 10, MAX_ASKED = 16 };
+enum { FOLDING_WORK = 4 }; /* The operations that clear a word of a thread's copy, and add it in. */
 static const double TURN_SECONDS = 0.05; /* Then Python gets a turn, in which it handles signals. */
 
 typedef struct hp_block { struct hp_block *next; int64_t holders, room, is_pythons; char *data; } hp_block;
@@ -136,8 +137,80 @@ static int64_t dim_to_cut(const hp_site *site, const int64_t *box, int64_t threa
     return best;
 }
 
+/* A launch in which every thread but the first adds to its own copies of some arrays. */
+typedef struct {
+    const hp_site *site;
+    const int64_t *box, *variables;
+    const char *sums;
+    const hp_slot *frame;
+    int64_t operands, frame_length;
+} hp_summing;
+
+static int64_t words_of(const hp_array *array, int sum)
+{
+    const int64_t row = array->count > 1 ? array->words[2].i : 1;
+    return sum == HP_NO_SUM ? 0 : array->shape[0] * row * (sum == HP_COMPLEX_SUM ? 2 : 1);
+}
+
+static int64_t in_whole_lines(int64_t words) { return words ? (words / 8 + 2) * 8 : 0; }
+
+/* Those of one thread's copies. None if an array is Python's, whose shape is not known here. */
+static int64_t words_summed(const hp_direct *run, const hp_summing *launch)
+{
+    int64_t total = 0;
+    for (int64_t k = 0; k < launch->operands; ++k) {
+        const hp_array *array = run->arrays + launch->variables[k];
+        if (launch->sums[k] && !array->block)
+            return 0;
+        total += in_whole_lines(words_of(array, launch->sums[k]));
+    }
+    return total;
+}
+
+static int64_t threads_to_sum(const hp_direct *run, const int64_t *box, double operations, int64_t words)
+{
+    int64_t threads = words ? run->threads : 1;
+    while (threads > 1 && (threads > box[1] - box[0] || threads * (run->least + FOLDING_WORK * words * threads) > operations))
+        --threads;
+    return threads;
+}
+
+static int64_t sum_apart(hp_direct *run, const hp_summing *launch, int64_t threads, hp_slot *copies)
+{
+    const int64_t *box = launch->box, width = 3 + 2 * launch->site->dims, length = launch->frame_length;
+    int64_t calls[threads][width], numbers[threads + 1];
+    hp_slot frames[threads][length], *copy = copies;
+    for (int64_t task = 0; task < threads; ++task) {
+        int64_t *call = calls[task];
+        memcpy(call + 3, box, (width - 3) * sizeof *box), memcpy(frames[task], launch->frame, sizeof frames[task]);
+        call[0] = (intptr_t)launch->site->kernel, call[1] = task * length, call[2] = 0, numbers[task] = task;
+        call[3] = box[0] + (box[1] - box[0]) * task / threads, call[4] = box[0] + (box[1] - box[0]) * (task + 1) / threads;
+        for (int64_t k = 0, slot = 0; task && k < launch->operands; slot += run->arrays[launch->variables[k++]].count)
+            if (launch->sums[k])
+                frames[task][slot].p = copy, copy += in_whole_lines(words_of(run->arrays + launch->variables[k], launch->sums[k]));
+    }
+    numbers[threads] = threads;
+    const hp_run tasks = {width, threads, threads, calls[0], numbers, 0, 0, numbers, numbers};
+    const int64_t status = hp_run_tasks(&tasks, run->job, frames[0], &launch->site->reduction, run->results, run->workspace);
+    copy = copies;
+    for (int64_t turn = 0; turn < (threads - 1) * launch->operands; ++turn) {
+        const int64_t k = turn % launch->operands;
+        const hp_array *array = run->arrays + launch->variables[k];
+        const int64_t words = words_of(array, launch->sums[k]);
+        if (launch->sums[k] == HP_INTEGER_SUM)
+            for (int64_t n = 0; n < words; ++n)
+                ((int64_t *)array->words[0].p)[n] += copy[n].i;
+        else
+            for (int64_t n = 0; n < words; ++n)
+                ((double *)array->words[0].p)[n] += copy[n].d;
+        copy += in_whole_lines(words);
+    }
+    free(copies);
+    return status;
+}
+
 int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t work, int64_t operands,
-                  const int64_t *variables, int64_t count, const hp_slot *values)
+                  const int64_t *variables, int64_t count, const hp_slot *values, const char *sums)
 {
     const hp_site *site = run->sites + number;
     hp_slot frame[1 + operands * (1 + HP_DIRECT_AXES) + count], *next = frame;
@@ -159,6 +232,13 @@ int64_t hp_launch(hp_direct *run, int64_t number, const int64_t *box, int64_t wo
         next[k] = values[k];
     if (operations < 2 * run->least)
         return site->kernel(box, frame, run->results);
+    if (sums) {
+        const hp_summing launch = {site, box, variables, sums, frame, operands, next + count - frame};
+        const int64_t words = words_summed(run, &launch), threads = threads_to_sum(run, box, operations, words);
+        hp_slot *copies = threads > 1 ? calloc((threads - 1) * words, sizeof *copies) : 0;
+        if (copies)
+            return sum_apart(run, &launch, threads, copies);
+    }
     const hp_spread spread = {
         site->kernel, 0, site->dims, dim_to_cut(site, box, run->threads), run->threads, run->least, run->each, run->grain};
     return hp_run_spread(&spread, box, work, run->job, frame, &site->reduction, run->results, run->workspace);

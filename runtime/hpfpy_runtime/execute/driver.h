@@ -42,8 +42,10 @@ enum { HP_ZEROED = 1, HP_LASTING = 2, HP_ASKS = 1 };
 int64_t hp_new(hp_direct *run, int64_t variable, int64_t itemsize, int flags, int64_t ndim, const int64_t *shape);
 void hp_bind(hp_direct *run, int64_t count, const int64_t *targets, const int64_t *sources);
 void hp_drop(hp_direct *run, int64_t variable);
+/* `sums` is null, or tells for each operand whether the positions along the first dim only add to it, and what. */
+enum { HP_NO_SUM, HP_INTEGER_SUM, HP_REAL_SUM, HP_COMPLEX_SUM };
 int64_t hp_launch(hp_direct *run, int64_t site, const int64_t *box, int64_t work, int64_t operands,
-                  const int64_t *variables, int64_t count, const hp_slot *values);
+                  const int64_t *variables, int64_t count, const hp_slot *values, const char *sums);
 const hp_result *hp_results(const hp_direct *run);
 /* Whether Python must look at a launch with these values; and has then made it. */
 int hp_is_new(hp_direct *run, int64_t site, int64_t count, const hp_slot *values);

@@ -94,7 +94,7 @@ def call_library(
 ) -> Any:
     """Fill the `results`, and return them. Collective, but for the small NumPy arrays of direct code."""
     if type(results[0]) is np.ndarray:
-        _call_at_once(usage, results, operands, options)
+        _call_at_once(library, usage, results, operands, options)
     else:
         queue.interrupt()
         _Invocation(Team(library), usage, results, operands, options).run()
@@ -107,7 +107,11 @@ def _is_as_stored(arrays: tuple[Axes, ...]) -> bool:
 
 
 def _call_at_once(
-    usage: Usage, results: tuple[NDArray[Any], ...], operands: tuple[Any, ...], options: dict[str, Any]
+    library: ctypes.CDLL,
+    usage: Usage,
+    results: tuple[NDArray[Any], ...],
+    operands: tuple[Any, ...],
+    options: dict[str, Any],
 ) -> None:
     function, entry = _look_up(usage.function)
     if entry.blas:
@@ -117,8 +121,7 @@ def _call_at_once(
         return
     described = iter(usage.arrays[len(results) :])
     seen = [_seen(item, next(described)) if type(item) is np.ndarray else item for item in operands]
-    values = function(*seen, **options)
-    values = values if isinstance(values, tuple) else (values,)
+    values = entry.call(library, function, seen, options)
     for result, axes, value in zip(results, usage.arrays, values, strict=False):
         _seen(result, axes)[...] = value
 
@@ -253,8 +256,7 @@ class _Invocation:
         if out and self.entry.local:
             self.entry.local(self.function, *operands, out=out, **self.options)
             return ()
-        values = self.function(*operands, **self.options)
-        return values if isinstance(values, tuple) else (values,)
+        return self.entry.call(self.team.library, self.function, operands, self.options)
 
     def run_box(self, box: Block, buffers: Sequence[Buffer]) -> None:
         """This rank's share. An exception waits until the ranks can agree on it."""

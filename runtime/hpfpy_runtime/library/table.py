@@ -10,13 +10,14 @@ The compiler asks the function itself, on stand-ins, for valid arguments, dtypes
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from ctypes import CDLL
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpfpy_runtime.library import fourier, ordering
+from hpfpy_runtime.library import fourier, ordering, systems
 from hpfpy_runtime.library.fourier import Form
 
 Options = Mapping[str, Any]
@@ -32,6 +33,7 @@ class Entry:
     along     the one core axis is where the argument `axis` says, not last
     halo      from the arguments, how far a result's element reaches along each axis
     local     does a share's work instead of the function, which it is given first, and stores it in `out`
+    native    given a library of kernels first, returns the function's result sooner, or else None
     line      does the work, on all ranks and threads, if the operand is a single line
     in_place  `local` needs no temporaries, and its `out` may be its operand
     fourier   the runtime's own transform does the work, unless the length has a large prime factor
@@ -43,11 +45,19 @@ class Entry:
     along: bool = False
     halo: Callable[[Options], ArrayLike] | None = None
     local: Callable[..., Any] | None = None
+    native: Callable[..., Any] | None = None
     line: Callable[..., Any] | None = None
     in_place: bool = False
     fourier: Form | None = None
     blas: bool = False
     locks: bool = False
+
+    def call(
+        self, library: CDLL, function: Callable[..., Any], operands: list[Any], options: Options
+    ) -> tuple[Any, ...]:
+        values = self.native(library, *operands) if self.native else None
+        values = function(*operands, **options) if values is None else values
+        return values if isinstance(values, tuple) else (values,)
 
 
 def _into(function: Callable[..., Any], *operands: Any, **options: Any) -> None:
@@ -123,8 +133,9 @@ ENTRIES: dict[str, Entry] = {
     "numpy.partition": Entry("[n] -> [n]", along=True, line=ordering.partition),
     "numpy.argpartition": Entry("[n] -> [n]", along=True, line=ordering.argpartition),
     "hpfpy_runtime.library.ordering.ranked": Entry("[n], [k] -> [k]", line=ordering.select),
-    "numpy.linalg.solve": _stack(_solve, locks=True),
-    **_each("numpy.linalg", "inv cholesky", _stack("[n, n] -> [n, n]", locks=True)),
+    "numpy.linalg.solve": Entry(_solve, native=systems.solve, blas=True, locks=True),
+    "numpy.linalg.inv": Entry("[n, n] -> [n, n]", native=systems.solve, blas=True, locks=True),
+    "numpy.linalg.cholesky": _stack("[n, n] -> [n, n]", locks=True),
     "numpy.linalg.det": _stack("[n, n] -> []", locks=True),
     "numpy.linalg.slogdet": _stack("[n, n] -> [], []", locks=True),
     "numpy.linalg.eigh": _stack("[n, n] -> [n], [n, n]"),
