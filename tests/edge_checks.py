@@ -479,7 +479,7 @@ def decaying(a, rounds):
 
 
 def sums_what_is_generated(a):
-    total, last = np.zeros(6), None
+    total, last = np.zeros(6), 0
     for count, (b, k) in enumerate(decaying(a, 40), start=2):
         total += count * b + k
         b[0] = 1
@@ -500,6 +500,20 @@ def gain_by_day(a, hour):
 
 
 def holds_an_array_or_a_number(a):
+    total = np.zeros(6, np.float32)
+    for hour in range(40):
+        sun = a * hour if hour % 4 else 0.25
+        total += sun
+        if hour > 9:
+            total -= 1
+            gain = a * 2
+        else:
+            gain = 2
+        total += np.maximum(sun, gain)
+    return total
+
+
+def chooses_an_array_or_a_number_inside_an_expression(a):
     total = np.zeros(6, np.float32)
     for hour in range(40):
         sun = a * hour if hour % 4 else 0.25

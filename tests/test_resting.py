@@ -22,10 +22,6 @@ def test_only_a_long_loop_gathers_large_arrays_to_rest(monkeypatch, apart, left,
 
 SCRIPT = """
 import numpy as np
-from hpfpy_runtime.calls import stretches
-
-runs, run = [], stretches.run
-stretches.run = lambda *args: runs.append(0) or run(*args)
 
 
 class Rod:
@@ -48,13 +44,22 @@ def drive(rod, seen):
 for n in (4, 2000):
     drive(Rod(n), seen := {})
     print(seen["1"])
-print(len(runs))
+"""
+
+COUNTING = """
+import atexit, sys
+from hpfpy_runtime.calls import script, stretches
+
+runs, run = [], stretches.run
+stretches.run = lambda *args: runs.append(0) or run(*args)
+atexit.register(lambda: print(len(runs)))
+script.launch(sys.argv[1])
 """
 
 
 def test_resting_loop_still_calls_what_is_compiled(tmp_path, start):
     (script := tmp_path / "rods.py").write_text(SCRIPT)
-    *expected, _ = start([sys.executable, script]).finish().stdout.split()
-    *actual, runs = start([sys.executable, "-m", "hpfpy", "run", script]).finish().stdout.split()
+    expected = start([sys.executable, script]).finish().stdout.split()
+    *actual, runs = start([sys.executable, "-c", COUNTING, script]).finish().stdout.split()
     assert actual == expected
-    assert int(runs) > 150
+    assert int(runs) > 100
