@@ -20,6 +20,7 @@ from hpfpy.frontend.symbolic.values import Sequence as Counted
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const
 from hpfpy.ir.types import type_of
+from hpfpy_runtime.calls.geometry import owner_of
 
 # Parameters whose integers grow or shrink with the arrays, and those whose integers point into them.
 _SIZES = frozenset(
@@ -184,7 +185,11 @@ def _as_array(
     array = ours.packed if isinstance(ours, Selection) else arrays.as_array(build, ours)
     result = ours if isinstance(ours, Selection) else array
     is_view = any(array.buffer == buffer for buffer, _ in trial.made)
-    must_be_view = any(np.may_share_memory(theirs, stand_in) for _, stand_in in trial.made)
+    # A view of a short stand-in may be empty, and so share no memory with it.
+    must_be_view = any(
+        np.may_share_memory(theirs, stand_in) or (not theirs.size and owner_of(theirs) is owner_of(stand_in))
+        for _, stand_in in trial.made
+    )
     if is_view and must_be_view or decides_views and (is_view or must_be_view):
         return result
     if must_be_view:
