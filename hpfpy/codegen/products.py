@@ -10,12 +10,12 @@ from hpfpy.ir.walk import loads, names, perfect_nest, substitute, trips
 
 
 def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Kernel | None:
-    """None for what NumPy does better or BLAS not at all: `a @ a.T`, and odd strides."""
+    """None for odd strides, which BLAS does not take."""
     loops, (store,) = perfect_nest(product.nest)
     assert isinstance(store, Store)
     rows, columns, inner = (loop.index for loop in loops)
     factors = loads(store.value)
-    if len(factors) != 2 or aliases.overlap(*(f.buffer for f in factors)):
+    if len(factors) != 2:
         return None
     left, right = factors if rows in names(factors[0]) else factors[::-1]
     matrices = [(store.target, rows, columns), (left, rows, inner), (right, inner, columns)]
@@ -46,7 +46,7 @@ def emit_product(product: Product, interface: Interface, aliases: Aliases) -> Ke
 
 def _slow_axis(element: Load, *axes: Var) -> Var | None:
     """Of a matrix's two indices, the one that steps forwards over rows, if the other walks along them."""
-    if element.buffer.values is not None or len(element.indices) < 2:
+    if len(element.indices) < 2:
         return None
     *leading, last = (algebra.linear(index)[0] for index in element.indices)
     for fast, slow in (axes, axes[::-1]):

@@ -471,7 +471,7 @@ def reduce(
 
 def matrix_product(build: Builder, a: Array, b: Array) -> Array:
     """`a @ b` for two matrices of one floating-point dtype whose inner extents agree."""
-    a, b = (x if is_strided(x) else copy(build, x) for x in (a, b))
+    a, b = (x if is_strided(x) and x.buffer.values is None else copy(build, x) for x in (a, b))
     result = build.allocate((a.shape[0], b.shape[1]), a.element)
     i, j, k = (build.counter(name) for name in "ijk")
     with build.nested() as body:

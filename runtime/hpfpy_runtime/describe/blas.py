@@ -10,7 +10,8 @@ from typing import Any
 from hpfpy_runtime.job.threads import limit_blas
 
 # The spellings of NumPy's wheels and of the usual system libraries, and whether their integers have 64 bits.
-_NAMES = (("scipy_cblas_{}gemm64_", True), ("cblas_{}gemm64_", True), ("cblas_{}gemm", False))
+_NAMES = (("scipy_cblas_{}64_", True), ("cblas_{}64_", True), ("cblas_{}", False))
+_ROUTINES = [kind + name for name in ("gemm", "syrk") for kind in "sdcz"]
 _THREADS = ("scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads64_", "openblas_{}_num_threads")
 
 
@@ -23,7 +24,7 @@ def _entry_points() -> tuple[int, ...] | None:
         return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found if function]
 
     for (pattern, is_wide), threads in zip(_NAMES, _THREADS, strict=True):
-        if len(products := addresses(pattern, "s", "d", "c", "z")) == 4:
+        if len(products := addresses(pattern, *_ROUTINES)) == len(_ROUTINES):
             return (*products, is_wide, *(addresses(threads, "get", "set") or (0, 0)))
     return None
 

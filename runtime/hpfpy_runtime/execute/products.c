@@ -10,10 +10,10 @@
 #include "products.h"
 
 /* `wide` says whether its integers have 64 bits. Other libraries than OpenBLAS have no `threads`. */
-struct { void (*gemm[4])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
+struct { void (*gemm[4])(void), (*syrk[4])(void); int64_t wide; int (*threads)(void); void (*set_threads)(int); } hp_blas;
 hp_pool *hp_blas_pool;
 
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
+enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, UPPER = 121 };
 enum { NARROWEST = 16, ELEMENT_WORK = 8, WIDE = 64 };
 /* Multiplications: below which BLAS wakes no thread, that are worth a thread, and that outlast the spinning. */
 static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
@@ -26,6 +26,27 @@ typedef struct { hp_product whole; int axis, parts; char *partial; atomic_int ne
         p->extents[ROWS], p->extents[COLUMNS], p->extents[INNER], one, p->a.start, p->a.pitch, p->b.start,   \
         p->b.pitch, zero, p->c.start, p->c.pitch)
 
+#define CALL_GRAM(I, T, one, zero)                                                                               \
+    ((void (*)(int, int, int, I, I, T, const void *, I, T, const void *, I))syrk)(                           \
+        ROW_MAJOR, UPPER, p->a.transposed ? TRANSPOSED : AS_IS, p->extents[ROWS], p->extents[INNER], one,    \
+        p->a.start, p->a.pitch, zero, p->c.start, p->c.pitch)
+
+/* A matrix times its own transpose takes half the work, and must be exactly symmetric, as in NumPy. */
+static int is_gram(const hp_product *p)
+{
+    return p->a.start == p->b.start && p->a.pitch == p->b.pitch && p->a.transposed != p->b.transposed
+           && p->extents[ROWS] == p->extents[COLUMNS];
+}
+
+static void mirror(const hp_product *p)
+{
+    for (int64_t i = 1; i < p->extents[ROWS]; ++i)
+        for (int64_t j = 0; j < i; ++j)
+            for (int64_t at = 0; at < p->bytes; at += 4)
+                memcpy((char *)p->c.start + (i * p->c.pitch + j) * p->bytes + at,
+                       p->c.start + (j * p->c.pitch + i) * p->bytes + at, 4);
+}
+
 static void multiply(const hp_product *p)
 {
     static const double doubles[] = {1, 0, 0};
@@ -33,7 +54,16 @@ static void multiply(const hp_product *p)
     const int is_double = p->bytes == 8 << p->is_complex;
     const char *one = is_double ? (const char *)doubles : (const char *)floats, *zero = one + p->bytes / 2;
     void (*gemm)(void) = hp_blas.gemm[2 * p->is_complex + is_double];
-    if (p->is_complex)
+    void (*syrk)(void) = hp_blas.syrk[2 * p->is_complex + is_double];
+    if (is_gram(p)) {
+        if (p->is_complex)
+            hp_blas.wide ? CALL_GRAM(int64_t, const void *, one, zero) : CALL_GRAM(int, const void *, one, zero);
+        else if (is_double)
+            hp_blas.wide ? CALL_GRAM(int64_t, double, 1, 0) : CALL_GRAM(int, double, 1, 0);
+        else
+            hp_blas.wide ? CALL_GRAM(int64_t, float, 1, 0) : CALL_GRAM(int, float, 1, 0);
+        mirror(p);
+    } else if (p->is_complex)
         hp_blas.wide ? CALL(int64_t, const void *, one, zero) : CALL(int, const void *, one, zero);
     else if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
         hp_multiply_few_rows(p);
@@ -96,13 +126,14 @@ void hp_gemm(int is_complex, int64_t bytes, int64_t m, int64_t n, int64_t k, voi
                               {b, ldb < 1 ? 1 : ldb, is_b_transposed}, {c, ldc, 0}, is_complex}};
     const double work = (double)m * n * k * (is_complex ? 4 : 1);
     const int threads = work >= SHORT && hp_blas.threads ? hp_blas.threads() : 1;
-    if (threads == 1 || work > LONG * threads) {
+    const int gram = is_gram(&all.whole);
+    if (threads == 1 || work > LONG * threads || (gram && m > k && work > LONG / 16)) {
         multiply(&all.whole);
         return;
     }
-    all.axis = k > 8 * m && k > 8 * n ? INNER : m >= n ? ROWS : COLUMNS;
+    all.axis = gram || (k > 8 * m && k > 8 * n) ? INNER : m >= n ? ROWS : COLUMNS;
     const double worthwhile = (work + ELEMENT_WORK * ((double)(m + n) * k + (double)m * n)) / THREAD_WORK;
-    for (all.parts = threads; all.parts > 1; --all.parts)
+    for (all.parts = gram && m > k ? 1 : threads; all.parts > 1; --all.parts)
         if (all.parts <= worthwhile && all.parts * NARROWEST <= all.whole.extents[all.axis])
             break;
     if (all.axis == INNER && all.parts > 1 && !(all.partial = malloc((all.parts - 1) * m * n * bytes)))

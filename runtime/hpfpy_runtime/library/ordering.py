@@ -6,6 +6,7 @@ With those at the blocks' ends, one exchange takes every element to its final ow
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +27,7 @@ SAMPLES = 64
 """A round of the search narrows each window by about this factor."""
 
 THREAD_ELEMENTS = 1 << 14
+FEW_RUNS = 8
 FEW_PLACES, LONG_LINE = 8, 2000
 """For so few places in lines so long, partitions are quicker than a sort."""
 
@@ -89,9 +91,42 @@ def _sort_in_place(team: Team, line: Array, stable: bool) -> None:
     team.map(lambda piece: piece.sort(kind=kind), pieces, threads)
 
 
+def _as_unsigned(line: Array) -> Array:
+    """Integers from 0 up, in the order of the line's real numbers."""
+    if line.dtype.kind == "f":
+        bits = np.where(line == line, line + np.float64(0), np.nan).view(np.int64)  # One zero, and one NaN.
+        line = bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
+    keys = line.astype(np.uint64)
+    keys -= keys[line.argmin()]
+    return keys
+
+
+def stable_order(library: ctypes.CDLL, line: Array, **options: Any) -> Array | None:
+    """NumPy has vector code for a sort, but not for a stable `argsort`. So each key carries its position.
+
+    None where NumPy is quicker: for a short line, small integers, and long runs that are in order.
+    """
+    if line.ndim > 1 or len(line) < LONG_LINE or line.itemsize <= 2 or line.dtype.kind == "c":
+        return None
+    if not _is_stable(options) or np.count_nonzero(line[1:] < line[:-1]) < FEW_RUNS:
+        return None
+    keys, width = _as_unsigned(line), len(line).bit_length()
+    dropped = max(int(keys.max()).bit_length() + width - 64, 0)
+    keys >>= dropped
+    keys <<= width
+    keys |= np.arange(len(line), dtype=np.uint64)
+    _sort_in_place(Team(library), keys, False)
+    keys &= (1 << width) - 1
+    order = keys.view(np.int64)
+    # Keys that lost bits are nearly in order, which is quick for a merge sort to finish.
+    return order[line[order].argsort(stable=True)] if dropped else order
+
+
 def _order_of(team: Team, line: Array, stable: bool) -> Array:
     """Threads order pieces, which the stable sort then only has to merge."""
     threads = team.size_for(len(line), THREAD_ELEMENTS)
+    if (found := stable_order(team.library, line, stable=stable)) is not None:
+        return found
     if threads == 1 or line.itemsize <= 2:
         return line.argsort(stable=stable)
     order, keys = np.empty(len(line), np.intp), np.empty_like(line)

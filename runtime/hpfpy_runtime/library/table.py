@@ -55,7 +55,7 @@ class Entry:
     def call(
         self, library: CDLL, function: Callable[..., Any], operands: list[Any], options: Options
     ) -> tuple[Any, ...]:
-        values = self.native(library, *operands) if self.native else None
+        values = self.native(library, *operands, **options) if self.native else None
         values = function(*operands, **options) if values is None else values
         return values if isinstance(values, tuple) else (values,)
 
@@ -129,7 +129,7 @@ ENTRIES: dict[str, Entry] = {
     **{f"scipy.fft.{name}": _transform(fourier.FORMS[name]) for name in ("rfft", "irfft", "hfft", "ihfft")},
     **_each("scipy.fft", "dct idct dst idst", _transform(None)),
     "numpy.sort": Entry("[n] -> [n]", along=True, local=ordering.sort_lines, line=ordering.sort),
-    "numpy.argsort": Entry("[n] -> [n]", along=True, line=ordering.argsort),
+    "numpy.argsort": Entry("[n] -> [n]", along=True, native=ordering.stable_order, line=ordering.argsort),
     "numpy.partition": Entry("[n] -> [n]", along=True, line=ordering.partition),
     "numpy.argpartition": Entry("[n] -> [n]", along=True, line=ordering.argpartition),
     "hpfpy_runtime.library.ordering.ranked": Entry("[n], [k] -> [k]", line=ordering.select),
