@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+from functools import lru_cache
 
 from hpfpy.frontend.lowering.liveness import Names, used
 from hpfpy_runtime.rewriting.control import own_nodes
@@ -34,7 +35,11 @@ def _lets_pass(manager: ast.expr, module: ast.Module, variables: Names) -> bool:
     callee = getattr(manager, "func", None)
     if isinstance(callee, ast.Name) and callee.id in variables:
         return False
-    name = getattr(callee, "attr", getattr(callee, "id", ""))
+    return _is_passing(getattr(callee, "attr", getattr(callee, "id", "")), module)
+
+
+@lru_cache(maxsize=64)
+def _is_passing(name: str, module: ast.Module) -> bool:
     own = [n for n in ast.walk(module) if isinstance(n, ast.FunctionDef | ast.ClassDef) and n.name == name]
     return all(map(_is_transparent, own)) if own else name in _PASSING
 

@@ -158,7 +158,7 @@ class Gates:
         if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
             site.work += stretches.COMPILING_WORK / PATIENCE
         pays = stretches.outruns_hooks(version, found, work) or stretches.is_worthwhile(
-            version, found, threshold
+            version, found, work, threshold
         )
         if is_resting or version.run is None or not pays:
             at, until = self._stop(position, min(version.exits, key=lambda taken: taken.position))

@@ -118,10 +118,10 @@ def gain(version: Version, work: float) -> float:
     return min(work - MIN_WORK, 1e12) / 2 - CROSSING_WORK * version.values
 
 
-def is_worthwhile(version: Version, inputs: Inputs, threshold: float) -> bool:
+def is_worthwhile(version: Version, inputs: Inputs, work: float, threshold: float) -> bool:
     if version.work is None:
         return False
-    if not threshold or (work := work_of(version, inputs)) >= threshold and gain(version, work) > 0:
+    if not threshold or (work >= threshold and gain(version, work) > 0):
         return True
     return threshold <= SPREADING_WORK and is_resident(version, inputs)
 
@@ -153,7 +153,9 @@ def suits(version: Version, inputs: Inputs, threshold: int) -> bool:
             fits = version.suits(inputs)
         except Overlap:
             continue
-        return fits and (version.run is not None or not is_worthwhile(version, inputs, threshold))
+        if not fits or version.run is not None:
+            return fits
+        return not is_worthwhile(version, inputs, work_of(version, inputs), threshold)
 
 
 def find(known: list[Version], inputs: Inputs, threshold: int) -> Version | None:

@@ -53,18 +53,14 @@ class Decomposition:
         if None in buffers:
             return
         states = tuple([_plain(pending, buffer) for buffer in buffers])
-        known: dict[tuple[Any, ...], History] = pending.world.caches.setdefault(Decomposition, {})
-        key: tuple[Any, ...] = (self.name, states, repr(scalars))
-        if key not in known and sum([other[:2] == key[:2] for other in known]) >= MAX_EXACT:
-            key = (
-                self.name,
-                states,
-                tuple([int(n).bit_length() // 2 for n in scalars if isinstance(n, Integral)]),
-            )
-        if (history := known.get(key)) is None:
-            if len(known) >= MAX_KNOWN:
-                known.clear()
-            history = known[key] = History()
+        known: dict[Any, dict[Any, History]] = pending.world.caches.setdefault(Decomposition, {})
+        if len(known) >= MAX_KNOWN:
+            known.clear()
+        histories = known.setdefault((self.name, states), {})
+        key: object = repr(scalars)
+        if key not in histories and len(histories) >= MAX_EXACT:
+            key = tuple([int(n).bit_length() // 2 for n in scalars if isinstance(n, Integral)])
+        history = histories.get(key) or histories.setdefault(key, History())
         # As in renting or buying: arguments move once that would have paid over the calls so far.
         history.calls += 1
         calls = 1 << (history.calls.bit_length() - 1 & -2)

@@ -11,9 +11,10 @@ from typing import Any
 from hpfpy_runtime.data import memory
 from hpfpy_runtime.data.state import Facts, State
 from hpfpy_runtime.describe.kernel import RegionKernel
+from hpfpy_runtime.place.arrangement import plan_step
 from hpfpy_runtime.place.decision import Choice
 from hpfpy_runtime.place.policy import MAX_DEPTH, Policy
-from hpfpy_runtime.place.step import Cuts, Step, plan_step
+from hpfpy_runtime.place.step import Cuts, Step
 
 MAX_LINKS = 512
 MAX_NEW_ARRAYS = 6

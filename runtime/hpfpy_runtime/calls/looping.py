@@ -1,0 +1,117 @@
+"""The hooks of a twin's loops, which advance them and let them rest."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime.calls import (
+    callees,
+    handover,
+    walks,
+)
+from hpfpy_runtime.calls.callees import Manner
+from hpfpy_runtime.calls.gates import Gates
+from hpfpy_runtime.calls.operands import Handover, OperandHooks
+from hpfpy_runtime.calls.routines import MAX_UNASKED, Routine, routine_of
+from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.stretches import HOOK_WORK
+from hpfpy_runtime.calls.walks import Walk
+from hpfpy_runtime.rewriting import sources
+
+_END = object()
+
+
+class _Cursor:
+    """An iteration in progress over `source`. If it is `plain`, advancing it only moves references."""
+
+    __slots__ = ("iterator", "plain", "source")
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.plain = callees.is_structure(source) or (type(source) is np.ndarray and source.ndim > 1)
+        self.iterator = itertools.chain(source)  # Once exhausted, the source is not asked again.
+
+
+class LoopHooks(OperandHooks):
+    def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        """The items for some iterations as plain Python, if they are due, and the cursor after them."""
+        if self.pending is not None:
+            self.made(position, None)
+        routine = self.routine
+        if type(cursor) not in (range, Walk, _Cursor, type(None)) or (
+            routine.is_module and routine.sees_its_frame
+        ):
+            return None, cursor
+        site, looping = routine.sites[position], self.looping
+        while looping and looping[-1] > position:
+            looping.pop()
+        self.probes, site.is_stale = site.is_stale or (self.probes and position not in looping), False
+        if position not in looping:  # What was gained before the loop began does not pay for its hooks.
+            looping.append(position)
+            site.balance = routine.balance
+        positions = cursor.positions if type(cursor) is Walk else cursor
+        left = len(positions[: site.calm + 1]) if type(positions) is range else None
+        if not (count := site.burst(routine.balance, left)):
+            return None, cursor
+        site.is_stale = (count if left is None else left) > MAX_UNASKED
+        self.pending = Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
+        if type(cursor) is range:
+            return cursor[:count], cursor[count:]
+        if type(cursor) is Walk:
+            return iter(cursor.cut(slice(count))), cursor.cut(slice(count, None))
+        if cursor is None:
+            self.burst_of = position, count, iter(range(count))
+            return self.burst_of[2], None
+        return itertools.islice(cursor.iterator, count), cursor
+
+    def diverted(self, position: int, callee: Any) -> Any:
+        """What a burst calls in place of one of the file's functions."""
+        function: Any = callee.__func__ if type(callee) is MethodType else callee
+        bound = () if function is callee else (callee.__self__,)
+        routine = (
+            routine_of(function) if type(function) is FunctionType and sources.is_users(function) else None
+        )
+        if routine is None or routine.twin is None or routine.is_generator:
+            return callee
+        return partial(
+            self._enter, routine, type(self)(routine, function, self.options, self.declared), *bound
+        )
+
+    def _enter(self, routine: Routine, hooks: Gates, /, *args: Any, **keywords: Any) -> Any:
+        """The loop's own balance and time are left as they were, and all arrays current."""
+        before, start = (session.balance, session.portable), time.perf_counter()
+        try:
+            return hooks.twin()(*args, **keywords)
+        finally:
+            handover.everything()
+            if not routine.entries.repays(session.balance - before[0] - HOOK_WORK):
+                self.wanted.discard(routine.code.co_name)
+            session.balance, session.portable = before
+            if self.pending is not None:
+                self.pending = self.pending._replace(start=self.pending.start + time.perf_counter() - start)
+
+    def cursor(self, position: int, iterable: Any) -> Any:
+        walk = walks.over(iterable) if type(iterable) is np.ndarray else None
+        return iterable if walk is None else walk
+
+    def advance(self, position: int, cursor: Any) -> tuple[Any, Any]:
+        """The next item and the cursor after it, which is None at the end."""
+        if type(cursor) is range:
+            return (cursor[0], cursor[1:]) if cursor else (None, None)
+        if type(cursor) is Walk:
+            if session.mirrors:
+                self.shown(position, *cursor.vectors())
+            return (cursor.first(), cursor.cut(slice(1, None))) if cursor.positions else (None, None)
+        if type(cursor) is not _Cursor:
+            self.iterated(position, cursor)
+            cursor = _Cursor(cursor)
+        if not cursor.plain:
+            self.iterated(position, cursor.source)
+        item = next(cursor.iterator, _END)
+        return (None, None) if item is _END else (self.made(position, item), cursor)
