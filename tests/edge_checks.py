@@ -16,7 +16,7 @@ import pytest
 
 import hpfpy
 import hpfpy_runtime as rt
-from hpfpy_runtime.calls import geometry, stretches, versions
+from hpfpy_runtime.calls import geometry, mirrors, stretches, versions
 
 
 class Countdown:
@@ -544,6 +544,23 @@ def check_generators_and_forks_compile_whole():
         with mock.patch.object(stretches, "run", wraps=stretches.run) as runs:
             oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)])
         assert runs.call_count <= 2, (function, runs.call_count)
+
+
+def check_what_compiling_leaves_on_one_rank():
+    """An attempt that is given up may have read other arrays, or in another order."""
+    spare, obtain = np.ones(3), versions.obtain
+
+    def update(a, b):
+        a += 1
+        b *= 2
+
+    def meddling(request, suits):
+        for array in (spare, *reversed(request.inputs.variables.values())):
+            mirrors.locate(array, {})
+        return obtain(request, suits)
+
+    with mock.patch.object(versions, "obtain", meddling):
+        oracle.check(hpfpy.jit(update), update, lambda: [np.arange(9.0), np.arange(30.0)])
 
 
 def check_a_base_that_is_its_own():

@@ -18,6 +18,7 @@ from hpfpy_runtime.calls import (
     arguments,
     controller,
     handover,
+    mirrors,
     profiling,
     reports,
     spmd,
@@ -283,9 +284,10 @@ class Function:
                 artifact = hooks.version(0, found).artifact if world.rank == 0 else None
             if (artifact := world.comm.bcast(artifact)) is None:
                 return None
-            version = versions.spread(artifact)
+            version, found.merges = versions.spread(artifact), 0
+            mirrors.sweep()  # Compiling has left rank 0 others, and ranks must end theirs in one order.
             if agreement.any_rank(world, call, not stretches.suits(version, found, 0)):
-                return None  # Rank 0 has merged other mirrors, or the inputs differ, as the survey will tell.
+                return None  # It needs merged mirrors, or the inputs differ, as the survey will tell.
             known.append(version)
         arguments.compare(world, call, version, found)
         return version

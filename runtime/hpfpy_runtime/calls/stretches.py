@@ -231,7 +231,7 @@ def run(
         if lent:
             _take_back(lent, holders, version.stores)
     if session.mirrors:
-        _tidy([holder for holder in holders.values() if type(holder) is Mirror], is_leading)
+        _tidy([holder for holder in holders.values() if type(holder) is Mirror], is_alone)
     return version.exits[taken], values
 
 
@@ -248,11 +248,11 @@ def _take_back(lent: list[tuple[int, Buffer, Any]], holders: Holders, stores: tu
             mirror.in_place, mirror.stale = True, k in stores
 
 
-def _tidy(used: list[Mirror], is_leading: bool) -> None:
+def _tidy(used: list[Mirror], is_alone: bool) -> None:
     for mirror in used:
         if mirror.stale and type(mirror.owner()) is np.memmap:
             mirror.settle()  # A file can be read in other ways.
-    if not is_leading and len(session.mirrors) > len(used):
+    if is_alone and len(session.mirrors) > len(used):
         mirrors.sweep()
 
 
