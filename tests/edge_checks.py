@@ -546,6 +546,55 @@ def check_generators_and_forks_compile_whole():
         assert runs.call_count <= 2, (function, runs.call_count)
 
 
+def check_stores_before_a_check_that_fails():
+    def read_only(a, b, n):
+        a += 1
+        np.broadcast_to(b, b.shape)[...] += a
+
+    def divides(a, b, n):
+        a += 1
+        b += a * (1 // n)
+
+    def subscripts(a, b, n):
+        a += 1
+        b += a * (1.0, 2.0)[n + 2]
+
+    for function in (read_only, divides, subscripts):
+        a, b = np.zeros(30), np.zeros(30)
+        with pytest.raises((ValueError, ZeroDivisionError, IndexError)):
+            hpfpy.jit(function)(a, b, 0)
+        assert (a.sum(), b.sum()) == (30, 0), function
+
+
+def tidying(a, log):
+    try:
+        yield from range(100)
+    finally:
+        log.append(a.sum())
+        a[0] = -1
+
+
+def closes_generators_as_it_leaves(a):
+    def search(log):
+        for k in tidying(a, log):
+            np.add(a, 1, out=a)
+            if k > 70:
+                return 1 / (k - len(log) - 69)
+
+    log = []
+    for count, _ in enumerate(tidying(a, log)):
+        a *= 1.01
+        if count > 70:
+            break
+    log.append(search(log))
+    log.pop()
+    try:
+        search(log)
+    except ZeroDivisionError:
+        log.append("handled")
+    return log, a
+
+
 def check_what_compiling_leaves_on_one_rank():
     """An attempt that is given up may have read other arrays, or in another order."""
     spare, obtain = np.ones(3), versions.obtain

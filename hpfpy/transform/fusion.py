@@ -8,10 +8,25 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, accumulators
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Assign, Bind, Block, Buffer, Check, For, Host, Place, Product, Stmt, Store
+from hpfpy.ir.nodes import (
+    Alloc,
+    Assign,
+    Bind,
+    Block,
+    Buffer,
+    Check,
+    For,
+    Host,
+    If,
+    Place,
+    Product,
+    Stmt,
+    Store,
+)
 from hpfpy.ir.operations import cost
 from hpfpy.ir.walk import (
     Effects,
+    Name,
     effects,
     expressions,
     loads,
@@ -84,19 +99,27 @@ class _Entry:
         return bool(a.writes & (b.reads | b.writes) or a.reads & b.writes)
 
 
-def fuse(block: Block, aliases: Aliases, whole_nests: bool) -> Block:
+def fuse(block: Block, aliases: Aliases, whole_nests: bool, given: frozenset[Name] = frozenset()) -> Block:
     """Fuse parallel loops of equal length that share an array and have no dependence between different
-    iterations. With `whole_nests`, only where all levels fuse, which keeps every axis splittable."""
+    iterations. With `whole_nests`, only where all levels fuse, which keeps every axis splittable.
+
+    Outside loops, a store into one of the `given` arrays stays before any later check, which may fail.
+    """
     done: list[_Entry] = []
     for statement in block:
         done.append(_Entry(statement, aliases))
         position: int | None = len(done) - 1
         while position is not None and done[position].fusible:
-            position = _join(done, position, whole_nests)
-    return tuple(map_blocks(entry.statement, lambda body: fuse(body, aliases, whole_nests)) for entry in done)
+            position = _join(done, position, whole_nests, given)
+
+    def inside(s: Stmt) -> Stmt:
+        still = given if isinstance(s, If) else frozenset()
+        return map_blocks(s, lambda body: fuse(body, aliases, whole_nests, still))
+
+    return tuple(inside(entry.statement) for entry in done)
 
 
-def _join(done: list[_Entry], position: int, whole_nests: bool) -> int | None:
+def _join(done: list[_Entry], position: int, whole_nests: bool, given: frozenset[Name]) -> int | None:
     """Move a loop up into a partner, with the allocations, scalars and checks that it needs.
 
     Returns where the fused loop stands, or None if there is no partner.
@@ -108,6 +131,8 @@ def _join(done: list[_Entry], position: int, whole_nests: bool) -> int | None:
         entry = done[k]
         needed = any(entry.blocks(done[n]) for n in dragged)
         if entry.effects.opaque or entry.effects.jumps or passed > WINDOW:
+            return None
+        if entry.effects.writes & given and any(done[n].guards for n in dragged):
             return None
         if entry.fusible and not needed and (fused := _fused(entry, loop, whole_nests)):
             rest = [done[n] for n in range(k + 1, position) if n not in dragged]

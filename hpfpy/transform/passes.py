@@ -3,7 +3,7 @@
 from hpfpy.analysis.aliases import Aliases, find_aliases
 from hpfpy.analysis.parallel import mark_independent
 from hpfpy.analysis.scalars import recognize_updates
-from hpfpy.ir.nodes import Block, Function, Place
+from hpfpy.ir.nodes import Block, Buffer, Function, Place
 from hpfpy.ir.walk import statements
 from hpfpy.transform.cleanup import clean
 from hpfpy.transform.flattening import cancel_divisions
@@ -38,7 +38,8 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
     body = interchange(roll_batches(body), aliases)
     if "fuse" not in disable:
         axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]
-        body = contract_temporaries(fuse(body, aliases, whole_nests=any(axes)), aliases)
+        given = frozenset(name for name in function.parameters if isinstance(name, Buffer))
+        body = contract_temporaries(fuse(body, aliases, any(axes), given), aliases)
         # Fused sweeps can be split only across their lines, which a directive might not allow.
         body = body if axes else fuse_sweeps(body, aliases)
         body = update_in_place(clean(body))

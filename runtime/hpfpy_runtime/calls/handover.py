@@ -209,11 +209,11 @@ def _remember(value: Any) -> None:
         try:
             kept[key] = weakref.ref(value, lambda _: kept.pop(key, None))
         except TypeError:
-            _prune()
+            prune()
             kept[key] = [value]
 
 
-def _prune() -> None:
+def prune() -> None:
     """Containers take no weak references, so we let go of those that only we still hold."""
     for key, held in reversed(list(session.kept.items())):  # The later may hold the earlier.
         if type(held) is list and held and sys.getrefcount(held[0]) <= 2:
@@ -223,7 +223,7 @@ def _prune() -> None:
 
 def publish() -> None:
     """Prepare for unknown code, which may read and write whatever it has ever been given."""
-    _prune()
+    prune()
     if is_idle():
         return
     if session.unsearched:

@@ -115,3 +115,11 @@ class LoopHooks(OperandHooks):
             self.iterated(position, cursor.source)
         item = next(cursor.iterator, _END)
         return (None, None) if item is _END else (self.made(position, item), cursor)
+
+    def left(self, position: int, cursor: Any) -> None:
+        """Let go of an unfinished iterator, whose `finally` may then run."""
+        if type(cursor) is _Cursor and not cursor.plain:
+            self.iterated(position, cursor.source)
+            self.pending = None
+            del cursor.source, cursor.iterator
+            handover.prune()

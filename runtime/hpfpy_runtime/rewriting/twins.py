@@ -58,7 +58,8 @@ def twin_code(
     cells = ast.Tuple([load(name) for name in original.co_cellvars if not is_module], ast.Load())
     body += [assign(name, ast.Constant(0), first) for name in (AT, UNTIL)]
     body += [assign(CELLS, ast.Lambda(_no_parameters(), cells), first)] if cells.elts else []
-    body += writer.suite(steps.body)
+    written = writer.suite(steps.body)
+    body += [*(assign(name, ast.Constant(None), first) for name in sorted(writer.cursors)), *written]
     parameters = _no_parameters() if isinstance(routine, ast.Module) else _bare(routine.args)
     definition: ast.stmt = _function(".twin", parameters, body, first)
     definition.lineno = min(original.co_firstlineno, first.lineno)
@@ -152,6 +153,7 @@ class _Writer:
         self.steps, self.around, self.is_module, self.wrapped = steps, around, is_module, wrapped
         self.position = 0
         self.loop_end = 0
+        self.cursors: set[str] = set()
 
     def hook(self, name: str, *args: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.Call:
         method = ast.Attribute(load(HOOKS), name, ast.Load())
@@ -190,7 +192,8 @@ class _Writer:
         if isinstance(s, ast.If):
             return self.branch(s)
         if isinstance(s, ast.For | ast.While):
-            return [self.loop(s)]
+            after = self.leaving(s)
+            return [ast.Try([self.loop(s)], [], [], after) if after else self.loop(s)]
         gate = [self.gate()] if isinstance(s, _GATED) or s in self.steps.wholes or self.traced else []
         return [*gate, ast.If(_compare(AT, ast.LtE(), position), self.action(s), [])]
 
@@ -236,6 +239,15 @@ class _Writer:
         body = [gate, ast.If(_compare(AT, ast.LtE(), position), head, []), *self.suite(s.body)]
         self.loop_end = outer
         return ast.While(_compare(AT, ast.Lt(), end), body, [])
+
+    def leaving(self, s: ast.For | ast.While) -> Suite:
+        """A generator is closed as soon as its loop is left, in whatever way."""
+        source = getattr(self.steps.origins.get(s), "iter", None)
+        if isinstance(s, ast.While) or getattr(getattr(source, "func", None), "id", "") == "range":
+            return []
+        self.cursors.add(_name(s.iter))
+        forget = ast.Assign([ast.Name(".burst", ast.Store())], ast.Constant(None))
+        return [forget, self.tell("left", s.iter)]
 
     def again(self) -> Suite:
         """Go back to the head of the loop. Gates stay shut if they are shut for all of it."""
