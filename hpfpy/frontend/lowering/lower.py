@@ -13,9 +13,8 @@ from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import Array, Retry, Unreachable, Value
-from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Expr, Function, Var
-from hpfpy.ir.walk import replacing, rewrite_block
+from hpfpy.ir import algebra, walk
+from hpfpy.ir.nodes import Alloc, Expr, Function, Var
 from hpfpy_runtime.calls.inputs import Input
 from hpfpy_runtime.calls.mirrors import Overlap
 from hpfpy_runtime.calls.versions import Exit, Request
@@ -25,7 +24,7 @@ from hpfpy_runtime.calls.versions import Exit, Request
 class Stretch:
     """`function` takes the parts that the `inputs` give.
 
-    `work` is None if it does nothing worth compiling. `largest` and `guesses` are as in `rt.Version`.
+    `work` is None if it does nothing worth compiling. `largest`, `guesses` and `size` are as in `rt.Version`.
 
     It `is_whole` if it is all of a call, and `appends` if it adds to Python's lists, or draws, as it goes. If
     it `recurs`, Python may enter it again and again, with other sizes each time.
@@ -40,6 +39,7 @@ class Stretch:
     recurs: bool = False
     largest: Expr | None = None
     guesses: bool = False
+    size: int = 0
 
 
 class _Lowering(Context):
@@ -89,7 +89,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     with suppress(Unreachable):
         stretch.lower_from(cx, request.position)
     body, parameters = (
-        rewrite_block(tuple(build.block), replacing(build.assumptions.equal)),
+        walk.rewrite_block(tuple(build.block), walk.replacing(build.assumptions.equal)),
         cx.reader.parameters,
     )
     function = Function(
@@ -111,8 +111,10 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     appends = bool(cx.appended) or build.draws
     recurs = not (is_whole and request.is_declared)
     largest = None if request.is_declared else largest
-    inputs = tuple(cx.reader.log)
-    return Stretch(function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest, guesses)
+    inputs, size = tuple(cx.reader.log), sum(isinstance(s, Alloc) for s in walk.statements(body))
+    return Stretch(
+        function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest, guesses, size
+    )
 
 
 def _receive_annotated(cx: Context, node: ast.FunctionDef) -> None:

@@ -82,6 +82,15 @@ class Gates:
         routine, threshold, known = self.routine, self.threshold(position), self.versions(position)
         if (version := stretches.find(known, found, threshold)) is not None:
             return version
+        site = routine.sites[position]
+        if (
+            threshold
+            and not self.declared
+            and sum([v.size for v in known]) > stretches.FREE_SIZE + site.work / stretches.SIZE_WORK
+        ):
+            site.work += site.latest
+            found.restart()
+            return Version((), max(known, key=lambda other: other.size).exits, lambda: True)
         request = Request(
             routine.unit,
             routine.address,
@@ -154,7 +163,8 @@ class Gates:
             turns = (
                 stretches.UNKNOWN_TRIPS if position in self.routine.open_ended and found.longer == 1 else 1
             )
-            site.work += max(work / turns, stretches.MIN_WORK)
+            site.latest = max(work / turns, stretches.MIN_WORK)
+            site.work += site.latest
         if threshold > stretches.SPREADING_WORK and version.work and stretches.is_resident(version, found):
             site.work += stretches.COMPILING_WORK / PATIENCE
         pays = stretches.outruns_hooks(version, found, work) or stretches.is_worthwhile(

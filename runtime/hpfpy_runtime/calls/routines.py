@@ -37,13 +37,15 @@ class Site:
     """A step at which stretches start. A loop has been `calm` for so many turns since its `credit` ran out.
     That is as of that `balance`.
 
-    `work` is what Python has done from here that a stretch would have done faster. The gate has `declined` so
-    many times in a row to run anything, and gives that `answer` to its next `unasked` visits. After a long
-    burst, what a loop's gates and calls have found `is_stale`: its arrays may have grown since.
+    `work` is what Python has done from here that a stretch would have done faster, and `latest` the part of
+    the last visit. The gate has `declined` so many times in a row to run anything, and gives that `answer` to
+    its next `unasked` visits. After a long burst, what a loop's gates and calls have found `is_stale`: its
+    arrays may have grown since.
     """
 
     versions: list[Version] = field(default_factory=list)
     work: float = 0
+    latest: float = 0
     calm: int = 0
     balance: float = 0
     credit: float = 0

@@ -59,6 +59,9 @@ RESIDENT_BYTES = 128 << 10
 
 On one rank, where nothing has to be gathered, a script's step must first have waited a few times."""
 
+FREE_SIZE, SIZE_WORK = 800, 20_000_000
+"""A step of a script gets versions of so many array operations in all, and one more for that much work."""
+
 CAUTIOUS_VERSIONS, MAX_VERSIONS = 12, 24
 
 
@@ -179,6 +182,8 @@ def obtain(known: list[Version], request: Request) -> Version:
             request, lambda other: suits(other, request.inputs, request.threshold)
         )
     version.widens |= version in known
+    if version.run is not None:  # A run from the cache would never have met its estimate.
+        known[:] = [other for other in known if other.run or not other.is_like(version)]
     known.append(version)
     return version
 

@@ -126,6 +126,7 @@ class Version:
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
     `largest` estimates the bytes of the largest array that a script's stretch makes, where that can be told.
     If it `guesses`, its work rests on the length of a `for` loop that is not known until that starts.
+    Its `size` is the number of its array operations, by which the time to compile it goes.
     """
 
     def __init__(
@@ -141,10 +142,11 @@ class Version:
         appends: bool = False,
         largest: Callable[..., float] | None = None,
         guesses: bool = False,
+        size: int = 0,
     ) -> None:
         self.inputs, self.exits, self.guard = inputs, exits, guard
         self.work, self.run, self.appends, self.largest = work, run, appends, largest
-        self.guesses = guesses
+        self.guesses, self.size = guesses, size
         parameters = run.__code__.co_varnames[1:] if run else ()
         self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
         if run is not None:
@@ -189,6 +191,11 @@ class Version:
             return self.guard(*inputs.parts)
         except ArithmeticError:
             return False
+
+    def is_like(self, other: Version) -> bool:
+        """Whether both apply to the same frames."""
+        tests = [(v.inputs, v.guard.__code__.co_code, v.guard.__code__.co_consts) for v in (self, other)]
+        return tests[0] == tests[1]
 
     def findings(self) -> dict[Route, Any]:
         routes: list[Route] = []
