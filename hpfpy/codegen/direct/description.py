@@ -200,7 +200,7 @@ def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
     printer = Printer()
     if isinstance(s, Host):
         function = Expression(printer.tree(s.code), lambda_of(["call", *_sorted(names(s.code))], ""))
-        takes_arrays = isinstance(s, Append) or (isinstance(s, LibraryCall) and bool(s.dims))
+        takes_arrays = isinstance(s, Append | LibraryCall)
         return Listing("rt.engine.Step(", [function, *["takes_arrays=True"] * takes_arrays], ")")
     name, interface = sites[id(s)]
     if not needs_python(s):

@@ -13,19 +13,32 @@ from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.library import blocks
 
 
-def draw(result: Buffer, source: Any, method: str, /, **options: Any) -> Buffer:
-    """Fill an undefined buffer by a method of `source`, which only rank 0 need have. Collective."""
-    queue.interrupt()
+def draw(result: Any, source: Any, method: str, /, **options: Any) -> Any:
+    """Fill an undefined buffer, or a small array of direct code, by a method of `source`. Collective.
+
+    Only rank 0 need have the source.
+    """
     world, values = worlds.current(), None
+    if type(result) is np.ndarray and world.size == 1:
+        result[...] = _drawn(source, method, result.shape, options)
+        return result
+    queue.interrupt()
     given = {name: blocks.collect(x) if isinstance(x, Buffer) else x for name, x in options.items()}
     with agreement.shared_errors(world):
         if world.rank == 0 and world.comm is not None:
-            function = getattr(source, method)
-            values = function(given["x"]) if method == "permutation" else function(size=result.shape, **given)
-    blocks.deal(result, values)
+            values = _drawn(source, method, result.shape, given)
+    if type(result) is np.ndarray:
+        result[...] = world.comm.bcast(values)
+    else:
+        blocks.deal(result, values)
     if world.size > 1 and world.comm is not None:
         _follow_first_rank(source)
     return result
+
+
+def _drawn(source: Any, method: str, shape: tuple[int, ...], options: dict[str, Any]) -> Any:
+    function = getattr(source, method)
+    return function(options["x"]) if method == "permutation" else function(size=shape, **options)
 
 
 def _follow_first_rank(source: Any) -> None:
