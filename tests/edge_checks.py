@@ -566,33 +566,35 @@ def check_stores_before_a_check_that_fails():
         assert (a.sum(), b.sum()) == (30, 0), function
 
 
-def tidying(a, log):
-    try:
-        yield from range(100)
-    finally:
-        log.append(a.sum())
-        a[0] = -1
+def check_state_when_a_library_fails():
+    def handles(a, box, fail):
+        tried = 0
+        try:
+            tried += 1
+            fail(a)
+        except ValueError:
+            return tried
 
+    def passes_on(a, box, fail):
+        box.count += 1
+        a += 1
+        failed = fail(a + 0)
+        a *= 2
+        return failed
 
-def closes_generators_as_it_leaves(a):
-    def search(log):
-        for k in tidying(a, log):
-            np.add(a, 1, out=a)
-            if k > 70:
-                return 1 / (k - len(log) - 69)
-
-    log = []
-    for count, _ in enumerate(tidying(a, log)):
-        a *= 1.01
-        if count > 70:
-            break
-    log.append(search(log))
-    log.pop()
-    try:
-        search(log)
-    except ZeroDivisionError:
-        log.append("handled")
-    return log, a
+    for fail in (
+        lambda a: np.linalg.cholesky(-a),
+        lambda a: np.linalg.solve(a, a),
+        lambda a: np.partition(a, len(a)),
+        lambda a: np.fft.fft(a, len(a) - 6),
+        lambda a: np.random.poisson(-a),
+        lambda a: np.random.randint(len(a), len(a), 5),
+    ):
+        a, box = np.zeros((6, 6)), Tally()
+        assert hpfpy.jit(handles)(a + 1, box, fail) == 1
+        with pytest.raises(ValueError):
+            hpfpy.jit(passes_on)(a, box, fail)
+        assert (box.count, a.sum()) == (Tally().count + 1, 36)
 
 
 def check_what_compiling_leaves_on_one_rank():

@@ -450,6 +450,9 @@ class CPrinter:
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
         if self.branchless and name in _LANEWISE and (of.kind == "f" or of == INT.strong):
+            if name == "remainder" and of.dtype.itemsize == 8 and self.vector_math:
+                self.vector.add(f"periodic_{of.name}")
+                return _call(f"hp_periodic_{of.name}", *args)
             return _call(f"hp_lanewise_{name}_{of.name}", *args)
         if name == "remainder" and of.name == "int64" and not isinstance(op.args[1], Const):
             return _call("hp_wrap", *args)

@@ -22,6 +22,13 @@ def quote(span: Span) -> str:
     return f"line {span.line}: {text}"
 
 
+# In the vector ABI, AVX without AVX2 has only two lanes of integers.
+_PERIODIC = {
+    "periodic_float64": "HP_PERIODIC(double, float64, 4)\n",
+    "periodic_int64": "HP_PERIODIC(int64_t, int64, 2)\n",
+}
+
+
 class Library:
     """Collects kernels. Those that differ only in their names, as from a helper inlined twice, are one."""
 
@@ -74,7 +81,8 @@ class Library:
 
     def source(self) -> objects.Source:
         declarations = [_header("vector_math.h")] * bool(self.vector)
-        for name in sorted(self.vector):
+        declarations += [text for name, text in _PERIODIC.items() if name in self.vector]
+        for name in sorted(self.vector - _PERIODIC.keys()):
             single = name.endswith("f") and name != "erf"
             real, lanes = ("float", "4, 8, 16") if single else ("double", "2, 4, 8")
             count = 1 + ((name[:-1] if single else name) in BINARY_MATH)

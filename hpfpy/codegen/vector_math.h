@@ -8,24 +8,25 @@
 
 #ifndef __x86_64__
 #define HP_MATH(T, name, parameters, V, n16, n32, n64) T hp_##name parameters __asm__(#name) HP_SIMD;
+#define HP_PERIODIC(T, N, avx_lanes) HP_INLINE T hp_periodic_##N(T a, T b) { return hp_remainder_##N(a, b); }
 #else
 
 #if defined __AVX512F__
 #define HP_WIDTH 64
 #define HP_WIDEST(n16, n32, n64) "eN" #n64
-#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__) f(d, n32, __VA_ARGS__) f(e, n64, __VA_ARGS__)
+#define HP_WIDER(f, avx, n32, n64, ...) f(c, avx, __VA_ARGS__) f(d, n32, __VA_ARGS__) f(e, n64, __VA_ARGS__)
 #elif defined __AVX2__
 #define HP_WIDTH 32
 #define HP_WIDEST(n16, n32, n64) "dN" #n32
-#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__) f(d, n32, __VA_ARGS__)
+#define HP_WIDER(f, avx, n32, n64, ...) f(c, avx, __VA_ARGS__) f(d, n32, __VA_ARGS__)
 #elif defined __AVX__
 #define HP_WIDTH 32
 #define HP_WIDEST(n16, n32, n64) "cN" #n32
-#define HP_WIDER(f, n32, n64, ...) f(c, n32, __VA_ARGS__)
+#define HP_WIDER(f, avx, n32, n64, ...) f(c, avx, __VA_ARGS__)
 #else
 #define HP_WIDTH 16
 #define HP_WIDEST(n16, n32, n64) "bN" #n16
-#define HP_WIDER(f, n32, n64, ...)
+#define HP_WIDER(f, avx, n32, n64, ...)
 #endif
 
 #define HP_VARIANT(isa, lanes, T, name, V) \
@@ -51,6 +52,28 @@
     hp_##name##_t hp_##name##_widest(hp_##name##_t, hp_##name##_t) \
         __asm__("_ZGV" HP_WIDEST(n16, n32, n64) V "_" #name); \
     HP_FORWARD(hp_##name##_scalar, "hp_" #name, T, T, name) \
-    HP_VARIANT(b, n16, T, name, V) HP_WIDER(HP_VARIANT, n32, n64, T, name, V) \
+    HP_VARIANT(b, n16, T, name, V) HP_WIDER(HP_VARIANT, n32, n32, n64, T, name, V) \
     T hp_##name parameters HP_SIMD;
+
+/* A remainder of 8 bytes. What wraps round a periodic box is seldom more than one period out, which needs no division. */
+#define HP_PERIODIC_VARIANT(isa, lanes, T, N) \
+    typedef T hp_##N##_##isa##_t __attribute__((vector_size(lanes * 8))); \
+    static hp_##N##_##isa##_t hp_periodic_##N##_##isa(hp_##N##_##isa##_t, hp_##N##_##isa##_t) \
+        __asm__("_ZGV" #isa "N" #lanes "vv_hp_periodic_" #N) __attribute__((used)); \
+    static hp_##N##_##isa##_t hp_periodic_##N##_##isa(hp_##N##_##isa##_t a, hp_##N##_##isa##_t b) \
+    { \
+        typedef __typeof__(a < b) mask; \
+        __typeof__(a) r = a + (__typeof__(a))((mask)b & (a < 0)) - (__typeof__(a))((mask)b & (a >= b)); \
+        mask fits = (r >= 0) & (r < b); \
+        int64_t all = -1; \
+        _Pragma("GCC unroll 8") for (int k = 0; k < lanes; ++k) all &= fits[k]; \
+        for (int k = 0; !all && k < lanes; ++k) r[k] = hp_periodic_##N##_scalar(a[k], b[k]); \
+        return r; \
+    }
+
+#define HP_PERIODIC(T, N, avx_lanes) \
+    static T hp_periodic_##N##_scalar(T, T) __asm__("hp_periodic_" #N) __attribute__((used, noinline)); \
+    static T hp_periodic_##N##_scalar(T a, T b) { return (a >= 0) & (a < b) ? a + 0 : hp_remainder_##N(a, b); } \
+    HP_PERIODIC_VARIANT(b, 2, T, N) HP_WIDER(HP_PERIODIC_VARIANT, avx_lanes, 4, 8, T, N) \
+    T hp_periodic_##N(T, T) HP_SIMD;
 #endif

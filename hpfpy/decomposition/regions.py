@@ -15,6 +15,7 @@ from hpfpy.ir.nodes import (
     Alloc,
     Bind,
     Block,
+    Buffer,
     Const,
     Dim,
     Expr,
@@ -229,12 +230,25 @@ def _sorted(variables: Vars) -> tuple[Var, ...]:
 def _zeroed(block: Block) -> Iterator[Stmt]:
     """Turn an allocation that is at once filled with zeros into one of zero pages, which every rank has."""
     skip = False
-    for s, following in zip(block, (*block[1:], None), strict=False):
-        if not skip:
-            skip = isinstance(s, Alloc) and following is not None and _clears(following, s)
-            yield replace(s, zeroed=True) if skip and isinstance(s, Alloc) else s
-        else:
+    for k, s in enumerate(block):
+        if skip:
             skip = False
+        elif isinstance(s, Alloc) and any(_clears(following, s) for following in block[k + 1 : k + 2]):
+            skip = not _is_swept(s.buffer, block[k + 2 :])
+            yield replace(s, zeroed=True) if skip else s
+        else:
+            yield s
+
+
+def _is_swept(buffer: Buffer, block: Block) -> bool:
+    """Whether its next use stores along all its axes. A loop that clears it can then do so in cache."""
+    nest = next((s for s in block if buffer in effects(s).touched), None)
+    if buffer.ndim < 2 or not isinstance(nest, For) or not nest.independent:
+        return False
+    first = next((access for access in accesses((nest,)) if access.buffer == buffer), None)
+    if first is None or not first.writes or first.op or loads(*first.element.indices):
+        return False
+    return all(names(index) & {loop.index for loop in first.loops} for index in first.element.indices)
 
 
 def _clears(statement: Stmt, alloc: Alloc) -> bool:

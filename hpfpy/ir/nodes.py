@@ -256,10 +256,12 @@ class LibraryCall(Host):
     """NumPy or SciPy fills the allocated `targets` from the other arrays in `code`, and keeps none.
 
     The work is a batch that ranks may split. For each array, in the order of `code`, `dims` has the dim of
-    the batch that each of its axes follows, or None if that axis must be whole.
+    the batch that each of its axes follows, or None if that axis must be whole. It `raises` if
+    some values would make it fail, as a singular matrix does.
     """
 
     pure: bool = True
+    raises: bool = False
     dims: tuple[tuple[int | None, ...], ...] = ()
 
 

@@ -21,6 +21,7 @@ from hpfpy.ir.nodes import (
     If,
     Jump,
     Launch,
+    LibraryCall,
     Load,
     Op,
     Place,
@@ -173,6 +174,8 @@ def evaluated(statement: Stmt) -> tuple[Expr, ...]:
 
 def can_raise(statement: Stmt) -> bool:
     """Leaving out its blocks."""
+    if isinstance(statement, LibraryCall):
+        return statement.raises
     return (
         "Warning" not in statement.error if isinstance(statement, Check) else may_fail(*evaluated(statement))
     )

@@ -18,6 +18,7 @@ from hpfpy.ir.nodes import (
     For,
     Host,
     If,
+    LibraryCall,
     Place,
     Product,
     Stmt,
@@ -103,7 +104,7 @@ def fuse(block: Block, aliases: Aliases, whole_nests: bool, given: frozenset[Nam
     """Fuse parallel loops of equal length that share an array and have no dependence between different
     iterations. With `whole_nests`, only where all levels fuse, which keeps every axis splittable.
 
-    Outside loops, a store into one of the `given` arrays stays before any later check, which may fail.
+    Outside loops, a store into one of the `given` arrays does not change places with what may fail.
     """
     done: list[_Entry] = []
     for statement in block:
@@ -133,6 +134,8 @@ def _join(done: list[_Entry], position: int, whole_nests: bool, given: frozenset
         if entry.effects.opaque or entry.effects.jumps or passed > WINDOW:
             return None
         if entry.effects.writes & given and any(done[n].guards for n in dragged):
+            return None
+        if loop.effects.writes & given and isinstance(call := entry.statement, LibraryCall) and call.raises:
             return None
         if entry.fusible and not needed and (fused := _fused(entry, loop, whole_nests)):
             rest = [done[n] for n in range(k + 1, position) if n not in dragged]

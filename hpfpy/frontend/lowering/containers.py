@@ -122,7 +122,9 @@ def size(cx: Context, ref: Ref) -> Value:
 
 def key_of(cx: Context, key: Value) -> Any:
     """A key that must be known now."""
-    if isinstance(key := opened(cx, key), Scalar) and key.expr.type.kind in "iu" and not key.tag:
+    if isinstance(key := opened(cx, key), Items) and key.kind is tuple:
+        return tuple(key_of(cx, part) for part in key.items)
+    if isinstance(key, Scalar) and key.expr.type.kind in "iu" and not key.tag:
         key = Scalar(cx.build.assumptions.canonical(key.expr))
     if not is_static(key) or not isinstance(key, Scalar | Static):
         cx.want_known(key)
@@ -130,12 +132,12 @@ def key_of(cx: Context, key: Value) -> Any:
     known = static(key)
     if isinstance(known, str) or (isinstance(key, Scalar) and key.expr.type.kind in "iu"):
         return known if isinstance(known, str) else int(known)
-    raise Unsupported("a key is neither a string nor an integer")
+    raise Unsupported("a key is not made of strings and integers")
 
 
 def new_key(cx: Context, key: Value) -> Any:
     """A key that a dict may come to hold, and so must keep its type."""
-    if isinstance(key, Scalar) and not key.expr.type.weak:
+    if any(isinstance(part, Scalar) and not part.expr.type.weak for part in leaves(key)):
         raise Unsupported("a dict's key is a NumPy scalar")
     return key_of(cx, key)
 

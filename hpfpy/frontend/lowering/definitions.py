@@ -163,6 +163,14 @@ class Unit:
         return frozenset(node.name for node in functions if self.definition(node).is_generator)
 
     @cached_property
+    def finalizes(self) -> bool:
+        """Whether it has code for when an object is let go of: `__del__`, or a generator's `finally`."""
+        functions = [node for node in self._routines.values() if isinstance(node, ast.FunctionDef)]
+        bare = (node for node in functions if node.name in self.generators and not node.decorator_list)
+        tidies = any(isinstance(s, ast.Try | ast.With) for node in bare for s in own_nodes(*node.body))
+        return tidies or any(node.name == "__del__" for node in functions)
+
+    @cached_property
     def _routines(self) -> dict[texts.Address, Routine]:
         nodes = ast.walk(self.source.tree)
         return {

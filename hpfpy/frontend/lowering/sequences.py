@@ -23,7 +23,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Expr
 
 # The most iterations that are ever unrolled, and the longest tuple that is built item by item.
-MAX_UNROLL = 64
+MAX_UNROLL, MAX_AXES = 64, 4
 ITERATORS = ("enumerate", "zip", "reversed", "product")
 
 
@@ -70,6 +70,12 @@ def unrolled(build: Builder, value: Value, count: int | None = None) -> list[Val
                 raise build.fail("ValueError", message)
             build.require(algebra.eq(sequence.length, count), "ValueError", message)
         length = count
+    elif (
+        sequence
+        and isinstance(value, Array)
+        and build.assumptions.on_entry(algebra.le(sequence.length, MAX_AXES))
+    ):
+        length = algebra.constant(build.assumptions.pin(sequence.length))  # As in `a[tuple(points.T)]`.
     if sequence is None or length is None or (length > MAX_UNROLL and not isinstance(value, Items)):
         raise (Suspend if sequence else Unsupported)("the number of items is not known until run time")
     return [sequence.item(algebra.integer(k)) for k in range(length)]

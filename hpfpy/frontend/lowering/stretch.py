@@ -58,6 +58,14 @@ def lower_suite(cx: Context, suite: Suite) -> None:
         # Python will come here by itself, so the rest is compiled once, as a stretch of its own.
         if following is not None and not cx.loops and _resumes(cx, earlier) and _has_work(suite[k:]):
             raise exits.leave(cx, following)
+        # Objects are let go of only at an exit.
+        if (
+            cx.definition.unit.finalizes
+            and not (cx.loops or cx.sealed)
+            and following is not None
+            and suite[k] in steps.openers
+        ):
+            raise exits.leave(cx, following)
 
 
 def _has_work(suite: Suite) -> bool:

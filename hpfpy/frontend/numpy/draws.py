@@ -187,11 +187,13 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
             *(build.let(scalars.as_integer(value)) for value in numeric.values()),
         )
         code = Python(f"{key[1]}({', '.join(f'__{k}' for k in range(len(args)))})", args)
-        build.emit(Draw((result.buffer,), code, build.span, key=key, options=tuple(numeric)))
+        build.emit(
+            Draw((result.buffer,), code, build.span, raises=bool(numeric), key=key, options=tuple(numeric))
+        )
         return result
     arguments = Arguments(build)
     texts = [arguments.text(result), arguments.slot(origin.code), arguments.text(name)]
     texts += [f"{key}={arguments.text(value)}" for key, value in options.items()]
     code = Python(f"rt.draw({', '.join(texts)})", tuple(arguments.operands))
-    build.emit(LibraryCall((result.buffer,), code, build.span))
+    build.emit(LibraryCall((result.buffer,), code, build.span, raises=True))
     return result

@@ -242,7 +242,8 @@ class _Caller:
         ]
         code = Python(f"rt.call_library(library, {', '.join(texts)})", tuple(arguments.operands))
         targets = tuple(result.buffer for result in results)
-        self.build.emit(LibraryCall(targets, code, span, dims=_dims_of(described)))
+        raises = not isinstance(self.function, np.ufunc) and not self.name.endswith(("sort", "ranked"))
+        self.build.emit(LibraryCall(targets, code, span, raises=raises, dims=_dims_of(described)))
 
     def _emit_transform(
         self, result: Array, operand: Array, space: list[Expr], options: Keywords, described: tuple[Axes, ...]
@@ -252,6 +253,7 @@ class _Caller:
         n = result.shape[self.axis] if self.entry.fourier.result == "real" else given
         if options.get("n", NONE) != NONE:
             n = scalars.as_integer(options["n"])
+        self.build.require(algebra.lt(0, n), "ValueError", "Invalid number of FFT data points")
         sizes = [self.build.let(size, "n") for size in (*map(algebra.size, space), given, n)]
         args = (result.buffer, operand.buffer, *sizes)
         code = Python(f"{self.name}({', '.join(f'__{k}' for k in range(len(args)))})", args)

@@ -157,7 +157,8 @@ def _indices(items: list[Any], _: None) -> Any:
 
 
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
-    plain = len(mapping) <= 64 and all(type(key) in (str, int) for key in mapping)
+    parts = (part for key in mapping for part in (key if type(key) is tuple else (key,)))
+    plain = len(mapping) <= 64 and all(type(part) in (str, int) for part in parts)
     return tuple(mapping) if plain else None
 
 
