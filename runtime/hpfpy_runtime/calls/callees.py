@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import dis
 import enum
+import inspect
 from collections.abc import Mapping, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -129,6 +131,9 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
 
 
 def _has_finalizer(callee: Any) -> bool:
+    """Whether it makes an object with `__del__`, or a generator with a `try` or a `with`."""
+    if type(callee) is FunctionType and inspect.isgeneratorfunction(callee) and is_users(callee):
+        return dis.opmap["PUSH_EXC_INFO"] in callee.__code__.co_code[::2]
     return isinstance(callee, type) and any(
         "__del__" in vars(base) and is_users(base) for base in callee.__mro__
     )
