@@ -1,6 +1,7 @@
 """The Python side of one version of a function: its regions, its guard, and the code that steers them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 
 from hpfpy.analysis import scalars
@@ -79,6 +80,8 @@ class HostCode:
         if stretch.recurs:
             emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
         self._body = list(emitter.block(emitter.body))
+        if stretch.is_declared and not emitter.resizes:  # Ranks were asked for, and can share it well.
+            self._stretch = replace(stretch, largest=None)
         self.steering = find_steering(emitter.body, lambda s: emitter.sites[id(s)].interface.sizes)
         self._definitions = [*emitter.regions, *emitter.decompositions()]
         self._definitions += [*(f"{name} = {number}" for number, name in sorted(emitter.exits.items())), ""]
@@ -117,7 +120,7 @@ class _Emitter:
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
         self.body = without_serial_copies(launch_routines(function.body))
-        self.is_in_direct = False
+        self.is_in_direct = self.resizes = False
         returned = names(*(s.code for s in statements(self.body) if isinstance(s, Return)))
         loops = [s for s in statements(self.body) if isinstance(s, For | While)]
         #: The arrays that are made once, and that Python gets.
@@ -153,7 +156,8 @@ class _Emitter:
     def direct(self, block: Block, watch: str = "") -> Line:
         """The `if` that runs a straight run, or what is left of a loop, as direct code where that pays."""
         name, first = self.fresh(f"{self.name}_{block[0].span.line}_direct"), block[0]
-        lines, work, outputs = describe_direct(self.context, name, block, self.sites, self.body)
+        lines, work, outputs, resizes = describe_direct(self.context, name, block, self.sites, self.body)
+        self.resizes |= resizes
         self.define(first.span, lines)
         options: list[Item] = [f"watch={watch}"] if watch else []
         if isinstance(first, For | While):

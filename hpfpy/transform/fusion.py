@@ -52,6 +52,20 @@ def needs_one_thread(*block: Stmt) -> bool:
     return any(a.loops[-1].index in names(*loads(*a.element.indices)) for a in stores)
 
 
+def _scatters(loop: For) -> bool:
+    return any(a.writes and loads(*a.element.indices) for a in accesses((loop,)))
+
+
+def _searches(loop: For) -> bool:
+    """Whether a loop inside it reads where its last step has led, which is quick only side by side."""
+    inner = (s for s in statements(loop.body) if isinstance(s, For))
+    return any(
+        scalars.assigned(*s.body) & names(*(i for e in loads(*expressions(s.body)) for i in e.indices))
+        and scalars.assigned(*s.body) & scalars.exposed(s.body) - scalars.reductions(s).keys()
+        for s in inner
+    )
+
+
 @dataclass
 class _Entry:
     statement: Stmt
@@ -179,6 +193,8 @@ def _fused(first: _Entry, second: _Entry, whole_nests: bool) -> For | None:
         return None
     serial = [needs_one_thread(loop) for loop in (a, b)]
     if any(serial) and not all(serial) and cost(*expressions((b if serial[0] else a).body)) >= THREADED_COST:
+        return None
+    if _scatters(b) and _searches(a) and not _scatters(a):
         return None
     # One loop cannot be split along two axes of an array.
     if any(not axes & second.axes.get(buffer, axes) for buffer, axes in first.axes.items()):

@@ -58,11 +58,12 @@ MIN_TAPED = 32
 
 
 class DirectText(NamedTuple):
-    """The `lines` that define it, its `work` in a round, and the variables that it gives."""
+    """The `lines` that define it, its `work` in a round, the variables that it gives, and if it `resizes`."""
 
     lines: list[str]
     work: Expr
     outputs: list[str]
+    resizes: bool
 
 
 def describe_direct(
@@ -102,10 +103,13 @@ def describe_direct(
         fields.append(tuple_of(raised, "errors="))
     repeats = any(_repeats(s, sites, context) for s in own if isinstance(s, For | While))
     switches = {"is_loop=True": loop, "repeats=True": repeats, "counted=False": not counted}
-    switches["resizes=True"] = loop is not None and _resizes(own, loaded)
+    switches["resizes=True"] = resizes = loop is not None and _resizes(own, loaded)
     fields += [switch for switch, is_on in switches.items() if is_on]
     return DirectText(
-        Listing(f"{name} = rt.engine.Direct(", fields, ")").lines(len(INDENT)), work, _sorted(outputs)
+        Listing(f"{name} = rt.engine.Direct(", fields, ")").lines(len(INDENT)),
+        work,
+        _sorted(outputs),
+        resizes,
     )
 
 

@@ -99,6 +99,7 @@ def _items(cx: Context, node: Comprehension) -> list[Value]:
         items.append(pack(*values) if values[1:] else values[0])
 
     with _scope(cx, node) as walked:
+        sequences.few(cx.build, walked)
         _generate(cx, node.generators, walked, visit)
     return items
 

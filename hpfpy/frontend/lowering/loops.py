@@ -22,7 +22,7 @@ from hpfpy.frontend.symbolic.values import (
     pack,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Expr, For, Load, Var, While
+from hpfpy.ir.nodes import Alloc, Expr, For, Load, Stmt, Var, While
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.walk import names, statements
 from hpfpy_runtime.rewriting.control import Suite, own_nodes
@@ -34,6 +34,9 @@ MAX_COPIES = 256
 
 MAX_NESTS, FEW_COPIES = 240, 4
 """Past a few copies, unrolling makes no more array operations than this: they take too long to compile."""
+
+MAX_ARRAYS = 700
+"""Nor do even a few copies make more arrays than this, with the loops inside them."""
 
 MAX_LOWERED = 2500
 """The same for statements, the prelude's included, unless the loop cannot be compiled otherwise."""
@@ -194,11 +197,9 @@ def unroll(
             for k in range(length):
                 build.span = span
                 body(algebra.integer(k))
-                if is_users and k == 0 and outer * length > FEW_COPIES:
-                    nests = sum(isinstance(s, For) for s in build.block[mark:])
-                    is_slow = is_optional and outer * length * (build.lowered - before) > MAX_LOWERED
-                    if outer * length * nests > MAX_NESTS or is_slow:
-                        raise Unsupported("the loop is too large to unroll")
+                lowered = is_optional * (build.lowered - before)
+                if is_users and k == 0 and _is_too_large(build.block[mark:], lowered, outer * length):
+                    raise Unsupported("the loop is too large to unroll")
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)
     except Unsupported:
@@ -208,6 +209,13 @@ def unroll(
     finally:
         cx.unrolled = outer
     return True
+
+
+def _is_too_large(copy: list[Stmt], lowered: int, copies: int) -> bool:
+    nests, arrays = sum(isinstance(s, For) for s in copy), sum(isinstance(s, Alloc) for s in statements(copy))
+    if copies > FEW_COPIES and (copies * nests > MAX_NESTS or copies * lowered > MAX_LOWERED):
+        return True
+    return copies > 1 and copies * arrays > MAX_ARRAYS
 
 
 def _check_length(sequence: Sequence) -> None:

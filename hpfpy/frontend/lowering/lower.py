@@ -40,6 +40,7 @@ class Stretch:
     largest: Expr | None = None
     guesses: bool = False
     size: int = 0
+    is_declared: bool = False
 
 
 class _Lowering(Context):
@@ -110,10 +111,19 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     )
     appends = bool(cx.appended) or build.draws
     recurs = not (is_whole and request.is_declared)
-    largest = None if request.is_declared else largest
     inputs, size = tuple(cx.reader.log), sum(isinstance(s, Alloc) for s in walk.statements(body))
     return Stretch(
-        function, inputs, tuple(cx.exits), estimate, is_whole, appends, recurs, largest, guesses, size
+        function,
+        inputs,
+        tuple(cx.exits),
+        estimate,
+        is_whole,
+        appends,
+        recurs,
+        largest,
+        guesses,
+        size,
+        request.is_declared,
     )
 
 

@@ -70,15 +70,19 @@ def unrolled(build: Builder, value: Value, count: int | None = None) -> list[Val
                 raise build.fail("ValueError", message)
             build.require(algebra.eq(sequence.length, count), "ValueError", message)
         length = count
-    elif (
-        sequence
-        and isinstance(value, Array)
-        and build.assumptions.on_entry(algebra.le(sequence.length, MAX_AXES))
-    ):
-        length = algebra.constant(build.assumptions.pin(sequence.length))  # As in `a[tuple(points.T)]`.
+    elif sequence and isinstance(value, Array):
+        length = few(build, sequence)
     if sequence is None or length is None or (length > MAX_UNROLL and not isinstance(value, Items)):
         raise (Suspend if sequence else Unsupported)("the number of items is not known until run time")
     return [sequence.item(algebra.integer(k)) for k in range(length)]
+
+
+def few(build: Builder, sequence: Sequence) -> int | None:
+    """Its length, which becomes a constant if it is as short as the coordinates in `a[tuple(points.T)]`."""
+    is_short = build.assumptions.on_entry(algebra.le(sequence.length, MAX_AXES))
+    return algebra.constant(
+        (build.assumptions.pin if is_short else build.assumptions.canonical)(sequence.length)
+    )
 
 
 def make_range(build: Builder, *args: Value) -> Sequence:

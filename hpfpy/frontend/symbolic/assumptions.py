@@ -16,6 +16,9 @@ from hpfpy.ir.walk import loads, names, substitute
 
 TYPICAL_EXTENT, TYPICAL_INTEGER = 1025, 3
 
+MAX_CHOICES = 2
+"""A proof uses so many facts with an `or` in them. Each doubles isl's work."""
+
 
 class Assumptions:
     """`hints` holds the integer arguments' values, and `reals` the others'; with `cautious`, nothing is
@@ -148,8 +151,12 @@ class Assumptions:
     def _counterexample(self, condition: Expr) -> list[Expr]:
         facts = [self.canonical(fact) for fact in self.facts]
         relevant, mentioned = [algebra.negate(condition)], names(condition)
+        choices = 0
         for fact in reversed(facts):  # Inner loops first: their bounds lead to the outer ones.
             if names(fact) & mentioned:
+                choices += (is_choice := isinstance(fact, Op) and fact.name == "or")
+                if is_choice and choices > MAX_CHOICES and fact != condition:
+                    continue
                 relevant.append(fact)
                 mentioned |= names(fact)
         return relevant

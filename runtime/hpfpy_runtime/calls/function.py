@@ -21,6 +21,7 @@ from hpfpy_runtime.calls import (
     mirrors,
     profiling,
     reports,
+    solo,
     spmd,
     stretches,
     tracebacks,
@@ -257,6 +258,9 @@ class Function:
             version = hooks.version(0, found)
         if hooks is None or version is None or not _is_whole(version, hooks.routine):
             return None
+        if together and version.largest is not None:
+            is_for_one = world.comm.bcast(not _distributing and solo.would_pay(version, found))
+            return None if is_for_one else version
         if session.rehearsal is None:
             self._latest = world, self.python.__code__, version
         return version

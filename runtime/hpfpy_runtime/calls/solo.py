@@ -1,4 +1,7 @@
-"""Stretches on arrays too small to share among ranks, which the controller runs by itself, on their cores."""
+"""Stretches on arrays too small to share among ranks, which the controller runs by itself, on their cores.
+
+That is any stretch of a script. In a declared function, it is one with a loop whose arrays change size.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +28,21 @@ WORK_PER_BYTE = 8
 
 
 def is_possible() -> bool:
+    return controller.is_leading() and _has_cores()
+
+
+def _has_cores() -> bool:
     world = worlds.current()
     is_watched = session.stepwise or world.force_parallel or trace.recordings
-    return controller.is_leading() and not is_watched and threads.has_all_cores(world.size)
+    return not is_watched and threads.has_all_cores(world.size)
 
 
 def pays(version: Version, inputs: Inputs) -> bool:
-    if version.largest is None or version.work is None or not is_possible():
+    return controller.is_leading() and would_pay(version, inputs)
+
+
+def would_pay(version: Version, inputs: Inputs) -> bool:
+    if version.largest is None or version.work is None or not _has_cores():
         return False
     arrays = _arrays(version, inputs)
     work = version.work(*inputs.parts)

@@ -124,7 +124,7 @@ class Version:
     `run` returns the number of one of the `exits`, and a value for each of its outputs. It is None if Python
     runs all up to the first exit. `work` counts operations. `stores` names the arrays that it may write,
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
-    `largest` estimates the bytes of the largest array that a script's stretch makes, where that can be told.
+    `largest` estimates the bytes of the largest array that it makes, if rank 0 might run it alone.
     If it `guesses`, its work rests on the length of a `for` loop that is not known until that starts.
     Its `size` is the number of its array operations, by which the time to compile it goes.
     """
