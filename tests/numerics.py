@@ -70,11 +70,11 @@ def define(title, expressions):
     return runpy.run_path(str(path))["kernel"]
 
 
-def check(title, expressions, x, y, whole=False):
+def check(title, expressions, x, y, whole=False, fused=False):
     """`expressions` maps text in `x` and `y` to the ulps that it may be off. Yields the failures."""
     reference = define(title, expressions)
     # Apart, each operation gets a loop that vectorizes; that matters for floating point alone.
-    compiled = hpfpy.jit(reference, strict=True, disable=["fuse"] * (x.dtype.kind == "f"))
+    compiled = hpfpy.jit(reference, strict=True, disable=["fuse"] * (x.dtype.kind == "f" and not fused))
     results = reference(x, y)
     if whole:  # NumPy's own results are whole on some processors only.
         precise = reference(x.astype(float), y.astype(float))
@@ -199,6 +199,15 @@ def positions(name):
             yield f"{name}: results in pieces of {length} differ from those of the whole"
 
 
+def periods(name):
+    """A costly loop that gathers takes its remainders in vectors, with no division within one period."""
+    x, y = operands(name, name)
+    near = np.random.default_rng(0).uniform(-7, 14, 1500).astype(name)
+    x, y = np.concatenate([x, near]), np.concatenate([y, np.full_like(near, 7)])
+    never = "np.exp(np.sin(y[(x > 0) * 1])) + np.cos(np.tanh(x[(y > 0) * 1])) > 9"
+    return check(f"periods_{name}", {f"x % y * ~({never})": 0}, x, y, fused=True)
+
+
 def sums(name):
     """Ten million equal terms, with which a running sum drifts furthest."""
     texts = ["x.sum()", "x.mean() * x.size", "(x * y).sum()", "x.sum(axis=1).sum()", "(x @ y[0]).sum()"]
@@ -223,6 +232,7 @@ GROUPS = {
     ),
     "complex": (test(name) for test in (ufuncs, extreme_complex, circles) for name in COMPLEX),
     "sums": map(sums, REAL),
+    "periods": map(periods, ("int64", "float64")),
     "conversions": itertools.chain(
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),

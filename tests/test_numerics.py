@@ -5,6 +5,6 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("group", ["integers", "reals", "complex", "conversions", "sums"])
+@pytest.mark.parametrize("group", ["integers", "reals", "complex", "conversions", "sums", "periods"])
 def test_operations_match_numpy(mpi, tmp_path, group):
     mpi(1, Path(__file__).with_name("numerics.py"), tmp_path, group)
