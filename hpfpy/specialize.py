@@ -187,7 +187,8 @@ def _keep(artifact: Artifact, request: Request, entry: Path, suits: Suits) -> Ve
         return version
     # A guard can divide by zero, for values with which the program is about to fail.
     request.inputs.restart()
-    return Version((), (Exit(request.position, reason="the code made for it does not apply"),), bool)
+    leaving = Exit(request.position, reason="the code made for it does not apply")
+    return Version((), (leaving,), lambda: False)
 
 
 @contextlib.contextmanager

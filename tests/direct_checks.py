@@ -73,10 +73,9 @@ def check(compiled, reference, make, tolerance, most):
         mock.patch.object(stretches, "run", wraps=stretches.run) as runs,
     ):
         oracle.check(compiled, reference, make, tolerance)
-    assert most is None or (launch.call_count <= most and runs.call_count == 1), (
-        launch.call_count,
-        runs.call_count,
-    )
+    if most is not None:
+        assert launch.call_count <= most, launch.call_count
+        assert runs.call_count == 1 or rt.rank(), runs.call_count  # Rank 0 may run it alone.
 
 
 def fails_at(compiled, text, *args):

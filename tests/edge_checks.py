@@ -634,6 +634,10 @@ def resizes_strings(a):
     return words.tolist()
 
 
+def passes_a_keyword_that_is_no_string(a):
+    return a + 1, dict(**{(0, 1): 2})
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

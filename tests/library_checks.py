@@ -156,6 +156,16 @@ def draws_in_a_loop():
     assert np.random.random() == after
 
 
+def draws_beside_a_failing_gather():
+    good, bad = np.arange(4), np.array([0, 1, 9, 3])
+    for indices in (good, bad), (bad, good):
+        ours, theirs = np.random.default_rng(1), np.random.default_rng(1)
+        for module, rng in (COMPILED, ours), (SOURCE, theirs):
+            _, error = oracle.outcome(module["gathers_and_draws"], (rng, np.ones(4), *indices))
+            assert type(error) is IndexError, error
+        assert ours.random() == theirs.random()
+
+
 def sparse(kind, rows=23, columns=17):
     """With empty rows, and elements that are given twice."""
     i, j = np.random.default_rng(0).integers((rows - 3, columns), size=(60, 2)).T
@@ -192,6 +202,11 @@ def checks():
             partial(runs_without_python, "wander", lambda: (np.random.default_rng(1), (3, 256))),
         )
     yield "draws in a loop", draws_in_a_loop
+    yield "failing gather", draws_beside_a_failing_gather
+    yield (
+        "growing",
+        partial(matches, "growing", lambda: (np.random.default_rng(0), normal(30, 30), np.zeros((24, 4)))),
+    )
     for kind in (scipy.sparse.csr_array, scipy.sparse.csc_matrix, scipy.sparse.coo_array):
         yield kind.__name__, partial(matches, "products", partial(sparse, kind))
     yield "sparse mismatch", partial(matches, "products", partial(sparse, scipy.sparse.csr_array, 23, 18))

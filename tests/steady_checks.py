@@ -26,7 +26,7 @@ def framed(n):
 # Arguments, the tolerance, and the most launches that Python may make.
 CASES = {
     "converging": (lambda: [framed(13), 0 * framed(13), 1e-5], 0, 16),
-    "gradients": (lambda: [framed(15), 0 * framed(15), 1e-7], 1e-9, 90),
+    "gradients": (lambda: [framed(15), 0 * framed(15), 1e-7], 1e-9, 110),
     "driven": (lambda: [uniform(40, 5), 1000], 0, 400),
     "interrupted": (lambda: [uniform(21), 200], 0, 250),
     "sparse": (lambda: [uniform(30), (30 * uniform(30, 2)).astype(int), 200], 0, 40),

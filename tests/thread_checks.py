@@ -126,6 +126,13 @@ def check_form(function, *arguments):
         print(function.__name__, "has one thread")
 
 
+def on_disk(values):
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, float, "w+", shape=values.shape)
+    mapped[:] = values
+    return mapped
+
+
 def views():
     """Pairs of views of memory that NumPy cannot slice them from, and the array that has all of it."""
     flat = whole_numbers(6000)
@@ -134,10 +141,8 @@ def views():
     yield numbers.real, numbers.imag, numbers
     records = np.ones(900, [("mass", float), ("kind", np.int64)])
     yield records["mass"], records["kind"][::-1], records
-    with tempfile.TemporaryFile() as file:
-        mapped = np.memmap(file, float, "w+", shape=(30, 30))
-        mapped[:] = whole_numbers(30, 30)
-        yield mapped[:, ::-3].T, mapped[:, ::3].T, mapped
+    mapped = on_disk(whole_numbers(30, 30))
+    yield mapped[:, ::-3].T, mapped[:, ::3].T, mapped
 
 
 def check_in_place():

@@ -256,10 +256,13 @@ class _Emitter:
         yield line._replace(dry=Line(dry, suite=body))
 
     def _reshaped(self, loop: For | While) -> list[Alloc]:
-        """The temporaries whose shapes change with each round."""
+        """The temporaries whose shapes change with each round, and which may be larger than they seem."""
         varying = scalars.assigned(loop) | ({loop.index} if isinstance(loop, For) else set())
+        # A kernel has bounds of its own, but a library goes by the shapes of its arrays.
+        calls = (s for s in statements(self.body) if isinstance(s, LibraryCall))
+        roomy = self.scratch - effects(*calls).touched
         allocations = (s for s in loop.body if isinstance(s, Alloc))
-        return [s for s in allocations if s.buffer in self.scratch and names(*s.shape) & varying]
+        return [s for s in allocations if s.buffer in roomy and names(*s.shape) & varying]
 
     def decompositions(self) -> Iterator[str]:
         """They name the regions, and so come after all of them."""

@@ -32,6 +32,7 @@ from hpfpy.ir.walk import (
     expressions,
     loads,
     map_blocks,
+    may_fail,
     names,
     perfect_nest,
     replacing,
@@ -149,7 +150,10 @@ def _join(done: list[_Entry], position: int, whole_nests: bool, given: frozenset
             return None
         if entry.effects.writes & given and any(done[n].guards for n in dragged):
             return None
-        if loop.effects.writes & given and isinstance(call := entry.statement, LibraryCall) and call.raises:
+        calls = [s for s in statements((entry.statement,)) if isinstance(s, LibraryCall)]
+        if calls and may_fail(*expressions((loop.statement,))):  # A draw moves its generator on.
+            return None
+        if loop.effects.writes & given and any(call.raises for call in calls):
             return None
         if entry.fusible and not needed and (fused := _fused(entry, loop, whole_nests)):
             rest = [done[n] for n in range(k + 1, position) if n not in dragged]

@@ -132,6 +132,10 @@ def _substituted(block: Block, aliases: Aliases) -> Block:
         inputs = aliases.close(frozenset(names(definition.value) - set(definition.indices)))
         if any(_disturbs(done, inputs, aliases) for done in summary[written + 1 : uses[-1]]):
             continue
+        # A bad subscript must be noticed before a draw moves its generator on, or a library raises.
+        passed = statements(block[written + 1 : uses[-1]])
+        if may_fail(definition.value) and any(isinstance(s, LibraryCall) for s in passed):
+            continue
         rewritten = [rewrite_statement(s, definition.at) for s in consumers]
         if _disturbs(summary[uses[-1]], inputs, aliases) and not _reads_before_writing(
             rewritten[-1], aliases

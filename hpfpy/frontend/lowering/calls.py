@@ -114,6 +114,8 @@ def arguments(cx: Context, node: ast.Call) -> tuple[list[Value], Keywords]:
         held = Items(dict, (value,), (keyword.arg,)) if keyword.arg else containers.opened(cx, value)
         if not isinstance(held, Items) or held.kind is not dict or not keywords.keys().isdisjoint(held.keys):
             raise Unsupported("`**` is applied to a Python object")
+        if not all(isinstance(key, str) for key in held.keys):
+            raise Unsupported("a keyword is no string")
         keywords |= dict(zip(held.keys, held.items, strict=True))
     return args, keywords
 
