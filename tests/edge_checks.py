@@ -638,6 +638,17 @@ def passes_a_keyword_that_is_no_string(a):
     return a + 1, dict(**{(0, 1): 2})
 
 
+def keeps_tables_of_functions(a):
+    counts, rows = collections.Counter(), collections.defaultdict(list)
+    totals = collections.defaultdict(lambda: a.sum())
+    for k in range(3):
+        a *= 2
+        counts[check] += a[1]
+        rows[check].append(a + k)
+        totals[k] += 1
+    return counts[check], rows[check], dict(totals), k in {*counts, 2.0}
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

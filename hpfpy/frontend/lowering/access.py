@@ -156,7 +156,7 @@ def listed(cx: Context, key: Value) -> Value:
         return key
     cx.inspected.add(key.identity)
     cx.copied.add(key.identity)
-    indices = cx.reader.part("indices", None, replace(key, steady=False), "indices")
+    indices = cx.reader.part("indices", None, key, "indices")
     return indices if isinstance(indices, Array) else key
 
 

@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -178,6 +179,9 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
 def _within(cx: Context, item: Value, group: Value) -> Expr:
     if isinstance(group, Ref) and group.form == "dict":
         return Const(containers.find(cx, group, containers.key_of(cx, item)) is not None, BOOL)
+    is_integer = isinstance(item, Scalar) and all(kind.kind in "iu" for kind in item.types)
+    if is_integer and isinstance(group, Ref) and group.form == "opaque":
+        group = cx.reader.part("members", None, replace(group, steady=False), "members")
     if isinstance(group, Array):
         return truth(cx, cx.library("np_any", operate(cx, ast.Eq, group, item)))
     if isinstance(group := containers.plain(cx, group), Items) and not has_arrays(item, group):

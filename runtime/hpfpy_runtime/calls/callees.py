@@ -158,6 +158,13 @@ _SAMPLES: tuple[Any, ...] = ([], (), {}, {}.values(), {}.items(), range(0), "", 
 _STRUCTURES = frozenset(type(x) for sample in _SAMPLES for x in (sample, iter(sample), reversed(sample)))
 
 
+def is_table(value: Any) -> bool:
+    """Whether subscripting it only hashes the key, and moves references."""
+    if (kind := type(value)) is collections.defaultdict:
+        return any(value.default_factory is empty for empty in (list, dict, set, int, float))
+    return kind in CONTAINERS or kind is collections.Counter
+
+
 def is_structure(value: Any) -> bool:
     """Whether iterating over it, or using it as a count, only moves references."""
     kind = type(value)

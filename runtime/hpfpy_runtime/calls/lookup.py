@@ -156,6 +156,11 @@ def _indices(items: list[Any], _: None) -> Any:
     return np.array(items, np.int64) if is_plain else OPAQUE
 
 
+def _members(group: Any, _: None) -> Any:
+    """A small set of integers as an array."""
+    return _indices(list(group), None) if type(group) in (set, frozenset) and len(group) <= 256 else OPAQUE
+
+
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
     parts = (part for key in mapping for part in (key if type(key) is tuple else (key,)))
     plain = len(mapping) <= 64 and all(type(part) in (str, int) for part in parts)
@@ -177,6 +182,7 @@ STEPS: dict[str, Any] = {
     "item": _item,
     "sparse": getattr,
     "indices": _indices,
+    "members": _members,
     "size": lambda container, _: len(container),
 }
 QUESTIONS: dict[str, Any] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,8 +146,8 @@ class OperandHooks(Gates):
         """Prepare for `base[key]`, and return what to subscript."""
         self.pending = None
         keys = key if type(key) is tuple else (key,)
-        if type(base) in CONTAINERS:
-            self.read(position, key)
+        if type(base) is not np.ndarray and callees.is_table(base):
+            self._hashed(position, key)
         elif type(base) is not np.ndarray or not all(type(part) in _BASIC for part in keys):
             if handover.package(type(base)) in _STORES and (read := streams.reader(base, key)):
                 return streams.Streamed(read)
@@ -160,8 +161,8 @@ class OperandHooks(Gates):
 
     def store_item(self, position: int, base: Any, key: Any, value: Any) -> Any:
         """Prepare for `base[key] = value`, and return what to subscript."""
-        if type(base) in CONTAINERS:
-            self.read(position, key)
+        if callees.is_table(base):
+            self._hashed(position, key)
         elif handover.package(type(base)) in _STORES and (write := streams.writer(base, key, value)):
             base = streams.Streamed(write)
         else:
@@ -170,6 +171,10 @@ class OperandHooks(Gates):
             self.hand(position, Manner.READS if is_known else Manner.UNKNOWN, [value, key], "builtins")
         self.pending = None
         return base
+
+    def _hashed(self, position: int, key: Any) -> None:
+        if type(key) is not FunctionType:  # As a key, it is not called.
+            self.read(position, key)
 
     def managed(self, position: int, manager: Any) -> None:
         if type(manager) is not np.errstate:
