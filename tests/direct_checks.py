@@ -57,6 +57,26 @@ def walk(steps, rng, path, survivors):
     return x, rng.random(3)
 
 
+def check_last_item():
+    def relax(x, errors, others):
+        for step in range(500):
+            x *= 0.9
+            errors.append(error := np.abs(x).max())
+            others.append(step)
+            error = error * 2
+            if errors[-1] < 1e-9:
+                break
+        if step % 2:
+            others.append(error)
+        return errors[-1], others[-1]
+
+    for size in (1.0, 1.1):
+        theirs, ours = ([np.full(9, size), [], []] for _ in range(2))
+        with mock.patch.object(stretches, "run", wraps=stretches.run) as runs:
+            oracle.assert_same([hpfpy.jit(relax)(*ours), ours], [relax(*theirs), theirs])
+        assert runs.call_count <= 3, runs.call_count
+
+
 def check_single_draws():
     def make():
         return [3000, np.random.default_rng(3), [], []]
@@ -90,6 +110,7 @@ def checks(module_path):
     for name, make, tolerance, *most in CASES:
         yield name, partial(check, getattr(module, name), source[name], make, tolerance, most[rt.size() > 1])
     yield "single draws", check_single_draws
+    yield "last item", check_last_item
     yield (
         "in a kernel",
         partial(fails_at, module.failing, "picks + step", uniform(12), np.arange(5), uniform(20)),

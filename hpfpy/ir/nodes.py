@@ -241,7 +241,9 @@ class Host:
 
 @node
 class Append(Host):
-    """Add numbers, and copies of arrays, to a list of Python's."""
+    """Add numbers, and copies of arrays, to the list of Python's that has this `identity`."""
+
+    identity: Any = None
 
 
 @node

@@ -29,6 +29,7 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Append, Buffer, Expr, Python
+from hpfpy.ir.walk import effects, names, statements
 
 MAX_LENGTH = 256
 MAX_APPENDED = 1 << 17
@@ -159,6 +160,8 @@ def _place(cx: Context, ref: Ref, key: Any) -> Location:
 
 def find(cx: Context, ref: Ref, key: Any) -> Value | None:
     """The item, or None if there is none."""
+    if key == -1 and ref.identity in cx.appended and (latest := _just_appended(cx, ref)):
+        return latest
     if ref.read is not None:
         found = cx.memory.get(_place(cx, ref, key))
         return found and _sure(found, "an item")
@@ -166,6 +169,17 @@ def find(cx: Context, ref: Ref, key: Any) -> Value | None:
         return _contents(cx, ref)[key]  # type: ignore[no-any-return]
     except (LookupError, TypeError):
         return None
+
+
+def _just_appended(cx: Context, ref: Ref) -> Scalar | None:
+    """The last item, if it is a number that this block has certainly put there."""
+    block = cx.build.block
+    for k in reversed(range(len(block))):
+        if any(isinstance(s, Append) and s.identity == ref.identity for s in statements(block[k : k + 1])):
+            if not isinstance(append := block[k], Append) or isinstance(value := append.code.args[0], Python):
+                return None
+            return Scalar(value) if effects(*block[k:]).writes.isdisjoint(names(value)) else None
+    return None
 
 
 def item(cx: Context, ref: Ref, key: Any) -> Value:
@@ -234,7 +248,7 @@ def method(cx: Context, ref: Ref, name: str, args: list[Value]) -> Value:
         raise Unsupported("a list grows while it is read")
     code = Python(f"call.append({ref.read}, __0)", (_appended(cx, cx.build.settle(args[0]), set()),))
     cx.appended.add(ref.identity)
-    cx.build.emit(Append((), code, cx.build.span))
+    cx.build.emit(Append((), code, cx.build.span, identity=ref.identity))
     return NONE
 
 
