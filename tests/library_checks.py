@@ -156,13 +156,17 @@ def draws_in_a_loop():
     assert np.random.random() == after
 
 
-def draws_beside_a_failing_gather():
+def draws_beside_a_failure():
     good, bad = np.arange(4), np.array([0, 1, 9, 3])
-    for indices in (good, bad), (bad, good):
+    for name, *args in [
+        ("gathers_and_draws", good, bad),
+        ("gathers_and_draws", bad, good),
+        ("draws_and_divides", 0.0),
+    ]:
         ours, theirs = np.random.default_rng(1), np.random.default_rng(1)
         for module, rng in (COMPILED, ours), (SOURCE, theirs):
-            _, error = oracle.outcome(module["gathers_and_draws"], (rng, np.ones(4), *indices))
-            assert type(error) is IndexError, error
+            _, error = oracle.outcome(module[name], (rng, np.ones(4), *args))
+            assert isinstance(error, IndexError | ZeroDivisionError), error
         assert ours.random() == theirs.random()
 
 
@@ -202,7 +206,7 @@ def checks():
             partial(runs_without_python, "wander", lambda: (np.random.default_rng(1), (3, 256))),
         )
     yield "draws in a loop", draws_in_a_loop
-    yield "failing gather", draws_beside_a_failing_gather
+    yield "draws beside a failure", draws_beside_a_failure
     yield (
         "growing",
         partial(matches, "growing", lambda: (np.random.default_rng(0), normal(30, 30), np.zeros((24, 4)))),

@@ -28,11 +28,11 @@ from hpfpy.ir.operations import cost
 from hpfpy.ir.walk import (
     Effects,
     Name,
+    can_raise,
     effects,
     expressions,
     loads,
     map_blocks,
-    may_fail,
     names,
     perfect_nest,
     replacing,
@@ -151,7 +151,8 @@ def _join(done: list[_Entry], position: int, whole_nests: bool, given: frozenset
         if entry.effects.writes & given and any(done[n].guards for n in dragged):
             return None
         calls = [s for s in statements((entry.statement,)) if isinstance(s, LibraryCall)]
-        if calls and may_fail(*expressions((loop.statement,))):  # A draw moves its generator on.
+        moving = statements(done[n].statement for n in (position, *dragged))
+        if calls and any(map(can_raise, moving)):  # A draw moves its generator on.
             return None
         if loop.effects.writes & given and any(call.raises for call in calls):
             return None
