@@ -45,6 +45,8 @@ _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
 # Constant powers up to this one are multiplied out, as are those with a half up to the second.
 MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
+# GCC vectorizes no choice among more values than this, unless they have been worked out before it.
+MAX_ARMS = 4
 
 OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
@@ -139,6 +141,10 @@ def _under_root(expr: Expr) -> Expr | None:
         case Op("absolute", (inner,)) if inner.type.kind == "c":
             return inner
     return None
+
+
+def _arms(expr: Expr) -> int:
+    return sum(map(_arms, expr.args[1:])) if isinstance(expr, Op) and expr.name == "select" else 1
 
 
 class CPrinter:
@@ -404,7 +410,8 @@ class CPrinter:
         if name in ("and", "or"):
             return f"({(' && ' if name == 'and' else ' || ').join(args)})"
         if name == "select":
-            if of.kind in "fc" and resists_masking(*op.args[1:]) and may_speculate(*op.args):
+            is_hard = (of.kind in "fc" and resists_masking(*op.args[1:])) or _arms(op) > MAX_ARMS
+            if is_hard and of.kind != "b" and may_speculate(*op.args):
                 return _call(f"hp_select_{of.name}", *args)
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if name == "logical_not" or (name == "invert" and of.kind == "b"):

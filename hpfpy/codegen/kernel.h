@@ -4,6 +4,7 @@
 #define HP_INTEGER(T, N) \
     HP_INLINE T hp_maximum_##N(T a, T b) { return a > b ? a : b; } \
     HP_INLINE T hp_minimum_##N(T a, T b) { return a < b ? a : b; } \
+    HP_INLINE T hp_select_##N(_Bool which, T a, T b) { return which ? a : b; } \
     HP_INLINE T hp_floor_divide_##N(T a, T b) \
     { return b == 0 ? 0 : b < 0 && b == (T)-1 ? -a : a / b - ((a % b != 0) & ((a < 0) != (b < 0))); } \
     HP_INLINE T hp_fmod_##N(T a, T b) { return b == 0 || (b < 0 && b == (T)-1) ? 0 : a % b; } \

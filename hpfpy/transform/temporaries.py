@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Access, Dependences, accesses
 from hpfpy.ir import algebra
@@ -159,7 +160,7 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
     ):
         return False
     uses = [a for a in accesses(tuple(consumers)) if a.buffer == definition.buffer]
-    looked_up = cost(definition.value) > CHEAP_COST and any(may_fail(use.element) for use in uses)
+    looked_up = cost(definition.value) > CHEAP_COST and not all(map(_is_walked, uses))
     if definition.is_cheap and not looked_up:
         return True
     if cost(definition.value) >= THREADED_COST and needs_one_thread(*consumers):
@@ -188,6 +189,12 @@ def _pays(definition: _Definition, consumers: list[Stmt]) -> bool:
         return False
     # A bad subscript must be noticed even if the element is never used.
     return not may_fail(definition.value) or (use.certain and _counts(use.loops) == _counts(definition.loops))
+
+
+def _is_walked(use: Access) -> bool:
+    """Whether the loops alone tell its subscripts."""
+    found = scalars.assigned(*use.loops[:1]) - {loop.index for loop in use.loops}
+    return not loads(*use.element.indices) and not may_fail(use.element) and not names(use.element) & found
 
 
 def _is_worth_repeating(definition: _Definition, uses: list[Access]) -> bool:
