@@ -393,8 +393,14 @@ static __attribute__((noinline, unused)) int64_t hp_list_true(uint8_t *flags, in
         {0}, {0}, {1}, {0, 1}, {2}, {0, 2}, {1, 2}, {0, 1, 2},
         {3}, {0, 3}, {1, 3}, {0, 1, 3}, {2, 3}, {0, 2, 3}, {1, 2, 3}, {0, 1, 2, 3}};
     int64_t count = 0;
-    for (int64_t k = n; k % 4; ++k)
+    uint64_t any = 0, eight;
+    for (int64_t k = n; k % 8; ++k)
         flags[k] = 0;
+    for (int64_t k = 0; k < n; k += 8) {
+        __builtin_memcpy(&eight, flags + k, 8);
+        any |= eight;
+    }
+    if (!any) return 0;
     for (int64_t k = 0; k < n; k += 4) {
         const uint8_t *at = flags + k;
         uint32_t four = at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24, listed;

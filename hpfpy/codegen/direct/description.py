@@ -197,7 +197,10 @@ def _repeats(loop: For | While, sites: Mapping[int, Site], context: Context) -> 
     results = {variable for s in own if isinstance(s, Launch) for variable, _ in s.results}
     varying = derived({*defined(loop), *counters, *results}, own)
     moving = [s for s in launches if not varying.isdisjoint(sites[id(s)].interface.sizes)]
-    return may_be_steady(loop, context.aliases) and 2 * len(moving) < len(launches)
+    # A library's arrays have just their size, so no tape outlasts a change of that.
+    changing = {s.buffer for s in own if isinstance(s, Alloc) and names(*s.shape) & varying}
+    calls = effects(*(s for s in statements(loop.body) if isinstance(s, LibraryCall))).touched
+    return may_be_steady(loop, context.aliases) and 2 * len(moving) < len(launches) and not changing & calls
 
 
 def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
