@@ -27,6 +27,7 @@ def framed(n):
 CASES = {
     "converging": (lambda: [framed(13), 0 * framed(13), 1e-5], 0, 16),
     "gradients": (lambda: [framed(15), 0 * framed(15), 1e-7], 1e-9, 110),
+    "logged": (lambda: [uniform(21), 100, [], [0]], 0, 60),
     "driven": (lambda: [uniform(40, 5), 1000], 0, 400),
     "interrupted": (lambda: [uniform(21), 200], 0, 250),
     "sparse": (lambda: [uniform(30), (30 * uniform(30, 2)).astype(int), 200], 0, 40),
@@ -62,6 +63,9 @@ def checks(module_path):
         compiled = getattr(module, name)
         yield name, partial(check, compiled, source[name], make, tolerance, most)
         yield f"{name}, with and without a tape", partial(some_ranks_follow_no_tape, compiled, make)
+    for size in 23, 17:  # It breaks off, or fills the notes.
+        make = partial(lambda size: [uniform(size), 6000, [], []], size)
+        yield f"logged, {size}", partial(check, module.logged, source["logged"], make, 0, 150)
     for limit in (500.0, 5000.0):  # A raise on the host, and an IndexError in a kernel.
         make = partial(lambda limit: [np.arange(70.0), np.arange(10), limit], limit)
         most = 30 if rt.size() == 1 else None  # Ranks inspect the changing indices in every round.

@@ -11,10 +11,12 @@ from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.calls import outcomes
 from hpfpy.codegen.kernels import Interface, Kernel, slot_field
 from hpfpy.codegen.library import Library
-from hpfpy.codegen.listing import INDENT, Listing, tuple_of
+from hpfpy.codegen.listing import INDENT, Expression, Listing, lambda_of, tuple_of
+from hpfpy.codegen.notes import is_noted, noted_variables
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
+    Append,
     Assign,
     Bind,
     Block,
@@ -33,9 +35,10 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
-from hpfpy.ir.printing import class_name
+from hpfpy.ir.printing import Printer, class_name
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, evaluated, loads, names, statements, subexpressions
+from hpfpy_runtime.execute.notes import MAX_NOTES, NOTE_WORDS
 
 # Python and C both run parts of such a loop, so they must agree to the bit. These operations are exact...
 _EXACT = {
@@ -88,6 +91,8 @@ def _is_plain(block: Block) -> bool:
             operands: list[Expr] = [*s.inputs, *(variable for variable, _ in s.results)]
         elif isinstance(s, Assign | If | Check | Alloc):
             operands = [*evaluated(s)]
+        elif isinstance(s, Append) and is_noted(s):
+            operands = [*noted_variables(s)]
         elif isinstance(s, Bind) or (isinstance(s, Jump) and s.leaves):
             operands = []
         else:
@@ -158,11 +163,14 @@ def describe_loop(
     changed |= {variable for s in steps if isinstance(s, Launch) for variable, _ in s.results}
     read = {v for site in own.values() for v in site.interface.sizes + site.interface.scalars}
     read |= {e for e in subexpressions(*_evaluated(loop)) if isinstance(e, Var)}
+    appends = [s for s in steps if isinstance(s, Append)]
+    noted = [variable for s in appends for variable in noted_variables(s)]
+    read |= set(noted)
     used = sorted((read | changed) - {index}, key=lambda variable: variable.name)
     lasting = scalars.live_after(function)[id(loop)] | scalars.exposed(loop.body)
     variables = [variable for variable in used if variable in lasting or variable not in changed]
     carried = [variable for variable in variables if variable in changed]
-    writer = _LoopWriter(own, rooms)
+    writer = _LoopWriter(own, rooms, appends)
     for variable in used:
         if variable not in variables:
             writer.declare(variable, "0")
@@ -179,11 +187,20 @@ def describe_loop(
     ]
     if tables := _tables(loop):
         fields.append(tuple_of([ascii(buffer.name) for buffer in tables], "tables="))
+    if appends:
+        fields.append(tuple_of(list(map(_as_function, appends)), "appends="))
+        kinds = [f"{v.name!a}: {class_name(v.type)}" for v in dict.fromkeys(noted)]
+        fields.append(Listing("noted={", kinds, "}"))
     if isinstance(loop, For):
         fields.append(f"index={index.name!a}")
         carried.insert(0, index)
     lines = Listing(f"{name} = rt.engine.Loop(", fields, ")").lines(len(INDENT))
     return LoopText(lines, [variable.name for variable in carried])
+
+
+def _as_function(append: Append) -> Expression:
+    parameters = ["call", *(variable.name for variable in noted_variables(append))]
+    return Expression(Printer().tree(append.code), lambda_of(parameters, ""))
 
 
 class _HostPrinter(CPrinter):
@@ -200,9 +217,9 @@ class _HostPrinter(CPrinter):
 class _LoopWriter(Writer):
     """Whatever is out of the ordinary, such as an error or the loop's end, is left to Python."""
 
-    def __init__(self, sites: Mapping[int, Site], rooms: Container[int]) -> None:
+    def __init__(self, sites: Mapping[int, Site], rooms: Container[int], appends: list[Append]) -> None:
         super().__init__(_HostPrinter(frozenset()), {}, algebra.ZERO, set())
-        self.sites, self.rooms = sites, rooms
+        self.sites, self.rooms, self.appends = sites, rooms, list(map(id, appends))
 
     def kernel(
         self, body: Block, index: Var, variables: list[Var], carried: list[Var], tables: list[Buffer]
@@ -215,6 +232,9 @@ class _LoopWriter(Writer):
             self.line(f"const {c_type(table.element)} *{self.c.name(table.name)} = args[{slot}].p;")
             self.c.strides[table] = [f"args[{slot + 2 + axis}].i" for axis in range(table.ndim - 1)]
             slot += 1 + table.ndim * (table.ndim > 1)
+        if self.appends:
+            self.line(f"hp_slot (*hp_notes)[{NOTE_WORDS}] = args[{slot}].p;")
+            self.line("int64_t hp_noted = 0;")
         preamble, counter = len(self.lines), self.c.value(index)
         with self.braces(f"for (int64_t {counter} = box[0]; {counter} < box[1]; ++{counter})"):
             self.line("const int hp_place = hp_round(hp_followed);")
@@ -222,6 +242,8 @@ class _LoopWriter(Writer):
             with self.braces("if (hp_place == HP_NEW_PERIOD)"):
                 for k, variable in enumerate([index, *carried]):
                     self.line(f"*({c_type(variable.type)} *)results[{k}].value = {self.c.value(variable)};")
+                if self.appends:
+                    self.line(f"*(int64_t *)results[{1 + len(carried)}].value = hp_noted;")
             self.block(body)
             self._exit_on_error()
         self.lines[preamble:preamble] = [f"    int64_t {flag} = 0;" for flag in self.c.errors.values()]
@@ -249,6 +271,12 @@ class _LoopWriter(Writer):
                     )
             case Check():
                 self._exit_if(bare(self.c.value(algebra.negate(s.condition))))
+            case Append():
+                self._exit_if(f"hp_noted == {MAX_NOTES}")
+                number = algebra.integer(self.appends.index(id(s)))
+                for k, value in enumerate([number, *noted_variables(s)]):
+                    self.line(f"hp_notes[hp_noted][{k}].{slot_field(value.type)} = {self.c.value(value)};")
+                self.line("++hp_noted;")
             case Bind():
                 pass
             case _:

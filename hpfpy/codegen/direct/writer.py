@@ -9,6 +9,7 @@ from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.calls import outcomes
 from hpfpy.codegen.kernels import Kernel, slot_field
+from hpfpy.codegen.notes import is_noted, noted_variables
 from hpfpy.codegen.steady import Site
 from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
@@ -35,7 +36,6 @@ from hpfpy.ir.nodes import (
 )
 from hpfpy.ir.types import FLOAT, INT, Type
 from hpfpy.ir.walk import Name, effects, names
-from hpfpy_runtime.execute.notes import NOTE_WORDS
 
 TRANSFORM_WORK = 16
 """The operations for each element of a line."""
@@ -46,12 +46,6 @@ _SUMS = {"int64": "HP_INTEGER_SUM", "float64": "HP_REAL_SUM", "complex128": "HP_
 def needs_python(s: Launch | Host) -> bool:
     """Whether it may, at least for some values."""
     return isinstance(s, Host) or isinstance(s.body[0], Product | Host)
-
-
-def is_noted(append: Append) -> bool:
-    """Whether it needs only a few real numbers, which can be noted down for Python to add later."""
-    needed = names(append.code)
-    return len(needed) < NOTE_WORDS and all(isinstance(n, Var) and n.type.kind != "c" for n in needed)
 
 
 def transform_work(call: Transform) -> Expr:
@@ -173,9 +167,7 @@ class DirectWriter(Writer):
                 self._launch(s)
             case Append() if is_noted(s):
                 with self.braces("/* for a list */"):
-                    values = self._slots(
-                        sorted((v for v in names(s.code) if isinstance(v, Var)), key=lambda v: v.name)
-                    )
+                    values = self._slots(noted_variables(s))
                     self.line(f"hp_status = hp_note(hp_run, {self._step(s)}, {values});")
                 self._resume(self._leave_if("hp_status", -1, s.span))
             case Host():

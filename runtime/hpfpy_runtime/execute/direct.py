@@ -248,7 +248,8 @@ class _Run:
                 status = self._function(*self._arguments)
                 if state.noted:
                     noted, state.noted = self._notes[: state.noted], 0
-                    notes.carry_out(noted, self.code.steps, self.code.scalars, call)
+                    functions = [getattr(step, "function", None) for step in self.code.steps]
+                    notes.carry_out(noted, functions, self.code.scalars, call)
                 if status or not state.place:
                     break
                 if state.site >= 0:

@@ -1,4 +1,4 @@
-"""The numbers that direct code has noted down, to be added to Python's lists many at a time."""
+"""The numbers that a loop in C has noted down, to be added to Python's lists many at a time."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ _SLOTS = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64}
 
 
 def carry_out(
-    notes: NDArray[np.int64], steps: Sequence[Any], scalars: Mapping[str, type[Any]], call: object
+    notes: NDArray[np.int64],
+    steps: Sequence[Any],
+    scalars: Mapping[str, type[Any]],
+    call: object,
 ) -> None:
-    """Make each note's step, in their order."""
+    """Call each note's function among the `steps`, in their order."""
 
     def calls(function: Callable[..., object], own: NDArray[np.int64]) -> Iterator[object]:
         names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
@@ -26,7 +29,7 @@ def carry_out(
         return map(function, itertools.repeat(call), *columns)
 
     numbers = notes[:, 0].tolist()
-    pending = {k: calls(steps[k].function, notes[notes[:, 0] == k]) for k in set(numbers)}
+    pending = {k: calls(steps[k], notes[notes[:, 0] == k]) for k in set(numbers)}
     for k in numbers:
         next(pending[k])
 

@@ -14,8 +14,8 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ import numpy as np
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.kernel import RegionKernel, address_of, codes_of
-from hpfpy_runtime.execute import queue
+from hpfpy_runtime.execute import notes, queue
 from hpfpy_runtime.execute.log import Answered, Entry, Event, Round, Unrepeatable
 from hpfpy_runtime.execute.recycling import Recycler
 from hpfpy_runtime.execute.results import RESULT_BYTES
@@ -47,7 +47,8 @@ class Loop:
     It takes the address of a tape and then the `scalars`, given with their classes, and its results are the
     index and the `carried` scalars. It launches the `regions` on `buffers`, and on others that are
     `renewed` in each round, and so are dead at its top. Last come the words of the `tables`, arrays that the
-    loop does not write and whose elements it reads itself.
+    loop does not write and whose elements it reads itself, and room for notes if it has `appends` to lists,
+    which are functions of the `noted` scalars. How many notes it has made is then a further result.
     """
 
     function: Any
@@ -58,6 +59,8 @@ class Loop:
     scalars: Mapping[str, type[Any]]
     carried: Sequence[str]
     tables: Sequence[str] = ()
+    appends: Sequence[Callable[..., object]] = ()
+    noted: Mapping[str, type[Any]] = field(default_factory=dict)
     index: str = ""
 
     def watch(self) -> Watch:
@@ -78,15 +81,18 @@ class Loop:
     def run(self, tape: int, rounds: range, variables: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
         """Follow a tape. Returns the index and the carried scalars at the start of the last period."""
         values = [int(v) if isinstance(v := variables[name], np.bool_) else v for name in self.scalars]
-        results = ctypes.create_string_buffer(RESULT_BYTES * (len(self.carried) + 2))
+        results = ctypes.create_string_buffer(RESULT_BYTES * (len(self.carried) + 3))
         start = -ctypes.addressof(results) % RESULT_BYTES
         box = struct.pack("qq", rounds.start, rounds.stop)
         words = b"".join([variables[name].storage.words for name in self.tables])
+        room = np.empty((notes.MAX_NOTES * bool(self.appends), notes.NOTE_WORDS), np.int64)
+        words += struct.pack("Q", room.ctypes.data)
         self._call(box, self._arguments.pack(tape, *values) + words, ctypes.addressof(results) + start)
-        index, *carried = (
+        index, *carried, noted = (
             kind(np.frombuffer(results.raw, kind, 1, start + RESULT_BYTES * k)[0])
-            for k, kind in enumerate([int, *(self.scalars[name] for name in self.carried)])
+            for k, kind in enumerate([int, *(self.scalars[name] for name in self.carried), int])
         )
+        notes.carry_out(room[:noted], self.appends, self.noted, variables["call"])
         return index, dict(zip(self.carried, carried, strict=True))
 
     def accepts(self, variables: Mapping[str, Any]) -> bool:

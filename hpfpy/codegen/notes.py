@@ -1,0 +1,15 @@
+"""Appends that C notes down, for the runtime's `notes` to carry out."""
+
+from hpfpy.ir.nodes import Append, Var
+from hpfpy.ir.walk import names
+from hpfpy_runtime.execute.notes import NOTE_WORDS
+
+
+def is_noted(append: Append) -> bool:
+    """Whether it needs only a few real numbers."""
+    needed = names(append.code)
+    return len(needed) < NOTE_WORDS and all(isinstance(n, Var) and n.type.kind != "c" for n in needed)
+
+
+def noted_variables(append: Append) -> list[Var]:
+    return sorted((v for v in names(append.code) if isinstance(v, Var)), key=lambda v: v.name)
