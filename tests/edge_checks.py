@@ -649,6 +649,14 @@ def keeps_tables_of_functions(a):
     return counts[check], rows[check], dict(totals), k in {*counts, 2.0}
 
 
+def unpacks_wide_integers_that_keep_changing(a):
+    found = []
+    for (wide,) in iter([(3**k,) for k in range(50, 60)]):
+        a += 1
+        found.append(wide % 1000 if wide > 0 else a.sum())
+    return found, a
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

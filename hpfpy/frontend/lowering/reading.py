@@ -139,7 +139,9 @@ class Reader:
                 return self._number(read, kind, hint, steady)
             case "wide":
                 self.parameters.append(self.build.variable(hint, Type(kind.name, True)))
-                self.pin("value", read, "an integer beyond 64 bits")
+                if self._others("value", read) >= MAX_VARIANTS:
+                    return Ref("opaque", identity, read)
+                self.ask("value", read)
                 return lift(actual)
             case "array" | "transposed":
                 array = self._array(read, kind, hint, steady, parts, extents)
