@@ -203,7 +203,7 @@ def unroll(
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)
     except Unsupported:
-        if not is_users or not _counts(sequence):
+        if not is_users or not (_counts(sequence) or _walks_array(sequence)):
             raise
         return False
     finally:
@@ -296,6 +296,12 @@ def _is_pointwise(body: Suite) -> bool:
         and not any(isinstance(node, ast.Subscript | ast.MatMult) for node in inside)
         and all(name.removeprefix("np.") in UFUNCS for name in called)
     )
+
+
+def _walks_array(iterable: Value) -> bool:
+    if isinstance(iterable, Sequence):
+        return any(map(_walks_array, iterable.spelled[1][:1]))
+    return isinstance(iterable, Array)
 
 
 def _counts(iterable: Value) -> bool:
