@@ -657,6 +657,41 @@ def unpacks_wide_integers_that_keep_changing(a):
     return found, a
 
 
+def notices_subscripts_that_do_not_matter(a):
+    def skips(w, places):
+        for k in range(len(places)):
+            row = w[places[k]]
+            if places[k].max() > 5:
+                continue
+            places[k] = row
+
+    def stores(w, places):
+        found = w[places]
+        a[:3] = -1
+        return found + 1
+
+    def folded(test, w, places):
+        return sum(test(w, k) for k in range(places.max()))
+
+    tests = [
+        lambda w, k: w[k] in (),
+        lambda w, k: w[k] is None,
+        lambda w, k: w[k].ndim,
+        lambda w, k: len((w[k],)),
+        lambda w, k: (w[k], 1)[1],
+        lambda w, k: int(w[k]) * 0,
+        lambda w, k: np.isnan(w[k]),
+        lambda w, k: np.isfinite(w[np.arange(k)]).sum(),
+    ]
+    raised = []
+    for function in (skips, stores, *(partial(folded, test) for test in tests)):
+        try:
+            function(np.arange(6), np.array([[0, 1], [2, 9]] * 9))
+        except IndexError:
+            raised.append(a.sum())
+    return raised
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

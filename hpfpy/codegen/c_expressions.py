@@ -420,7 +420,7 @@ class CPrinter:
             return f"({args[0]} {_BOOLEAN[name]} {args[1]})"
         if name in ("isnan", "isinf", "isfinite"):
             if of.kind not in "fc":
-                return str(int(name == "isfinite"))
+                return f"({'1 |' if name == 'isfinite' else '0 &'} ({args[0]} != 0))"  # It may check a subscript.
             parts = [f"__real__ {args[0]}", f"__imag__ {args[0]}"] if of.kind == "c" else args
             tests = (f"(__builtin_{name}({part}) != 0)" for part in parts)
             return f"({(' & ' if name == 'isfinite' else ' | ').join(tests)})"

@@ -110,6 +110,10 @@ class _Entry:
         inside = statements((self.statement,))
         return not isinstance(self.statement, For) and any(isinstance(s, Check) for s in inside)
 
+    @cached_property
+    def fails(self) -> bool:
+        return isinstance(self.statement, For) and any(map(can_raise, statements((self.statement,))))
+
     def blocks(self, later: "_Entry") -> bool:
         a, b = self.effects, later.effects
         return bool(a.writes & (b.reads | b.writes) or a.reads & b.writes)
@@ -162,6 +166,8 @@ def _join(done: list[_Entry], position: int, whole_nests: bool, given: frozenset
             joined.fusible = True
             done[k : position + 1] = [*(done[n] for n in reversed(dragged)), joined, *rest]
             return k + len(dragged)
+        if any(a.effects.writes & given and b.fails for a, b in ((entry, loop), (loop, entry))):
+            return None
         if needed or entry.guards or entry.blocks(loop):
             if not (isinstance(entry.statement, Alloc | Assign | Check | Place) or _fills(entry.statement)):
                 return None

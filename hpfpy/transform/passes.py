@@ -20,9 +20,10 @@ from hpfpy.transform.temporaries import contract_temporaries, substitute_tempora
 
 
 def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: frozenset[str]) -> Block:
+    given = frozenset(name for name in function.parameters if isinstance(name, Buffer))
     # Substitution exposes updates, and fusion needs to know both them and which loops are independent.
     if "fuse" not in disable:
-        body = cancel_divisions(substitute_temporaries(hoist_invariants(body, aliases), aliases))
+        body = cancel_divisions(substitute_temporaries(hoist_invariants(body, aliases), aliases, given))
         body = snapshot_slices(clean(body))
         aliases = find_aliases(body)
     if "fuse" not in disable and (reusing := transform_in_place(body, aliases)) != body:
@@ -38,7 +39,6 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
     body = interchange(roll_batches(body), aliases)
     if "fuse" not in disable:
         axes = [axis for s in statements(body) if isinstance(s, Place) for axis in s.axes]
-        given = frozenset(name for name in function.parameters if isinstance(name, Buffer))
         body = contract_temporaries(fuse(body, aliases, any(axes), given), aliases)
         # Fused sweeps can be split only across their lines, which a directive might not allow.
         body = body if axes else fuse_sweeps(body, aliases)

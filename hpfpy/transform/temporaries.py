@@ -12,8 +12,10 @@ from hpfpy.ir.nodes import (
     Assign,
     Block,
     Buffer,
+    Check,
     Expr,
     For,
+    Host,
     If,
     LibraryCall,
     Load,
@@ -48,6 +50,7 @@ from hpfpy.transform.interchange import MAX_SHORT, is_short
 CHEAP_COST, MAX_NODES = 4, 400
 # Storing an array and reading it again costs about as much as this, for each element.
 PASS_COST = 10
+_SECOND = ("ValueError", "IndexError")
 
 
 @dataclass(frozen=True)
@@ -99,18 +102,26 @@ def definition_of(alloc: Alloc, statement: Stmt) -> _Definition | None:
     return _Definition(alloc.buffer, store.target.indices, store.value, loops)
 
 
-def substitute_temporaries(block: Block, aliases: Aliases) -> Block:
-    """Replace reads of a temporary by its definition, where that is legal and pays."""
-    block = tuple(map_blocks(s, lambda inner: substitute_temporaries(inner, aliases)) for s in block)
+def substitute_temporaries(block: Block, aliases: Aliases, given: frozenset[Name] = frozenset()) -> Block:
+    """Replace reads of a temporary by its definition, where that is legal and pays.
+
+    Outside loops, what may fail stays before a later store into one of the `given` arrays.
+    """
+
+    def inside(s: Stmt) -> Stmt:
+        still = given if isinstance(s, If) else frozenset()
+        return map_blocks(s, lambda inner: substitute_temporaries(inner, aliases, still))
+
+    block = tuple(map(inside, block))
     # Each substitution brings reads of other temporaries together, which may then go too.
-    while any(isinstance(s, Alloc) for s in block) and len(fewer := _substituted(block, aliases)) < len(
-        block
-    ):
+    while any(isinstance(s, Alloc) for s in block):
+        if len(fewer := _substituted(block, aliases, given)) == len(block):
+            break
         block = fewer
     return block
 
 
-def _substituted(block: Block, aliases: Aliases) -> Block:
+def _substituted(block: Block, aliases: Aliases, given: frozenset[Name]) -> Block:
     body: list[Stmt | None] = list(block)
     summary = [effects(s) for s in body if s]
     readers, writers = defaultdict[Name, list[int]](list), defaultdict[Name, list[int]](list)
@@ -133,9 +144,7 @@ def _substituted(block: Block, aliases: Aliases) -> Block:
         inputs = aliases.close(frozenset(names(definition.value) - set(definition.indices)))
         if any(_disturbs(done, inputs, aliases) for done in summary[written + 1 : uses[-1]]):
             continue
-        # A bad subscript must be noticed before a draw moves its generator on, or a library raises.
-        passed = statements(block[written + 1 : uses[-1]])
-        if may_fail(definition.value) and any(isinstance(s, LibraryCall) for s in passed):
+        if may_fail(definition.value) and _shows(block[written + 1 : uses[-1]], given, aliases):
             continue
         rewritten = [rewrite_statement(s, definition.at) for s in consumers]
         if _disturbs(summary[uses[-1]], inputs, aliases) and not _reads_before_writing(
@@ -146,6 +155,14 @@ def _substituted(block: Block, aliases: Aliases) -> Block:
         for k, statement in zip(uses, rewritten, strict=True):
             body[k] = statement
     return tuple(s for s in body if s)
+
+
+def _shows(block: Block, given: frozenset[Name], aliases: Aliases) -> bool:
+    """Whether the program could tell that it ran before a bad subscript was noticed."""
+    done, inside = effects(*block), statements(block)
+    # Extents that do not agree would be a second fault, and fusion lives on passing their checks.
+    acts = (isinstance(s, Host) or (isinstance(s, Check) and s.error not in _SECOND) for s in inside)
+    return done.jumps or any(acts) or not given.isdisjoint(aliases.close(done.writes))
 
 
 def _disturbs(done: Effects, inputs: frozenset[Name], aliases: Aliases) -> bool:

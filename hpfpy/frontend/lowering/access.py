@@ -127,6 +127,7 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
     held = (
         iterable(cx, base) if isinstance(base, Ref) and base.form == "range" else containers.opened(cx, base)
     )
+    cx.build.check(held)
     if isinstance(held, Static) and isinstance(held.value, str):
         return operators.fold(cx, str.__getitem__, held, key)
     if isinstance(held, Items) and held.kind is dict:
@@ -168,6 +169,8 @@ def attribute(cx: Context, base: Value, name: str) -> Value:
     match base:
         case Array() | Selection() | Scalar():
             if (value := _numeric_attribute(cx, base, name)) is not None:
+                if is_static(value):
+                    cx.build.check(base)
                 return value
         case Static(ModuleType() | np.dtype() | np.finfo() | np.iinfo() | np.ufunc()) if hasattr(
             base.value, name

@@ -33,6 +33,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr
 from hpfpy.ir.types import BOOL
+from hpfpy.ir.walk import may_fail
 
 # For each operator: its ufunc, and its name in the `operator` module.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -87,6 +88,7 @@ def operate(cx: Context, op: type, *operands: Value) -> Value:
         any(isinstance(o, kinds) for o in operands) for kinds in (Array | Selection, _OTHER)
     )
     if op in (ast.Eq, ast.NotEq) and has_other and not has_array:
+        cx.build.check(*operands)
         same = _equal(cx, *operands)
         return Scalar(same if op is ast.Eq else algebra.negate(same))
     if has_array:
@@ -97,7 +99,10 @@ def operate(cx: Context, op: type, *operands: Value) -> Value:
         return fold(cx, getattr(operator, python), *operands)
     if op is ast.MatMult:
         return cx.apply(Static(np.matmul), list(operands), {})
-    return arrays.ufunc(cx.build, name, operands, operator=True)
+    result = arrays.ufunc(cx.build, name, operands, operator=True)
+    if isinstance(result, Scalar) and not may_fail(result.expr):
+        cx.build.check(*operands)
+    return result
 
 
 def _explodes(op: type, operands: tuple[Value, ...]) -> bool:
@@ -154,6 +159,7 @@ def compare(cx: Context, op: ast.cmpop, left: Value, right: Value) -> Value:
     if not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
         return operate(cx, type(op), left, right)
     found = (_identical if isinstance(op, ast.Is | ast.IsNot) else _within)(cx, left, right)
+    cx.build.check(right, *([] if may_fail(found) else [left]))
     return Scalar(found if isinstance(op, ast.Is | ast.In) else algebra.negate(found))
 
 

@@ -101,6 +101,7 @@ def _len(cx: Context, value: Value, /) -> Value:
         return number(arrays.shape_of(cx.build, value)[0])
     if (sequence := sequences.as_sequence(cx.build, value)) is None:
         raise Unsupported("the value has no length")
+    cx.build.check(value)
     return number(algebra.size(sequence.length))
 
 

@@ -21,6 +21,7 @@ from hpfpy.frontend.symbolic.values import (
     Unreachable,
     Unsupported,
     Value,
+    leaves,
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
@@ -42,7 +43,7 @@ from hpfpy.ir.nodes import (
     Var,
 )
 from hpfpy.ir.types import INT, OBJECT, Type
-from hpfpy.ir.walk import can_raise, loads, names, subexpressions, substitute
+from hpfpy.ir.walk import can_raise, loads, may_fail, names, subexpressions, substitute
 
 # Past this many statements lowered, the prelude's included, nothing more is unrolled or inlined.
 MAX_EXPANSION = 30_000
@@ -200,6 +201,12 @@ class Builder:
         )
         self.assign(variable, expr)
         return variable
+
+    def check(self, *values: Value) -> None:
+        """Make sure that the subscripts in numbers are checked, though the numbers may not matter."""
+        for value in leaves(*values):
+            if isinstance(value, Scalar) and may_fail(value.expr):
+                self.keep(value.expr, "t")
 
     def require_decided(self, array: Array) -> None:
         """Call this before an array is named, stored into, or handed to Python."""
