@@ -419,8 +419,8 @@ class CPrinter:
         if name in _BOOLEAN and of.kind == "b":
             return f"({args[0]} {_BOOLEAN[name]} {args[1]})"
         if name in ("isnan", "isinf", "isfinite"):
-            if of.kind not in "fc":
-                return f"({'1 |' if name == 'isfinite' else '0 &'} ({args[0]} != 0))"  # It may check a subscript.
+            if of.kind not in "fc":  # The operand stays, since it may check a subscript.
+                return f"({'1 |' if name == 'isfinite' else '0 &'} ({args[0]} != 0))"
             parts = [f"__real__ {args[0]}", f"__imag__ {args[0]}"] if of.kind == "c" else args
             tests = (f"(__builtin_{name}({part}) != 0)" for part in parts)
             return f"({(' & ' if name == 'isfinite' else ' | ').join(tests)})"
