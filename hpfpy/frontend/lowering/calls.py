@@ -201,6 +201,8 @@ def _helper(
         raise Unsupported(
             f"`{python.__name__}` is compiled on its own"
         )  # With its options, and perhaps ahead.
+    if isinstance(made := python.__globals__.get(definition.last_callee), type) and sources.is_users(made):
+        raise Unsupported("a class is called")  # Known before all of its body has been lowered in vain.
     if cx.build.is_large or len(cx.inlining) > MAX_INLINE_DEPTH:
         raise Unsupported("the calls are too many to inline")
     frame = Frame(definition, function, definition.locals, consumer=consumer)

@@ -59,6 +59,14 @@ class Definition:
         return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(*self.written))
 
     @cached_property
+    def last_callee(self) -> str | None:
+        """The outer name whose call gives its only result."""
+        match [node.value for node in own_nodes(*self.written) if isinstance(node, ast.Return)]:
+            case [ast.Call(ast.Name(name))] if name not in self.locals:
+                return name if isinstance(self.written[-1], ast.Return) else None
+        return None
+
+    @cached_property
     def directives(self) -> list[Directive]:
         inside = (node for node in own_nodes(*self.written) if isinstance(node, ast.stmt))
         return [directive for node in inside for directive in self.unit.directives_of(node)]
