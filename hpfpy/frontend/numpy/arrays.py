@@ -4,6 +4,8 @@ Every operation gets a temporary of its own, so it has read everything before an
 Later passes remove the temporaries where dependences allow.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -36,7 +38,7 @@ from hpfpy.ir.walk import names, subexpressions
 
 Operand = Scalar | Array | Selection
 Subscripts = tuple[Expr, ...]
-MAX_LITERAL = 256
+MAX_LITERAL, MAX_WRITTEN_OUT = 256, 4
 _MISMATCH = "operands could not be broadcast together"
 
 
@@ -149,13 +151,19 @@ def _walk_selected(build: Builder, selected: Masked, visit: Callable[[Subscripts
     array, mask, first = selected.array, selected.mask, selected.first
     position = build.counter("position")
     build.assign(position, ZERO)
+    others = array.shape[:first] + array.shape[first + mask.ndim :]
+    known = [int(algebra.constant(build.assumptions.canonical(extent)) or 0) for extent in others]
 
     def keep(inner: Subscripts) -> None:
+        def each(at: Subscripts) -> None:
+            visit((*at[:first], *inner, *at[first:]), (*at[:first], position, *at[first:]))
+
         with build.when(scalars.truth(mask.at(inner))):
-            build.forall(
-                array.shape[:first] + array.shape[first + mask.ndim :],
-                lambda at: visit((*at[:first], *inner, *at[first:]), (*at[:first], position, *at[first:])),
-            )
+            if not 0 < math.prod(known) <= MAX_WRITTEN_OUT:
+                build.forall(others, each)
+            else:  # Or the work would be split by coordinates, and every thread go through the whole mask.
+                for at in itertools.product(*map(range, known)):
+                    each(tuple(map(algebra.integer, at)))
             build.assign(position, ONE, "add")
 
     build.forall(mask.shape, keep, ordered=range(mask.ndim))
