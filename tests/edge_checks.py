@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 
 import hpfpy
 import hpfpy_runtime as rt
@@ -690,6 +691,45 @@ def notices_subscripts_that_do_not_matter(a):
         except IndexError:
             raised.append(a.sum())
     return raised
+
+
+def shares_arrays_that_a_library_got_in_a_tuple(a):
+    data = a * 2
+    matrix = scipy.sparse.csr_matrix((data, np.arange(6), np.arange(7)))
+    data += 1
+    return matrix.sum()
+
+
+def reads_arrays_for_the_bounds_of_a_slice(a):
+    class Cursor:
+        def __index__(self):
+            return int(counts[0])
+
+    counts, cursor, words = a * 0, Cursor(), np.array(list("abcdef"))
+    counts += 2
+    return words[cursor:].tolist()
+
+
+def check_python_ints_do_not_wrap():
+    def small_sum(h, table):
+        return sum((int(x) + int(x)) % 1000 + 1 for x in h)
+
+    def comparison(h, table):
+        return sum((int(h[i]) * int(h[i]) > 0) + i % 2 for i in range(len(h)))
+
+    def subscript(h, table):
+        for x in h:
+            table[(int(x) + int(x)) % 1000] += 1
+        return table
+
+    def constant(h, table):
+        filled = np.full(len(h), 2**63 + 5, np.uint64)
+        return sum(int(x) % 1000 for x in filled)
+
+    for function in small_sum, comparison, subscript, constant:
+        for h in np.full(20, 2**62 + 2**31 + 1), np.full(20, 2**63 + 5, np.uint64):
+            with contextlib.suppress(OverflowError):
+                oracle.assert_same(hpfpy.jit(function)(h, np.zeros(1000)), function(h, np.zeros(1000)))
 
 
 def check_overlapping_arguments():

@@ -109,12 +109,24 @@ def _is_small(expr: Expr) -> bool:
 
 
 def _may_be_wide(expr: Expr, in_subscript: bool) -> bool:
-    """Whether it is a sum with a product in it that may leave 64 bits."""
-    return any(
+    """Whether it is a sum with a product or an unsigned term in it that may leave 64 bits."""
+    terms = algebra.linear(expr)[0]
+    return any(map(_is_unsigned, terms)) or any(
         not (_is_small(atom) or (in_subscript and _is_position(atom))) or abs(coefficient) >= 2**20
-        for atom, coefficient in algebra.linear(expr)[0].items()
+        for atom, coefficient in terms.items()
         if abs(coefficient) > 2 or isinstance(atom, Op) and atom.name == "multiply"
     )
+
+
+def _is_unsigned(atom: Expr) -> bool:
+    return isinstance(atom, Op) and atom.name in ("cast", "promote") and atom.args[0].type.name == "uint64"
+
+
+def _adds_data(expr: Expr) -> bool:
+    """Whether it is a Python int with several terms of unknown size, or one that may not fit."""
+    terms = algebra.linear(expr)[0] if expr.type == INT else {}
+    unknown = (abs(c) for atom, c in terms.items() if not _is_small(atom) and not _is_position(atom))
+    return sum(unknown) > 1 or any(map(_is_unsigned, terms))
 
 
 def _is_position(atom: Expr) -> bool:
@@ -201,7 +213,7 @@ class CPrinter:
             case Load():  # A view of bytes, as of an image, may hold other truths than 1.
                 return f"({self._element(expr)} != 0)" if expr.type.kind == "b" else self._element(expr)
             case Sum():
-                return self._sum(expr, checked and not _is_small(expr))
+                return self._sum(expr, checked)
             case Op():
                 return self._op(expr, checked)
         raise AssertionError(f"{expr} belongs on the host")
@@ -225,7 +237,7 @@ class CPrinter:
         ]
         if any(abs(c) >= 2**63 for c in (expr.constant, *(c for _, c in terms))):
             return f"({self.flag(OVERFLOW)} = 1)"
-        if not checked:
+        if not checked or _is_small(expr):
             signed = [f"{'-+'[c > 0]} {atom if abs(c) == 1 else f'{abs(c)}LL * {atom}'}" for atom, c in terms]
             signed += [f"{'-+'[expr.constant > 0]} {abs(expr.constant)}"] * bool(expr.constant)
             return f"({' '.join(signed).removeprefix('+ ')})"
@@ -294,7 +306,8 @@ class CPrinter:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
             factor = Const(above / below, of)
             return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))
-        args = [self.value(arg, checked and name != "index") for arg in op.args]
+        # A subscript that wraps is out of range, unless something brings it back.
+        args = [self.value(arg, name != "index" and (checked or _adds_data(arg))) for arg in op.args]
         text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
         narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
         return f"(({c_type(op.type)}){text})" if narrow else text
@@ -396,7 +409,7 @@ class CPrinter:
                 return reduce(partial(combine, "add"), (self._wide(term, wraps) for term in terms))
             case Op("multiply", (a, b)):
                 return combine("multiply", self._wide(a, wraps), self._wide(b, wraps))
-            case Op("cast" | "promote", (inner,)) if inner.type.name == "uint64":
+            case Op(_, (inner,)) if _is_unsigned(expr):
                 expr = inner
         return f"(({kind}){self.value(expr)})"
 

@@ -233,6 +233,8 @@ def cast(value: Expr, to: Type, name: str = "cast") -> Expr:
     """Convert as C and `astype` do."""
     if value.type == to:
         return value
+    if isinstance(value, Const) and to == INT and value.type.kind in "uf" and not abs(value.value) < 2**63:
+        return Op(name, (value,), to)  # It overflows when it is reached.
     if isinstance(value, Const) and (value.type.kind != "c" or to.kind in "cb"):
         wide = value.type == INT and not -(2**63) <= value.value < 2**64
         if not wide or to.kind in "fcb" and abs(value.value) < 2**1023:

@@ -27,7 +27,7 @@ from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
 
-_BASIC = (int, slice, type(None), type(...), np.int64, np.int32)
+_BASIC = (int, type(None), type(...), np.int64, np.int32)
 _STORES = ("h5py", "zarr")
 _ONLY_READING = (Manner.READS, Manner.SHOWS)
 _TAME = (*_ONLY_READING, Manner.WRITES)
@@ -37,10 +37,9 @@ LIBRARY_BYTES = 256 << 10
 
 
 class Handover(NamedTuple):
-    """Other code has had the `values`, and the `arrays` in them, since the time `start`."""
+    """Other code has had the `arrays` since the time `start`."""
 
     manner: Manner
-    values: Sequence[Any]
     arrays: Sequence[Any]
     obstacle: reports.Obstacle | None
     start: float
@@ -70,7 +69,7 @@ class OperandHooks(Gates):
         if found.arrays or manner is Manner.UNKNOWN or home.startswith(("numpy", "scipy", "h5py", "zarr")):
             if found.arrays and (home.startswith("scipy") or controller.is_in_charge()):
                 _lend_cores(found, home)
-            self.pending = Handover(manner, values, found.arrays, obstacle, time.perf_counter())
+            self.pending = Handover(manner, found.arrays, obstacle, time.perf_counter())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
@@ -92,7 +91,7 @@ class OperandHooks(Gates):
             result, self.instance = self.instance[1], None
         if self.pending is None:
             return result
-        (manner, values, arrays, obstacle, start), self.pending = self.pending, None
+        (manner, arrays, obstacle, start), self.pending = self.pending, None
         if obstacle is not None:
             reports.seconds[obstacle] += (spent := time.perf_counter() - start)
             if trace.recordings:
@@ -103,7 +102,7 @@ class OperandHooks(Gates):
         if manner is Manner.UNKNOWN:
             handover.keep(parts)
         elif type(result) is not np.ndarray and not all(type(p) in ATOMS or _is_plain(p) for p in parts):
-            handover.keep([value for value in values if type(value) is np.ndarray])  # It may hold them.
+            handover.keep(arrays)  # It may hold them.
         elif manner is not Manner.HOLDS:
             given = [id(array if array.base is None else owner_of(array)) for array in arrays]
             for part in parts:
@@ -148,7 +147,7 @@ class OperandHooks(Gates):
         keys = key if type(key) is tuple else (key,)
         if type(base) is not np.ndarray and callees.is_table(base):
             self._hashed(position, key)
-        elif type(base) is not np.ndarray or not all(type(part) in _BASIC for part in keys):
+        elif type(base) is not np.ndarray or not all(map(_is_basic, keys)):
             if handover.package(type(base)) in _STORES and (read := streams.reader(base, key)):
                 return streams.Streamed(read)
             if type(base) not in ATOMS:
@@ -202,6 +201,12 @@ def _lend_cores(found: handover.Reach, home: str) -> None:
         threads.widen_blas()
     if home.startswith("scipy"):
         threads.set_fft_workers(is_large, controller.is_leading())
+
+
+def _is_basic(key: Any) -> bool:
+    if type(key) is slice:
+        return type(key.start) in _BASIC and type(key.stop) in _BASIC and type(key.step) in _BASIC
+    return type(key) in _BASIC
 
 
 def _is_plain(result: Any) -> bool:
