@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import inspect
+import io
+import logging
 import math
 import tempfile
 import warnings
@@ -730,6 +732,40 @@ def check_python_ints_do_not_wrap():
         for h in np.full(20, 2**62 + 2**31 + 1), np.full(20, 2**63 + 5, np.uint64):
             with contextlib.suppress(OverflowError):
                 oracle.assert_same(hpfpy.jit(function)(h, np.zeros(1000)), function(h, np.zeros(1000)))
+
+
+def is_seen_by_a_filter_and_a_stream(a):
+    def note(_):
+        seen.append(t[-1])
+
+    class Stream:
+        def write(self, text):
+            seen.append(t[-1])
+
+    t, seen, log = a * 2, [], logging.Logger("edge")
+    log.addFilter(note)
+    t += 1
+    log.warning("step")
+    with contextlib.redirect_stdout(Stream()):
+        t += 1
+        print()
+    return seen
+
+
+def lies_in_other_objects(a):
+    stream = io.BytesIO(a.tobytes())
+    t = np.frombuffer(stream.getbuffer())
+    t += 1
+    return stream.getvalue(), np.ctypeslib.as_ctypes(a * 2)[3]
+
+
+def is_written_by_unbound_methods(a):
+    t, rows = a * 0.3, a.reshape(2, 3) * 2
+    np.ndarray.round(t, out=t)
+    sorting = map(np.ndarray.sort, rows)
+    rows *= -1
+    list(sorting)
+    return t + 1, rows + 1
 
 
 def check_overlapping_arguments():

@@ -176,7 +176,7 @@ class CPrinter:
         self.strides: dict[Buffer, list[str]] = {}
         self.masks: dict[Buffer, str] = {}
         self.branchless = False
-        self.in_lanes = False
+        self.in_lanes = self.in_subscript = False
         self.fixed: set[Var] | None = None
         self.invariants: dict[tuple[str, str], str] = {}
 
@@ -223,7 +223,9 @@ class CPrinter:
         return self._element(expr) if isinstance(expr, Load) else self.value(expr)
 
     def _element(self, element: Load) -> str:
+        outer, self.in_subscript = self.in_subscript, True
         parts = [self.value(index, checked=False) for index in element.indices]
+        self.in_subscript = outer
         if element.buffer in self.masks:
             parts[0] = f"({parts[0]} & {self.masks[element.buffer]})"
         scaled = [
@@ -307,7 +309,10 @@ class CPrinter:
             factor = Const(above / below, of)
             return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))
         # A subscript that wraps is out of range, unless something brings it back.
-        args = [self.value(arg, name != "index" and (checked or _adds_data(arg))) for arg in op.args]
+        checks = (checked or (self.in_subscript and _adds_data(arg)) for arg in op.args)
+        args = [
+            self.value(arg, name != "index" and check) for arg, check in zip(op.args, checks, strict=True)
+        ]
         text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
         narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
         return f"(({c_type(op.type)}){text})" if narrow else text

@@ -105,7 +105,8 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
         spreads = name in ("extend", "update") and not all(type(arg) in CONTAINERS for arg in args)
         hashes = type(owner) is dict and bool(args) and name != "update" and type(args[0]) not in ATOMS
         return Manner.HOLDS if name in _STRUCTURE and not spreads and not hashes else Manner.WRITES
-    if module == "builtins" and (owner is None or isinstance(owner, ModuleType)):
+    is_function = isinstance(owner, ModuleType) or (owner is None and not hasattr(callee, "__objclass__"))
+    if module == "builtins" and is_function:
         if callee is len and all(type(arg) in (*CONTAINERS, np.ndarray) for arg in args):
             return Manner.HOLDS
         if callee in _OVER_CONTAINERS and all(is_structure(arg) for arg in args):
@@ -118,6 +119,9 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
         session.logs_objects |= not ATOMS.issuperset(map(type, args)) and name in _LOGGING
         if session.logs_objects:
             return Manner.UNKNOWN
+    session.numpy_calls_back |= name == "frompyfunc" or (
+        name in ("set_printoptions", "printoptions") and bool(keywords.get("formatter"))
+    )
     session.finalizes |= (
         name == "finalize" or (module == "weakref" and len(args) > 1) or _has_finalizer(callee)
     )

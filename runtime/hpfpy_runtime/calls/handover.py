@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import gc
+import io
+import itertools
 import os
 import sys
 import weakref
@@ -100,9 +102,10 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         return members if kind is np.ndarray else [*members, kind, *getattr(value, "__dict__", {}).values()]
     if isinstance(value, np.void):  # A record is a view of its array.
         return [value.base]
-    found.unknown_code |= isinstance(value, bytearray)  # Arrays may lie in it.
+    found.unknown_code |= isinstance(value, bytearray | io.BytesIO)  # Arrays may lie in it.
+    found.unknown_code |= kind in (map, itertools.starmap)  # Its function may write.
     if kind is FunctionType:
-        return _seen_by(value, found) if sources.is_users(value) else ()
+        return _seen_by(value, found) if sources.is_users(value) else [vars(value).get("__wrapped__")]
     if isinstance(value, type):
         return [member for base in value.__mro__ if sources.is_users(base) for member in vars(base).values()]
     if isinstance(value, ModuleType):

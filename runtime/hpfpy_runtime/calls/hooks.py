@@ -217,6 +217,8 @@ def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> 
         callee = owner
     elif handover.is_library_code(callee):
         callee = None
+    elif callee is print and sys.stdout is not sys.__stdout__:
+        callee = sys.stdout
     return [callee, *args, *keywords.values()]
 
 

@@ -60,7 +60,7 @@ class LoopHooks(OperandHooks):
         if not (count := site.burst(routine.balance, left)):
             return None, cursor
         site.is_stale = (count if left is None else left) > MAX_UNASKED
-        self.pending = Handover(Manner.HOLDS, (), routine.latest, time.perf_counter())
+        self.pending = Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
         if type(cursor) is Walk:

@@ -37,9 +37,10 @@ LIBRARY_BYTES = 256 << 10
 
 
 class Handover(NamedTuple):
-    """Other code has had the `arrays` since the time `start`."""
+    """Other code has had the `values`, and the `arrays` in them, since the time `start`."""
 
     manner: Manner
+    values: Sequence[Any]
     arrays: Sequence[Any]
     obstacle: reports.Obstacle | None
     start: float
@@ -63,13 +64,14 @@ class OperandHooks(Gates):
         session.balance -= HOOK_WORK + READ_WORK * found.count
         if obstacle is not None and manner is not Manner.SHOWS and found.arrays:
             self.report(obstacle, found, home)
-        if found.users_code or found.unknown_code or manner not in _TAME:
+        session.logs_objects |= found.users_code and home.startswith("logging")  # A filter, or a handler.
+        if found.users_code or found.unknown_code or manner not in _TAME or session.numpy_calls_back:
             manner = _prepare_for_more(manner, values, found)
         handover.lend(found, manner in _ONLY_READING)
         if found.arrays or manner is Manner.UNKNOWN or home.startswith(("numpy", "scipy", "h5py", "zarr")):
             if found.arrays and (home.startswith("scipy") or controller.is_in_charge()):
                 _lend_cores(found, home)
-            self.pending = Handover(manner, found.arrays, obstacle, time.perf_counter())
+            self.pending = Handover(manner, values, found.arrays, obstacle, time.perf_counter())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
@@ -91,7 +93,7 @@ class OperandHooks(Gates):
             result, self.instance = self.instance[1], None
         if self.pending is None:
             return result
-        (manner, arrays, obstacle, start), self.pending = self.pending, None
+        (manner, values, arrays, obstacle, start), self.pending = self.pending, None
         if obstacle is not None:
             reports.seconds[obstacle] += (spent := time.perf_counter() - start)
             if trace.recordings:
@@ -102,7 +104,7 @@ class OperandHooks(Gates):
         if manner is Manner.UNKNOWN:
             handover.keep(parts)
         elif type(result) is not np.ndarray and not all(type(p) in ATOMS or _is_plain(p) for p in parts):
-            handover.keep(arrays)  # It may hold them.
+            handover.keep([*values, *arrays])  # It may hold them.
         elif manner is not Manner.HOLDS:
             given = [id(array if array.base is None else owner_of(array)) for array in arrays]
             for part in parts:
@@ -151,7 +153,7 @@ class OperandHooks(Gates):
             if handover.package(type(base)) in _STORES and (read := streams.reader(base, key)):
                 return streams.Streamed(read)
             if type(base) not in ATOMS:
-                self.hand(position, Manner.READS, [base, key], type(base).__module__)
+                self.hand(position, Manner.READS, [base, key], str(type(base).__module__))
         elif session.mirrors and len(keys) == base.ndim:
             pairs = zip(keys, base.shape, strict=True)
             if all(isinstance(k, int | np.integer) and -n <= k < n for k, n in pairs):
@@ -165,7 +167,7 @@ class OperandHooks(Gates):
         elif handover.package(type(base)) in _STORES and (write := streams.writer(base, key, value)):
             base = streams.Streamed(write)
         else:
-            self.hand(position, Manner.WRITES, [base], type(base).__module__)
+            self.hand(position, Manner.WRITES, [base], str(type(base).__module__))
             is_known = isinstance(base, np.ndarray) or handover.package(type(base)) in _STORES
             self.hand(position, Manner.READS if is_known else Manner.UNKNOWN, [value, key], "builtins")
         self.pending = None

@@ -33,6 +33,8 @@ class Session(threading.local):
         self.stepwise = False
         #: Whether the program has code that runs when an object dies, and has given objects to a logger.
         self.finalizes = self.logs_objects = False
+        #: Whether NumPy holds a function of the program's, which any of its operations might call.
+        self.numpy_calls_back = False
         self.postponed: list[Any] = []
         #: Runs each stretch in place of the gate, to check or explain it.
         self.observer: Any = None
