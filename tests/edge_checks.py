@@ -53,6 +53,29 @@ def view_of_all_made_on_one_path(u):
     return items[1] is u, kept is u, kept.flags.writeable
 
 
+def python_number_wins_in_a_loop(u):
+    single, small = u.astype(np.float32), u.astype(np.uint8)
+    for _ in range(3):
+        single = single * min(0.1, u.max())
+        small = small * max(7, u.argmax())
+    return single, small
+
+
+def short_sorts_own_their_data(u):
+    return np.sort(u.reshape(2, 3), axis=1).base is None
+
+
+def range_between_narrow_bounds(u):
+    return np.arange(np.int8(-100), np.int8(100)) + u[0]
+
+
+def widest_unsigned_is_no_subscript(u):
+    keys, total = np.full(40, 2**64 - 1, np.uint64), 0.0
+    for i in range(len(keys)):
+        total += u[int(keys[i])]
+    return total
+
+
 def grid_of_nothing(u):
     return np.meshgrid(), np.broadcast_arrays(), u + 1
 

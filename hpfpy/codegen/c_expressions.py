@@ -310,9 +310,9 @@ class CPrinter:
             return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))
         # A subscript that wraps is out of range, unless something brings it back.
         checks = (checked or (self.in_subscript and _adds_data(arg)) for arg in op.args)
-        args = [
-            self.value(arg, name != "index" and check) for arg, check in zip(op.args, checks, strict=True)
-        ]
+        if name == "index":
+            checks = (any(map(_is_unsigned, algebra.linear(arg)[0])) for arg in op.args)
+        args = [self.value(arg, check) for arg, check in zip(op.args, checks, strict=True)]
         text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
         narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
         return f"(({c_type(op.type)}){text})" if narrow else text

@@ -11,7 +11,7 @@ from hpfpy.frontend.lowering import calls, exits, expressions, forks, operators,
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
-from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.builder import EXACT_EXTREMES, Builder
 from hpfpy.frontend.symbolic.values import Array, Retry, Unreachable, Value
 from hpfpy.ir import algebra, walk
 from hpfpy.ir.nodes import Alloc, Expr, Function, Var
@@ -89,6 +89,8 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         _receive_annotated(cx, root.node)
     with suppress(Unreachable):
         stretch.lower_from(cx, request.position)
+    if build.blurred & build.widening:
+        raise Retry(EXACT_EXTREMES)
     body, parameters = (
         walk.rewrite_block(tuple(build.block), walk.replacing(build.assumptions.equal)),
         cx.reader.parameters,

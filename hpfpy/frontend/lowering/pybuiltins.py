@@ -186,7 +186,7 @@ def _extreme(name: str, cx: Context, *args: Value) -> Value:
     if not values:
         raise Unsupported("the sequence is empty")
     operands = list(map(scalars.as_scalar, values))
-    result = reduce(partial(scalars.extreme, name, in_loop=cx.build.depth > 0), operands)
+    result = reduce(partial(scalars.extreme, cx.build, name), operands)
     for operand in operands:
         scalars.require_exact(cx.build, operand, result.expr.type)
     return result

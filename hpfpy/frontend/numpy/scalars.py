@@ -6,10 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.builder import EXACT_EXTREMES, Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Scalar,
+    Selection,
     Suspend,
     Unsupported,
     Value,
@@ -191,7 +192,17 @@ def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
     )
 
 
-def extreme(name: str, a: Scalar, b: Scalar, in_loop: bool = True) -> Scalar:
+def note_widening(build: Builder, operands: Sequence[Scalar | Array | Selection]) -> None:
+    """Where a NumPy scalar widens an operand, it matters whether it might have been a Python number."""
+    types = [o.expr.type if isinstance(o, Scalar) else o.element for o in operands]
+    for operand, own in zip(operands, types, strict=True):
+        if isinstance(operand, Scalar) and not own.weak and own.name in ("int64", "float64"):
+            others = (t.dtype for t in types if not t.weak)
+            if any(np.result_type(t, own.dtype) != np.result_type(t, own.dtype.type().item()) for t in others):
+                build.widening.add(own.name)
+
+
+def extreme(build: Builder, name: str, a: Scalar, b: Scalar) -> Scalar:
     """Python's `max` ("greatest") or `min` ("least"): the first operand unless the second beats it."""
     types = tuple(sorted({*a.types, *b.types}))
     stored = holding(types)
@@ -199,8 +210,11 @@ def extreme(name: str, a: Scalar, b: Scalar, in_loop: bool = True) -> Scalar:
         raise Unsupported("complex numbers have no order")
     first, second = algebra.cast(a.expr, stored), algebra.cast(b.expr, stored)
     value = algebra.apply(name, (first, second), stored)
+    in_loop = build.depth > 0 and EXACT_EXTREMES not in build.hosted
     if in_loop and len({t.name for t in types}) == 1:
-        return Scalar(value)  # Telling float from float64 here would hide every running maximum.
+        # Telling float from float64 here would hide every running maximum.
+        build.blurred |= {t.name for t in types[1:]}
+        return Scalar(value)
     comparison = "greater" if name == "greatest" else "less"
     beats = Op(comparison, (second, first), BOOL)
     if not in_loop and set(types) == {FLOAT, single := Type("float32")}:  # Compared in single precision.

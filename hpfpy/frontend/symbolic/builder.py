@@ -50,6 +50,9 @@ MAX_EXPANSION = 30_000
 # Past this many, the stretch is left to Python.
 MAX_STATEMENTS = 150_000
 
+EXACT_EXTREMES = "extremes"
+"""The site of the `Retry` after which `max` and `min` in loops tell Python's numbers from NumPy's."""
+
 
 class Builder:
     """`hosted` has the sites of the `Retry`s of earlier attempts, with their reasons.
@@ -62,6 +65,8 @@ class Builder:
     `undecided` arrays are copies where NumPy might have made views, so only the prelude may name them.
 
     `losses` counts the statements that can raise while that `would_lose` an assignment.
+    `blurred` has the dtypes whose scalars may stand for Python numbers, and `widening` those whose scalars
+    decide the dtype of a result.
     """
 
     def __init__(self, span: Span, hosted: Mapping[Hashable, str], cautious: bool) -> None:
@@ -94,6 +99,8 @@ class Builder:
         self.would_lose: Callable[[], bool] = bool
         self.losses = 0
         self.draws = False
+        self.blurred: set[str] = set()
+        self.widening: set[str] = set()
         self.is_local = False  # As in `Request`.
         self.at_most: dict[Var, Expr] = {}  # For the counts of masks.
 
