@@ -65,10 +65,6 @@ def short_sorts_own_their_data(u):
     return np.sort(u.reshape(2, 3), axis=1).base is None
 
 
-def range_between_narrow_bounds(u):
-    return np.arange(np.int8(-100), np.int8(100)) + u[0]
-
-
 def widest_unsigned_is_no_subscript(u):
     keys, total = np.full(40, 2**64 - 1, np.uint64), 0.0
     for i in range(len(keys)):

@@ -323,7 +323,8 @@ class CPrinter:
         if not isinstance(exponent, Const) or exponent.value == 0:
             return None
         n = exponent.value
-        if n in (2, 0.5) and (n == 2 or of.kind == "f" and not of.weak):  # NumPy's own short cuts.
+        if n in (2, 0.5) and (n == 2 or of.kind == "f" and not of.weak and op.name == "power"):
+            # NumPy's own short cuts.
             return self.value(Op("square" if n == 2 else "sqrt", (base,), of), checked)
         if of.kind != "f" or not abs(n) <= MAX_WHOLE_POWER:
             return None

@@ -50,7 +50,12 @@ REDUCTIONS = {
     "bitwise_xor": "xor",
 }
 
-_COSTS = {**dict.fromkeys((*LIBM, "power", "logaddexp"), 20), "sqrt": 6, "fabs": 1, "copysign": 1}
+_COSTS = {
+    **dict.fromkeys((*LIBM, "power", "float_power", "logaddexp"), 20),
+    "sqrt": 6,
+    "fabs": 1,
+    "copysign": 1,
+}
 _COSTS |= {
     "divide": 5,
     "reciprocal": 5,
@@ -82,7 +87,7 @@ def cost(*exprs: Expr) -> int:
     total = 0
     for expr in set(subexpressions(*exprs)):
         if isinstance(expr, Op):
-            squares = expr.name == "power" and isinstance(expr.args[1], Const) and expr.args[1].value == 2
+            squares = "power" in expr.name and isinstance(expr.args[1], Const) and expr.args[1].value == 2
             costs = _COMPLEX_COSTS if expr.args[0].type.kind == "c" else _COSTS
             total += costs.get("multiply" if squares else expr.name, 1)
         elif isinstance(expr, Sum):

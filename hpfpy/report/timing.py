@@ -114,8 +114,11 @@ def _demand(op: Op) -> dict[str, int]:
     """What one operation takes, in operations at the rates of a `Processor`."""
     if op.name in ("divide", "reciprocal", "sqrt", "floor_divide", "remainder"):
         return {"divisions": 2 if op.name == "sqrt" else 1}
-    squares = op.name == "power" and isinstance(op.args[1], Const) and op.args[1].value == 2
-    library = op.name in (*operations.LIBM, "power", "logaddexp") and op.name not in ("fabs", "copysign")
+    squares = "power" in op.name and isinstance(op.args[1], Const) and op.args[1].value == 2
+    library = op.name in (*operations.LIBM, "power", "float_power", "logaddexp") and op.name not in (
+        "fabs",
+        "copysign",
+    )
     return SERIES.get(op.name) or {"transcendentals" if library and not squares else "flops": 1}
 
 

@@ -204,10 +204,13 @@ def _real(value: Value) -> Expr:
 
 
 def _rounding(name: str, cx: Context, value: Value, /) -> Value:
-    if scalars.as_scalar(value).expr.type.name == "uint64":
-        raise Unsupported("whether a uint64 is rounded as a float depends on NumPy's version")
-    if scalars.as_scalar(value).expr.type.kind in "biu":
-        return Scalar(algebra.cast(scalars.as_scalar(value).expr, INT))
+    scalar = scalars.as_scalar(value)
+    method = "__round__" if name == "rint" else f"__{name}__"
+    is_own = all(hasattr(kind.python, method) for kind in scalar.types)
+    if not is_own and name in ("rint", "trunc"):
+        raise Unsupported(f"the number has no `{method}`")
+    if is_own and scalar.expr.type.kind in "biu":  # Otherwise `floor` and `ceil` convert it to a float.
+        return Scalar(algebra.cast(scalar.expr, INT))
     return Scalar(scalars.to_integer(cx.build, Op(name, (_real(value),), FLOAT.strong)))
 
 

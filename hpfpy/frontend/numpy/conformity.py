@@ -27,6 +27,7 @@ _SIZES = frozenset(
     {"shape", "dimensions", "N", "M", "n", "m", "k", "num", "start", "stop", "step"}
     | {"reps", "repeats", "pad_width", "minlength", "s", "size", "window_shape"}
 )
+_OFFSETS = frozenset({"ddof", "offset", "shift"})
 _POSITIONS = frozenset({"indices", "key", "kth", "rank", "places"})
 _LENGTH = 3
 _MAX_ELEMENTS = 1 << 16
@@ -116,6 +117,15 @@ class Call:
     @property
     def given(self) -> list[Value]:
         return [*self.args, *self.keywords.values()]
+
+
+def refuse_narrow_sizes(call: Call) -> None:
+    """NumPy works out lengths in the type that it is given, and so may overflow or wrap."""
+    named = [*zip(call.parameters, call.args, strict=False), *call.keywords.items()]
+    sizes = leaves(*(value for name, value in named if name in _SIZES or name in _OFFSETS))
+    kinds = (kind for size in sizes if isinstance(size, Scalar) for kind in size.types)
+    if any(kind.kind == "u" or kind.name in ("int8", "int16") for kind in kinds):
+        raise Unsupported("a length or an offset is an unsigned or a narrow integer")
 
 
 def _ask(build: Builder, call: Call) -> tuple[Any, _Trial]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hpfpy.frontend.lowering.definitions import Definition, prelude
 from hpfpy.frontend.numpy import arrays, draws, einsum, intrinsics, libraries
-from hpfpy.frontend.numpy.conformity import Call, conform
+from hpfpy.frontend.numpy.conformity import Call, conform, refuse_narrow_sizes
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context
 from hpfpy.frontend.symbolic.values import (
     NONE,
@@ -144,6 +144,10 @@ def _inline(cx: Context, definition: Definition, call: Call, *leading: Value) ->
     home, _, name = definition.node.name.partition("_")
     if home in ("math", "py"):
         return cx.apply(Static(definition), list(call.args), call.keywords)
+    spec = definition.node.args
+    parameters = [parameter.arg for parameter in spec.posonlyargs + spec.args][len(leading) :]
+    call = replace(call, parameters=parameters)
+    refuse_narrow_sizes(call)
     outer, cx.build.in_prelude = cx.build.in_prelude, name != "fromfunction"
     try:
         result = cx.apply(Static(definition), [*leading, *call.args], call.keywords)
@@ -151,11 +155,7 @@ def _inline(cx: Context, definition: Definition, call: Call, *leading: Value) ->
         raise Unsupported(f"`{name}` fails for these arguments") from None
     finally:
         cx.build.in_prelude = outer
-    if name in _SIZED:
-        return result
-    spec = definition.node.args
-    parameters = [parameter.arg for parameter in spec.posonlyargs + spec.args][len(leading) :]
-    return conform(cx.build, replace(call, parameters=parameters), result, name in _CONTIGUOUS)
+    return result if name in _SIZED else conform(cx.build, call, result, name in _CONTIGUOUS)
 
 
 def _ufunc(cx: Context, ufunc: np.ufunc, args: list[Value], keywords: Keywords) -> Value:

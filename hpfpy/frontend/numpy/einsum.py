@@ -17,6 +17,9 @@ def einsum(
     dtype = result_type(cx, *factors)
     if len(factors) == 1 and set(inputs[0]) == set(output) and out == NONE:
         return _labelled(cx, factors[0], inputs[0], list(output))
+    is_mixed = len(factors) > 2 and len({factor.element for factor in factors}) > 1
+    if is_mixed and optimize not in (NONE, lift(False)):
+        raise Unsupported("the order of NumPy's contractions decides their dtypes")
     while len(factors) > 2:  # Pair by pair, which spares a loop for each label that a pair uses up.
         kept = "".join(dict.fromkeys(c for c in inputs[0] + inputs[1] if c in output + "".join(inputs[2:])))
         paired = _contract(cx, factors[:2], inputs[:2], kept, dtype)
@@ -62,6 +65,7 @@ def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str,
     if matrices and len(output) == 2 and len(summed) == 1 and all(summed[0] in term for term in inputs):
         pairs = zip(factors, inputs, strict=True)
         (a, left), (b, right) = sorted(pairs, key=lambda pair: output[0] not in pair[1])
+        a, b = (arrays.as_array(cx.build, cx.library("np_asarray", factor, dtype)) for factor in (a, b))
         a = a.transposed((1, 0)) if left[0] in summed else a
         b = b.transposed((1, 0)) if right[1] in summed else b
         inner = arrays.common_extent(cx.build, a.shape[1], b.shape[0])

@@ -198,7 +198,9 @@ def note_widening(build: Builder, operands: Sequence[Scalar | Array | Selection]
     for operand, own in zip(operands, types, strict=True):
         if isinstance(operand, Scalar) and not own.weak and own.name in ("int64", "float64"):
             others = (t.dtype for t in types if not t.weak)
-            if any(np.result_type(t, own.dtype) != np.result_type(t, own.dtype.type().item()) for t in others):
+            if any(
+                np.result_type(t, own.dtype) != np.result_type(t, own.dtype.type().item()) for t in others
+            ):
                 build.widening.add(own.name)
 
 
