@@ -815,6 +815,23 @@ def check_growing_lists_and_rows_need_few_versions():
     assert max(places.values(), default=0) <= 2, places
 
 
+def check_time_that_becomes_a_numpy_scalar_needs_one_version():
+    def march(u, t, hits):
+        while t < 9:
+            if hits % 4 == 0:
+                print(repr(t), repr(hits))
+            u = u * 0.5 + 1
+            t += u.min()
+            hits += (u > 0).sum()
+        return u, repr(t), repr(hits)
+
+    compiled = hpfpy.jit(march)
+    with mock.patch.object(versions, "obtain", wraps=versions.obtain) as obtain:
+        for t in (0.0, np.float64(0), 10.0, np.float64(10)):
+            oracle.check(compiled, march, lambda t=t: [np.arange(6.0), t, 2], interpreted=None)
+    assert [call.args[0].position for call in obtain.call_args_list].count(0) <= 1
+
+
 def check(function):
     oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)], interpreted=None)
 

@@ -43,6 +43,13 @@ def governing(subscript: Expr, loops: Sequence[For]) -> list[For]:
     return found
 
 
+def is_from_data(subscript: Expr, loops: Sequence[For], variant: Collection[Name]) -> bool:
+    """Whether it plainly has no formula over the loops that govern it. SymPy would take long to load."""
+    parts = [subscript, *(e for loop in loops for e in (loop.start, loop.stop))]
+    indices = {loop.index for loop in loops}
+    return bool(names(*loads(*parts)) & indices or names(*parts).intersection(variant) - indices)
+
+
 def unwrapped(subscript: Expr) -> Expr:
     """A checked subscript as it was written."""
     return subscript.args[0] if isinstance(subscript, Op) and subscript.name == "index" else subscript
@@ -141,6 +148,8 @@ def are_apart(a: Access, b: Access, index: Var, variant: Collection[Name], outer
         nests = governing(x, a.loops), governing(y, b.loops)
         bounds = [e for nest in nests for loop in nest for e in (loop.start, loop.stop)]
         if not is_nonlinear(x, y, *bounds) or not all(index in (loop.index for loop in n) for n in nests):
+            continue
+        if is_from_data(x, nests[0], variant) or is_from_data(y, nests[1], variant):
             continue
         translate = Translator(variant)
         try:

@@ -119,8 +119,8 @@ def _is_exact(access: Access, axis: int, variant: frozenset[Name]) -> bool:
 def _solve(access: Access, axis: int, launch: Launch, variant: frozenset[Name]) -> formulas.Solution | None:
     subscript = access.element.indices[axis]
     loops = formulas.governing(subscript, access.loops)
-    if names(subscript) & variant - {loop.index for loop in loops}:
-        return None  # It comes from data, which needs no SymPy to tell.
+    if formulas.is_from_data(subscript, loops, variant):
+        return None
     if access.writes and not access.op:
         # Stores are sent home, so each must certainly happen. Competing ones need the inspector.
         everywhere = len(loops) + len(_across(access, axis, variant)) == len(access.loops)

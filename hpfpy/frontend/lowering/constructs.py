@@ -6,9 +6,10 @@ the user's own whose every statement is on this list. A `for` may walk such a fu
 """
 
 import ast
+from collections.abc import Iterator
 
 from hpfpy.frontend.symbolic.values import Unsupported
-from hpfpy_runtime.rewriting.control import own_nodes
+from hpfpy_runtime.rewriting.control import own_nodes, suites
 
 STATEMENTS = (
     *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Pass, ast.Global, ast.Nonlocal),
@@ -50,3 +51,29 @@ def reports(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and any(
         isinstance(node, ast.JoinedStr) or getattr(node, "id", "") == "print" for node in own_nodes(statement)
     )
+
+
+def unswitched(*suite: ast.stmt) -> Iterator[ast.stmt]:
+    """The statements at any depth, but for those under a test that looks like an option."""
+    for statement in suite:
+        yield statement
+        if not (isinstance(statement, ast.If) and _is_option(statement.test)):
+            for place in suites(statement):
+                yield from unswitched(*getattr(*place))
+
+
+def _is_option(test: ast.expr) -> bool:
+    match test:
+        case ast.BoolOp(values=parts):
+            return any(map(_is_option, parts))
+        case ast.UnaryOp(ast.Not(), inner):
+            return _is_option(inner)
+    return not isinstance(test, ast.Compare) or isinstance(test.ops[0], ast.Is | ast.IsNot)
+
+
+def grown(*suite: ast.stmt) -> Iterator[str]:
+    """The names of the lists that the statements plainly append to."""
+    for statement in unswitched(*suite):
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
+                yield name

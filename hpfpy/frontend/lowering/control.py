@@ -236,9 +236,21 @@ def loop(
             }
             return tuple(block), state
         others |= state.found
+        if state.sides and site is cx.definition.steps.nodes[cx.request.position]:
+            _loosen(cx, entry, seen)
         del cx.exits[exits:]
         build.forget_names(mark)
     raise Unsupported("the types of the loop's variables do not settle")
+
+
+def _loosen(cx: Context, entry: Env, seen: dict[Location, list[Maybe]]) -> None:
+    """Python will come back to this loop with NumPy's scalars where it now has its own numbers."""
+    for at, values in seen.items():
+        first = entry.get(at)
+        if isinstance(first, Scalar) and first is cx.memory.initial.get(at) and isinstance(first.expr, Var):
+            own, later = first.expr.type, {t for v in values if isinstance(v, Scalar) for t in v.types}
+            if own.weak and later == {own, own.strong}:
+                entry[at] = cx.memory.initial[at] = cx.reader.loosen(first)
 
 
 def _movable(build: Builder, value: Maybe) -> Maybe:

@@ -37,8 +37,9 @@ def loop_from(cx: Context, steps: Suite) -> ast.For | None:
 def walks_one(cx: Context, loop: ast.stmt) -> bool:
     """Whether it looks like a loop over a generator of the same file, which may be enumerated."""
     call = (_enumerated(loop.iter) or loop.iter) if isinstance(loop, ast.For) else None
-    callee = call.func if isinstance(call, ast.Call) and cx.frame.function is not None else None
-    return getattr(callee, "id", getattr(callee, "attr", None)) in cx.frame.definition.unit.generators
+    if not isinstance(call, ast.Call) or cx.frame.function is None:
+        return False
+    return getattr(call.func, "id", getattr(call.func, "attr", None)) in cx.frame.definition.unit.generators
 
 
 def _enumerated(source: ast.expr) -> ast.expr | None:

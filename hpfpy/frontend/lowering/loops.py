@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from hpfpy.frontend.directives.nodes import Independent, OnHome
-from hpfpy.frontend.lowering import access, control, exits, sequences
+from hpfpy.frontend.lowering import access, constructs, control, exits, sequences
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import Flow
 from hpfpy.frontend.lowering.liveness import assigned, has_jumps, used
 from hpfpy.frontend.symbolic.values import (
     Array,
+    Ref,
     Scalar,
     Sequence,
     Suspend,
@@ -67,7 +68,21 @@ def _yield_to_signals(cx: Context, loop: For | While) -> None:
         raise Unsupported("a signal handler must get a turn in each step")
 
 
+def _as_written(cx: Context, node: ast.For | ast.While) -> Suite:
+    return cx.definition.steps.plain[node] if cx.frame is cx.root else node.body
+
+
+def _require_pythons_lists(cx: Context, node: ast.For | ast.While) -> None:
+    """Only a list that Python has can grow in a loop. To see that now spares lowering the loop in vain."""
+    if cx.loops or cx.frame.function is None:
+        return
+    for name in set(constructs.grown(*_as_written(cx, node))) - assigned(node):
+        if isinstance(held := cx.memory.env.get(cx.locate(name)), Ref) and held.read is None:
+            raise Suspend("a list that compiled code has made grows in a loop")
+
+
 def lower_while(cx: Context, node: ast.While) -> None:
+    _require_pythons_lists(cx, node)
     span = cx.build.span
     body, state = control.loop(cx, node, _flow(cx, node), (), lambda: cx.suite(body_of(cx, node)))
     _yield_to_signals(cx, loop := While(body, span))
@@ -110,6 +125,8 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
     elif not (independent or has_jumps(body_of(cx, node))) and _could_be_short(cx, sequence):
         each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit, _counts(sequence) and site not in cx.build.hosted):
+        if each is body:  # Otherwise it may yet be unrolled.
+            _require_pythons_lists(cx, node)
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
         can_peel = (cx.frame is not cx.root or cx.loops) and not (independent or has_jumps(body_of(cx, node)))
         loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
@@ -253,7 +270,7 @@ def _unroll_limit(cx: Context, node: ast.For, sequence: Sequence) -> int:
     """Unrolling pays where it makes subscripts or items constant, or lets a chain of arrays fuse."""
     if cx.frame.function is None or not _counts(sequence):
         return sequences.MAX_UNROLL
-    body = cx.definition.steps.plain[node] if cx.frame is cx.root else node.body
+    body = _as_written(cx, node)
     if sequence.spelled[0] == "range" and not assigned(node.target) & used(*body) and not _is_pointwise(body):
         return 0
     size = cx.unrolled * sum(1 for statement in (node.target, *body) for _ in ast.walk(statement))

@@ -20,10 +20,11 @@ from hpfpy.frontend.symbolic.values import (
     axis,
     lift,
     pack,
+    union,
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Var
-from hpfpy.ir.types import Type
+from hpfpy.ir.types import TYPES, Type
 from hpfpy_runtime.calls.inputs import Input, Kind
 from hpfpy_runtime.calls.lookup import QUESTIONS
 from hpfpy_runtime.calls.versions import Request, Route
@@ -176,6 +177,17 @@ class Reader:
         elif not self._is_invented(read):
             self.build.assumptions.reals[variable] = Const(actual, variable.type)
         return Scalar(variable)
+
+    def loosen(self, number: Scalar) -> Scalar:
+        """Take a NumPy scalar too where this Python number was found, and which nothing has used yet."""
+        read, weak = next(k for k, value in self._values.items() if value is number), number.expr.type
+        self.log[read] = self.log[read]._replace(found=Kind("either", weak.name))
+        is_strong = self.value("strong", None, read, "is_strong")
+        assert isinstance(is_strong, Scalar)
+        tags = (algebra.integer(TYPES.index(kind)) for kind in (weak, weak.strong))
+        loose = union(number.expr, (weak, weak.strong), algebra.select(algebra.eq(is_strong.expr, 0), *tags))
+        self._values[read] = loose
+        return loose
 
     def _is_invented(self, read: int) -> bool:
         how, name = self._routes[read][0]

@@ -132,7 +132,7 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
     for step in parts:
         if (site := ("blocked", steps.positions.get(step))) in build.hosted:
             raise Unsupported(build.hosted[site])
-    if _is_later(cx, last) and not (cx.request.is_declared or cx.sealed) and _reports(cx, last):
+    if _is_later(cx, last) and not cx.sealed and _will_report(cx, last):
         raise _Reentered
     if isinstance(last, LOOPS) and _always_reports(cx, last):
         raise Unsupported("Python runs a part of each iteration")
@@ -173,6 +173,13 @@ def _is_later(cx: Context, step: ast.stmt) -> bool:
 def _reports(cx: Context, *steps: ast.stmt) -> bool:
     origins = cx.definition.steps.origins
     return any(constructs.reports(origins[step]) for step in own_nodes(*steps) if step in origins)
+
+
+def _will_report(cx: Context, loop: ast.stmt) -> bool:
+    """A declared function gains by being one stretch, which it may be if an option turns its log off."""
+    if not cx.request.is_declared:
+        return _reports(cx, loop)
+    return any(map(constructs.reports, constructs.unswitched(cx.definition.steps.origins[loop])))
 
 
 def _always_reports(cx: Context, loop: ast.For | ast.While) -> bool:

@@ -341,7 +341,7 @@ def ufunc(build: Builder, name: str, values: Sequence[Value], operator: bool = F
     if len(loops) > 1:
         raise Suspend
     loop = loops.pop()
-    if name == "power" and loop[1].kind == "f" and getattr(operands[1], "ndim", 0):
+    if name == "power" and loop[1].kind == "f" and not isinstance(operands[1], Scalar) and operands[1].ndim:
         name = "float_power"  # Even if they all turn out to be 0.5, no square root stands in for it.
     result = elementwise(build, operands, *loop, lambda args: scalars.apply_loop(build, name, args, loop))
     if isinstance(result, Array):

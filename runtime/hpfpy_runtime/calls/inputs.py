@@ -138,7 +138,7 @@ class Inputs:
         self.restart(lends=True)
         read = self.read
         for how, key, of, found in expected:
-            if (kind := read(how, key, of)) != found:
+            if (kind := read(how, key, of)) != found and not is_either(kind, found):
                 if _is_alike(kind, found) and kind.form in _ARRAYS and found.view is not None:
                     self._read_on(expected, self.values[-1] if widens and kind.view is None else None)
                 return False
@@ -291,11 +291,17 @@ class Inputs:
         return Kind("array", dtype, self._slot(mirror), len(shape), view, contiguous, writeable)
 
 
+def is_either(kind: Any, expected: Any) -> bool:
+    """Whether it is a number where Python's and NumPy's will both do."""
+    is_loose = type(expected) is Kind and expected.form == "either"
+    return is_loose and kind.form in ("number", "scalar") and kind.name == expected.name
+
+
 def _is_alike(a: Any, b: Any) -> bool:
     """Whether two findings are equal but for the mirrors that arrays lie in."""
     if type(a) is not Kind or type(b) is not Kind:
         return bool(a == b)
-    return (a.form == b.form or {a.form, b.form} <= _ARRAYS) and a.name == b.name
+    return (a.form == b.form or {a.form, b.form} <= _ARRAYS or is_either(a, b)) and a.name == b.name
 
 
 def is_permutation(view: tuple[int, tuple[tuple[int | None, int], ...]], ndim: int) -> bool:

@@ -183,6 +183,7 @@ STEPS: dict[str, Any] = {
     "sparse": getattr,
     "indices": _indices,
     "members": _members,
+    "strong": lambda number, _: int(isinstance(number, np.generic)),
     "size": lambda container, _: len(container),
 }
 QUESTIONS: dict[str, Any] = {

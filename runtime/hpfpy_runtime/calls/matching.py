@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls import lookup
-from hpfpy_runtime.calls.inputs import Input, Inputs, Kind
+from hpfpy_runtime.calls.inputs import Input, Inputs, Kind, is_either
 from hpfpy_runtime.calls.lookup import OPAQUE, QUESTIONS, STEPS, UNBOUND
 
 Matcher = Callable[[Inputs, bool], bool]
@@ -84,6 +84,8 @@ class _Writer:
             fits = f" and {-(2**63)} <= {v} < {2**63}" * (type(value) is int)
             yield f"if type({v}) is {self.name(type(value))}{fits}: parts.append({v})"
             yield f"elif {differs}: return False"
+        elif found.form == "either":
+            yield f"if not {self.name(is_either)}(describe({v}), {self.name(found)}): return False"
         elif found.view is not None:  # It may be found once a later array has merged two mirrors.
             yield f"if {differs}: return found.match(expected, widens)"
         elif quick := self._quick(v, value, found):
