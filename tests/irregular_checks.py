@@ -61,6 +61,8 @@ CASES = {
         lambda: (values(11), out_of_range(41, 11), values(41)),
     ],
     "scatter_rows": [lambda: (values(11, 6), indices(19, 11), values(19, 6))],
+    "scatter_columns": [lambda: (values(2, 23), indices(19, 23), values(2, 19))],
+    "store_and_update": [lambda: (values(5, 11), indices(19, 11), values(5, 19))],
     "scatter_points": [lambda: (values(11, 6), indices(19, 11), values(19))],
     "scatter_some": [lambda: (values(11), indices(41, 11), values(41))],
     "update_independently": [lambda: (values(23), np.argsort(values(23))[:19], values(19))],

@@ -99,8 +99,9 @@ def transform_by_pencils():
     assert all(e.positions[rt.rank()] <= len(e.space[0]) * len(e.space[1]) / 3 for e in stages)
 
 
+@mock.patch("hpfpy_runtime.data.memory.SMALL", 1 << 20)
 def runs_without_python(name, make):
-    """Further rounds of the loop add no launches."""
+    """Further rounds of the loop add no launches, unless large arrays get new storage in each."""
     counts = []
     for steps in (40, 80):
         with mock.patch.object(

@@ -14,8 +14,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import partial_storage
 
 import hpfpy_runtime as rt
+
+if int(os.environ.get("PMI_SIZE", 1)) > 2:
+    partial_storage.install()
 
 
 def load(module_path):

@@ -159,8 +159,7 @@ def _levels(body: Block, probes: list[Probe], aliases: Aliases) -> dict[Probe, i
 
 def _inspector(body: Block, marks: dict[Probe, Buffer], aliases: Aliases) -> Block | None:
     def marking(s: Stmt) -> Iterator[Stmt]:
-        read = (*s.target.indices, s.value) if isinstance(s, Store) else evaluated(s)
-        touched = [(e, False, guard) for expr in read for e, guard in _guarded(expr, algebra.TRUE)]
+        touched = [(e, False, guard) for expr in evaluated(s) for e, guard in _guarded(expr, algebra.TRUE)]
         touched += [(s.target, True, algebra.TRUE)] if isinstance(s, Store) else []
         for element, writes, guard in dict.fromkeys(touched):
             for axis, subscript in enumerate(element.indices):

@@ -44,12 +44,14 @@ Sets = tuple[dict[int, list[Box]], dict[int, list[Box]]]
 class Schedule:
     """The sets of each route, for index arrays as of `stamp`. `fetched` has the versions that ghosts hold.
 
+    `stored` has the ghosts that the kernel stores, with those that lose to another rank's and are not sent.
     The arrays in `compact` have their ghosts renumbered on some rank. Here `indices` are the copies for that.
     """
 
     def __init__(self, stamp: object) -> None:
         self.stamp = stamp
         self.sets: dict[Route, Sets] = {}
+        self.stored: dict[int, list[Box]] = {}
         self.fetched: dict[int, object] = {}
         self.exchanges: dict[tuple[Route, ...], Exchange] = {}
         self.programs: dict[object, Executable] = {}
@@ -155,8 +157,8 @@ class Ghosts:
                 self._inspect(schedule, buffers, values)
         self._refresh(schedule, buffers, values, [slot for slot, writes in self.routes if not writes])
         for (slot, writes), (reference, *_) in self.routes.items():
-            if writes and reference.op:
-                self.executor.run(self._resetting(schedule, slot, reference.op), buffers, values)
+            if writes:
+                self.executor.run(self._readying(schedule, slot, reference.op), buffers, values)
         return schedule
 
     def deliver(self, schedule: Schedule, buffers: Sequence[Buffer], values: Sequence[bytes]) -> None:
@@ -224,7 +226,7 @@ class Ghosts:
                 and (levels[route] == level or (route in indices and level < levels[route]))
             }
             if any(asked.values()):
-                self._adopt(schedule, self._negotiate(asked, marks))
+                self._adopt(schedule, self._negotiate(schedule, asked, marks))
             self._refresh(
                 schedule, buffers, values, [route[0] for route in indices if route in schedule.sets]
             )
@@ -277,7 +279,7 @@ class Ghosts:
         if numbering.may_fail or not group.indices.isdisjoint(step.scheduled):
             for slot in (slot for slot in group.targets if cover is not None):
                 buffers[slot].reserve(self._landings(slot))
-        sets = self._negotiate(asked, dict.fromkeys(group.probes, boxes.unite([numbering.ghosts])))
+        sets = self._negotiate(schedule, asked, dict.fromkeys(group.probes, boxes.unite([numbering.ghosts])))
         for ghosts, _ in sets.values() if is_compact else ():
             ghosts |= {peer: list(map(numbering.place, some)) for peer, some in ghosts.items()}
         self._adopt(schedule, sets)
@@ -307,7 +309,9 @@ class Ghosts:
             self.executor.run(Executable(builder.program()), operands, values)
         return {probe: each.marked() for probe, each in tables.items()}
 
-    def _negotiate(self, asked: dict[Route, list[Reference]], marks: Marks) -> dict[Route, Sets]:
+    def _negotiate(
+        self, schedule: Schedule, asked: dict[Route, list[Reference]], marks: Marks
+    ) -> dict[Route, Sets]:
         """Tell the owners which of their elements are ghosts here. Collective."""
         rank, sets = self.world.rank, {}
         ghosts = {route: self._ghosts(found, rank, marks) for route, found in asked.items()}
@@ -316,6 +320,7 @@ class Ghosts:
         for number, (route, found) in enumerate(asked.items()):
             theirs = {peer: lists[number] for peer, lists in told.items() if lists[number]}
             if route[1] and not found[0].op:
+                schedule.stored[route[0]] = [box for some in ghosts[route].values() for box in some]
                 # The last store wins. Positions ascend with the rank, so only the highest rank need send.
                 if min(theirs, default=rank) < rank:
                     theirs[rank] = touches.touched(self.step, found, self.cover, rank, marks)
@@ -331,12 +336,13 @@ class Ghosts:
             schedule.exchanges[routes] = self._part(self.world.rank, sets, rounds)
         return schedule.exchanges[routes]
 
-    def _resetting(self, schedule: Schedule, slot: int, op: str) -> Executable:
-        """The program that sets the ghosts of an accumulation to the identity."""
+    def _readying(self, schedule: Schedule, slot: int, op: str | None) -> Executable:
+        """The program that makes room for the ghosts to be written, and starts updates from the identity."""
         if slot not in schedule.programs:
             builder, exchange = self.plan.builder(self.world.rank), self._exchange(schedule, ((slot, True),))
-            builder.reserve(slot, exchange.read.get(slot, []))
-            builder.add(*(Reset(message, op) for message in exchange.sends))
+            builder.reserve(slot, [*exchange.read.get(slot, []), *schedule.stored.get(slot, [])])
+            if op:
+                builder.add(*(Reset(message, op) for message in exchange.sends))
             schedule.programs[slot] = Executable(builder.program())
         return schedule.programs[slot]
 
