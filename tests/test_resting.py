@@ -57,9 +57,36 @@ script.launch(sys.argv[1])
 """
 
 
-def test_resting_loop_still_calls_what_is_compiled(tmp_path, start):
-    (script := tmp_path / "rods.py").write_text(SCRIPT)
+ENSEMBLE = """
+import numpy as np
+
+
+def model(rate, days):
+    level = 1.0
+    for day in range(days):
+        level = level + rate * np.sqrt(level) * np.cos(day) ** 2
+        yield level
+
+
+print(max(model(0.1, 1000)))
+for level in model(np.linspace(0, 0.1, 100_000), 300):
+    pass
+print(round(level.sum(), 3))
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "forced"),
+    [(SCRIPT, 1), (ENSEMBLE, 0)],
+    ids=["helper of a resting loop", "numbers, then arrays"],
+)
+def test_resting_hides_no_work_from_the_compiler(tmp_path, start, source, forced):
+    (script := tmp_path / "script.py").write_text(source)
     expected = start([sys.executable, script]).finish().stdout.split()
-    *actual, runs = start([sys.executable, "-c", COUNTING, script]).finish().stdout.split()
+    *actual, runs = (
+        start([sys.executable, "-c", COUNTING, script], {"HPFPY_FORCE_PARALLEL": forced})
+        .finish()
+        .stdout.split()
+    )
     assert actual == expected
     assert int(runs) > 100

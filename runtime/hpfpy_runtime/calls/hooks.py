@@ -130,7 +130,7 @@ class Hooks(LoopHooks):
         if kind is functools.partial:
             return self.call(position, callee.func, *callee.args, *args, **(callee.keywords | keywords))
         if _is_users(callee):
-            if (twin := self._twin_of(callee, args, keywords)) is not None:
+            if (twin := self._twin_of(position, callee, args, keywords)) is not None:
                 return partial(twin, *args, **keywords)
         elif kind is type and sources.is_users(callee) or callee is SimpleNamespace or _is_abstract(callee):
             if (prepared := self._construct(position, callee, args, keywords)) is not None:
@@ -139,20 +139,23 @@ class Hooks(LoopHooks):
             return self.call(position, method, callee, *args, **keywords)
         return self.foreign(position, callee, args, keywords) if callable(callee) else callee
 
-    def _twin_of(self, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _twin_of(self, position: int, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         function = lookup.original(callee)
         routine, is_declared = routine_of(function), function is not callee
         if is_declared and not self.declared:
             callee.announce(args, keywords)
         if routine is None or routine.twin is None or (routine.is_generator and not session.is_script):
             return None
-        if self.rests(routine):
+        # What other callers have taught, as with single numbers, need not hold for this one's arrays.
+        is_new = (self.routine, position) not in routine.callers
+        routine.callers.add((self.routine, position))
+        if not is_new and self.rests(routine):
             return function
         if routine.is_generator:  # Any code may resume it.
             handover.keep([function, *args, *keywords.values()])
         options = callee.options if is_declared and not self.declared else self.options
         hooks = type(self)(routine, function, options, self.declared or is_declared)
-        hooks.caller, hooks.probes = self, self.probes
+        hooks.caller, hooks.probes = self, self.probes or is_new
         return hooks.twin()
 
     def rests(self, routine: Routine) -> bool:

@@ -18,13 +18,15 @@ from hpfpy_runtime.calls import (
 from hpfpy_runtime.calls.callees import Manner
 from hpfpy_runtime.calls.gates import Gates
 from hpfpy_runtime.calls.operands import Handover, OperandHooks
-from hpfpy_runtime.calls.routines import MAX_UNASKED, Routine, routine_of
+from hpfpy_runtime.calls.routines import MAX_UNASKED, PATIENCE, Routine, routine_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.stretches import HOOK_WORK
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.rewriting import sources
 
 _END = object()
+
+UNSEEN_TURNS = 256
 
 
 class _Cursor:
@@ -52,11 +54,15 @@ class LoopHooks(OperandHooks):
         while looping and looping[-1] > position:
             looping.pop()
         self.probes, site.is_stale = site.is_stale or (self.probes and position not in looping), False
+        positions = cursor.positions if type(cursor) is Walk else cursor
+        left = len(positions[: site.calm + 1]) if type(positions) is range else None
         if position not in looping:  # What was gained before the loop began does not pay for its hooks.
             looping.append(position)
             site.balance = routine.balance
-        positions = cursor.positions if type(cursor) is Walk else cursor
-        left = len(positions[: site.calm + 1]) if type(positions) is range else None
+            # It may have larger arrays than the last time, so a long burst begins only after a look.
+            self.probes |= (site.calm if left is None else left) > UNSEEN_TURNS and site.calm > UNSEEN_TURNS
+            if self.probes and site.calm >= PATIENCE:
+                return None, cursor
         if not (count := site.burst(routine.balance, left)):
             return None, cursor
         site.is_stale = (count if left is None else left) > MAX_UNASKED

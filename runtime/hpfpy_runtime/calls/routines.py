@@ -103,6 +103,7 @@ class Routine:
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
         self.sites: dict[Any, Site] = defaultdict(Site)
         self.calls, self.entries, self.portable = Site(), Site(), 0.0
+        self.callers: set[tuple[Routine, int]] = set()
         self.annotators: dict[int, Any] = {}
         self.latest: reports.Obstacle | None = None
 
