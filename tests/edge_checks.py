@@ -787,6 +787,22 @@ def is_written_by_unbound_methods(a):
     return t + 1, rows + 1
 
 
+def methods_of_ufuncs_and_scalars_write(u):
+    made = [u + k for k in range(6)]
+    np.power.at(made[0], [1, 1], 2)
+    np.hypot.accumulate(u, 0, None, made[1])
+    np.hypot.reduce(np.outer(u, u), out=made[2])
+    np.add.reduceat(u, [0, 2, 1, 3, 5, 4], out=made[3])
+    np.logaddexp.outer(u, 1.0, out=made[4])
+    np.float64(2).clip(u, None, out=made[5])
+    return [a * 2 for a in made]
+
+
+def check_scratch_for_axes_that_trade_their_lengths_stays_small():
+    room = rt.engine.Room()
+    assert max(math.prod(room.scratch((4096 >> k, 1 << k), float).shape) for k in range(13)) <= 4 * 4096
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

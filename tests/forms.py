@@ -4,6 +4,7 @@
 
 A line has too many combinations to try them all, so each of its choices is drawn at least once, and
 `--share` of those forms are run. Forms are compiled many to a function, which spares the C compiler.
+It also runs under `mpiexec`, where HPFPY_FORCE_PARALLEL=1 has the arrays distributed.
 """
 
 import argparse
@@ -28,6 +29,7 @@ import tables  # noqa: E402
 
 import hpfpy  # noqa: E402
 import hpfpy_runtime as rt  # noqa: E402
+from hpfpy_runtime.job import world  # noqa: E402
 
 TABLE = Path(__file__).parent / "signatures" / "forms.txt"
 BATCH = 12
@@ -189,14 +191,23 @@ def check(forms, folder):
         for ours, theirs in zip(actual, expected, strict=True):
             compare(ours, theirs)
             assert sharing(ours) == sharing(theirs), "other memory is shared"
-    assert actual_warnings == expected_warnings, f"warns {actual_warnings} instead of {expected_warnings}"
+    if rt.rank() == 0:  # It runs the Python.
+        assert actual_warnings == expected_warnings, f"warns {actual_warnings} instead of {expected_warnings}"
     assert not stats.interpreted or any(form.optional for form in forms), "is interpreted"
 
 
-def failures(forms, folder):
+def verdict(forms, folder):
+    """What is wrong on any rank, or None."""
+    problem = None
     try:
         check(forms, folder)
     except AssertionError as error:
+        problem = str(error) or "differs"
+    return next(filter(None, world.current().comm.allgather(problem)), None) if rt.size() > 1 else problem
+
+
+def failures(forms, folder):
+    if error := verdict(forms, folder):
         if len(forms) == 1:
             return [f"line {forms[0].line}: {forms[0].code}    # {error}"]
         parts = [forms[k : k + len(forms) // 3 + 1] for k in range(0, len(forms), len(forms) // 3 + 1)]
@@ -235,15 +246,15 @@ def main():
         for form in list(read_table(options.table, draw, options.most))
         if draw.random() < options.share and any(span[0] <= form.line <= span[-1] for span in spans)
     ]
-    failed = 0
+    failed, say = 0, print if rt.rank() == 0 else lambda *args, **options: None
     oracle.in_one_piece().start()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HPFPY_CACHE"] = folder
         for batch in batches(forms, folder):
             for line in failures(batch, folder):
-                print(line, flush=True)
+                say(line, flush=True)
                 failed += 1
-    print(f"{failed} of {len(forms)} forms differ")
+    say(f"{failed} of {len(forms)} forms differ")
     sys.exit(bool(failed) or not forms)
 
 

@@ -205,6 +205,8 @@ def _numeric_attribute(cx: Context, base: Array | Selection | Scalar, name: str)
     element = types[0]
     if name in ("real", "imag"):
         if element.kind != "c":
+            if name == "imag" and isinstance(base, Selection):
+                base = arrays.as_array(cx.build, base)  # Only an array can be read-only.
             return base if name == "real" else cx.library("zero_like", base)
         if isinstance(base, Scalar):
             return Scalar(Op(name, (base.expr,), Type(np.finfo(element.dtype).dtype.name, element.weak)))

@@ -127,7 +127,7 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
     )
     if module in ("time", "datetime"):
         return Manner.TIMES
-    if type(owner) in ATOMS and owner is not None:
+    if type(owner) in ATOMS and owner is not None and module == "builtins":
         return Manner.SHOWS
     if module.partition(".")[0] not in _KEEPING_NOTHING or name.startswith(("fork", "exec", "spawn")):
         return Manner.UNKNOWN
@@ -150,6 +150,8 @@ def _only_reads(
         return False
     if isinstance(callee, np.ufunc):
         return len(args) == callee.nin
+    if isinstance(owner, np.ufunc):
+        return name != "at" and len(args) <= 2
     if isinstance(owner, np.ndarray):
         return name in _READING_METHODS and len(args) <= 1
     if module.startswith(_ONLY_READING):

@@ -94,7 +94,8 @@ def _plan(
         return None
     dims = _dims(leading, space)
     folded = {dims[k] for k, axis in model.mapping.split if axis.deal.cyclic}
-    if not folded <= set(region.permutable):
+    is_diagonal = any(dim >= 0 and dims.count(dim) > 1 for dim in dims)
+    if is_diagonal or not folded <= set(region.permutable):
         return None
 
     plan: Plan = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import threading
 from collections.abc import Sequence
@@ -307,11 +308,15 @@ class Room:
 
     def __init__(self) -> None:
         self._shape: Sequence[int] | None = None
+        self._most = 0
 
     def scratch(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         """At least as long as `shape` along each axis."""
         pairs = zip(shape, self._shape or shape, strict=True)
-        self._shape = [had if wanted <= had else max(wanted, 2 * had) for wanted, had in pairs]
+        grown = [had if wanted <= had else max(wanted, 2 * had) for wanted, had in pairs]
+        # Where one axis grows as another shrinks, room for all the shapes is the square of what any needs.
+        self._most = max(self._most, math.prod(shape))
+        self._shape = grown if math.prod(grown) <= self._most << len(shape) else shape
         return scratch(self._shape, dtype)
 
 
