@@ -803,6 +803,15 @@ def check_scratch_for_axes_that_trade_their_lengths_stays_small():
     assert max(math.prod(room.scratch((4096 >> k, 1 << k), float).shape) for k in range(13)) <= 4 * 4096
 
 
+def check_broadcast_arrays_draw_no_warning_and_results_stay_read_only():
+    def product(a, b):
+        return a * b, (a * 2)[b > 0].imag
+
+    with warnings.catch_warnings(action="error", category=FutureWarning):
+        whole, zeros = hpfpy.jit(product)(*np.broadcast_arrays(np.arange(3.0), np.arange(4.0)[:, None]))
+    assert whole.sum() == 18 and not zeros.flags.writeable
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

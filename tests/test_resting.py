@@ -69,9 +69,7 @@ def model(rate, days):
 
 
 print(max(model(0.1, 1000)))
-for level in model(np.linspace(0, 0.1, 100_000), 300):
-    pass
-print(round(level.sum(), 3))
+print(round(max(map(np.sum, model(np.linspace(0, 0.1, 300_000), 200))), 3))
 """
 
 

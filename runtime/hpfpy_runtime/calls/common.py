@@ -12,7 +12,7 @@ import numpy as np
 
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import controller, shipping
-from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.geometry import Geometry, is_plainly_stored, is_writeable, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES
 from hpfpy_runtime.calls.mirrors import Mirror
 from hpfpy_runtime.calls.survey import Survey
@@ -35,7 +35,7 @@ class Common:
             k: Mirror(array, Geometry.of(array))
             for k, array in arrays.items()
             if type(array) is np.ndarray and array.dtype in DTYPES and array.nbytes >= least
-            if array.base is None and array.flags.carray and owners[id(array)] == 1
+            if array.base is None and is_plainly_stored(array) and owners[id(array)] == 1
         }
         if self._mirrors:
             controller.everywhere(_wrap, {k: mirror.number for k, mirror in self._mirrors.items()})
@@ -68,5 +68,5 @@ def _complete(numbers: dict[int, Hashable]) -> None:
     engine.flush()
     for k, number in numbers.items():
         array, values = surveys[0].objects[k], controller.shared[number].replicate()
-        if values is not array and array.flags.writeable:
+        if values is not array and is_writeable(array):
             array[...] = values

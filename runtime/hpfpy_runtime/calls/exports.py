@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import handover, mirrors, views
-from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.geometry import Geometry, is_writeable, owner_of
 from hpfpy_runtime.calls.inputs import Inputs, is_permutation
 from hpfpy_runtime.calls.mirrors import Mirror
 from hpfpy_runtime.calls.session import session
@@ -128,7 +128,7 @@ class Export:
         if (mapped := next((a for a in given if type(a) is np.memmap), None)) is not None:
             view = view.view(np.memmap)
             view.__array_finalize__(mapped)  # It learns of the file, as a slice would.
-        if not getattr(handle, "writeable", True) or not any(a.flags.writeable for a in given or [owner]):
+        if not getattr(handle, "writeable", True) or not any(is_writeable(a) for a in given or [owner]):
             view.flags.writeable = False
         return view
 

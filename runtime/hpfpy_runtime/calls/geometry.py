@@ -153,6 +153,16 @@ class _Memory:
         }
 
 
+def is_writeable(array: NDArray[Any]) -> bool:
+    """Reading `flags.writeable` of what `np.broadcast_arrays` gives would warn the user."""
+    return bool(array.flags.num & 0x400)
+
+
+def is_plainly_stored(array: NDArray[Any]) -> bool:
+    """`flags.carray`, which would warn likewise: in C order, aligned and writeable."""
+    return array.flags.num & 0x501 == 0x501
+
+
 def owner_of(array: NDArray[Any]) -> NDArray[Any]:
     """The outermost array of which this one is a view."""
     link: Any = array.base

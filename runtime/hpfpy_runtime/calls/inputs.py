@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpfpy_runtime.calls import mirrors
-from hpfpy_runtime.calls.geometry import owner_of
+from hpfpy_runtime.calls.geometry import is_plainly_stored, is_writeable, owner_of
 from hpfpy_runtime.calls.lookup import (
     OPAQUE,
     QUESTIONS,
@@ -244,7 +244,7 @@ class Inputs:
             owner = array
         elif type(owner) is not np.ndarray or owner.base is not None:
             return False
-        if lent is None or (key := id(owner)) in session.mirrors or not array.flags.carray:
+        if lent is None or (key := id(owner)) in session.mirrors or not is_plainly_stored(array):
             return False
         if session.is_tangled and next(mirrors.meeting(array, owner), None):
             return False
@@ -275,7 +275,7 @@ class Inputs:
             return Kind("array", dtype, slot, array.ndim)
         if (found := self._locate(array)) is None:
             return _OPAQUE
-        (mirror, walks), writeable = found, array.flags.writeable
+        (mirror, walks), writeable = found, is_writeable(array)
         shape, contiguous = mirror.where.shape, mirror.where.is_contiguous
         self.arrays.append(array)
         if mirror not in self.slots:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from hpfpy_runtime import engine
 from hpfpy_runtime.calls import controller, shipping
-from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.geometry import Geometry, is_writeable, owner_of
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.views import Walk
 from hpfpy_runtime.data import memory
@@ -55,7 +55,7 @@ class Mirror:
         self.key, self.where, self.own = id(owner), where, own or where
         self.owner: Callable[[], Any] = weakref.ref(owner, lambda _: self.drop())
         # What is stored into a file's or a buffer's memory counts even after the array is gone.
-        self.held = owner if owner.base is not None and owner.flags.writeable else None
+        self.held = owner if owner.base is not None and is_writeable(owner) else None
         session.is_tangled |= owner.base is not None and type(owner) is not np.memmap
         self.is_owner = self.own[1:] == (owner.shape, owner.strides, owner.dtype)
         self.buffer: Buffer | None = None
@@ -205,7 +205,7 @@ def locate(
             return mirror, walks
     order = where.memory_order
     dense = where.transposed(order)
-    if dense.repeats and array.flags.writeable:
+    if dense.repeats and is_writeable(array):
         return None
     others = list(meeting(array, owner)) if known or owner.base is not None or session.is_tangled else []
     whole = Geometry.of(owner)

@@ -31,7 +31,7 @@ from hpfpy_runtime.calls import (
     views,
 )
 from hpfpy_runtime.calls.common import Common
-from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.geometry import Geometry, is_writeable, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES
 from hpfpy_runtime.calls.lookup import UNBOUND, is_record
 from hpfpy_runtime.calls.session import session
@@ -243,7 +243,7 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray and (whole := self._around(item)) is not None:
             where = Geometry.of(item)
             where = where._replace(address=where.address - Geometry.of(whole).address)
-            return ("view", id(item), whole, tuple(where), item.flags.writeable)
+            return ("view", id(item), whole, tuple(where), is_writeable(item))
         return None
 
     def reducer_override(self, item: Any) -> Any:
@@ -260,7 +260,8 @@ class _Pickler(pickle.Pickler):
         if array is self.memories.get(id(owner)) or array.dtype.hasobject or not array.size:
             return None
         dense = Geometry.of(owner).transposed(Geometry.of(owner).memory_order)
-        if (self.views[id(owner)] < 2 and array.flags.forc) or not dense.is_contiguous:
+        is_pickled_whole = self.views[id(owner)] < 2 and array.flags.forc and is_writeable(array)
+        if is_pickled_whole or not dense.is_contiguous:
             return None
         return self.memories.setdefault(id(owner), dense.array(owner))
 

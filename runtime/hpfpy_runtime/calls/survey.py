@@ -18,7 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from hpfpy_runtime.calls import lookup
-from hpfpy_runtime.calls.geometry import Geometry, owner_of
+from hpfpy_runtime.calls.geometry import Geometry, is_writeable, owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import UNBOUND
 from hpfpy_runtime.data.distarray import DistArray
@@ -265,7 +265,7 @@ class Survey:
         for k, (item, old) in enumerate(zip(self.objects, self.states, strict=True)):
             if isinstance(item, np.ndarray):
                 if (is_outdated := self.outdated.get(k)) is None:
-                    is_outdated = item.flags.writeable and summary(item) != self.checksums.get(id(item))
+                    is_outdated = is_writeable(item) and summary(item) != self.checksums.get(id(item))
                 if is_outdated:
                     changed[k] = np.array(item)
             elif not _is_same(old, new := state_of(item)):

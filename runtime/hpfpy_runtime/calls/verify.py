@@ -16,6 +16,7 @@ import numpy as np
 
 from hpfpy_runtime.calls import handover, lookup, stretches
 from hpfpy_runtime.calls.gates import assign
+from hpfpy_runtime.calls.geometry import is_writeable
 from hpfpy_runtime.calls.hooks import Hooks
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.lookup import UNBOUND
@@ -68,7 +69,7 @@ def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tup
     """Run a stretch both ways. The plain run comes first, on the real objects, and is undone."""
     for array in found.arrays:
         handover.show(array)
-    arrays = [array for array in found.arrays if array.flags.writeable]
+    arrays = [array for array in found.arrays if is_writeable(array)]
     holders = [value for value in found.values if isinstance(state_of(_holder(value)), dict | bytes)]
     if version.appends:  # It may draw from the functions of `np.random`.
         holders.append(np.random)
