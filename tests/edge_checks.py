@@ -4,12 +4,15 @@ import collections
 import contextlib
 import inspect
 import io
+import itertools
 import logging
 import math
+import operator
 import tempfile
 import warnings
 import weakref
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -810,6 +813,68 @@ def check_broadcast_arrays_draw_no_warning_and_results_stay_read_only():
     with warnings.catch_warnings(action="error", category=FutureWarning):
         whole, zeros = hpfpy.jit(product)(*np.broadcast_arrays(np.arange(3.0), np.arange(4.0)[:, None]))
     assert whole.sum() == 18 and not zeros.flags.writeable
+
+
+def containers_look_into_arrays(u):
+    row, names = [0, 0, 0], {}
+    row[1:] = (u * 2 + 1)[4:]
+    pairs = [dict([(u * 3 + 1)[:2]])]
+    names.update([(u * 4 + 1)[:2]])
+    names |= [(u * 5 + 2)[:2]]
+    k = np.zeros((), int)
+    k += (u > 4).sum()
+    letter = "abcd"[k]
+    k += (u > 4).sum()
+    return row, pairs, names, letter, [10, 20, 30].pop(k)
+
+
+def field_of_objects_is_shown(u):
+    table = np.zeros(1, [("k", "i8"), ("u", object)])
+    table["u"][0] = t = u * 2
+    t += 3
+    return str(table)
+
+
+def libraries_call_what_writes(u):
+    a, b, c, d = np.outer(9 - u, 1 - u), 9 - u, 8 - u, 7 - u
+    np.apply_along_axis(np.ndarray.sort, axis=1, arr=a)
+    np.ma.MaskedArray.sort(np.ma.array(b))
+    sums = itertools.accumulate([c, d], operator.iadd)
+    c += 1
+    for _ in sums:
+        pass
+    return a * 2, b * 2, c * 2
+
+
+def check_changes_inside_arguments_reach_every_rank():
+    def change(u, masked, lil, csr, ragged, state, curve, table, flat, raw):
+        t = u * 2 + 1
+        masked *= t
+        masked[0] = np.ma.masked
+        lil[0, :] = t
+        csr.data = csr.data * t[1]
+        ragged[0] += t
+        ragged[1] = "gone"
+        vars(state)["u"][:] = t
+        curve.coef[:] = t
+        table["t"] = t
+        flat += t
+        flat.resize((2, 3))
+        raw[0] = int(t[2])
+
+    def seen(function):
+        u = np.arange(6.0)
+        given = [
+            np.ma.array(u + 1, mask=u > 3),
+            scipy.sparse.lil_array((6, 6)),
+            scipy.sparse.csr_array(np.eye(6)),
+        ]
+        given += [np.array([u + 2, u[:2] + 3], object), SimpleNamespace(u=u + 4), np.polynomial.Polynomial(u)]
+        given += [collections.UserDict(), u + 5, bytearray(2)]
+        function(u, *given)
+        return [repr(item.toarray() if scipy.sparse.issparse(item) else item) for item in given]
+
+    assert seen(hpfpy.jit(change)) == seen(change)
 
 
 def check_overlapping_arguments():

@@ -168,6 +168,8 @@ def compare(ours, theirs):
         else:
             same = np.array_equal(a, b)
         assert same, f"{a.ravel()[:8]} instead of {b.ravel()[:8]}"
+    elif hasattr(theirs, "toarray"):
+        compare(ours.toarray(), theirs.toarray())
     else:
         assert ours == theirs, f"{ours!r} instead of {theirs!r}"
 

@@ -99,17 +99,26 @@ def home(callee: Any) -> str:
 
 
 def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Manner:
-    """Whatever this says, code that the arguments bring along is dealt with by `handover`."""
+    """Whatever this says, the user's code that the arguments bring along is dealt with by `handover`."""
+    manner = _by_itself(callee, args, keywords)
+    if manner is Manner.READS and any(map(_is_function, (*args, *keywords.values()))):
+        return Manner.WRITES  # As in `np.apply_along_axis(np.random.shuffle, ...)`.
+    return manner
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _by_itself(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Manner:
     name, owner, module = getattr(callee, "__name__", ""), getattr(callee, "__self__", None), home(callee)
     if type(owner) in CONTAINERS:
-        spreads = name in ("extend", "update") and not all(type(arg) in CONTAINERS for arg in args)
-        hashes = type(owner) is dict and bool(args) and name != "update" and type(args[0]) not in ATOMS
-        return Manner.HOLDS if name in _STRUCTURE and not spreads and not hashes else Manner.WRITES
+        return Manner.HOLDS if name in _STRUCTURE and not _looks_into(name, args) else Manner.WRITES
     is_function = isinstance(owner, ModuleType) or (owner is None and not hasattr(callee, "__objclass__"))
     if module == "builtins" and is_function:
         if callee is len and all(type(arg) in (*CONTAINERS, np.ndarray) for arg in args):
             return Manner.HOLDS
-        if callee in _OVER_CONTAINERS and all(is_structure(arg) for arg in args):
+        if callee in _OVER_CONTAINERS and all(map(is_of_pairs if callee is dict else is_structure, args)):
             return Manner.HOLDS
         if name in _BUILTINS or (callee is type and len(args) == 1):
             return _BUILTINS.get(name, Manner.HOLDS)
@@ -134,6 +143,15 @@ def classify(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> M
     return Manner.READS if _only_reads(callee, name, owner, module, args, keywords) else Manner.WRITES
 
 
+def _looks_into(method: str, args: Sequence[Any]) -> bool:
+    """Whether a container's method takes its first argument apart, or for a key or a number."""
+    if not args or method in ("append", "appendleft"):
+        return False
+    if method == "update":
+        return not is_of_pairs(args[0])
+    return type(args[0]) not in (CONTAINERS if method == "extend" else ATOMS)
+
+
 def _has_finalizer(callee: Any) -> bool:
     """Whether it makes an object with `__del__`, or a generator with a `try` or a `with`."""
     if type(callee) is FunctionType and inspect.isgeneratorfunction(callee) and is_users(callee):
@@ -156,7 +174,8 @@ def _only_reads(
         return name in _READING_METHODS and len(args) <= 1
     if module.startswith(_ONLY_READING):
         return len(args) <= 2 or "fft" not in module
-    is_function = owner is None or isinstance(owner, ModuleType)
+    is_method = "." in getattr(callee, "__qualname__", "")  # It may be called through its class.
+    is_function = (owner is None or isinstance(owner, ModuleType)) and not is_method
     return is_function and module.startswith("numpy") and len(args) <= 1 + (name in _READING_PAIRS)
 
 
@@ -179,3 +198,10 @@ def is_structure(value: Any) -> bool:
     if kind.__module__.startswith("tqdm"):
         return is_structure(getattr(value, "iterable", None))
     return kind in _STRUCTURES or kind is int
+
+
+def is_of_pairs(value: Any) -> bool:
+    """Whether making a dict of it only moves references."""
+    if type(value) in (list, tuple):
+        return all(type(pair) in (list, tuple) for pair in value)
+    return type(value) in (dict, zip, enumerate, type({}.items())) and is_structure(value)

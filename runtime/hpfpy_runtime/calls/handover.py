@@ -43,6 +43,8 @@ ATOMS = frozenset(
 _CONTAINERS = (tuple, list, set, frozenset, collections.deque)
 _TRANSPARENT = frozenset({"builtins", "collections", "functools", "itertools", "types", "argparse"})
 _QUIET = frozenset({"h5py", "zarr", "logging", "_io", "io", "pathlib", "datetime", "_csv", "re", "tempfile"})
+_CALLING: tuple[type, ...] = (map, filter, itertools.starmap, itertools.accumulate, itertools.filterfalse)
+_CALLING += (itertools.takewhile, itertools.dropwhile, itertools.groupby)
 _REFLECTION = frozenset({"globals", "eval", "exec", "modules", "_getframe"})
 _leaves: set[type] = set()
 """Further types whose values are known to reach nothing."""
@@ -98,12 +100,15 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
         return () if ATOMS.issuperset(map(type, value)) else value
     if isinstance(value, np.ndarray):
         found.arrays.append(value)
-        members = iter(np.asarray(value).reshape(-1)) if value.dtype.kind == "O" else ()
+        plain = np.asarray(value)
+        members: Iterable[Any] = iter(plain.reshape(-1)) if value.dtype.kind == "O" else ()
+        if value.dtype.hasobject and value.dtype.names:
+            members = [plain[name] for name in value.dtype.names]
         return members if kind is np.ndarray else [*members, kind, *getattr(value, "__dict__", {}).values()]
     if isinstance(value, np.void):  # A record is a view of its array.
         return [value.base]
     found.unknown_code |= isinstance(value, bytearray | io.BytesIO)  # Arrays may lie in it.
-    found.unknown_code |= kind in (map, itertools.starmap)  # Its function may write.
+    found.unknown_code |= kind in _CALLING  # Its function may write.
     if kind is FunctionType:
         return _seen_by(value, found) if sources.is_users(value) else [vars(value).get("__wrapped__")]
     if isinstance(value, type):

@@ -136,10 +136,12 @@ class OperandHooks(Gates):
             self.hand(position, Manner.SHOWS, [value], "builtins")
 
     def update(self, position: int, target: Any, operand: Any) -> None:
-        if type(target) not in ATOMS and not (type(target) in CONTAINERS and callees.is_structure(operand)):
+        takes = callees.is_of_pairs if type(target) is dict else callees.is_structure
+        only_holds = type(target) in CONTAINERS and takes(operand)
+        if type(target) not in ATOMS and not only_holds:
             self.hand(position, Manner.WRITES, [target])
             self.stopped = None
-        if type(target) not in CONTAINERS or not callees.is_structure(operand):
+        if not only_holds:
             self.read(position, operand)
         self.pending = None
 
@@ -152,7 +154,7 @@ class OperandHooks(Gates):
         elif type(base) is not np.ndarray or not all(map(_is_basic, keys)):
             if handover.package(type(base)) in _STORES and (read := streams.reader(base, key)):
                 return streams.Streamed(read)
-            if type(base) not in ATOMS:
+            if type(base) not in ATOMS or type(key) not in ATOMS:
                 self.hand(position, Manner.READS, [base, key], str(type(base).__module__))
         elif session.mirrors and len(keys) == base.ndim:
             pairs = zip(keys, base.shape, strict=True)
@@ -164,6 +166,8 @@ class OperandHooks(Gates):
         """Prepare for `base[key] = value`, and return what to subscript."""
         if callees.is_table(base):
             self._hashed(position, key)
+            if type(key) is slice:
+                self.iterated(position, value)
         elif handover.package(type(base)) in _STORES and (write := streams.writer(base, key, value)):
             base = streams.Streamed(write)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array as packed
 import collections
 import dis
 import operator
@@ -9,7 +10,7 @@ import pickle
 import random
 import sys
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +26,11 @@ from hpfpy_runtime.data.distarray import DistArray
 from hpfpy_runtime.rewriting import sources
 
 _SEQUENCES = (list, collections.deque)
+_BYTES = (bytearray, packed.array)
+_OF_DATA = ("numpy.ma", "numpy.polynomial", "scipy.sparse", "scipy.interpolate", "collections")
+"""The packages whose objects keep the user's data in their attributes."""
+
+_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
 
 
 def summary(value: Any) -> str:
@@ -64,7 +70,7 @@ def _mentions(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozens
 
 
 class _Globals:
-    """Some of a module's variables."""
+    """Some of a module's variables, or of an object's attributes."""
 
     def __init__(self, space: dict[str, Any], names: tuple[str, ...]) -> None:
         self.space, self.names = space, names
@@ -87,8 +93,12 @@ def state_of(holder: Any) -> Any:
         return dict(holder)
     if kind in _SEQUENCES:
         return dict(enumerate(holder))
+    if _is_of_objects(holder):
+        return dict(enumerate(holder.flat))
     if kind is set:
         return frozenset(holder)
+    if kind in _BYTES:
+        return holder[:]
     if holder is np.random or isinstance(holder, np.random.RandomState):
         return pickle.dumps(holder.get_state(legacy=False))
     if _is_generator(holder):
@@ -105,7 +115,9 @@ def state_of(holder: Any) -> Any:
 def restore(holder: Any, state: Any) -> None:
     kind = type(holder)
     if isinstance(holder, np.ndarray):
-        holder[...] = state
+        _restore_array(holder, state)
+    elif kind in _BYTES:
+        holder[:] = state
     elif isinstance(state, bytes):
         _set_generator(holder, pickle.loads(state))
     elif isinstance(holder, dict) or kind is set:
@@ -123,6 +135,25 @@ def restore(holder: Any, state: Any) -> None:
                 object.__setattr__(holder, name, state[name])
             elif lookup.attribute(holder, name) is not UNBOUND:
                 object.__delattr__(holder, name)
+
+
+def _restore_array(holder: Any, state: Any) -> None:
+    if isinstance(state, dict):
+        for k, item in state.items():
+            if holder[at := np.unravel_index(k, holder.shape)] is not item:
+                holder[at] = item
+        return
+    if holder.dtype != state.dtype:
+        holder.dtype = state.dtype
+    if holder.size != state.size:
+        holder.resize(state.shape, refcheck=False)
+    elif holder.shape != state.shape:
+        holder.shape = state.shape
+    np.asarray(holder)[...] = state  # A masked array would lose its mask.
+
+
+def _is_of_objects(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "O"
 
 
 def _set_generator(generator: Any, state: Any) -> None:
@@ -159,7 +190,7 @@ class Survey:
             self._walk([("", function), *variables.items()])
         if function is not None and compares:
             self.add_generators()
-        self.states = [state_of(item) for item in self.objects] if compares and function else []
+        self.states = [_first_state(item) for item in self.objects] if compares and function else []
 
     def add_generators(self) -> None:
         self._add(random._inst)
@@ -218,13 +249,17 @@ class Survey:
             return [(f"{value.__name__}.{name}", members[name]) for name in used]
         if kind in (property, staticmethod, classmethod):
             return [("", getattr(value, name, None)) for name in ("fget", "fset", "__func__")]
-        if isinstance(value, np.ndarray | DistArray | set) or _is_generator(value):
-            self._add(value)
-            return []
-        if kind.__module__.startswith("scipy.sparse"):
-            self._add(value)
-            return [(label, part) for part in vars(value).values() if isinstance(part, np.ndarray | tuple)]
         self._add(value)
+        if kind in (np.void, np.flatiter, memoryview):
+            return [(label, value.obj if kind is memoryview else value.base)]
+        if kind is partial:
+            return [("", value.func), (label, value.args), (label, value.keywords)]
+        if _is_of_objects(value):
+            return [(label, item) for item in value.flat]
+        if (kind.__module__.startswith(_OF_DATA) or kind is np.poly1d) and (data := self._data_of(value)):
+            return [(label, part) for part in data]
+        if isinstance(value, np.ndarray | DistArray | set) or _is_generator(value):
+            return []
         if kind in _SEQUENCES and ATOMS.issuperset(map(type, value)):
             return [(label, repr(value))] if self.compares else []
         if isinstance(value, tuple | dict) or kind in _SEQUENCES:
@@ -232,12 +267,29 @@ class Survey:
         state = state_of(value)
         if not isinstance(state, dict):
             return []
-        named = [(f"{label}.{name}", item) for name, item in state.items() if name in self.names]
+        is_open = not self.names.isdisjoint(_BY_ANY_NAME)
+        named = [
+            (f"{label}.{name}", item)
+            for name, item in state.items()
+            if name in self.names or (is_open and isinstance(item, np.ndarray))
+        ]
         return [(label, state["cell_contents"])] if kind is CellType else [("", kind), *named]
+
+    def _data_of(self, value: Any) -> list[Any]:
+        """The arrays and containers in a library's object. What it merely caches may differ between ranks."""
+        space = getattr(value, "__dict__", {})
+        if isinstance(value, np.ndarray):
+            space, data = (space, ["_mask"]) if "_mask" in space else ({}, [])
+        else:
+            data = [name for name, part in space.items() if type(part) in (np.ndarray, tuple, list, dict)]
+        if data:
+            flags = [name for name, part in space.items() if type(part) is bool]
+            self._add(_Globals(space, (*data, *flags)))
+        return [space[name] for name in data]
 
     def _seen_by(self, function: FunctionType) -> list[tuple[str, Any]]:
         reads, stores, attributes = _mentions(function.__code__)
-        self.names |= attributes
+        self.names |= attributes | _BY_ANY_NAME.intersection(reads)
         space = function.__globals__
         self._add(_Globals(space, (*reads, *stores)))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -263,9 +315,9 @@ class Survey:
         """The present states of the objects that have changed."""
         changed: dict[int, Any] = {}
         for k, (item, old) in enumerate(zip(self.objects, self.states, strict=True)):
-            if isinstance(item, np.ndarray):
+            if type(old) is bool:
                 if (is_outdated := self.outdated.get(k)) is None:
-                    is_outdated = is_writeable(item) and summary(item) != self.checksums.get(id(item))
+                    is_outdated = old and summary(item) != self.checksums.get(id(item))
                 if is_outdated:
                     changed[k] = np.array(item)
             elif not _is_same(old, new := state_of(item)):
@@ -289,6 +341,12 @@ _IMPLICIT = frozenset(
         "exit",
     )
 )
+
+
+def _first_state(item: Any) -> Any:
+    """An array of numbers has a checksum instead. All that is noted of it is whether it can be written."""
+    state = state_of(item)
+    return is_writeable(item) if state is None and isinstance(item, np.ndarray) else state
 
 
 def _is_same(old: Any, new: Any) -> bool:
