@@ -119,7 +119,9 @@ class LoopHooks(OperandHooks):
             cursor = _Cursor(cursor)
         if not cursor.plain:
             self.iterated(position, cursor.source)
-        item = next(cursor.iterator, _END)
+        balance, item = session.balance, next(cursor.iterator, _END)
+        if self.pending is not None and session.balance != balance:  # A generator's twin accounts for itself.
+            self.pending = self.pending._replace(obstacle=None)
         return (None, None) if item is _END else (self.made(position, item), cursor)
 
     def left(self, position: int, cursor: Any) -> None:
