@@ -11,7 +11,7 @@ from hpfpy.analysis.dependence import Access, Dependences, accesses, accumulator
 from hpfpy.analysis.scalars import Vars
 from hpfpy.diagnostics import CompileError, Diagnostic
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Buffer, Check, Const, Dim, Expr, For, Host, Op, Stmt, Var
+from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Check, Const, Dim, Expr, For, Host, Op, Stmt, Var
 from hpfpy.ir.printing import describe
 from hpfpy.ir.walk import (
     Name,
@@ -46,6 +46,8 @@ def mark_independent(block: Block, aliases: Aliases, outer: tuple[For, ...] = ()
             return s
         if s.asserted:
             _refute(s, aliases)
+        if any(isinstance(inner, Bind) for inner in statements(s.body)):
+            return s  # A variable may carry a new array to the next iteration, which no subscript shows.
         return replace(s, independent=s.asserted or _carried(s, aliases, frozenset(), outer) is None)
 
     return tuple(map(mark, block))
