@@ -17,6 +17,12 @@ from expressions import ARRAYS
 
 import hpfpy
 import hpfpy_runtime as rt
+from hpfpy import driver
+from hpfpy.analysis import parallel
+from hpfpy.analysis.aliases import find_aliases
+from hpfpy.diagnostics import CompileError
+from hpfpy.ir.nodes import For
+from hpfpy.ir.walk import statements
 from hpfpy_runtime.execute import queue
 from hpfpy_runtime.job import world
 
@@ -25,6 +31,23 @@ import oracle  # noqa: E402
 
 PATIENCE = 100
 """Seconds after which a case counts as hung."""
+
+STALE = []
+
+
+def audited(*args, optimize=driver.optimize_loops):
+    """A stale mark of independence gives a wrong answer only if that very loop is split, as it seldom is."""
+    aliases = find_aliases(body := optimize(*args))
+    for loop in statements(body):
+        if isinstance(loop, For) and loop.independent and not loop.asserted:
+            try:
+                parallel._refute(loop, aliases)
+            except CompileError as error:
+                STALE.append(str(error))
+    return body
+
+
+driver.optimize_loops = audited
 
 
 def arguments(case, call, names):
@@ -146,7 +169,9 @@ class Ranks:
                 quickly = contextlib.nullcontext() if case.optimize else oracle.in_one_piece()
                 with rt.use(self.first[call.ranks]), mock.patch.dict(os.environ, flags), quickly:
                     try:
+                        STALE.clear()
                         self.compare(case, call, compiled, reference)
+                        assert not STALE, STALE[0]
                     except Exception:
                         problem = f"{case.source}\n{call}, rank {self.comm.rank}\n{traceback.format_exc(-5)}"
             self.meet()

@@ -336,6 +336,28 @@ class Writer(Expressions):
                 value = self.combined(line(source, self.pick("i", "i", behind)), self.constant)
                 self.line(f"{line(target, 'i')} = {value} - {line(target, behind)}")
 
+    def recurrence(self):
+        """Arrays of its own that a loop carries from one line of another array to the next."""
+        name = self.pick(*(name for name in self.arrays if name in ARRAYS))
+        axis, shape = self.random.randrange(len(self.arrays[name])), self.arrays[name]
+        if not (across := shape[:axis] + shape[axis + 1 :]):
+            return self.repeat()
+        states = [f"t{next(self.numbers)}" for _ in range(self.pick(1, 1, 2))]
+        line, size = f"{name}[{':, ' * axis}k]", shape[axis].base
+        for state in states:
+            self.line(f"{state} = {name}.max({axis}) + 1")
+        with self.block(f"for k in {self.pick('range({})', 'reversed(range({}))').format(size)}:", size):
+            lines = [f"{line} = {self.pick(*states)}"] * self.chance(80)
+            for state in states:
+                other = self.pick(line, "k", "1", *states, f"{state}[::-1]", f"np.roll({state}, 1)")
+                form = self.pick(
+                    "({0} + {1}) % 17", "np.where({0} > {1}, {0} - 3, {0} + 2)", "{1} - {0} // 2"
+                )
+                lines.append(f"{state} = ({form.format(state, other)}).astype({state}.dtype)")
+            for text in self.random.sample(lines, len(lines)):
+                self.line(text)
+        self.arrays |= dict.fromkeys(states, across)
+
     def repeat(self):
         index = f"step{self.depth}"
         counted = self.chance(85)
@@ -377,7 +399,7 @@ class Writer(Expressions):
         else:
             kinds = [self.store] * 4 + [self.bind, self.reduce, self.stencil] * 2 + [self.poke]
             kinds += [self.masked, self.scatter, self.rebind, self.boundary, self.redistribute]
-            kinds += [self.contraction] * 4 + [self.sweeps]
+            kinds += [self.contraction] * 4 + [self.sweeps] + [self.recurrence] * 2 * (self.depth == 0)
             kinds += [self.repeat] * (7 if self.depth == 0 else 0)
         if self.depth < 3 and len(self.indices) < 2:
             kinds += [self.branch] + [self.nest] * (2 if self.indices else 5)

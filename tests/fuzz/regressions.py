@@ -15,6 +15,10 @@ CASES = {
         "    if b[-1, 0] > 99:\n        break",
         Call(4, (2, 1, 5)),
     ),
+    "the recorded steps of a recurrence": (
+        "t = x * 1\nfor i in range(n):\n    q[i] = t\n    t = t * 0.5 + 1",
+        Call(3, (24, 4, 6), dists={"q": "BLOCK, *"}),
+    ),
     "the diagonal of a cyclic array": (
         "for i in range(n):\n    x[i] += q[i, i] * x[i]",
         Call(2, (24, 4, 6), dists={"q": "CYCLIC, BLOCK", "x": "BLOCK"}),
