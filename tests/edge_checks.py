@@ -877,6 +877,17 @@ def check_changes_inside_arguments_reach_every_rank():
     assert seen(hpfpy.jit(change)) == seen(change)
 
 
+def check_interleaved_rows_with_a_temporary_each():
+    def backward(beta, seen, p):
+        for t in range(len(seen) - 2, -1, -1):
+            beta[t] = (seen[t + 1] * beta[t + 1] / 3) @ p.T
+
+    def make():
+        return map(np.random.default_rng(0).random, [(20, 60, 3), (20, 60, 3), (3, 3)])
+
+    oracle.check(hpfpy.jit(backward), backward, lambda: list(make()), 1e-12)
+
+
 def check_overlapping_arguments():
     """The second argument gets the first a larger mirror, and a later call needs no other version."""
 

@@ -14,6 +14,7 @@ from hpfpy.ir.nodes import (
     Alloc,
     Assign,
     Block,
+    Buffer,
     Check,
     Const,
     Expr,
@@ -91,7 +92,14 @@ class Writer:
         self.line(f"{c_type(variable.type)} {self.c.value(variable)} = {value};")
 
     def block(self, block: Block) -> None:
-        for statement in block:
+        declared: set[Buffer] = set()
+        for k, statement in enumerate(block):
+            if isinstance(statement, Alloc):
+                if statement.buffer in declared:  # Copies of a loop's body follow one another.
+                    with self.braces("if (1)"):
+                        self.block(block[k:])
+                    return
+                declared.add(statement.buffer)
             self.statement(statement)
 
     def statement(self, s: Stmt) -> None:
