@@ -200,6 +200,11 @@ CASES = [
     *(("looked_up_where", lambda n=n: (random(99, 7), integers(99) - 50, random(n, 7)), 0) for n in (50, 9)),
     ("where_wet", lambda: (np.append(-random(200), random(101) * 3 - 1), random(301)), 1e-14),
     ("coordinates", lambda: (random(101, 3), random(101, 3) + 1), 0),
+    ("copied_before_it_is_scaled", lambda: (random(301), 3), 1e-12),
+    ("stores_around_a_sum", lambda: (random(8, 30), np.arange(8)), 1e-12),
+    ("adds_or_reads", lambda: (random(6, 30),), 1e-12),
+    *(("divides_if_it_can", lambda m=m: (random(4, m), random(30)), 0) for m in (0, 7)),
+    ("sweep_that_breaks", lambda: (random(40, 50) - 0.05,), 1e-12),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]
 compiled, reference = oracle.load(sys.argv[1]), runpy.run_path(sys.argv[2])

@@ -114,8 +114,11 @@ def _cited(access: Access) -> str:
     return f"{describe(substitute(access.element, plain))} (line {access.span.line})"
 
 
-def obstacle(loop: For, aliases: Aliases) -> str | None:
-    """Why the iterations must run in order, or None if they need not."""
+def obstacle(loop: For, aliases: Aliases, may_scatter: bool = True) -> str | None:
+    """Why the iterations must run in order, or None if they need not.
+
+    If the loop `may_scatter`, the caller sees to it that the last store into an element wins.
+    """
     if any(jump.leaves for jump in jumps(loop.body)):
         return "the loop can end early"
     recurrent = scalars.assigned(loop) & scalars.exposed(loop.body) - scalars.reductions(loop).keys()
@@ -125,9 +128,8 @@ def obstacle(loop: For, aliases: Aliases) -> str | None:
     if loop.independent:
         return None
     found = list(accesses((loop,)))
-    pair = _carried(
-        loop, aliases, accumulators(found, aliases) | _scattered(found, Dependences(aliases, loop))
-    )
+    scattered = _scattered(found, Dependences(aliases, loop)) if may_scatter else frozenset()
+    pair = _carried(loop, aliases, accumulators(found, aliases) | scattered)
     return pair and f"a loop-carried dependence: {_conflict(*pair)}"
 
 

@@ -124,7 +124,12 @@ def _worthwhile(loop: For | While, invariant: set[int]) -> set[int]:
             costs[name] += total + MIN_COST * (is_sum or name in passed)
     used = effects(*(s for k, s in enumerate(body) if k not in invariant)).reads
     wanted, moved = {name for name in used if costs[name] >= MIN_COST}, set[int]()
-    while more := {k for k in invariant - moved if effects(body[k]).writes & wanted}:
+
+    def must_move(k: int) -> bool:
+        own, passing = effects(body[k]), effects(*(body[later] for later in moved if later > k))
+        return bool(own.writes & wanted or own.reads & passing.writes)
+
+    while more := set(filter(must_move, invariant - moved)):
         moved |= more
         wanted |= effects(*(body[k] for k in more)).touched
     return moved

@@ -108,8 +108,15 @@ def _row_by_row(loop: For) -> Block:
     last = algebra.floordiv(algebra.sub(end, 1), width)
     rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
     usual = If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span)
-    # It is not zero, since the loop divides by it.
-    tests = [algebra.lt(0, width)] * (not algebra.is_nonnegative(width))
+    # It is not zero if the loop is certain to divide by it, and has no check of that.
+    choices = (e for e in parts if isinstance(e, Op) and e.name in ("select", "and", "or"))
+    tested = [s.condition for s in statements(loop.body) if isinstance(s, Check)]
+    may_be_zero = not isinstance(width, Const) and (
+        any(isinstance(s, If) for s in statements(loop.body))
+        or Op("floor_divide", (flat, width), INT) in subexpressions(*choices)
+        or not names(width).isdisjoint(names(*tested))
+    )
+    tests = [algebra.lt(0, width)] * (may_be_zero or not algebra.is_nonnegative(width))
     tests += [algebra.eq(width, other) for other in widths[1:]]
     return (If(algebra.both(*tests), (usual,), (_rare(loop),), loop.span),) if tests else (usual,)
 
@@ -190,7 +197,9 @@ def _invariant_elements(loop: For, aliases: Aliases) -> dict[Expr, str | None]:
         exists = access.certain or (op and access.buffer in aliases.private)
         if fixed and exists and access.buffer not in local and (op or not access.writes):
             rivals = (a for a in found if aliases.overlap(a.buffer, access.buffer) and (a.writes or op))
-            if not any(test.meets(access, a) for a in rivals if not op or (a.op, a.element) != (op, element)):
+            others = (a for a in rivals if not op or (a.op, a.element) != (op, element))
+            # One in the other arm of a branch never meets it, but would get the register too.
+            if not any(a.element == element or test.meets(access, a) for a in others):
                 chosen[element] = op
     return chosen
 

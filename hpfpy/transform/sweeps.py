@@ -13,7 +13,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses, carried
 from hpfpy.analysis.parallel import obstacle
 from hpfpy.ir.nodes import Alloc, Block, Buffer, For, Stmt, Var
-from hpfpy.ir.walk import effects, enclose, map_blocks, names, perfect_nest, statements
+from hpfpy.ir.walk import effects, enclose, jumps, map_blocks, names, perfect_nest, statements
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.interchange import is_short, perfected
 from hpfpy.transform.temporaries import contract_temporaries
@@ -109,7 +109,7 @@ class _Fuser:
             return statement if isinstance(statement, For) else None
         loops, _ = perfect_nest(perfected(statement, self.live[id(statement)], self.aliases))
         depth = next((k for k, loop in enumerate(loops) if loop.index in walked), None)
-        if depth is None or is_short(line := loops[depth]):
+        if depth is None or is_short(line := loops[depth]) or any(jump.leaves for jump in jumps(line.body)):
             return None
         (nest,) = enclose([replace(line, independent=False), *loops[:depth]], line.body)
         assert isinstance(nest, For)

@@ -90,7 +90,7 @@ class _Jammer:
         assert isinstance(loop, For) and isinstance(original, For)
         if loop.rare:
             return None
-        if obstacle(original, self.aliases) and not _is_columnwise(original, self.aliases):
+        if obstacle(original, self.aliases, may_scatter=False) and not _is_columnwise(original, self.aliases):
             return None
         stored = frozenset(name for name in effects(loop).writes if isinstance(name, Buffer))
         lockstep = Lockstep(loop, self.aliases.close(stored))
