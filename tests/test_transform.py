@@ -205,6 +205,11 @@ CASES = [
     ("adds_or_reads", lambda: (random(6, 30),), 1e-12),
     *(("divides_if_it_can", lambda m=m: (random(4, m), random(30)), 0) for m in (0, 7)),
     ("sweep_that_breaks", lambda: (random(40, 50) - 0.05,), 1e-12),
+    ("groups_dealt_out", lambda: (random(301), integers(301), random(7)), 1e-12),
+    ("groups_under_two_names", lambda: (random(301), integers(301), random(40), random(40)), 1e-12),
+    ("groups_of_floats", lambda: (integers(301) + 2.0**54, 2**54), 0),
+    ("running_maximum", lambda: (with_nan(901),), 0),
+    ("row_products", lambda: (np.tile([1e20, 1e-20], (9, 500)),), 1e-12),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]
 compiled, reference = oracle.load(sys.argv[1]), runpy.run_path(sys.argv[2])

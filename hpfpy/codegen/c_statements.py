@@ -54,7 +54,6 @@ MAX_STACK_ELEMENTS = 1024
 MIN_SHIFTED, MIN_GATHERING_COST = 3, 16
 
 _NO_MEMORY = ("MemoryError", "a temporary array does not fit in memory")
-_CLAUSES = {"add": "+", "multiply": "*"}
 # The C compiler vectorizes reductions of truth values only in this form.
 _BITWISE: dict[str | None, str] = {"logical_or": "bitwise_or", "logical_and": "bitwise_and"}
 
@@ -180,7 +179,7 @@ class Writer:
         inside = list(statements(loop.body))
         straight = is_innermost(loop) and not (loop.rare or jumps(loop.body) or any(map(_exits, inside)))
         # The C compiler vectorizes integer reductions unasked; these it may not reorder.
-        sums = {v: op for v, op in scalars.reductions(loop).items() if v.type.kind == "f" and op in _CLAUSES}
+        sums = [v for v, op in scalars.reductions(loop).items() if v.type.kind == "f" and op == "add"]
         gathers = straight and loop.independent and cost(*expressions(loop.body)) >= MIN_GATHERING_COST
         if straight and not (sums or gathers or is_short(loop)) and (scattered := prefetch.scattered(loop)):
             self._loop(loop, scattered)
@@ -224,7 +223,7 @@ class Writer:
             self.line("#pragma GCC ivdep")
             self._loop(part)
 
-    def _vector_reduction(self, loop: For, sums: dict[Var, str]) -> None:
+    def _vector_reduction(self, loop: For, sums: list[Var]) -> None:
         """Reduce block by block, in vector lanes. A block of single precision is summed in that."""
         c = self.c
         first, end = (Var(f"{loop.index.name}.{part}", INT, small=True) for part in ("block", "block_end"))
@@ -234,15 +233,15 @@ class Writer:
         length = max(longest // max(_terms(loop.body, v) for v in sums), MIN_SUM_BLOCK)
         with self.braces(f"for (int64_t {block} = {start}; {block} < {stop}; {block} += {length})"):
             self.declare(end, c.index(algebra.least(algebra.add(first, length), loop.stop)))
-            for variable, part in parts.items():
-                self.declare(part, c.value(identity(sums[variable], part.type)))
-            clauses = (f"reduction({_CLAUSES[sums[v]]}:{c.value(part)})" for v, part in parts.items())
+            for part in parts.values():
+                self.declare(part, c.value(identity("add", part.type)))
+            clauses = (f"reduction(+:{c.value(part)})" for part in parts.values())
             self.line(f"#pragma omp simd {' '.join(clauses)}")
             c.branchless, c.in_lanes = cost(*expressions(loop.body)) >= MIN_GATHERING_COST, True
             self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts)))
             c.branchless = c.in_lanes = False
             for variable, part in parts.items():
-                self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, sums[variable]))
+                self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, "add"))
 
 
 def _is_widened(loop: For, total: Var) -> bool:

@@ -126,6 +126,8 @@ def _carried_in_variable(loop: For, fresh: Callable[[str], str]) -> tuple[Block,
     match loop.body:
         case (Store(Load(array, (index,)) as target, value, span, op),) if index == loop.index:
             previous = Load(array, (algebra.sub(index, 1),))
+            if op in ("greatest", "least") and array.element.kind == "f":
+                return (), loop  # `max(a[i], a[i - 1])` starts afresh after a NaN.
             if op is None and isinstance(value, Op) and value.args == (previous, target):
                 op, value = value.name, previous
             if op in REDUCTIONS and value == previous and loop.index not in names(loop.start):

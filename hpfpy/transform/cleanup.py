@@ -124,10 +124,12 @@ def _with_extent(s: Stmt, old: Expr, new: Expr) -> Stmt:
     return map_blocks(s, lambda body: tuple(_with_extent(inner, old, new) for inner in body))
 
 
-def _fold(block: Block) -> Block:
+def _fold(block: Block, trusted: bool = False) -> Block:
+    """In a loop that is `trusted` to be independent, a test may be what keeps two stores apart."""
     result: list[Stmt] = []
     for statement in block:
-        s = map_blocks(statement, _fold)
+        inside = trusted or (isinstance(statement, For) and statement.asserted)
+        s = map_blocks(statement, partial(_fold, trusted=inside))
         if isinstance(s, If) and isinstance(s.condition, Const):
             result += s.body if s.condition.value else s.orelse
         elif isinstance(s, If) and (check := _raising(s)):
@@ -141,7 +143,7 @@ def _fold(block: Block) -> Block:
             and not jumps(s.body)
         ):
             result += rewrite_block(s.body, replacing({s.index: s.start})) if count == 1 else ()
-        elif isinstance(s, For) and s.independent:
+        elif isinstance(s, For) and s.independent and not inside:
             result.append(replace(s, body=tuple(_predicated(inner, s.index) for inner in s.body)))
         elif not (isinstance(s, Check) and s.condition == algebra.TRUE or _copies_itself(s)):
             result.append(s)

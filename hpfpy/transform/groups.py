@@ -7,7 +7,7 @@ a `where` or a count, and beside other tests.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, filterfalse, takewhile
+from itertools import count, filterfalse, product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ def reduce_by_group(body: Block, aliases: Aliases) -> Block:
 
 class _Hoister:
     def __init__(self, groups: For, aliases: Aliases, fresh: Iterator[str]) -> None:
-        self.groups, self.fresh, self.private = groups, fresh, aliases.private
+        self.groups, self.fresh, self.aliases = groups, fresh, aliases
         self.variant = aliases.close(effects(groups).writes)
         self.before: list[Stmt] = []
         self.rules: list[Callable[[Expr], Expr | None]] = []
@@ -112,7 +112,7 @@ class _Hoister:
             return
         if isinstance(s, Assign):
             self.rules.append(replacing({s.target: s.value}))
-        elif isinstance(last, Store) and last.target.buffer in self.private:
+        elif isinstance(last, Store) and last.target.buffer in self.aliases.private:
             alloc = self.allocs.get(last.target.buffer)
             if alloc and last.value.type.kind == "b" and (definition := definition_of(alloc, s)):
                 self.rules.append(definition.at)
@@ -128,11 +128,11 @@ class _Hoister:
         for data, number in (test.args, test.args[::-1]):
             terms, offset = algebra.linear(_uncast(number))
             scale = terms.pop(self.groups.index, 0)
-            if (
-                scale
-                and data.type.name in ("int64", "float64")
-                and self.groups.index not in names(data, *terms)
-            ):
+            # A float beyond 2**53 equals several groups.
+            ends = (scale, offset, algebra.constant(self.groups.start))
+            is_small = not terms and all(end is not None and abs(end) < 2**20 for end in ends)
+            is_exact = data.type.name == "int64" or (data.type.name == "float64" and is_small)
+            if scale and is_exact and self.groups.index not in names(data, *terms):
                 group, rest = algebra.cast(data, INT.strong), algebra.from_linear(terms, offset)
                 if rest != algebra.ZERO:
                     group = Op("subtract", (group, algebra.cast(rest, INT.strong)), INT.strong)
@@ -151,10 +151,14 @@ class _Hoister:
         if any(found is None or not self._is_movable(found) for found in updates):
             return None
         found = [one for one in updates if one]
-        targets = [_changed(one.update) for one in found]
-        if len(set(targets)) < len(targets) and len({one.update.op for one in found}) > 1:
+        if not all(self._commute(a.update, b.update) for a, b in product(found, repeat=2)):
             return None
         return tuple(s for one in found for s in self._tabulated(one))
+
+    def _commute(self, first: Update, second: Update) -> bool:
+        written = self.aliases.close(effects(first).writes)
+        subscripts = second.target.indices if isinstance(second, Store) else ()
+        return not written & names(*subscripts) and (first.op == second.op or _changed(second) not in written)
 
     def _is_movable(self, found: _Guarded) -> bool:
         (loops, tests, update), groups = found, self.groups

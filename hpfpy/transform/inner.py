@@ -33,7 +33,7 @@ from hpfpy.transform.jamming import jam
 from hpfpy.transform.skipping import skip_unwanted
 from hpfpy.transform.staging import stage
 from hpfpy.transform.streams import split_streams
-from hpfpy.transform.sums import block_sums, rank_extrema
+from hpfpy.transform.sums import block_sums, order_products, rank_extrema
 from hpfpy.transform.unrolling import unroll_and_jam, unroll_short
 
 # The C compiler hoists scalars itself, but not once lanes have been put inside their loop.
@@ -50,7 +50,8 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     body = _each_innermost(body, lambda loop: _with_registers(loop, aliases))
     body = _each_innermost(body, lambda loop: split_streams(loop, aliases))
     body = unroll_and_jam(body, aliases, live_after(body, kept))
-    body = _each_innermost(block_sums(body), lambda loop: stage(loop, aliases))
+    body = _each_innermost(block_sums(body), order_products)
+    body = _each_innermost(body, lambda loop: stage(loop, aliases))
     # A directive may know that it is data which keep two iterations from storing into one element.
     if not any(getattr(s, "asserted", False) for s in statements(launch.body)):
         body = _each_innermost(body, blend_stores)

@@ -1,4 +1,4 @@
-"""Floating-point reductions: sums gather a block of terms at a time, and extrema are found as integers."""
+"""Floating-point reductions: sums go block by block, products in order, and extrema as integers."""
 
 from dataclasses import replace
 
@@ -61,6 +61,22 @@ def _into_parts(block: Block, parts: dict[Var, list[Var]]) -> Block:
             values = parts_of(term, "").values()
             result += [Assign(part, value, s.span, "add") for part, value in zip(group, values, strict=True)]
     return tuple(result)
+
+
+def order_products(loop: For) -> Block:
+    """Keep products out of vector lanes. Large factors in one and small ones in the next would give NaN."""
+    found = scalars.reductions(loop).items()
+    products = {v for v, op in found if op == "multiply" and v.type.kind in "fc"}
+
+    def visit(block: Block) -> Block:
+        return tuple(
+            Assign(s.target, Op("multiply", (s.target, s.value), s.target.type), s.span)
+            if isinstance(s, Assign) and s.target in products
+            else map_blocks(s, visit)
+            for s in block
+        )
+
+    return (replace(loop, body=visit(loop.body), independent=False) if products else loop,)
 
 
 def rank_extrema(loop: For) -> Block:
