@@ -11,20 +11,19 @@ from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, 
 from hpfpy.codegen.regions import Context, RegionText
 from hpfpy.frontend.numpy.libraries import usage
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Python, Transform, Var
+from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Python, Stmt, Transform, Var
 from hpfpy.ir.printing import Printer
-from hpfpy.ir.walk import map_blocks, names
+from hpfpy.ir.walk import names, replace_statements
 from hpfpy_runtime.library.table import ENTRIES
 
 
 def launch_routines(block: Block) -> Block:
     """Put each transform or draw in a launch of its own."""
-    return tuple(
-        Launch((s,), (), (), _sizes(s), (), None, s.span)
-        if isinstance(s, Transform | Draw)
-        else map_blocks(s, launch_routines)
-        for s in block
-    )
+
+    def launched(s: Stmt) -> Stmt | None:
+        return Launch((s,), (), (), _sizes(s), (), None, s.span) if isinstance(s, Transform | Draw) else None
+
+    return replace_statements(block, launched)
 
 
 def _sizes(call: Transform | Draw) -> tuple[Var, ...]:

@@ -255,6 +255,11 @@ def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
     return statement
 
 
+def replace_statements(block: Block, rule: Callable[[Stmt], Stmt | None]) -> Block:
+    """Apply `rule` at any depth; where it gives None the statement stays, and its blocks are visited."""
+    return tuple(rule(s) or map_blocks(s, lambda body: replace_statements(body, rule)) for s in block)
+
+
 def rewrite_block(block: Block, rule: Rule) -> Block:
     """Rewrite every expression, the targets of stores included."""
     return tuple(rewrite_statement(statement, rule) for statement in block)

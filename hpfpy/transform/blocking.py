@@ -6,7 +6,7 @@ from hpfpy.analysis.dependence import Access, accesses
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, If, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
-from hpfpy.ir.walk import blocks, effects, map_blocks, names, rewrite_block, statements
+from hpfpy.ir.walk import blocks, effects, map_blocks, names, replace_statements, rewrite_block, statements
 from hpfpy.transform.interchange import STRIDED, has_few_trips, is_innermost, is_short, stride_penalty
 
 # Positions in a block: along a unit-stride loop whose data is used again, along a strided loop of
@@ -219,8 +219,6 @@ def _move_axis(block: Block, alloc: Alloc, axis: int, origin: Expr, width: int) 
             e.buffer, (*e.indices[:axis], *e.indices[axis + 1 :], algebra.sub(e.indices[axis], origin))
         )
 
-    def reallocated(body: Block) -> Block:
-        shape = (*alloc.shape[:axis], *alloc.shape[axis + 1 :], algebra.integer(width))
-        return tuple(replace(alloc, shape=shape) if s == alloc else map_blocks(s, reallocated) for s in body)
-
-    return reallocated(rewrite_block(block, moved))
+    shape = (*alloc.shape[:axis], *alloc.shape[axis + 1 :], algebra.integer(width))
+    resized = replace(alloc, shape=shape)
+    return replace_statements(rewrite_block(block, moved), lambda s: resized if s == alloc else None)

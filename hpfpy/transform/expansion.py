@@ -26,6 +26,7 @@ from hpfpy.ir.walk import (
     may_fail,
     names,
     perfect_nest,
+    replace_statements,
     replacing,
     rewrite_block,
     statements,
@@ -226,15 +227,12 @@ def _initial_value_last(block: Block, variable: Var) -> Block:
 
 
 def _stored(block: Block, variable: Var, element: Load) -> Block:
-    def visit(body: Block) -> Block:
-        return tuple(
-            Store(element, s.value, s.span, s.op)
-            if isinstance(s, Assign) and s.target == variable
-            else map_blocks(s, visit)
-            for s in body
-        )
+    def as_store(s: Stmt) -> Stmt | None:
+        if isinstance(s, Assign) and s.target == variable:
+            return Store(element, s.value, s.span, s.op)
+        return None
 
-    return visit(rewrite_block(block, replacing({variable: element})))
+    return replace_statements(rewrite_block(block, replacing({variable: element})), as_store)
 
 
 def _rebased(block: Block, old: Buffer, new: Buffer, over: list[Var], outer: set[Var]) -> Block:

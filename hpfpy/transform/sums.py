@@ -6,7 +6,7 @@ from hpfpy.analysis import scalars
 from hpfpy.ir.nodes import Assign, Block, Expr, For, Op, Stmt, Var
 from hpfpy.ir.operations import REDUCTIONS, identity
 from hpfpy.ir.types import Type
-from hpfpy.ir.walk import jumps, map_blocks
+from hpfpy.ir.walk import jumps, map_blocks, replace_statements
 from hpfpy.transform.blocking import strips
 from hpfpy.transform.interchange import is_innermost, is_short
 
@@ -68,15 +68,14 @@ def order_products(loop: For) -> Block:
     found = scalars.reductions(loop).items()
     products = {v for v, op in found if op == "multiply" and v.type.kind in "fc"}
 
-    def visit(block: Block) -> Block:
-        return tuple(
-            Assign(s.target, Op("multiply", (s.target, s.value), s.target.type), s.span)
-            if isinstance(s, Assign) and s.target in products
-            else map_blocks(s, visit)
-            for s in block
-        )
+    def in_order(s: Stmt) -> Stmt | None:
+        if isinstance(s, Assign) and s.target in products:
+            return Assign(s.target, Op("multiply", (s.target, s.value), s.target.type), s.span)
+        return None
 
-    return (replace(loop, body=visit(loop.body), independent=False) if products else loop,)
+    if not products:
+        return (loop,)
+    return (replace(loop, body=replace_statements(loop.body, in_order), independent=False),)
 
 
 def rank_extrema(loop: For) -> Block:
@@ -95,16 +94,13 @@ def rank_extrema(loop: For) -> Block:
                 name = "rank_magnitude"
         return Op(name, (value,), ranks[variable].type)
 
-    def visit(block: Block) -> Block:
-        return tuple(
-            replace(s, target=ranks[s.target], value=ranked(s.target, s.value))
-            if isinstance(s, Assign) and s.target in ops
-            else map_blocks(s, visit)
-            for s in block
-        )
+    def on_ranks(s: Stmt) -> Stmt | None:
+        if isinstance(s, Assign) and s.target in ops:
+            return replace(s, target=ranks[s.target], value=ranked(s.target, s.value))
+        return None
 
     return (
         *(Assign(ranks[v], ranked(v, identity(op, v.type)), loop.span) for v, op in ops.items()),
-        replace(loop, body=visit(loop.body)),
+        replace(loop, body=replace_statements(loop.body, on_ranks)),
         *(Assign(v, Op("unrank", (ranks[v],), v.type), loop.span, op) for v, op in ops.items()),
     )

@@ -17,6 +17,7 @@ from hpfpy.ir.walk import (
     loads,
     map_blocks,
     names,
+    replace_statements,
     replacing,
     rewrite_block,
     statements,
@@ -191,14 +192,11 @@ def _renamed(block: Block, own: set[str], suffix: str) -> Block:
             return Load(replace(e.buffer, name=e.buffer.name + suffix), e.indices)
         return None
 
-    def definitions(body: Block) -> Block:
-        return tuple(
-            replace(s, target=replace(s.target, name=s.target.name + suffix))
-            if isinstance(s, Assign) and s.target.name in own
-            else replace(s, buffer=replace(s.buffer, name=s.buffer.name + suffix))
-            if isinstance(s, Alloc)
-            else map_blocks(s, definitions)
-            for s in body
-        )
+    def definition(s: Stmt) -> Stmt | None:
+        if isinstance(s, Assign) and s.target.name in own:
+            return replace(s, target=replace(s.target, name=s.target.name + suffix))
+        if isinstance(s, Alloc):
+            return replace(s, buffer=replace(s.buffer, name=s.buffer.name + suffix))
+        return None
 
-    return definitions(rewrite_block(block, rule))
+    return replace_statements(rewrite_block(block, rule), definition)
