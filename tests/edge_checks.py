@@ -750,8 +750,13 @@ def check_python_ints_do_not_wrap():
         filled = np.full(len(h), 2**63 + 5, np.uint64)
         return sum(int(x) % 1000 for x in filled)
 
-    for function in small_sum, comparison, subscript, constant:
-        for h in np.full(20, 2**62 + 2**31 + 1), np.full(20, 2**63 + 5, np.uint64):
+    def probe(h, table):
+        for i in range(len(h)):
+            table[(int(h[i]) + i) % 1000] += 1
+        return table
+
+    for function in small_sum, comparison, subscript, constant, probe:
+        for h in np.full(20, 2**62 + 2**31 + 1), np.full(20, 2**63 - 2), np.full(20, 2**63 + 5, np.uint64):
             with contextlib.suppress(OverflowError):
                 oracle.assert_same(hpfpy.jit(function)(h, np.zeros(1000)), function(h, np.zeros(1000)))
 

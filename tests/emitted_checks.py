@@ -3,6 +3,7 @@
 import importlib
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,9 @@ def main(folder):
         for ours, theirs in zip(outcome(emitted[name], make()), outcome(source[name], make()), strict=True):
             exact = name not in ("reduction", "product", "factorization")
             np.testing.assert_allclose(ours, theirs, rtol=0 if exact else 1e-11, err_msg=name, strict=True)
+    with warnings.catch_warnings(action="error"):  # A store into a broadcast array would warn.
+        stretched = np.broadcast_arrays(uniform(12), uniform(9, 12))[0]
+        emitted["product"](uniform(31, 9), stretched, uniform(31))
     assert refuses(ValueError, emitted["stencil"], uniform(40, 30), 7)
     assert refuses(ValueError, emitted["wavefront"], uniform(30, 34), 4)
     assert refuses(ValueError, emitted["product"], -uniform(31, 9), uniform(9, 12), uniform(31))

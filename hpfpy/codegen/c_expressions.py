@@ -122,11 +122,11 @@ def _is_unsigned(atom: Expr) -> bool:
     return isinstance(atom, Op) and atom.name in ("cast", "promote") and atom.args[0].type.name == "uint64"
 
 
-def _adds_data(expr: Expr) -> bool:
-    """Whether it is a Python int with several terms of unknown size, or one that may not fit."""
+def _adds_data(expr: Expr, spared: int) -> bool:
+    """Whether it is a Python int with more than `spared` terms of unknown size, or one that may not fit."""
     terms = algebra.linear(expr)[0] if expr.type == INT else {}
     unknown = (abs(c) for atom, c in terms.items() if not _is_small(atom) and not _is_position(atom))
-    return sum(unknown) > 1 or any(map(_is_unsigned, terms))
+    return sum(unknown) > spared or any(map(_is_unsigned, terms))
 
 
 def _is_position(atom: Expr) -> bool:
@@ -309,7 +309,8 @@ class CPrinter:
             factor = Const(above / below, of)
             return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))
         # A subscript that wraps is out of range, unless something brings it back.
-        checks = (checked or (self.in_subscript and _adds_data(arg)) for arg in op.args)
+        spared = int(name != "remainder")
+        checks = (checked or (self.in_subscript and _adds_data(arg, spared)) for arg in op.args)
         if name == "index":
             checks = (any(map(_is_unsigned, algebra.linear(arg)[0])) for arg in op.args)
         args = [self.value(arg, check) for arg, check in zip(op.args, checks, strict=True)]

@@ -32,12 +32,9 @@ def accepts(**expected):
             with np.errstate(all="ignore"):
                 result = function(**given.arguments)
             for name, value in originals.items():
-                if (
-                    isinstance(value, np.ndarray)
-                    and given.arguments[name] is not value
-                    and value.flags.writeable
-                ):
-                    value[...] = given.arguments[name]
+                used = given.arguments[name]
+                if isinstance(value, np.ndarray) and used is not value and used.tobytes() != value.tobytes():
+                    value[...] = used
             return result
 
         return call

@@ -31,6 +31,7 @@ from hpfpy.report.loops import BUDGET, Timeline
 from hpfpy_runtime.calls import callees, controller, handover, stretches
 from hpfpy_runtime.calls.callees import Manner
 from hpfpy_runtime.calls.function import Function
+from hpfpy_runtime.calls.geometry import is_writeable
 from hpfpy_runtime.calls.hooks import Hooks
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.reports import Obstacle
@@ -242,10 +243,8 @@ class _Stage(stretches.Call):
 
     def remember(self, value: Any) -> None:
         if id(value) not in self.undo:
-            is_array = isinstance(value, np.ndarray)
-            if (
-                state := np.array(value) if is_array and value.flags.writeable else state_of(value)
-            ) is not None:
+            is_copied = isinstance(value, np.ndarray) and is_writeable(value)
+            if (state := np.array(value) if is_copied else state_of(value)) is not None:
                 self.undo[id(value)] = (value, state)
 
     @contextlib.contextmanager
