@@ -5,7 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers, control, objects, operators, sequences
+from hpfpy.frontend.lowering import columns, containers, control, objects, operators, sequences
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.definitions import prelude
 from hpfpy.frontend.lowering.memory import Location
@@ -14,6 +14,7 @@ from hpfpy.frontend.numpy.intrinsics import PRELUDE_NAMES
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
+    Member,
     Ref,
     Scalar,
     Selection,
@@ -82,6 +83,10 @@ def iterable(cx: Context, value: Value) -> Value:
         )
         assert isinstance(positions, Sequence)
         return sequences.make_walk(cx.build, positions, parts)
+    if isinstance(value, Member):
+        return columns.fields(cx, value)
+    if isinstance(value, Ref) and columns.is_long(cx, value):
+        return columns.sequence(cx, value)
     if isinstance(value, Ref) and value.form == "dict":
         return containers.method(cx, value, "keys", [])
     if not isinstance(held := containers.opened(cx, value), Items) or held is value or held.kind is not list:
@@ -117,6 +122,8 @@ def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
 def subscript(cx: Context, base: Value, key: Value) -> Value:
     if isinstance(base, Array | Selection):
         return indexing.get(cx.build, base, subscripts(cx, listed(cx, key)))
+    if isinstance(base, Ref) and columns.is_looked_up(cx, base, key):
+        return columns.look_up(cx, base, key)
     if isinstance(base, Ref) and (base.form == "dict" or base.form == "list" and _is_known(cx, key)):
         return taken(cx, containers.item(cx, base, containers.key_of(cx, key)))
     if isinstance(base, Static) and base.value is np.s_:
@@ -124,9 +131,12 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
     for name in ("mgrid", "ogrid", "r_", "c_"):
         if isinstance(base, Static) and base.value is getattr(np, name):
             return cx.library(f"subscript_{name}", subscripts(cx, key))
-    held = (
-        iterable(cx, base) if isinstance(base, Ref) and base.form == "range" else containers.opened(cx, base)
-    )
+    if isinstance(base, Ref) and columns.is_picked_from(cx, base, key):
+        base = columns.sequence(cx, base)
+    if columns.is_row(base) and isinstance(key, Items) and key.kind is slice:
+        return columns.sliced(cx, base, key)
+    is_counted = isinstance(base, Ref) and base.form in ("range", "member")
+    held = iterable(cx, base) if is_counted else containers.opened(cx, base)
     cx.build.check(held)
     if isinstance(held, Static) and isinstance(held.value, str):
         return operators.fold(cx, str.__getitem__, held, key)
@@ -135,7 +145,7 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
     if isinstance(held, Items) and held.kind is not slice and isinstance(key, Items) and key.kind is slice:
         return operators.sequence_like(cx, held, held.items[static(key)])
     sequence = sequences.as_sequence(cx.build, held)
-    if sequence is None or sequence.spelled[0] not in ("iter", "range") or not isinstance(key, Scalar):
+    if sequence is None or sequence.spelled[0] not in ("iter", "range", "row") or not isinstance(key, Scalar):
         raise Unsupported("a Python object is subscripted")
     if isinstance(held, Items) and not all(isinstance(item, Scalar) for item in held.items):
         cx.want_known(key)
@@ -151,6 +161,8 @@ def listed(cx: Context, key: Value) -> Value:
     """With Python's own longer lists of integers as arrays, so that their lengths are not compiled in."""
     if isinstance(key, Items) and key.kind is tuple:
         return replace(key, items=tuple(listed(cx, part) for part in key.items))
+    if columns.is_row(key):
+        return columns.indices(cx, key)
     if not isinstance(key, Ref) or key.form != "list" or key.read is None or key.identity in cx.appended:
         return key
     if len(cx.reader.object(key)) <= MAX_LISTED or any(at.owner == key.identity for at in cx.memory.env):
@@ -182,6 +194,8 @@ def attribute(cx: Context, base: Value, name: str) -> Value:
             return base.items[_BOUNDS.index(name)]
         case Items() if issubclass(base.kind, tuple) and name in base.keys:
             return base.items[base.keys.index(name)]
+        case Member():
+            return columns.attribute(cx, base, name)
         case Ref() if objects.is_sparse(base):
             return objects.attribute(cx, base, name)
         case Ref() if base.form in containers.HOLDERS:

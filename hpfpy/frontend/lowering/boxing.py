@@ -11,7 +11,9 @@ from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
+    Member,
     Ref,
+    Retry,
     Scalar,
     Selection,
     Sequence,
@@ -73,6 +75,10 @@ class Boxer:
                 return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
             case Ref(objects.TRANSPOSED):
                 raise Unsupported("the transpose of a sparse matrix is handed to Python")
+            case Member() | Sequence(spelled=("row", _)):
+                raise Unsupported("a part of a long list is handed to Python")
+            case Array() if self.shares and value.buffer in self.cx.build.copies:
+                raise Retry(self.cx.build.copies[value.buffer], "a part of a long list is handed to Python")
             case Static(read=int(read)) | Ref(read=int(read)) if self.shares:
                 return Python(f"call.input({read})")
             case Static():

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpfpy.frontend.lowering import (
     access,
+    columns,
     comprehensions,
     containers,
     objects,
@@ -25,6 +26,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Closure,
     Items,
+    Member,
     Ref,
     Retry,
     Scalar,
@@ -81,6 +83,9 @@ def call(cx: Context, node: ast.Call) -> Value:
     is_text = isinstance(receiver, Static) and isinstance(receiver.value, str)
     if isinstance(receiver, Static) and not is_text or getattr(receiver, "form", "") in containers.HOLDERS:
         return apply(cx, _callable(access.attribute(cx, receiver, name)), *arguments(cx, node))
+    if isinstance(receiver, Member):
+        function, (args, keywords) = columns.method(cx, receiver, name), arguments(cx, node)
+        return apply(cx, function, [receiver, *args], keywords)
     if isinstance(receiver, Ref) and objects.has_method(receiver, name):
         return objects.method(cx, receiver, name, *_plain(cx, *arguments(cx, node)))
     if isinstance(receiver, Ref) and not containers.is_container(receiver):
@@ -88,6 +93,9 @@ def call(cx: Context, node: ast.Call) -> Value:
     args, keywords = arguments(cx, node)
     if isinstance(receiver, Array | Selection | Scalar):
         return containers.adopt(cx, dispatch.method(cx, receiver, name, *_plain(cx, args, keywords)))
+    is_view = name in ("keys", "values", "items") and not args and not keywords
+    if is_view and isinstance(receiver, Ref) and receiver.form == "dict" and columns.is_long(cx, receiver):
+        return columns.sequence(cx, receiver, name)
     if isinstance(receiver, Ref) and containers.is_container(receiver) and not keywords:
         return containers.method(cx, receiver, name, args)
     is_known = all(map(is_static, (receiver, *args))) and not keywords

@@ -36,6 +36,7 @@ MAX_APPENDED = 1 << 17
 """A larger array is worth a return to Python, after which it can stay on the ranks."""
 
 HOLDERS = ("record", "fields", "module", "class", "super")
+_LASTING = ("range", "row")
 _STORED = "a list is stored into, and counted from its end"
 
 
@@ -49,7 +50,7 @@ def make(cx: Context, kind: type, items: tuple[Value, ...], keys: tuple[Any, ...
 
 def require_lasting(*values: Value) -> None:
     """An iterator or a view of a dict is compiled only where it is used at once."""
-    if any(isinstance(value, Sequence) and value.spelled[0] != "range" for value in leaves(*values)):
+    if any(isinstance(value, Sequence) and value.spelled[0] not in _LASTING for value in leaves(*values)):
         raise Unsupported("an iterator is kept for later")
 
 
@@ -67,7 +68,7 @@ def is_container(value: Value) -> bool:
     return isinstance(value, Ref) and value.form in ("list", "dict")
 
 
-def _inspect(cx: Context, ref: Ref) -> int:
+def inspect(cx: Context, ref: Ref) -> int:
     if ref.identity in cx.appended:
         raise Suspend("a list is read while it grows")
     cx.inspected.add(ref.identity)
@@ -93,7 +94,7 @@ def opened(cx: Context, value: Value) -> Value:
     if value.form == "fields":
         return pack(*(cx.reader.part("item", k, value) for k in range(cx.reader.length(value.read))))
     if value.form == "list":
-        return Items(list, tuple(item(cx, value, k) for k in range(cx.reader.length(_inspect(cx, value)))))
+        return Items(list, tuple(item(cx, value, k) for k in range(cx.reader.length(inspect(cx, value)))))
     if value.form == "dict":
         if (known := cx.reader.pin("keys", value.read, "the set of a dict's keys")) is None:
             raise Unsupported("a dict is large, or has keys other than strings and integers")
@@ -114,7 +115,7 @@ def plain(cx: Context, value: Value, depth: int = 0) -> Value:
 def size(cx: Context, ref: Ref) -> Value:
     """The length. That of Python's list is not compiled in."""
     if ref.form == "list" and ref.read is not None:
-        _inspect(cx, ref)
+        inspect(cx, ref)
         return cx.reader.part("size", None, replace(ref, steady=False), "length")
     if not isinstance(contents := opened(cx, ref), Items):
         raise Unsupported("the length of a Python object is asked for")
@@ -145,7 +146,7 @@ def new_key(cx: Context, key: Value) -> Any:
 
 def _place(cx: Context, ref: Ref, key: Any) -> Location:
     if ref.form == "list":
-        read = _inspect(cx, ref)
+        read = inspect(cx, ref)
         if not isinstance(key, int):
             raise Unsupported("a list has no such item")
         # Unless it is stored into, an item may have two names, and the length need not be compiled in.

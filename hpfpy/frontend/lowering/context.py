@@ -85,6 +85,8 @@ class Context(ABC):
         self.appended: set[Hashable] = set()
         self.inspected: set[Hashable] = set()
         self.copied: set[Hashable] = set()
+        #: The containers that are read as arrays, each with the sort of its items and what the copy costs.
+        self.columns: dict[tuple[int, str], Expr] = {}
         self.stored: set[Hashable] = set()
         self.counted_back: set[Hashable] = set()
         self.sealed = self.eagerly = False

@@ -9,6 +9,7 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
+    Member,
     Retry,
     Scalar,
     Selection,
@@ -162,6 +163,8 @@ def parts_of(value: Value) -> list[Expr]:
             return [value.expr, value.tagged]
         case Array():
             return [value.buffer, *value.index, *value.shape, value.is_new]
+        case Member():
+            return [value.position]
         case Unsure():
             return [value.defined, *parts_of(value.value)]
         case Selection():

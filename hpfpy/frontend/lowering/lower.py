@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from hpfpy.frontend.annotations import declared
-from hpfpy.frontend.lowering import calls, exits, expressions, forks, operators, statements, stretch, work
+from hpfpy.frontend.lowering import (
+    calls,
+    columns,
+    exits,
+    expressions,
+    forks,
+    operators,
+    statements,
+    stretch,
+    work,
+)
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
@@ -105,6 +115,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         span,
     )
     estimate, largest, guesses = work.estimate(build, parameters, body)
+    estimate = columns.net_work(cx, body, estimate)
     ends = (root.steps.nodes[taken.position] for taken in cx.exits)
     is_whole = (
         request.position == 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers, objects, sequences
+from hpfpy.frontend.lowering import columns, containers, objects, sequences
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.symbolic.values import (
@@ -16,6 +16,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Closure,
     Items,
+    Member,
     Ref,
     Scalar,
     Selection,
@@ -172,6 +173,8 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
         return truth(cx, operate(cx, ast.Eq, a, b))
     if flags and not any(isinstance(v, Scalar) and v.tag for v in (a, b)):
         return algebra.FALSE
+    if any(columns.is_row(v) or isinstance(v, Member) for v in (a, b)):
+        raise Unsupported("`is` asks about a part of a long list")
     if isinstance(a, Ref) and isinstance(b, Ref) and not isinstance(a.identity, tuple):
         return Const(a == b, BOOL)
     is_vague = any(isinstance(v, Ref) and isinstance(v.identity, tuple) for v in (a, b))
@@ -183,6 +186,8 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
 
 
 def _within(cx: Context, item: Value, group: Value) -> Expr:
+    if isinstance(group, Ref) and columns.is_looked_up(cx, group, item):
+        return columns.has_key(cx, group, item)
     if isinstance(group, Ref) and group.form == "dict":
         return Const(containers.find(cx, group, containers.key_of(cx, item)) is not None, BOOL)
     is_integer = isinstance(item, Scalar) and all(kind.kind in "iu" for kind in item.types)

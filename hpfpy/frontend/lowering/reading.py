@@ -25,8 +25,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Var
 from hpfpy.ir.types import TYPES, Type
-from hpfpy_runtime.calls.inputs import Input, Kind
-from hpfpy_runtime.calls.lookup import QUESTIONS
+from hpfpy_runtime.calls.inputs import QUESTIONS, Input, Kind
 from hpfpy_runtime.calls.versions import Request, Route
 from hpfpy_runtime.rewriting import sources
 
@@ -53,7 +52,7 @@ class Reader:
         self.log: list[Input] = []
         self.parameters: list[Var | Buffer] = []
         self.origins: dict[int, tuple[int, Array]] = {}
-        self._routes: list[Route] = []
+        self.routes: list[Route] = []
         self._numbers: dict[tuple[str, Any, int | None], int] = {}
         self._values: dict[int, Value | None] = {}
         self._buffers: dict[int | None, Array] = {}
@@ -62,11 +61,11 @@ class Reader:
         if (how, key, of) not in self._numbers:
             self._numbers[how, key, of] = len(self.log)
             self.log.append(Input(how, key, of, self.inputs.read(how, key, of)))
-            self._routes.append(self._route(how, key, of))
+            self.routes.append(self._route(how, key, of))
         return self._numbers[how, key, of]
 
     def _route(self, how: str, key: Any, of: int | None) -> Route:
-        return (*(() if of is None else self._routes[of]), (how, key))
+        return (*(() if of is None else self.routes[of]), (how, key))
 
     def ask(self, question: str, of: int, key: Any = None) -> Any:
         return self.log[self._read(question, key, of)].found
@@ -76,9 +75,12 @@ class Reader:
         answer = QUESTIONS[question](self.inputs.values[of], None)
         return len(self.request.history.get(self._route(question, None, of), frozenset()) - {answer})
 
+    def keeps_changing(self, question: str, of: int) -> bool:
+        return (question, None, of) not in self._numbers and self._others(question, of) >= MAX_VARIANTS
+
     def pin(self, question: str, of: int, what: str) -> Any:
         """An answer that code cannot do without."""
-        if (question, None, of) not in self._numbers and self._others(question, of) >= MAX_VARIANTS:
+        if self.keeps_changing(question, of):
             raise Unsupported(f"{what} keeps changing")
         return self.ask(question, of)
 
@@ -190,7 +192,7 @@ class Reader:
         return loose
 
     def _is_invented(self, read: int) -> bool:
-        how, name = self._routes[read][0]
+        how, name = self.routes[read][0]
         return how == "variable" and name in self.request.invented
 
     def _count_components(self, shape: tuple[Var, ...]) -> None:
@@ -219,7 +221,7 @@ class Reader:
 
         if kind.slot not in self._buffers:
             next(sizes)
-            site = ("constant", self._routes[read])
+            site = ("constant", self.routes[read])
             is_table = (
                 steady and type(actual) is np.ndarray and kind.view is None and 0 < actual.size <= MAX_ITEMS
             )

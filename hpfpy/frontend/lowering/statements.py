@@ -11,6 +11,7 @@ import numpy as np
 from hpfpy.frontend.lowering import (
     access,
     calls,
+    columns,
     comprehensions,
     constructs,
     containers,
@@ -255,6 +256,8 @@ def store(cx: Context, target: ast.expr, value: Value) -> None:
         case ast.Name():
             if cx.frame.function is not None and (target.id == RESULT or not is_hidden(target.id)):
                 containers.require_lasting(value)
+            elif cx.frame is cx.root and columns.is_walked_by(cx, value):  # The whole loop has been refused.
+                raise Unsupported("a Python object is iterated over")
             at = cx.locate(target.id)
             is_new = isinstance(value, Array) and value.buffer != getattr(
                 cx.memory.env.get(at), "buffer", None

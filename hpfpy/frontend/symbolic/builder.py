@@ -83,6 +83,7 @@ class Builder:
         self.changing: set[Var] = set()
         self.depth = 0
         self.constants: dict[Buffer, Hashable] = {}
+        self.copies: dict[Buffer, Hashable] = {}  # The constants that stand for Python's lists.
         self.memo: dict[Hashable, Any] = {}
         self.formulas: dict[Hashable, int] = {}
         self.serial = count()

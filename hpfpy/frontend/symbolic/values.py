@@ -123,6 +123,14 @@ class Ref:
     steady: bool = field(default=False, compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Member(Ref):
+    """The record at a `position` `of` one of Python's lists."""
+
+    of: Ref
+    position: Expr
+
+
 @cache
 def axis(number: int) -> Var:
     """Stands for a view's own subscript in `Array.index`."""
@@ -224,7 +232,10 @@ class Selection(Masked):
 
 @dataclass(frozen=True)
 class Sequence:
-    """A range, or `enumerate`, `zip` or `reversed` of what has a length. `spelled` is that call."""
+    """A range, or `enumerate`, `zip` or `reversed` of what has a length. `spelled` is that call.
+
+    A "row" is a part of one of Python's lists, and is spelled with the list, its start and its length.
+    """
 
     length: Expr
     item: Callable[[Expr], "Value"]

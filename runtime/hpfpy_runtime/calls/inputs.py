@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpfpy_runtime.calls import mirrors
+from hpfpy_runtime.calls import columns, lookup, mirrors
 from hpfpy_runtime.calls.geometry import is_plainly_stored, is_writeable, owner_of
 from hpfpy_runtime.calls.lookup import (
     OPAQUE,
-    QUESTIONS,
-    STEPS,
     UNBOUND,
     exported,
     is_named_tuple,
@@ -37,6 +35,10 @@ DTYPES = {
     np.dtype(name): np.dtype(name).name
     for name in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"]
 }
+
+STEPS, QUESTIONS = lookup.STEPS | columns.STEPS, lookup.QUESTIONS | columns.QUESTIONS
+PAIRED = "shares"
+"""The key of this question is the number of another read."""
 
 MAX_MERGES = 16
 """Two views that no one mirror serves could otherwise displace each other for ever."""
@@ -166,7 +168,7 @@ class Inputs:
             value = super_of(self.values[key], self.values[of])
         elif how in QUESTIONS:
             self.values.append(None)
-            return QUESTIONS[how](self.values[of], key)
+            return QUESTIONS[how](self.values[of], self.values[key] if how == PAIRED else key)
         else:
             value = STEPS[how](self.values[of], key)
         self.values.append(value)

@@ -150,17 +150,6 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if -len(container) <= key < len(container) else UNBOUND
 
 
-def _indices(items: list[Any], _: None) -> Any:
-    """A list of integers as the array that NumPy makes of such a subscript."""
-    is_plain = all(type(item) is np.int64 or (type(item) is int and abs(item) < 1 << 63) for item in items)
-    return np.array(items, np.int64) if is_plain else OPAQUE
-
-
-def _members(group: Any, _: None) -> Any:
-    """A small set of integers as an array."""
-    return _indices(list(group), None) if type(group) in (set, frozenset) and len(group) <= 256 else OPAQUE
-
-
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
     parts = (part for key in mapping for part in (key if type(key) is tuple else (key,)))
     plain = len(mapping) <= 64 and all(type(part) in (str, int) for part in parts)
@@ -181,8 +170,6 @@ STEPS: dict[str, Any] = {
     "default": _default,
     "item": _item,
     "sparse": getattr,
-    "indices": _indices,
-    "members": _members,
     "strong": lambda number, _: int(isinstance(number, np.generic)),
     "size": lambda container, _: len(container),
 }

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls import lookup
-from hpfpy_runtime.calls.inputs import Input, Inputs, Kind, is_either
-from hpfpy_runtime.calls.lookup import OPAQUE, QUESTIONS, STEPS, UNBOUND
+from hpfpy_runtime.calls.inputs import PAIRED, QUESTIONS, STEPS, Input, Inputs, Kind, is_either
+from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
 
 Matcher = Callable[[Inputs, bool], bool]
 
@@ -53,7 +53,7 @@ class _Writer:
         if of is None and how != "variable":
             yield f"v{k} = found.function"
         elif how in QUESTIONS:
-            answer = f"{self.name(QUESTIONS[how])}(v{of}, {self.name(key)})"
+            answer = f"{self.name(QUESTIONS[how])}(v{of}, {f'v{key}' if how == PAIRED else self.name(key)})"
             yield from (f"v{k} = None", f"if {answer} != {self.name(found)}: return False")
         else:
             yield f"v{k} = {self._step(how, key, of)}"

@@ -1,0 +1,149 @@
+"""Python's lists and dicts as arrays, which a stretch reads in their place.
+
+Each step takes a list whose `sort` is known, and gives an array, or the list of some part of its items.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from hpfpy_runtime.calls import lookup, mirrors
+from hpfpy_runtime.calls.geometry import owner_of
+from hpfpy_runtime.calls.lookup import OPAQUE
+from hpfpy_runtime.calls.session import session
+
+MAX_FIELDS, MAX_ELEMENTS, MAX_MEMBERS = 16, 4096, 256
+"""The longest tuple that is taken apart, the largest array that is copied, and the largest set."""
+
+PLACES_PER_KEY, FREE_PLACES = 64, 1 << 16
+"""A dict is looked up in a dense table, which may be so much larger than it."""
+
+_EITHER = ({float, np.float64}, {int, np.int64})
+
+
+def sort(items: Any, _: None = None) -> tuple[Any, ...] | None:
+    """What all the items have in common, if that lets them lie side by side."""
+    kinds = set(map(type, items))
+    if kinds in _EITHER:
+        return ("either",)
+    if len(kinds) != 1:
+        return None
+    (kind,) = kinds
+    if kind in (bool, int, float, complex):
+        return ("number",)
+    if kind.__module__ == "numpy" and issubclass(kind, np.number | np.bool_):
+        return ("scalar",)
+    if kind is np.ndarray:
+        return _sort_of_arrays(items)
+    if kind is tuple and len(lengths := set(map(len, items))) == 1 and max(lengths) <= MAX_FIELDS:
+        return "tuple", max(lengths)
+    if kind in (tuple, list):
+        return "row", kind is list
+    if lookup.is_record(items[0]):
+        return "record", len(items[0]) if lookup.is_named_tuple(kind) else None
+    return None
+
+
+def _sort_of_arrays(items: Any) -> tuple[str] | None:
+    forms = {(a.dtype, a.shape, a.ndim == 1 or a.flags.c_contiguous) for a in items}
+    if len({(dtype, len(shape), shape[1:]) for dtype, shape, _ in forms}) > 1:
+        return None
+    if not all(
+        shape
+        and math.prod(shape) <= MAX_ELEMENTS
+        and is_in_order
+        and dtype.kind in "biufc"
+        and dtype.isnative
+        for dtype, shape, is_in_order in forms
+    ):
+        return None
+    return ("array",) if len(forms) == 1 else ("ragged",)
+
+
+def _numbers(items: Any, _: None) -> Any:
+    try:
+        return np.array(items, type(items[0]))
+    except OverflowError:
+        return OPAQUE
+
+
+def _current(arrays: Any) -> Any:
+    for array in arrays if session.mirrors else ():
+        for mirror in mirrors.meeting(array, owner_of(array)):
+            mirror.fetch()
+    return arrays
+
+
+def _indices(items: list[Any], _: None) -> Any:
+    """A list of integers as the array that NumPy makes of such a subscript."""
+    return _numbers(items or [0], None)[: len(items)] if _are_integers(items) else OPAQUE
+
+
+def _are_integers(items: Any) -> bool:
+    return set(map(type, items)) <= {int, np.int64} and all(abs(int(item)) < 1 << 63 for item in items)
+
+
+def _members(group: Any, _: None) -> Any:
+    is_small = type(group) in (set, frozenset) and len(group) <= MAX_MEMBERS
+    return _indices(list(group), None) if is_small else OPAQUE
+
+
+def places(mapping: dict[Any, Any], width: int | None) -> Any:
+    """Where each key comes in the dict, or -1, by an integer key or by a tuple of `width` of them."""
+    keys = list(mapping)
+    if not keys or (width is not None and sort(keys) != ("tuple", width)):
+        return OPAQUE
+    parts = _indices(keys if width is None else list(itertools.chain.from_iterable(keys)), None)
+    if parts is OPAQUE or parts.min() < 0:
+        return OPAQUE
+    parts = parts.reshape(len(keys), -1).T
+    if math.prod(shape := [int(part.max()) + 1 for part in parts]) > PLACES_PER_KEY * len(keys) + FREE_PLACES:
+        return OPAQUE
+    table = np.full(shape, -1)
+    table[tuple(parts)] = range(len(keys))
+    return table
+
+
+def code(records: Any, name: str) -> Any:
+    """The method or the property's getter that all the records have under this name, or None."""
+    member = lookup.of_class(type(records[0]), name)
+    if type(member) is property:
+        return member
+    is_method = type(member) is FunctionType and not any(name in getattr(r, "__dict__", ()) for r in records)
+    return member if is_method else None
+
+
+def _memory(value: Any) -> int | None:
+    """Equal for two things if a change to one may be a change to the other. None might be any array's."""
+    if isinstance(value, np.ndarray):
+        return id(owner) if (owner := owner_of(value)).base is None else None
+    return id(getattr(value, "__dict__", value))
+
+
+def shares(memories: frozenset[int | None], value: Any) -> bool:
+    own = _memory(value)
+    return own in memories or (isinstance(value, np.ndarray) and (own is None or None in memories))
+
+
+STEPS: dict[str, Any] = {
+    "indices": _indices,
+    "members": _members,
+    "numbers": _numbers,
+    "strengths": lambda items, _: np.array([isinstance(item, np.generic) for item in items]),
+    "stacked": lambda arrays, _: np.array(_current(arrays), order="C"),
+    "concatenated": lambda arrays, _: np.ascontiguousarray(np.concatenate(_current(arrays))),
+    "joined": lambda rows, _: list(itertools.chain.from_iterable(rows)),
+    "offsets": lambda rows, _: np.cumsum([0, *map(len, rows)]),
+    "column": lambda tuples, k: [item[k] for item in tuples],
+    "fields": lambda records, name: [lookup.field(record, name) for record in records],
+    "code": code,
+    "listed": lambda mapping, view: list(getattr(mapping, view)()),
+    "places": places,
+    "memories": lambda items, _: frozenset(map(_memory, items)),
+}
+QUESTIONS: dict[str, Any] = {"sort": sort, "shares": shares}

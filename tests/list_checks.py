@@ -1,0 +1,274 @@
+"""Loops over Python's long lists and dicts, against CPython, on any number of ranks."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import oracle
+
+import hpfpy
+import hpfpy_runtime as rt
+from hpfpy_runtime.calls import stretches
+
+N = 90
+CASES = []
+
+
+def case(*makers, copies=True):
+    """The function takes a vector and what a maker makes of it. If it `copies`, it must be compiled."""
+
+    def register(function):
+        CASES.extend((function, maker, copies) for maker in makers)
+        return function
+
+    return register
+
+
+def check(function, maker, copies):
+    def make():
+        return [u := np.linspace(1, 2, N), maker(u)]
+
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(hpfpy.jit(function), function, make, 1e-13, interpreted=None)
+    steps = {read.how for call in run.call_args_list for read in call.args[0].inputs}
+    assert not copies or rt.rank() or steps & {"sort", "places"}, "the container was left to Python"
+
+
+class Bond(NamedTuple):
+    i: int
+    j: int
+    stiffness: float
+
+
+@dataclass
+class Spring:
+    ends: tuple
+    axis: np.ndarray
+    rest: float = 0.5
+
+    @property
+    def span(self):
+        return self.ends[1] - self.ends[0]
+
+    def force(self, u, scale=2):
+        return scale * (u[self.ends[1]] - u[self.ends[0]] - self.rest) * self.axis
+
+
+def floats(u):
+    return u.tolist()
+
+
+def pairs(u):
+    return [(k, 7 * k % N) for k in range(N)]
+
+
+def neighbours(u):
+    return [[(k + 3 * j) % N for j in range(k % 5)] for k in range(N)]
+
+
+def blocks(u):
+    return [np.full((2, 3), x) + np.arange(3) for x in u]
+
+
+def springs(u):
+    return [Spring(ends, np.array([x, 1.0])) for ends, x in zip(pairs(u), u, strict=True)]
+
+
+def halves(u):
+    return list(u.reshape(-1, 2)) * 2
+
+
+@case(floats, list, lambda u: list(u.astype("f4")), lambda u: list(range(N)))
+@case(lambda u: [0.5, *u[1:]], lambda u: [x > 1.5 for x in floats(u)], lambda u: [1j * x for x in floats(u)])
+@case(lambda u: [1, *floats(u)[1:]], lambda u: [2**70] * N, lambda u: [*floats(u), None], copies=False)
+def numbers_keep_their_types(u, values):
+    last = 0
+    for k, x in enumerate(values):
+        last = x * x + x
+        u[k] = abs(last) + math.sqrt(k + 1) * u[k - 1]
+    return repr(last)[:10], type(last)
+
+
+@case(pairs, lambda u: [Bond(i, j, 2.0)[:2] for i, j in pairs(u)], lambda u: list(map(list, pairs(u))))
+@case(lambda u: [*pairs(u), (1, 2, 3)], lambda u: [*pairs(u), (0, N)], copies=False)
+def edges(u, links):
+    flow = np.zeros(N)
+    for i, j in links:
+        flow[i] += u[j] - u[i]
+        flow[j] -= u[j] - u[i]
+    return flow
+
+
+@case(
+    neighbours,
+    lambda u: [np.array(row, int) for row in neighbours(u)],
+    lambda u: dict(enumerate(neighbours(u))),
+)
+@case(lambda u: list(map(tuple, neighbours(u))), lambda u: [[] for _ in u], copies=False)
+def adjacency(u, rows):
+    for i in range(N):
+        row = rows[i]
+        u[i] += u[rows[i]].sum() / (len(row) + 1)
+        for j in row[1:]:
+            u[j] *= 0.5
+        if len(row) > 1:
+            u[i] -= u[row[-1]] + sum(u[j] ** 2 for j in rows[N - 1 - i])
+
+
+@case(lambda u: [[float(i * j % 7) for j in range(N)] for i in range(9)])
+def table_of_rows(u, cost):
+    for i in range(N):
+        for j in range(N):
+            u[i] = min(u[i], cost[j % 9][i] + 0.5 * u[j])
+
+
+@case(blocks, lambda u: [block.astype(int) for block in blocks(u)])
+@case(lambda u: [np.asfortranarray(block) for block in blocks(u)], copies=False)
+def small_arrays(u, items):
+    total = np.zeros((3, 3))
+    for x, block in zip(u, items, strict=True):
+        total += x * block.T @ block + block.ravel("K")[1]
+    return total
+
+
+@case(floats, lambda u: tuple(floats(u)))
+def neighbours_in_a_list(u, xs):
+    area = 0.0
+    for a, b in zip(xs, xs[1:], strict=False):
+        area += math.hypot(a, b) * math.sin(b - a) / (a + b)
+    for k, x in enumerate(reversed(xs[-70:-2])):
+        u[k] = x * math.exp(-x * u[k - 1]) + area
+
+
+@case(lambda u: [Bond(i, j, x) for (i, j), x in zip(pairs(u), floats(u), strict=True)])
+def named_tuples(u, bonds):
+    for _ in range(20):
+        for bond in bonds:
+            i, j, _ = bond
+            u[i] += 1e-3 * bond.stiffness * (u[bond[1]] - u[bond.i]) + 1e-6 * j
+
+
+def with_one_patched(u):
+    found = springs(u)
+    found[70].force = lambda u: np.ones(2)
+    return found
+
+
+@case(with_one_patched, copies=False)
+def one_record_has_its_own_method(u, items):
+    for k, spring in enumerate(items):
+        u[k] += spring.force(u).sum()
+
+
+@case(springs)
+def records(u, items):
+    total = np.zeros(2)
+    for spring in items:
+        total += spring.force(u) * spring.span
+    return total
+
+
+@case(lambda u: {(i, j): x for (i, j), x in zip(pairs(u), floats(u), strict=True)})
+@case(lambda u: {(i - 3, j): 1.0 for i, j in pairs(u)}, copies=False)
+def keys_that_are_pairs(u, weights):
+    for i, j in itertools.product(range(-2, N), range(N + 2)):
+        if (i, j) in weights:
+            u[i] += weights[i, j] * u[j]
+    for (i, j), weight in weights.items():
+        u[j] -= weight * u[i] * math.exp(-abs(u[j]))
+
+
+@case(lambda u: {0: 1.0, 1: 12.0, 2: 16.0}, lambda u: {0: 1.0, 2: 16.0})
+def missing_key(u, mass):
+    for i in range(N):
+        u[i] *= mass[int(u[i] * 30) % 3]
+
+
+@case(floats)
+def past_the_end(u, xs):
+    for i in range(N):
+        u[i] = math.sin(xs[i + 1] * u[i - 1]) * u[i] + 1
+
+
+@case(blocks, copies=False)
+def items_are_written(u, items):
+    for block in items:
+        block[0] += block[1] * 2
+
+
+@case(blocks, springs, neighbours, copies=False)
+def an_item_is_kept(u, items):
+    for k, item in enumerate(items):
+        u[k] = math.sin(u[k - 1]) * math.cos(u[k]) + np.sum(np.arange(k))
+        last = item
+    return [last is other for other in items]
+
+
+@case(blocks, copies=False)
+def a_view_of_an_item_is_kept(u, items):
+    best = items[0][0]
+    for block in items:
+        if (block @ block.T).sum() > best.sum():
+            best = block[1]
+    best[:] = 0
+
+
+@case(halves, copies=False)
+def items_are_views_of_what_is_written(u, items):
+    for k, item in enumerate(items):
+        u[(k + 1) % N] += np.tanh(item * 2).sum()
+
+
+@case(floats, copies=False)
+def the_list_is_written(u, xs):
+    for k in range(N):
+        u[k] = math.sin(xs[N - 1 - k]) * math.cos(u[k - 1]) + 1
+        xs[0] = float(u[k])
+
+
+@case(lambda u: (rows := neighbours(u), rows[-1]), copies=False)
+def a_row_grows(u, both):
+    rows, last = both
+    for i in range(N):
+        for j in rows[i]:
+            u[i] += 0.1 * u[j]
+        if i < 3:
+            last.append(i)
+
+
+@case(lambda u: (items := springs(u), items[-1]), copies=False)
+def a_record_is_changed(u, both):
+    items, last = both
+    for spring in items:
+        last.rest += spring.force(u).sum() * 0.01
+
+
+@case(lambda u: None)
+def items_that_compiled_code_has_made(u, _):
+    items = [u * k for k in range(N)]
+    items[70] += 1
+    for item in items:
+        u += np.sin(item) * 0.01
+    items[3][:] = 2
+    for item in items:
+        u -= np.cos(item) * 0.01
+
+
+@case(lambda u: None)
+def the_list_changes_between_loops(u, _):
+    xs = []
+    for size in range(2, 40, 5):
+        xs += [float(size)] * size
+        print(end="")
+        for i in range(N):
+            for x in xs:
+                u[i] += math.sin(x + i) * 0.01
+
+
+if __name__ == "__main__":
+    CASES.sort(key=lambda case: not case[2])  # What has once been left to Python may stay there.
+    oracle.run_all((f"{case[0].__name__} {k}", partial(check, *case)) for k, case in enumerate(CASES))
