@@ -35,6 +35,8 @@ CASES = {
     "paths": (lambda: [uniform(60, 60)], 0, 60),
     "shrinking": (lambda: [uniform(50, 50), np.zeros(50, int)], 0, 60),
     "narrowing": (lambda: [uniform(200), uniform(201)], 0, 60),
+    "resting": (lambda: [uniform(40), 100], 0, 90),
+    "drifting": (lambda: [uniform(60), uniform(60), 90], 0, 60),
     "dealt": (lambda: [uniform(61, 61), 1 - uniform(61, 61)], 0, 120),
 }
 

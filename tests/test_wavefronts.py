@@ -32,3 +32,30 @@ def test_factorizations_dealt_round_a_grid_match_numpy(module, mpi):
         env={"HPFPY_SYNCHRONOUS_SENDS": 1},
         timeout=600,
     )
+
+
+FREEING = """
+import numpy as np, hpfpy, hpfpy_runtime as rt
+from hpfpy_runtime.plan.tasks import actions
+
+actions.FREE_ABOVE = 0
+
+
+def gather_and_sweep(w, a, rows):
+    n, out = len(w), np.zeros(len(rows))
+    for _ in range(2):
+        out += w[rows, n // 2]
+        for i in range(1, n):
+            for j in range(1, n):
+                a[i, j] = 0.5 * (a[i - 1, j] + a[i, j - 1]) + w[n - 1 - i, j]
+    return out
+
+
+w, a = (rt.distribute(np.ones((1500, 1500)), "BLOCK, *") for _ in range(2))
+out = hpfpy.jit(gather_and_sweep)(w, a, np.random.default_rng(0).integers(0, 1500, 5000))
+assert (out.gather() == 2).all()
+"""
+
+
+def test_ghosts_are_fetched_again_once_a_graph_has_freed_them(mpi):
+    mpi(2, FREEING, env={"HPFPY_CFLAGS": "-O0"})

@@ -20,7 +20,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.naming import RESERVED
 from hpfpy.ir.nodes import Alloc, Buffer, Expr, Function, Launch, Place, Product, Store, Var
 from hpfpy.ir.printing import Printer
-from hpfpy.ir.walk import effects, loads, names, perfect_nest, statements, trips
+from hpfpy.ir.walk import Name, effects, loads, names, perfect_nest, statements, trips
 from hpfpy.transform.ownership import by_owner
 
 Fields = Iterator[Item]
@@ -70,7 +70,8 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
     aliases = context.aliases
     inspection = inspect(launch, footprints.references(launch, aliases), aliases, context.symbolic)
     work = footprints.work(launch.body, launch.dims, effects(launch).writes)
-    interface = _interface(launch, inspection.references, work)
+    inspected = aliases.close(effects(*(s for body in inspection.bodies for s in body)).reads)
+    interface = _interface(launch, inspection.references, work, inspected)
     function: Item
     if isinstance(product := launch.body[0], Product):
         function, kernel = _product(product, interface), None
@@ -81,7 +82,7 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
         *kernel_fields(launch, interface, kernel),
         *_native(context, name, launch, interface),
         *_decisions(launch, interface),
-        *_inspector(context, name, launch, inspection, interface),
+        *_inspector(context, name, launch, inspection, interface, inspected),
         _footprint(launch, interface, inspection.references, work),
     ]
     if (
@@ -116,7 +117,9 @@ def _native(context: Context, name: str, launch: Launch, interface: Interface) -
         yield f"library=library, native=library.{library.add(kernel, name, launch.span)}"
 
 
-def _interface(launch: Launch, references: Sequence[Reference], work: Expr) -> Interface:
+def _interface(
+    launch: Launch, references: Sequence[Reference], work: Expr, inspected: Set[Name]
+) -> Interface:
     described = [
         work,
         *(e for dim in launch.dims for e in (dim.start, dim.stop)),
@@ -125,7 +128,9 @@ def _interface(launch: Launch, references: Sequence[Reference], work: Expr) -> I
     sized = names(*described) - set(map(position, range(len(launch.dims))))
     sizes = tuple(sorted((v for v in sized if isinstance(v, Var)), key=lambda v: v.name))
     buffers = tuple(dict.fromkeys(r.buffer for r in sorted(references, key=lambda r: r.mode == "Read")))
-    return Interface(buffers, sizes, tuple(v for v in launch.inputs if v not in sizes))
+    # A tape holds only while the values stay the same, up to the last that the inspector reads.
+    scalars = sorted((v for v in launch.inputs if v not in sizes), key=lambda v: v not in inspected)
+    return Interface(buffers, sizes, tuple(scalars))
 
 
 def _named(variables: Iterable[Var | Buffer], prefix: str = "") -> Listing:
@@ -166,7 +171,7 @@ def _decisions(launch: Launch, interface: Interface) -> Fields:
 
 
 def _inspector(
-    context: Context, name: str, launch: Launch, inspection: Inspection, interface: Interface
+    context: Context, name: str, launch: Launch, inspection: Inspection, interface: Interface, read: Set[Name]
 ) -> Fields:
     if inspection.notes:
         yield tuple_of([prose(note) for note in inspection.notes], "notes=")
@@ -177,7 +182,6 @@ def _inspector(
         context.add_kernel(f"{name}_inspect", replace(launch, body=body, results=()), marking)[0]
         for body in inspection.bodies
     ]
-    read = context.aliases.close(effects(*(s for body in inspection.bodies for s in body)).reads)
     slots = [v for v in interface.sizes + interface.scalars for _ in slot_codes(v.type)]
     fields: list[Item] = [
         Listing("[", kernels, "]"),

@@ -132,6 +132,10 @@ class RegionKernel(Kernel):
         super().__post_init__()
         self.order = tuple(range(self.dims) if self.order is None else self.order)
         self.site = self.site or self
+        #: So many of its packed values decide the messages: the sizes, and the scalars in subscripts.
+        self.planned_bytes = 8 * max(
+            [len(self.sizes), *(k + 1 for k in getattr(self.inspector, "values", ()))]
+        )
         self.is_product = bool(self.interpreted and self.dims == 3 and self.shared and self.shared[2])
 
     def runs_unplanned(self, *sizes: int) -> bool:

@@ -176,10 +176,12 @@ def _make_whole(way: Everywhere, buffers: Sequence[Buffer]) -> None:
 def _leave_with_owners(way: Scheduled | Dealt, buffers: Sequence[Buffer]) -> None:
     for slot, layout in way.planner.layouts.items():
         buffer = buffers[slot]
-        # Copies of what was only read may have been freed, so they lapse as well.
+        # Copies and ghosts of what was only read may have been freed, so they lapse as well.
         buffer.assume(intern(buffer.state.facts._replace(layout=layout, replicated=False, copies=())))
         if slot in way.written:
             buffer.touch()
+        else:
+            buffer.renew()
 
 
 def is_brief(launches: int, work_per_step: float, *buffers: Buffer, planned: int = 0) -> bool:

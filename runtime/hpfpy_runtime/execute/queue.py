@@ -39,8 +39,10 @@ KEPT_SCRATCH_BYTES, WATCHED_SCRATCH_BYTES = 4 << 20, 16 << 20
 
 
 class Answer(NamedTuple):
+    """It has `values` only from the second launch at one stamp on. A tape may have run the first."""
+
     stamp: object
-    values: bytes
+    values: bytes | None
     results: tuple[Any, ...]
 
 
@@ -112,9 +114,9 @@ class Queue:
                 if log is not None:
                     log += Event(region, values), Answered(Results(region.results).packed(answer.results))
                 return answer.results
-            self.executor.unrepeatable()  # Another time the values might be the same.
+            self.executor.unrepeatable()  # Its results are kept, which a tape would not do.
         if log is not None:
-            log.append(Event(region, sizes))
+            log.append(Event(region, values[: region.planned_bytes] if self.world.size > 1 else sizes))
         if self.recycler is not None:
             self.recycler.prepare(region, buffers, sizes)
         return self._enqueue(region, buffers, values, sizes)
@@ -151,7 +153,8 @@ class Queue:
             return None
         results = self.flush()
         if results and not longer.last_writes:
-            self.answers[region] = Answer(stamp(buffers), values, results)
+            earlier, now = self.answers.get(region), stamp(buffers)
+            self.answers[region] = Answer(now, values if earlier and earlier.stamp == now else None, results)
         return results
 
     def will_write(self, buffer: Buffer) -> bool:

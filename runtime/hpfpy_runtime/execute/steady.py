@@ -25,7 +25,7 @@ from hpfpy_runtime.data import trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.kernel import RegionKernel, address_of, codes_of
 from hpfpy_runtime.execute import notes, queue
-from hpfpy_runtime.execute.log import Answered, Entry, Event, Round, Unrepeatable
+from hpfpy_runtime.execute.log import Entry, Round, Unrepeatable
 from hpfpy_runtime.execute.recycling import Recycler
 from hpfpy_runtime.execute.results import RESULT_BYTES
 from hpfpy_runtime.execute.tape import Tape
@@ -137,7 +137,6 @@ class Watch:
         self._queue.executor.performed.clear()
         self._stop()
         self._queue.executor.count_moved()
-        self._queue.answers.clear()  # They are out of date on the ranks that followed a tape.
 
     @property
     def has_begun(self) -> bool:
@@ -163,7 +162,7 @@ class Watch:
         """At the top of a round, with the host's local variables: run in C as many rounds as may be."""
         try:
             entries, earlier, now = self._period(variables)
-            if not entries or not self._loop.accepts(variables) or _reuses_new_answers(entries):
+            if not entries or not self._loop.accepts(variables):
                 return False
             self._follow(entries, earlier, now, variables)
             return True
@@ -235,11 +234,3 @@ class Watch:
             self._recycler.finish()
         self._queue.recycler = self._recycler = self._queue.executor.log = None
         self._forget()
-
-
-def _reuses_new_answers(entries: Sequence[Entry]) -> bool:
-    """Whether a launch is answered from what it gave earlier in the period, which is new each time."""
-    launches = [
-        (a.region, isinstance(b, Answered)) for a, b in itertools.pairwise(entries) if type(a) is Event
-    ]
-    return any(answered and (region, False) in launches for region, answered in launches)
