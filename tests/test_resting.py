@@ -88,3 +88,29 @@ def test_resting_hides_no_work_from_the_compiler(tmp_path, start, source, forced
     )
     assert actual == expected
     assert int(runs) > 100
+
+
+STEPPING = """
+import numpy as np
+
+
+def swing(duration):
+    print(end="")
+    x, v = 1.0, 0.0
+    for t in np.arange(round(duration / 1e-3)) * 1e-3:
+        for _ in range(40):
+            v -= 1e-5 * (np.sin(x) - np.cos(t))
+            x += 1e-5 * v
+    return x
+
+
+print([round(swing(3.0), 9) for _ in range(60)][-1])
+"""
+
+
+def test_a_warm_cache_compiles_the_same_calls_as_a_cold_one(tmp_path, start):
+    (script := tmp_path / "script.py").write_text(STEPPING)
+    env = {"HPFPY_CACHE": tmp_path / "cache", "HPFPY_FORCE_PARALLEL": 0, "HPFPY_CFLAGS": "-O0"}
+    cold, warm = (start([sys.executable, "-c", COUNTING, script], env).finish().stdout for _ in range(2))
+    assert warm == cold
+    assert int(cold.split()[-1]) >= 60

@@ -29,7 +29,7 @@ def binder(stretch: Stretch, run: Iterable[str] = (), fields: Iterable[Item] = (
     fields = ["guard=guard", *fields]
     if stretch.work is not None:
         lines += function("work", tree(stretch.work))
-        fields += ["work=work", *["guesses=True"] * (stretch.guesses and not run)]
+        fields += ["work=work", *["guesses=True"] * stretch.guesses]
         fields += [f"size={stretch.size}"] * stretch.recurs
     if run and stretch.largest is not None:
         lines += function("largest", tree(stretch.largest))

@@ -29,7 +29,7 @@ PORTABLE = 0.9
 
 LONGEST_BURST, MAX_UNASKED = 16384, 32
 BYTES_PER_TURN = 20_000
-"""What could be gathered in the time that the hooks of one turn take."""
+"""What could be gathered in the time that the hooks of a short turn take. A byte costs about an operation."""
 
 
 @dataclass(slots=True)
@@ -71,8 +71,8 @@ class Site:
 
         Hooks make Python many times slower, so they are left out where stretches do not make up for them.
         """
-        self.credit = min(max(self.credit, 0) + balance - self.balance, MAX_CREDIT)
-        self.balance = balance
+        loss, self.balance = self.balance - balance, balance
+        self.credit = min(max(self.credit, 0) - loss, MAX_CREDIT)
         if self.credit > 0 or self.resting:
             self.calm, self.resting = self.calm * (self.credit <= 0), 0
             return 0
@@ -82,7 +82,7 @@ class Site:
         apart = sum([mirror.nbytes for mirror in mirrors.everyone() if mirror.stale and not mirror.in_place])
         # A short loop that was calm on small arrays must not gather large ones.
         turns = self.calm if left is None else min(self.calm, left)
-        if apart > turns * BYTES_PER_TURN or (apart and 4 * apart > reports.gather_limit()):
+        if apart > turns * max(loss, BYTES_PER_TURN) or (apart and 4 * apart > reports.gather_limit()):
             return 0
         handover.everything()
         self.resting = min(self.calm, LONGEST_BURST)
