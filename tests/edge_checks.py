@@ -734,6 +734,23 @@ def reads_arrays_for_the_bounds_of_a_slice(a):
     return words[cursor:].tolist()
 
 
+def check_fields_of_a_structured_array_are_compiled():
+    def drift(bodies, steps):
+        for _ in range(steps):
+            bodies["v"] -= 0.1 * bodies["x"] / bodies["mass"][:, None]
+            bodies["x"] = bodies["x"] + 0.1 * bodies["v"]
+            bodies["hits"][bodies["x"][:, 0] < 0] += 1
+        return bodies["x"], bodies["hits"].sum()
+
+    def make(align):
+        bodies = np.ones(9, np.dtype([("hits", "i2"), ("x", "f8", 2), ("v", "f8", 2), ("mass", "f4")], align))
+        bodies["mass"] = np.arange(1, 10)
+        return [bodies, 30]
+
+    for align in True, False:
+        oracle.check(hpfpy.jit(drift), drift, partial(make, align))
+
+
 def check_python_ints_do_not_wrap():
     def small_sum(h, table):
         return sum((int(x) + int(x)) % 1000 + 1 for x in h)

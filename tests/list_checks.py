@@ -1,4 +1,4 @@
-"""Loops over Python's long lists and dicts, against CPython, on any number of ranks."""
+"""Loops over Python's long lists, strings and dicts, against CPython, on any number of ranks."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import oracle
+import pytest
 
 import hpfpy
 import hpfpy_runtime as rt
@@ -194,6 +195,69 @@ def past_the_end(u, xs):
         u[i] = math.sin(xs[i + 1] * u[i - 1]) * u[i] + 1
 
 
+GENE = "GATTACAé\U0001f9ec" * 10
+COSTS = {"A": 1.0, "C": 2.5, "G": -1.0, "T": 0.5, "é": 3.0}
+PARTNERS = dict(zip("ACGT", "TGCA", strict=True))
+
+
+@case(lambda u: GENE, lambda u: list(GENE), lambda u: GENE.replace("C", "N"))
+def letters(u, gene):
+    steps = {("A", "T"): 2, ("T", "T"): 3}
+    for i, letter in enumerate(gene):
+        u[i] += (
+            (COSTS[letter] if ord(letter) < 999 else 0.0) * (letter in "GC")
+            + ord(letter) * (letter != "AT")
+            + (letter in ("T", "é"))
+        )
+        for j in range(i):
+            if gene[j] in PARTNERS and PARTNERS[gene[j]] == letter:
+                u[i] += 0.01 * u[j]
+            if (gene[j], letter) in steps:
+                u[j] -= steps[gene[j], letter]
+
+
+@case(lambda u: [GENE[k % 7 :][:40] for k in range(N)])
+def reads_of_a_gene(u, reads):
+    for k, read in enumerate(reads):
+        for a, b in zip(read, reads[k - 1][2:], strict=False):
+            u[k] += (a == b) * math.sin(u[k])
+
+
+@case(
+    lambda u: [{"at": j, "load": x, "name": f"n{j}"} for (_, j), x in zip(pairs(u), floats(u), strict=True)]
+)
+@case(lambda u: [{"at": k} | ({"load": 1.0} if k < 80 else {}) for k in range(N)], copies=False)
+def dicts_in_a_list(u, loads):
+    for entry in loads:
+        u[entry["at"]] += entry["load"] * math.sin(u[entry["at"] - 1]) * math.cos(u[0])
+
+
+@case(springs)
+def all_pairs(u, items):
+    for a, b in itertools.combinations(items, 2):
+        u[a.ends[0]] += (a.axis @ b.axis) * b.span * 1e-3
+    for i, j in itertools.combinations(range(3, N, 4), r=2):
+        u[j] -= 1e-3 * u[i]
+    for x, y in itertools.product(u, repeat=2):  # Both are taken before the first store.
+        u[0] += 1e-3 * x * y
+
+
+@case(floats, lambda u: [*floats(u)[:70], -1.0])
+def an_item_is_refused(u, xs):
+    for k, x in enumerate(xs):
+        if x < 0:
+            raise ValueError(f"item {k} is {x}")
+        u[k] = math.sqrt(x) * math.sin(u[k - 1]) + 1
+
+
+@case(floats, copies=False)
+def progress_is_printed(u, xs):
+    for k, x in enumerate(xs):
+        u[k] = math.sqrt(x) * math.sin(u[k - 1]) + 1
+        if k % 40 == 0:
+            print(k, x)
+
+
 @case(blocks, copies=False)
 def items_are_written(u, items):
     for block in items:
@@ -269,6 +333,20 @@ def the_list_changes_between_loops(u, _):
                 u[i] += math.sin(x + i) * 0.01
 
 
+WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
+
+
+def check_ranks_compare_the_items():
+    def weigh(u):
+        for k, weight in enumerate(WEIGHTS):
+            u[k] = math.sin(weight * u[k - 1]) * math.cos(u[k])
+
+    if rt.size() > 1:
+        with pytest.raises(ValueError, match="`WEIGHTS` differs between ranks"):
+            hpfpy.jit(weigh)(np.ones(N))
+
+
 if __name__ == "__main__":
+    check_ranks_compare_the_items()
     CASES.sort(key=lambda case: not case[2])  # What has once been left to Python may stay there.
     oracle.run_all((f"{case[0].__name__} {k}", partial(check, *case)) for k, case in enumerate(CASES))

@@ -83,7 +83,7 @@ def iterable(cx: Context, value: Value) -> Value:
         )
         assert isinstance(positions, Sequence)
         return sequences.make_walk(cx.build, positions, parts)
-    if isinstance(value, Member):
+    if isinstance(value, Member) and value.form == "member":
         return columns.fields(cx, value)
     if isinstance(value, Ref) and columns.is_long(cx, value):
         return columns.sequence(cx, value)
@@ -122,6 +122,10 @@ def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
 def subscript(cx: Context, base: Value, key: Value) -> Value:
     if isinstance(base, Array | Selection):
         return indexing.get(cx.build, base, subscripts(cx, listed(cx, key)))
+    if isinstance(base, Member) and base.form == "entry":
+        return columns.entry(cx, base, key)
+    if (view := field(cx, base, key)) is not None:
+        return view
     if isinstance(base, Ref) and columns.is_looked_up(cx, base, key):
         return columns.look_up(cx, base, key)
     if isinstance(base, Ref) and (base.form == "dict" or base.form == "list" and _is_known(cx, key)):
@@ -151,6 +155,16 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
         cx.want_known(key)
     position = sequences.subscript(cx.build, sequence, key)
     return _chosen(cx, held.items, position) if isinstance(held, Items) else sequence.item(position)
+
+
+def field(cx: Context, base: Value, key: Value) -> Array | None:
+    """The view, if that is the field of a structured array."""
+    if not isinstance(base, Ref) or base.form != "opaque" or type(cx.reader.object(base)) is not np.ndarray:
+        return None
+    if not isinstance(name := containers.opened(cx, key), Static) or type(name.value) is not str:
+        return None
+    view = cx.reader.part("field", name.value, replace(base, steady=False), name.value)
+    return view if isinstance(view, Array) else None
 
 
 def subscripts(cx: Context, key: Value) -> Value:
@@ -194,7 +208,7 @@ def attribute(cx: Context, base: Value, name: str) -> Value:
             return base.items[_BOUNDS.index(name)]
         case Items() if issubclass(base.kind, tuple) and name in base.keys:
             return base.items[base.keys.index(name)]
-        case Member():
+        case Member("member"):
             return columns.attribute(cx, base, name)
         case Ref() if objects.is_sparse(base):
             return objects.attribute(cx, base, name)

@@ -48,7 +48,21 @@ from hpfpy_runtime.rewriting.steps import RESULT
 Keywords = dict[str, Value]
 MAX_INLINE_DEPTH, MAX_WASTED, LONG_LOOP = 40, 2000, 150
 # Functions whose result on constants can be computed now, provided that it is a constant too.
-_FOLDED = (np.dtype, np.finfo, np.iinfo, np.issubdtype, np.can_cast, np.prod, abs, min, max, round, sum, str)
+_FOLDED = (
+    np.dtype,
+    np.finfo,
+    np.iinfo,
+    np.issubdtype,
+    np.can_cast,
+    np.prod,
+    abs,
+    min,
+    max,
+    round,
+    sum,
+    str,
+    ord,
+)
 
 
 def elements(cx: Context, nodes: list[ast.expr]) -> list[Value]:
@@ -83,7 +97,7 @@ def call(cx: Context, node: ast.Call) -> Value:
     is_text = isinstance(receiver, Static) and isinstance(receiver.value, str)
     if isinstance(receiver, Static) and not is_text or getattr(receiver, "form", "") in containers.HOLDERS:
         return apply(cx, _callable(access.attribute(cx, receiver, name)), *arguments(cx, node))
-    if isinstance(receiver, Member):
+    if isinstance(receiver, Member) and receiver.form == "member":
         function, (args, keywords) = columns.method(cx, receiver, name), arguments(cx, node)
         return apply(cx, function, [receiver, *args], keywords)
     if isinstance(receiver, Ref) and objects.has_method(receiver, name):

@@ -6,13 +6,13 @@ From inside loops, control leaves by a flag and `break`, so that the loops hold 
 import ast
 from dataclasses import dataclass
 
-from hpfpy.frontend.lowering import sequences, work
+from hpfpy.frontend.lowering import columns, sequences, work
 from hpfpy.frontend.lowering.boxing import Boxer, literal, slots
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import OpenLoop, made_before
 from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Location
-from hpfpy.frontend.symbolic.values import Array, Retry, Sequence, Unreachable, Unsupported, Value
+from hpfpy.frontend.symbolic.values import Array, Retry, Sequence, Suspend, Unreachable, Unsupported, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While
 from hpfpy.ir.types import INT
@@ -43,7 +43,13 @@ def leave(
     if cx.sealed:
         raise Unsupported(reason or "control leaves the function")
     step, boxer = cx.definition.steps.nodes[position], Boxer(cx)
-    outputs = _outputs(cx, cx.definition.liveness.before[step], boxer)
+    live = cx.definition.liveness.before[step]
+    cursors = (cx.memory.env.get(Location(cx.root, name)) for name in live if name.startswith(CURSOR))
+    if cx.loops and any(
+        cursor and (columns.is_row(cursor) or columns.is_walked_by(cx, cursor)) for cursor in cursors
+    ):
+        raise Unsupported(reason) if reason else Suspend("Python cannot take up a loop over a long list")
+    outputs = _outputs(cx, live, boxer)
     number, values = len(cx.exits), (SPENT, *outputs.values()) if cx.loops else tuple(outputs.values())
     cx.exits.append(Exit(position, tuple(outputs), reason, intended, repeats, is_side=bool(cx.loops)))
     result = Python(f"[{', '.join(slots(len(values)))}]", values)

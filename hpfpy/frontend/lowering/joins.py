@@ -9,6 +9,7 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
+    Letter,
     Member,
     Retry,
     Scalar,
@@ -165,6 +166,8 @@ def parts_of(value: Value) -> list[Expr]:
             return [value.buffer, *value.index, *value.shape, value.is_new]
         case Member():
             return [value.position]
+        case Letter():
+            return [value.code]
         case Unsure():
             return [value.defined, *parts_of(value.value)]
         case Selection():

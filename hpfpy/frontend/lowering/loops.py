@@ -114,8 +114,9 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         flow = Flow(
             flow.assigned | {cursor}, flow.dead_between | {cursor}, flow.dead_after | {cursor}, *flow[3:]
         )
-    if sequence.spelled[0] == "product" and not any(isinstance(s, ast.Break) for s in own_nodes(*node.body)):
-        _nest(cx, node, sequence.spelled[1], flow, partial(body, algebra.ZERO), bool(independent))
+    (form, factors), breaks = sequence.spelled, any(isinstance(s, ast.Break) for s in own_nodes(*node.body))
+    if form in ("product", "combinations") and not breaks:
+        _nest(cx, node, factors, flow, partial(body, algebra.ZERO), bool(independent), form != "product")
         return
     limit = 0 if independent or has_jumps(body_of(cx, node)) else _unroll_limit(cx, node, sequence)
     each: Callable[[Expr], None] = body
@@ -176,16 +177,18 @@ def _nest(
     flow: Flow,
     body: Callable[[Value], None],
     asserted: bool,
+    ascends: bool,
     *outer: Value,
 ) -> None:
-    """A loop for each factor of a product."""
+    """A loop for each factor of a product. If it `ascends`, the next starts after this one's position."""
     if not factors:
         body(pack(*outer))
         return
     walk, inner = walked(cx, factors[0]), flow._replace(dead_after=flow.dead_between)
 
     def rest(position: Expr) -> None:
-        _nest(cx, node, factors[1:], inner, body, asserted, *outer, walk.item(position))
+        later = tuple(sequences.after(walk, position) if ascends else factor for factor in factors[1:])
+        _nest(cx, node, later, inner, body, asserted, ascends, *outer, walk.item(position))
 
     loop, state = roll(cx, (node, len(outer)), walk, flow, rest, "ijklmn"[min(len(outer), 5)])
     exits.emit_loop(cx, replace(loop, asserted=asserted), state)

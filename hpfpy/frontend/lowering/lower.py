@@ -9,7 +9,7 @@ from functools import partial
 from hpfpy.frontend.annotations import declared
 from hpfpy.frontend.lowering import (
     calls,
-    columns,
+    copies,
     exits,
     expressions,
     forks,
@@ -115,7 +115,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         span,
     )
     estimate, largest, guesses = work.estimate(build, parameters, body)
-    estimate = columns.net_work(cx, body, estimate)
+    estimate = copies.net_work(cx, body, estimate)
     ends = (root.steps.nodes[taken.position] for taken in cx.exits)
     is_whole = (
         request.position == 0

@@ -16,6 +16,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Closure,
     Items,
+    Letter,
     Member,
     Ref,
     Scalar,
@@ -138,6 +139,8 @@ def sequence_like(cx: Context, model: Items, items: tuple[Value, ...]) -> Value:
 def _equal(cx: Context, a: Value, b: Value) -> Expr:
     for text, other in ((a, b), (b, a)):
         match text, other:
+            case Letter(), _:
+                return columns.equals(cx, text, other)
             case Ref("str", read=int(read)), Static(str() | None as known):
                 return Const(cx.reader.ask("equals", read, known), BOOL)
     a, b = containers.plain(cx, a), containers.plain(cx, b)
@@ -173,7 +176,7 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
         return truth(cx, operate(cx, ast.Eq, a, b))
     if flags and not any(isinstance(v, Scalar) and v.tag for v in (a, b)):
         return algebra.FALSE
-    if any(columns.is_row(v) or isinstance(v, Member) for v in (a, b)):
+    if any(columns.is_row(v) or isinstance(v, Member | Letter) for v in (a, b)):
         raise Unsupported("`is` asks about a part of a long list")
     if isinstance(a, Ref) and isinstance(b, Ref) and not isinstance(a.identity, tuple):
         return Const(a == b, BOOL)
@@ -200,6 +203,8 @@ def _within(cx: Context, item: Value, group: Value) -> Expr:
         # Python takes a NaN to be in a tuple that holds that very object.
         if not any(map(_may_be_nan, members)):
             return algebra.either(*(_equal(cx, item, member) for member in members))
+    if isinstance(item, Letter) and isinstance(group, Static) and isinstance(group.value, str):
+        return algebra.either(*(columns.equals(cx, item, Static(c)) for c in sorted(set(group.value))))
     if isinstance(group, Static) and is_static(item := containers.plain(cx, item)):
         return truth(cx, fold(cx, operator.contains, group, item))
     raise Unsupported("`in` looks into a Python object")

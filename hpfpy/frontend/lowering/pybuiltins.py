@@ -17,6 +17,7 @@ from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Items,
+    Letter,
     Ref,
     Scalar,
     Selection,
@@ -42,9 +43,10 @@ _ITERATORS: dict[Any, Callable[..., Sequence]] = {
     reversed: sequences.make_reversed,
     zip: sequences.make_zip,
     itertools.product: sequences.make_product,
+    itertools.combinations: sequences.make_combinations,
     np.ndindex: sequences.make_ndindex,
 }
-STRUCTURAL = (*_ITERATORS, dict, tuple, list, super, isinstance)
+STRUCTURAL = (*_ITERATORS, dict, tuple, list, super, isinstance, ord)
 _TOTAL = ("tanh", "arctan", "arctan2", "arcsinh", "fabs", "copysign", "erf", "erfc", "cbrt", "hypot")
 """The functions of `math` that never raise."""
 _FORMS = {"list": list, "dict": dict, "str": str, "tuple": tuple, "range": range}
@@ -70,6 +72,8 @@ def structural(
         return _super(cx)
     if len(args) == 1 and isinstance(args[0], Ref) and (callee is len or callee is bool):
         return containers.size(cx, args[0]) if callee is len else Scalar(cx.truth(args[0]))
+    if callee is ord and len(args) == 1 and isinstance(args[0], Letter):
+        return number(args[0].code)
     if callee is isinstance and len(args) == 2:
         return _isinstance(cx, *args)
     return None

@@ -24,7 +24,7 @@ from hpfpy.ir.nodes import Expr
 
 # The most iterations that are ever unrolled, and the longest tuple that is built item by item.
 MAX_UNROLL, MAX_AXES = 64, 4
-ITERATORS = ("enumerate", "zip", "reversed", "product")
+ITERATORS = ("enumerate", "zip", "reversed", "product", "combinations")
 
 
 def pick(items: tuple[Value, ...], index: Expr) -> Value:
@@ -138,11 +138,42 @@ def make_zip(build: Builder, *iterables: Value, strict: Value | None = None) -> 
     return Sequence(length, lambda k: pack(*(inner.item(k) for inner in inners)), ("zip", iterables))
 
 
-def make_product(build: Builder, *iterables: Value) -> Sequence:
-    """`itertools.product` of ranges. A loop over it becomes a nest where it can."""
-    factors = [_required(build, iterable) for iterable in iterables]
-    if not factors or any(factor.spelled[0] != "range" for factor in factors):
-        raise Unsupported("a product of more than ranges is walked")
+def _taken_whole(build: Builder, iterable: Value) -> Sequence:
+    """As `itertools` has it: later stores do not change the items."""
+    if isinstance(iterable, Array) and iterable.ndim == 1:
+        iterable = arrays.copy(build, iterable)
+    elif not isinstance(iterable, Array) and getattr(iterable, "spelled", [""])[0] not in ("range", "row"):
+        raise Unsupported("`itertools` combines more than ranges, arrays and long lists")
+    return _required(build, iterable)
+
+
+def make_combinations(build: Builder, iterable: Value, r: Value) -> Sequence:
+    """Pairs, over which a loop must become a nest."""
+    items = _taken_whole(build, iterable)
+    if type(size := static(r)) is not int or size != 2:
+        raise Unsupported("`combinations` is compiled for pairs")
+
+    def item(position: Expr) -> Value:
+        raise Unsupported("`combinations` is compiled for a `for` statement with no `break`")
+
+    count = algebra.size(items.length)
+    length = algebra.floordiv(algebra.mul(count, algebra.sub(count, 1)), 2)
+    return Sequence(length, item, ("combinations", (items, items)))
+
+
+def after(sequence: Sequence, position: Expr) -> Sequence:
+    first = algebra.add(position, 1)
+    spelled = ("after", (sequence, number(first)))
+    return Sequence(
+        algebra.sub(sequence.length, first), lambda k: sequence.item(algebra.add(k, first)), spelled
+    )
+
+
+def make_product(build: Builder, *iterables: Value, repeat: Value | None = None) -> Sequence:
+    """A loop over it becomes a nest where it can."""
+    if type(times := static(repeat or number(1))) is not int or not iterables or not 0 < times <= MAX_AXES:
+        raise Unsupported("a product has no factors, or too many")
+    factors = [_taken_whole(build, iterable) for iterable in iterables] * times
     lengths = [algebra.size(factor.length) for factor in factors]
 
     def item(position: Expr) -> Value:

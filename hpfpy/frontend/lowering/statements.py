@@ -300,6 +300,8 @@ def _parts(cx: Context, targets: list[ast.expr], value: Value) -> list[Value]:
 
 
 def _store_item(cx: Context, base: Value, key: Value, value: Value) -> None:
+    if (view := access.field(cx, base, key)) is not None:
+        base, key = view, Static(...)
     if isinstance(base, Array | Selection):
         operand = arrays.as_operand(cx.build, access.subscripts(cx, value))
         indexing.put(cx.build, base, access.subscripts(cx, access.listed(cx, key)), operand)

@@ -125,10 +125,17 @@ class Ref:
 
 @dataclass(frozen=True, kw_only=True)
 class Member(Ref):
-    """The record at a `position` `of` one of Python's lists."""
+    """The record or dict at a `position` `of` one of Python's lists."""
 
     of: Ref
     position: Expr
+
+
+@dataclass(frozen=True, kw_only=True)
+class Letter(Ref):
+    """A string of one character, whose `code` only the run tells."""
+
+    code: Expr
 
 
 @cache

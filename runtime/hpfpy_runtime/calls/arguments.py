@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpfpy_runtime.calls import columns
 from hpfpy_runtime.calls.inputs import DTYPES, Inputs
 from hpfpy_runtime.calls.survey import Survey, summary
 from hpfpy_runtime.calls.versions import Version
@@ -64,6 +65,8 @@ def _facts(version: Version | None, found: Inputs) -> list[tuple[str, str]]:
     for read, value in zip(version.inputs, found.values, strict=False):
         if value is not None and read.how in ("attribute", "global", "item", "default"):
             facts.append((str(read.key), summary(value)))
+        elif type(value) is np.ndarray and read.how in columns.STEPS:
+            facts.append((str(version.inputs[columns.origin(version.inputs, read.of)].key), summary(value)))
     return [*facts, ("the program", str(len(found.values)))]
 
 

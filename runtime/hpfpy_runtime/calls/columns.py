@@ -1,4 +1,4 @@
-"""Python's lists and dicts as arrays, which a stretch reads in their place.
+"""Python's lists, strings and dicts as arrays, which a stretch reads in their place.
 
 Each step takes a list whose `sort` is known, and gives an array, or the list of some part of its items.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -28,7 +29,9 @@ _EITHER = ({float, np.float64}, {int, np.int64})
 
 def sort(items: Any, _: None = None) -> tuple[Any, ...] | None:
     """What all the items have in common, if that lets them lie side by side."""
-    kinds = set(map(type, items))
+    kinds = {str} if type(items) is str else set(map(type, items))
+    if kinds == {str} and (type(items) is str or set(map(len, items)) == {1}):
+        return ("letter",)
     if kinds in _EITHER:
         return ("either",)
     if len(kinds) != 1:
@@ -42,8 +45,10 @@ def sort(items: Any, _: None = None) -> tuple[Any, ...] | None:
         return _sort_of_arrays(items)
     if kind is tuple and len(lengths := set(map(len, items))) == 1 and max(lengths) <= MAX_FIELDS:
         return "tuple", max(lengths)
-    if kind in (tuple, list):
+    if kind in (tuple, list, str):
         return "row", kind is list
+    if kind is dict:
+        return ("entry",)
     if lookup.is_record(items[0]):
         return "record", len(items[0]) if lookup.is_named_tuple(kind) else None
     return None
@@ -93,24 +98,34 @@ def _members(group: Any, _: None) -> Any:
     return _indices(list(group), None) if is_small else OPAQUE
 
 
-def places(mapping: dict[Any, Any], width: int | None) -> Any:
-    """Where each key comes in the dict, or -1, by an integer key or by a tuple of `width` of them."""
+def _codes(letters: Any, _: None = None) -> Any:
+    return np.frombuffer("".join(letters).encode("utf-32-le", "surrogatepass"), "<i4").astype(np.int32)
+
+
+def places(mapping: dict[Any, Any], letters: bool | tuple[bool, ...]) -> Any:
+    """Where each key comes in the dict, or -1. A key is an integer or a letter, or a tuple of such."""
     keys = list(mapping)
-    if not keys or (width is not None and sort(keys) != ("tuple", width)):
+    if not keys or (type(letters) is tuple and sort(keys) != ("tuple", len(letters))):
         return OPAQUE
-    parts = _indices(keys if width is None else list(itertools.chain.from_iterable(keys)), None)
-    if parts is OPAQUE or parts.min() < 0:
+    if isinstance(letters, tuple):
+        parts = [_subscripts([key[k] for key in keys], flag) for k, flag in enumerate(letters)]
+    else:
+        parts = [_subscripts(keys, letters)]
+    if any(part is OPAQUE or part.min() < 0 for part in parts):
         return OPAQUE
-    parts = parts.reshape(len(keys), -1).T
     if math.prod(shape := [int(part.max()) + 1 for part in parts]) > PLACES_PER_KEY * len(keys) + FREE_PLACES:
         return OPAQUE
-    table = np.full(shape, -1)
+    table = np.full(shape, -1, np.int32)
     table[tuple(parts)] = range(len(keys))
     return table
 
 
-def code(records: Any, name: str) -> Any:
-    """The method or the property's getter that all the records have under this name, or None."""
+def _subscripts(keys: list[Any], are_letters: bool) -> Any:
+    return _indices(keys, None) if not are_letters else _codes(keys) if sort(keys) == ("letter",) else OPAQUE
+
+
+def _method(records: Any, name: str) -> Any:
+    """The method or the property that all the records have under this name, or None."""
     member = lookup.of_class(type(records[0]), name)
     if type(member) is property:
         return member
@@ -130,6 +145,13 @@ def shares(memories: frozenset[int | None], value: Any) -> bool:
     return own in memories or (isinstance(value, np.ndarray) and (own is None or None in memories))
 
 
+def origin(reads: Sequence[Any], number: Any) -> int:
+    """The read of the container from which this one's value comes."""
+    while reads[number].how in STEPS:
+        number = reads[number].of
+    return int(number)
+
+
 STEPS: dict[str, Any] = {
     "indices": _indices,
     "members": _members,
@@ -141,7 +163,9 @@ STEPS: dict[str, Any] = {
     "offsets": lambda rows, _: np.cumsum([0, *map(len, rows)]),
     "column": lambda tuples, k: [item[k] for item in tuples],
     "fields": lambda records, name: [lookup.field(record, name) for record in records],
-    "code": code,
+    "entries": lambda dicts, key: [entry.get(key, OPAQUE) for entry in dicts],
+    "codes": _codes,
+    "method": _method,
     "listed": lambda mapping, view: list(getattr(mapping, view)()),
     "places": places,
     "memories": lambda items, _: frozenset(map(_memory, items)),

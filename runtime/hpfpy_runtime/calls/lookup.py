@@ -150,6 +150,11 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if -len(container) <= key < len(container) else UNBOUND
 
 
+def _named(array: Any, name: str) -> Any:
+    """A field of a structured array."""
+    return array[name] if type(array) is np.ndarray and name in (array.dtype.names or ()) else OPAQUE
+
+
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
     parts = (part for key in mapping for part in (key if type(key) is tuple else (key,)))
     plain = len(mapping) <= 64 and all(type(part) in (str, int) for part in parts)
@@ -169,6 +174,7 @@ STEPS: dict[str, Any] = {
     "cell": _cell,
     "default": _default,
     "item": _item,
+    "field": _named,
     "sparse": getattr,
     "strong": lambda number, _: int(isinstance(number, np.generic)),
     "size": lambda container, _: len(container),

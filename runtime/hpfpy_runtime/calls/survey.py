@@ -50,7 +50,9 @@ def summary(value: Any) -> str:
 
 def _checksum(array: NDArray[Any]) -> str:
     digest = xxhash.xxh3_64()
-    if array.dtype.char in "gG":  # Their padding is arbitrary.
+    if array.dtype.names:  # Padding is arbitrary, between fields and in long doubles.
+        return "".join(_checksum(array[name]) for name in array.dtype.names)
+    if array.dtype.char in "gG":
         array = array.astype(complex)
     if array.flags.forc:
         digest.update(array.ravel("K").view(np.uint8).data)
