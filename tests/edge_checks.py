@@ -751,6 +751,32 @@ def check_fields_of_a_structured_array_are_compiled():
         oracle.check(hpfpy.jit(drift), drift, partial(make, align))
 
 
+def check_a_loop_that_carries_rows_of_a_new_array_is_one_stretch():
+    def orbit(x, v, steps):
+        for _ in range(steps):
+            x, v = np.stack([x, v]) + 0.1 * np.stack([v, -x])
+        return x, v
+
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(compiled := hpfpy.jit(orbit), orbit, lambda: [np.arange(5.0), np.ones(5), 40])
+    assert run.call_count == 1 or rt.rank()
+    for steps in 0, 1:
+        oracle.check(
+            compiled, orbit, lambda steps=steps: [np.arange(5.0), np.ones(5), steps], interpreted=None
+        )
+
+
+def check_the_length_of_a_string_needs_one_version():
+    def ramp(text):
+        return np.arange(len(text)) * 0.5
+
+    compiled = hpfpy.jit(ramp)
+    with mock.patch.object(versions, "obtain", wraps=versions.obtain) as obtain:
+        for count in range(2, 8):
+            oracle.check(compiled, ramp, lambda count=count: ["é" * count])
+    assert obtain.call_count <= 1
+
+
 def check_python_ints_do_not_wrap():
     def small_sum(h, table):
         return sum((int(x) + int(x)) % 1000 + 1 for x in h)

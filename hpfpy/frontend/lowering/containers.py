@@ -113,10 +113,12 @@ def plain(cx: Context, value: Value, depth: int = 0) -> Value:
 
 
 def size(cx: Context, ref: Ref) -> Value:
-    """The length. That of Python's list is not compiled in."""
+    """The length. That of Python's list or string is not compiled in."""
     if ref.form == "list" and ref.read is not None:
         inspect(cx, ref)
         return cx.reader.part("size", None, replace(ref, steady=False), "length")
+    if ref.form in ("str", "tuple"):
+        return cx.reader.part("size", None, ref, "length")
     if not isinstance(contents := opened(cx, ref), Items):
         raise Unsupported("the length of a Python object is asked for")
     return number(len(contents.items))

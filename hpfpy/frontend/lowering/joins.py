@@ -14,6 +14,7 @@ from hpfpy.frontend.symbolic.values import (
     Retry,
     Scalar,
     Selection,
+    Sliced,
     Suspend,
     Unsupported,
     Unsure,
@@ -102,7 +103,8 @@ class Former:
             and all(map(self.visible, parts_of(first)))
         ):
             return first
-        raise Suspend(f"what kind of value `{name}` has depends on the path taken")
+        is_slice = bool(views) and views[-1].buffer.ndim > views[-1].ndim == views[0].buffer.ndim
+        raise (Sliced if is_slice else Suspend)(f"what kind of value `{name}` has depends on the path taken")
 
     def _array(self, name: str, views: list[Array]) -> Array | None:
         first = views[0]

@@ -15,6 +15,7 @@ from hpfpy.frontend.symbolic.values import (
     Ref,
     Scalar,
     Sequence,
+    Sliced,
     Suspend,
     Unreachable,
     Unsupported,
@@ -129,7 +130,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         if each is body:  # Otherwise it may yet be unrolled.
             _require_pythons_lists(cx, node)
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        can_peel = (cx.frame is not cx.root or cx.loops) and not (independent or has_jumps(body_of(cx, node)))
+        can_peel = not (independent or has_jumps(body_of(cx, node)))
         loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
@@ -139,12 +140,13 @@ def _peeling(
     cx: Context, site: Hashable, sequence: Sequence, flow: Flow, body: Callable[[Expr], None], name: str
 ) -> tuple[For, control.OpenLoop]:
     """As `roll`, but after the first iteration if that changes the kind of a variable, as from a row of a
-    matrix to a new vector. Of an outermost loop, it is Python that runs that iteration."""
+    matrix to a new vector. Of an outermost loop, it is Python that runs that iteration, if that helps."""
     try:
         with cx.attempt():
             return roll(cx, site, sequence, flow, body, name)
-    except Suspend:
-        if cx.frame.function is None or not cx.build.holds(algebra.lt(0, sequence.length)):
+    except Suspend as problem:
+        is_pythons = cx.frame is cx.root and not cx.loops and not isinstance(problem, Sliced)
+        if is_pythons or cx.frame.function is None or not cx.build.holds(algebra.lt(0, sequence.length)):
             raise
     with cx.seal():
         body(algebra.ZERO)

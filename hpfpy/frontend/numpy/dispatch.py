@@ -34,6 +34,7 @@ Keywords = dict[str, Value]
 _HOMES = {"np": "numpy", "linalg": "numpy.linalg", "fft": "numpy.fft", "math": "math", "py": "builtins"}
 _HOMES |= {"scipyfft": "scipy.fft", "special": "scipy.special", "ndimage": "scipy.ndimage"}
 _HOMES |= {
+    "scipylinalg": "scipy.linalg",
     "signal": "scipy.signal",
     "sparselinalg": "scipy.sparse.linalg",
     "distance": "scipy.spatial.distance",
@@ -47,6 +48,7 @@ _METHODS = frozenset(
 # Functions whose arguments are valid or not by the actual sizes, which stand-ins do not have.
 _SIZED = frozenset(
     {"reshape", "squeeze", "split", "item", "fromfunction", "shape", "size", "ndim", "map_coordinates"}
+    | {"solve_banded"}
 )
 # Functions that give a view or a copy by the actual strides.
 _CONTIGUOUS = frozenset(

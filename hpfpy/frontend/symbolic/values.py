@@ -29,6 +29,10 @@ class Divergence(Suspend):
     """The arms of a branch leave values that no one variable can hold."""
 
 
+class Sliced(Suspend):
+    """A loop gives a variable a row or a column, which Python would hand back as an array of its own."""
+
+
 class TooLarge(Exception):
     """The function is past the limits of compilation."""
 
