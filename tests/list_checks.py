@@ -333,6 +333,43 @@ def the_list_changes_between_loops(u, _):
                 u[i] += math.sin(x + i) * 0.01
 
 
+def euler(t, x):
+    while t[-1] < 30:
+        x.append(x[-1] - 0.01 * math.sin(x[-1]) + t[-1] / len(t))
+        t.append(t[-1] + 0.01)
+    return x[-1], x[-3], len(x)
+
+
+def verlet(t, x):
+    for k in range(3000):
+        x.append(x[-2] if k % 7 == 0 else 2 * x[-1] - x[-2] - 0.01 * math.sin(x[-1]))
+        if k % 1000 == 999:
+            print(len(x), t[-1])
+        if x[-1] > x[-2]:
+            t.append((len(t), t.append(k), len(t))[0])
+
+
+def converging(t, x):
+    value = np.float32(1)
+    for _ in range(3000):
+        value = value * 0.99
+        t.append((value, len(x)))
+        x.append(2.5)
+        if len(t) > 3 and abs(t[-1][0] - t[-2][0]) < 1e-9:
+            break
+    t[-1] = x[-1]
+
+
+def check_growing(function, is_aliased):
+    def make():
+        return [both := [0.0, 1], both] if is_aliased else [[0], [1.0, np.float64(1)]]
+
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(hpfpy.jit(function), function, make, interpreted=None)
+    steps = {read.how for call in run.call_args_list for read in call.args[0].inputs}
+    assert is_aliased or rt.rank() or ("last" in steps and run.call_count < 20), run.call_count
+
+
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
 
 
@@ -349,4 +386,6 @@ def check_ranks_compare_the_items():
 if __name__ == "__main__":
     check_ranks_compare_the_items()
     CASES.sort(key=lambda case: not case[2])  # What has once been left to Python may stay there.
-    oracle.run_all((f"{case[0].__name__} {k}", partial(check, *case)) for k, case in enumerate(CASES))
+    checks = [partial(check, *case) for case in CASES]
+    checks += [partial(check_growing, f, both) for f in (euler, verlet, converging) for both in (False, True)]
+    oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

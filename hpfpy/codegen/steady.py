@@ -11,8 +11,8 @@ from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.calls import outcomes
 from hpfpy.codegen.kernels import Interface, Kernel, slot_field
 from hpfpy.codegen.library import Library
-from hpfpy.codegen.listing import INDENT, Expression, Listing, lambda_of, tuple_of
-from hpfpy.codegen.notes import is_noted, noted_variables
+from hpfpy.codegen.listing import INDENT, Listing, tuple_of
+from hpfpy.codegen.notes import describe_note, is_noted, noted_variables
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -35,7 +35,7 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
-from hpfpy.ir.printing import Printer, class_name
+from hpfpy.ir.printing import class_name
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, evaluated, loads, names, statements, subexpressions
 from hpfpy_runtime.execute.notes import MAX_NOTES, NOTE_WORDS
@@ -188,7 +188,7 @@ def describe_loop(
     if tables := _tables(loop):
         fields.append(tuple_of([ascii(buffer.name) for buffer in tables], "tables="))
     if appends:
-        fields.append(tuple_of(list(map(_as_function, appends)), "appends="))
+        fields.append(tuple_of(list(map(describe_note, appends)), "appends="))
         kinds = [f"{v.name!a}: {class_name(v.type)}" for v in dict.fromkeys(noted)]
         fields.append(Listing("noted={", kinds, "}"))
     if isinstance(loop, For):
@@ -196,11 +196,6 @@ def describe_loop(
         carried.insert(0, index)
     lines = Listing(f"{name} = rt.engine.Loop(", fields, ")").lines(len(INDENT))
     return LoopText(lines, [variable.name for variable in carried])
-
-
-def _as_function(append: Append) -> Expression:
-    parameters = ["call", *(variable.name for variable in noted_variables(append))]
-    return Expression(Printer().tree(append.code), lambda_of(parameters, ""))
 
 
 class _HostPrinter(CPrinter):

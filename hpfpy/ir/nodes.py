@@ -241,9 +241,9 @@ class Host:
 
 @node
 class Append(Host):
-    """Add numbers, and copies of arrays, to the list of Python's that has this `identity`."""
+    """Add numbers, and copies of arrays, to the list of Python's that this `read` gave."""
 
-    identity: Any = None
+    read: int = 0
 
 
 @node

@@ -19,6 +19,7 @@ from hpfpy_runtime.describe.nest import Part, Statement, Use
 from hpfpy_runtime.execute.decomposition import Decomposition
 from hpfpy_runtime.execute.direct import Direct, Holder, Step
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, workers
+from hpfpy_runtime.execute.notes import Note
 from hpfpy_runtime.execute.queue import (
     Room,
     cleared,
@@ -54,6 +55,7 @@ __all__ = [
     "Launch",
     "Loop",
     "MayWrite",
+    "Note",
     "Operand",
     "Overwrite",
     "Part",

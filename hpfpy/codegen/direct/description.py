@@ -12,6 +12,7 @@ from hpfpy.codegen.calls import scalar_arguments
 from hpfpy.codegen.direct.selection import hosted, nested, simplified
 from hpfpy.codegen.direct.writer import DirectWriter, needs_python, transform_work
 from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, prose, tuple_of
+from hpfpy.codegen.notes import describe_note, is_noted
 from hpfpy.codegen.regions import Context
 from hpfpy.codegen.routines import call_draw
 from hpfpy.codegen.steady import Site, may_be_steady
@@ -205,6 +206,8 @@ def _repeats(loop: For | While, sites: Mapping[int, Site], context: Context) -> 
 
 def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
     printer = Printer()
+    if isinstance(s, Append) and is_noted(s):
+        return describe_note(s)
     if isinstance(s, Host):
         function = Expression(printer.tree(s.code), lambda_of(["call", *_sorted(names(s.code))], ""))
         takes_arrays = isinstance(s, Append | LibraryCall)

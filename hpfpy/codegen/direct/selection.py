@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from hpfpy.analysis.integers import grows, may_overflow
+from hpfpy.codegen.notes import is_noted
 from hpfpy.ir.nodes import (
+    Append,
     Block,
     Buffer,
     Decide,
@@ -80,7 +82,9 @@ def may_be_direct(loop: Stmt) -> bool:
     if not isinstance(loop, For | While):
         return False
     own = hosted(simplified((loop,)))
-    return all(map(_fits, own)) and not grows(own) and _spare_launches(own) >= 1
+    # A loop of numbers would be one kernel, if it did not append to a list.
+    notes = any(isinstance(s, Append) and is_noted(s) for s in own)
+    return all(map(_fits, own)) and not grows(own) and _spare_launches(own) + notes >= 1
 
 
 def straight_runs(block: Block) -> Iterator[tuple[bool, Block]]:

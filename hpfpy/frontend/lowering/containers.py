@@ -5,7 +5,7 @@ from typing import Any
 
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.memory import Location, Owner
-from hpfpy.frontend.numpy import arrays
+from hpfpy.frontend.numpy import arrays, scalars
 from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
@@ -29,14 +29,14 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Append, Buffer, Expr, Python
-from hpfpy.ir.walk import effects, names, statements
 
-MAX_LENGTH = 256
+MAX_LENGTH, MAX_TAIL = 256, 4
 MAX_APPENDED = 1 << 17
 """A larger array is worth a return to Python, after which it can stay on the ranks."""
 
 HOLDERS = ("record", "fields", "module", "class", "super")
 _LASTING = ("range", "row")
+_END = "the end of a list is read"
 _STORED = "a list is stored into, and counted from its end"
 
 
@@ -115,8 +115,7 @@ def plain(cx: Context, value: Value, depth: int = 0) -> Value:
 def size(cx: Context, ref: Ref) -> Value:
     """The length. That of Python's list or string is not compiled in."""
     if ref.form == "list" and ref.read is not None:
-        inspect(cx, ref)
-        return cx.reader.part("size", None, replace(ref, steady=False), "length")
+        return cx.build.settle(_sure(cx.memory.get(_end(cx, ref, 0)), "the length"))
     if ref.form in ("str", "tuple"):
         return cx.reader.part("size", None, ref, "length")
     if not isinstance(contents := opened(cx, ref), Items):
@@ -147,24 +146,51 @@ def new_key(cx: Context, key: Value) -> Any:
 
 
 def _place(cx: Context, ref: Ref, key: Any) -> Location:
-    if ref.form == "list":
-        read = inspect(cx, ref)
-        if not isinstance(key, int):
-            raise Unsupported("a list has no such item")
-        # Unless it is stored into, an item may have two names, and the length need not be compiled in.
-        if key < 0 and (_STORED in cx.build.hosted) and (key := key + cx.reader.length(read)) < 0:
-            raise Unsupported("a list has no such item")
-        if key < 0:
-            cx.counted_back.add(ref.identity)
-        if ref.identity in cx.counted_back & cx.stored:
-            raise Retry(_STORED)
+    if ref.form != "list":
+        return cx.memory.outside(ref, "item", key, ref.steady)
+    if not isinstance(key, int):
+        raise Unsupported("a list has no such item")
+    # Unless it is stored into, an item may have two names, and the length need not be compiled in.
+    if key < 0 and _STORED not in cx.build.hosted:
+        cx.counted_back.add(ref.identity)
+    if ref.identity in cx.counted_back & cx.stored:
+        raise Retry(_STORED)
+    if -MAX_TAIL <= key < 0 and _STORED not in cx.build.hosted:
+        return _end(cx, ref, key)
+    read = inspect(cx, ref)
+    if key < 0 and _STORED in cx.build.hosted and (key := key + cx.reader.length(read)) < 0:
+        raise Unsupported("a list has no such item")
     return cx.memory.outside(ref, "item", key, ref.steady)
+
+
+def _end(cx: Context, ref: Ref, key: int) -> Location:
+    """Where one of the last items of Python's list is, or for 0 its length. Appending keeps those current."""
+    if (site := (_END, ref.identity, key)) not in cx.build.hosted and site not in cx.ends:
+        if ref.identity in cx.appended:
+            raise Retry(site)
+        cx.ends.add(site)
+    return _ending(cx, ref, key)
+
+
+def _ending(cx: Context, ref: Ref, key: int) -> Location:
+    return cx.memory.outside(ref, "last", key) if key else cx.memory.outside(ref, "size", "length")
+
+
+def _move_end(cx: Context, ref: Ref, value: Value) -> None:
+    sites = [(_END, ref.identity, key) for key in range(-MAX_TAIL, 1)]
+    keys = [site[2] for site in sites if site in cx.ends or site in cx.build.hosted]
+    if 0 in keys:
+        length = scalars.as_integer(_sure(cx.memory.get(at := _ending(cx, ref, 0)), "the length"))
+        cx.memory.bind(at, number(algebra.add(length, 1)))
+    for key in range(min(keys, default=0), 0):
+        later = _sure(cx.memory.get(_ending(cx, ref, key + 1)), "an item") if key < -1 else value
+        if not all(isinstance(part, Scalar) for part in leaves(later)):
+            raise Unsupported("a list of more than numbers grows while it is read")
+        cx.memory.bind(_ending(cx, ref, key), later)
 
 
 def find(cx: Context, ref: Ref, key: Any) -> Value | None:
     """The item, or None if there is none."""
-    if key == -1 and ref.identity in cx.appended and (latest := _just_appended(cx, ref)):
-        return latest
     if ref.read is not None:
         found = cx.memory.get(_place(cx, ref, key))
         return found and _sure(found, "an item")
@@ -172,17 +198,6 @@ def find(cx: Context, ref: Ref, key: Any) -> Value | None:
         return _contents(cx, ref)[key]  # type: ignore[no-any-return]
     except (LookupError, TypeError):
         return None
-
-
-def _just_appended(cx: Context, ref: Ref) -> Scalar | None:
-    """The last item, if it is a number that this block has certainly put there."""
-    block = cx.build.block
-    for k in reversed(range(len(block))):
-        if any(isinstance(s, Append) and s.identity == ref.identity for s in statements(block[k : k + 1])):
-            if not isinstance(append := block[k], Append) or isinstance(value := append.code.args[0], Python):
-                return None
-            return Scalar(value) if effects(*block[k:]).writes.isdisjoint(names(value)) else None
-    return None
 
 
 def item(cx: Context, ref: Ref, key: Any) -> Value:
@@ -249,9 +264,11 @@ def method(cx: Context, ref: Ref, name: str, args: list[Value]) -> Value:
         raise Unsupported(f"`.{name}()` is not compiled")
     if ref.identity in cx.inspected:
         raise Unsupported("a list grows while it is read")
-    code = Python(f"call.append({ref.read}, __0)", (_appended(cx, cx.build.settle(args[0]), set()),))
+    value = cx.build.settle(args[0])
+    code = Python(f"call.append({ref.read}, __0)", (_appended(cx, value, set()),))
     cx.appended.add(ref.identity)
-    cx.build.emit(Append((), code, cx.build.span, identity=ref.identity))
+    cx.build.emit(Append((), code, cx.build.span, read=ref.read))
+    _move_end(cx, ref, value)
     return NONE
 
 

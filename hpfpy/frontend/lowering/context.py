@@ -89,6 +89,7 @@ class Context(ABC):
         self.columns: dict[tuple[int, str], Expr] = {}
         self.stored: set[Hashable] = set()
         self.counted_back: set[Hashable] = set()
+        self.ends: set[Hashable] = set()  # The last items and the lengths of lists that have been read.
         self.sealed = self.eagerly = False
         self.unrolled = 1
 

@@ -11,7 +11,7 @@ from hpfpy.frontend.lowering.boxing import Boxer, literal, slots
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import OpenLoop, made_before
 from hpfpy.frontend.lowering.liveness import Names
-from hpfpy.frontend.lowering.memory import Location
+from hpfpy.frontend.lowering.memory import Env, Location
 from hpfpy.frontend.symbolic.values import Array, Retry, Sequence, Suspend, Unreachable, Unsupported, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While
@@ -68,7 +68,7 @@ def _outputs(cx: Context, live: Names, boxer: Boxer) -> dict[Output, Expr]:
         if _is_own(cx, at) and key not in live:
             if _may_linger(cx, at):
                 outputs[output] = literal(None)  # Nothing reads it, but its old value must be let go.
-        elif at in memory.env and memory.env[at] is not memory.initial.get(at):
+        elif _is_changed(cx, at, memory.env):
             try:
                 outputs[output] = boxer.box(_as_cursor(cx, key, memory.env[at]))
             except Unsupported as problem:
@@ -77,6 +77,10 @@ def _outputs(cx: Context, live: Names, boxer: Boxer) -> dict[Output, Expr]:
                 raise Retry(site, str(problem)) from None
     order = {memory.sources[at][1:3]: k for k, at in enumerate(memory.env) if at in memory.sources}
     return dict(sorted(outputs.items(), key=lambda pair: order.get(pair[0][1:], -1)))
+
+
+def _is_changed(cx: Context, at: Location, env: Env) -> bool:
+    return at in env and env[at] is not cx.memory.initial.get(at) and cx.memory.sources[at].is_assigned
 
 
 def _as_cursor(cx: Context, name: object, value: Value) -> Value:
@@ -111,9 +115,7 @@ def would_be_missed(cx: Context) -> bool:
     is_module = isinstance(cx.definition.node, ast.Module)
     if cx.request.position and not is_module:  # A closure may have left the frame by now.
         handled |= cx.definition.shared
-    changed = (
-        at for at, value in env.items() if at in memory.sources and value is not memory.initial.get(at)
-    )
+    changed = (at for at in env if at in memory.sources and _is_changed(cx, at, env))
     is_last = is_module and step not in cx.definition.liveness.handled
     return any(at.key in handled if _is_own(cx, at) else not is_last for at in changed)
 

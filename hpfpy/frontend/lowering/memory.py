@@ -44,6 +44,11 @@ class Source(NamedTuple):
     of: int | None
     steady: bool = False
 
+    @property
+    def is_assigned(self) -> bool:
+        """Whether a new value goes back to Python. The end of a list changes by itself, as it grows."""
+        return self.how not in ("last", "size")
+
 
 Env = dict[Location, Value]
 

@@ -117,7 +117,13 @@ def _per_element(s: Assign | Store) -> int:
 
 
 def _is_kernel(loop: Stmt) -> bool:
-    return not any(isinstance(s, Host) and not s.pure for s in statements((loop,)))
+    """Whether its numbers are worked out in C."""
+    hosted = (s for s in statements((loop,)) if isinstance(s, Host) and not s.pure)
+    return all(isinstance(s, Append) and not _copies(s) for s in hosted)
+
+
+def _copies(append: Append) -> bool:
+    return any(isinstance(name, Buffer) for name in names(append.code))
 
 
 class _Estimator:
@@ -211,7 +217,7 @@ class _Detours(_Estimator):
             elif isinstance(s, While) or (isinstance(s, For) and s.index in self.build.stepping):
                 terms += self._loop(s, in_array)
             elif isinstance(s, Append):
-                terms[()] += DETOUR if any(isinstance(n, Buffer) for n in names(s.code)) else NOTE
+                terms[()] += DETOUR if _copies(s) else NOTE
             elif isinstance(s, LibraryCall) and not isinstance(s, Draw | Transform):
                 terms[()] += DETOUR
         return terms

@@ -63,7 +63,7 @@ def _facts(version: Version | None, found: Inputs) -> list[tuple[str, str]]:
         return [*facts, ("", "")]
     facts.append(("the program", version.name))
     for read, value in zip(version.inputs, found.values, strict=False):
-        if value is not None and read.how in ("attribute", "global", "item", "default"):
+        if value is not None and read.how in ("attribute", "global", "item", "last", "size", "default"):
             facts.append((str(read.key), summary(value)))
         elif type(value) is np.ndarray and read.how in columns.STEPS:
             facts.append((str(version.inputs[columns.origin(version.inputs, read.of)].key), summary(value)))

@@ -91,7 +91,8 @@ _library_kinds: dict[int, tuple[Any, Kind]] = {}
 
 def retag(value: Any, tag: int) -> Any:
     """A number whose type depended on the path taken, as the type that it has on this one."""
-    kind = _TAGGED[tag]
+    if type(value) is (kind := _TAGGED[tag]):
+        return value
     return kind(value if kind in (complex, np.complex64, np.complex128) else value.real)
 
 

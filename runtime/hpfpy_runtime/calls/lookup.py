@@ -174,6 +174,7 @@ STEPS: dict[str, Any] = {
     "cell": _cell,
     "default": _default,
     "item": _item,
+    "last": _item,
     "field": _named,
     "sparse": getattr,
     "strong": lambda number, _: int(isinstance(number, np.generic)),

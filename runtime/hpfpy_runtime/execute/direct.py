@@ -68,6 +68,10 @@ class Step(NamedTuple):
     takes_arrays: bool = False
 
 
+def _region_of(step: RegionKernel | Step | notes.Note) -> RegionKernel | None:
+    return step if isinstance(step, RegionKernel) else getattr(step, "region", None)
+
+
 class Holder(NamedTuple):
     """A variable for arrays."""
 
@@ -88,7 +92,7 @@ class Direct:
     _: KW_ONLY
     library: Any
     cites: Sequence[trace.Citations]
-    steps: Sequence[RegionKernel | Step]
+    steps: Sequence[RegionKernel | Step | notes.Note]
     scalars: Mapping[str, type[Any]]
     arrays: Mapping[str, Holder]
     inputs: Sequence[str]
@@ -184,7 +188,7 @@ class _Run:
         self._arrays[:-1, _COUNT] = [words_of(array.ndim) for array in code.arrays.values()]
         self._arrays[:, _GIVEN] = -1
         self._bytes, self._words = self._arrays.data.cast("B"), self._arrays.data.cast("B").cast("q")
-        regions = [step.region if isinstance(step, Step) else step for step in code.steps]
+        regions = list(map(_region_of, code.steps))
         self._sites = np.array(list(map(self._site, regions)), np.int64)
         self._asks = any(isinstance(step, Step) and step.region for step in code.steps)
         results = RESULT_BYTES * max(len(region.results) if region else 0 for region in regions)
@@ -248,8 +252,7 @@ class _Run:
                 status = self._function(*self._arguments)
                 if state.noted:
                     noted, state.noted = self._notes[: state.noted], 0
-                    functions = [getattr(step, "function", None) for step in self.code.steps]
-                    notes.carry_out(noted, functions, self.code.scalars, call)
+                    notes.carry_out(noted, self.code.steps, self.code.scalars, call)
                 if status or not state.place:
                     break
                 if state.site >= 0:
@@ -272,8 +275,7 @@ class _Run:
 
     def _failure(self, status: int) -> BaseException:
         if self.state.site >= 0:
-            step = self.code.steps[self.state.site]
-            region = step.region if isinstance(step, Step) else step
+            region = _region_of(self.code.steps[self.state.site])
             assert region is not None
             return region.failure(status)
         if status < 0:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +14,33 @@ MAX_NOTES, NOTE_WORDS = 4096, 8
 _SLOTS = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64}
 
 
+class Note(NamedTuple):
+    """Appends to the list of that `read` an `item`, a function of the scalars that its parameters name."""
+
+    read: int
+    item: Callable[..., object]
+
+
 def carry_out(
-    notes: NDArray[np.int64],
-    steps: Sequence[Any],
-    scalars: Mapping[str, type[Any]],
-    call: object,
+    notes: NDArray[np.int64], steps: Sequence[Any], scalars: Mapping[str, type[Any]], call: Any
 ) -> None:
-    """Call each note's function among the `steps`, in their order."""
+    """Add to the lists, on the ranks that have them, what each note's `Note` among the `steps` makes."""
 
-    def calls(function: Callable[..., object], own: NDArray[np.int64]) -> Iterator[object]:
-        names = function.__code__.co_varnames[1 : function.__code__.co_argcount]
-        columns = (_values(own[:, k], scalars[name]) for k, name in enumerate(names, 1))
-        return map(function, itertools.repeat(call), *columns)
+    def items(k: int) -> Iterator[object]:
+        own, code = notes[numbers == k], steps[k].item.__code__
+        names = code.co_varnames[: code.co_argcount]
+        columns = [_values(own[:, place], scalars[name]) for place, name in enumerate(names, 1)]
+        return map(steps[k].item, *columns) if columns else (steps[k].item() for _ in own)
 
-    numbers = notes[:, 0].tolist()
-    pending = {k: calls(steps[k], notes[notes[:, 0] == k]) for k in set(numbers)}
-    for k in numbers:
-        next(pending[k])
+    numbers = notes[:, 0]
+    lists = {k: held for k in set(numbers.tolist()) if (held := call.held(steps[k].read)) is not None}
+    pending = {k: items(k) for k in lists}
+    if len(set(map(id, lists.values()))) == len(lists):
+        for k, held in lists.items():
+            held.extend(pending[k])
+    else:  # Two steps take turns at one list.
+        for k in numbers.tolist():
+            lists[k].append(next(pending[k]))
 
 
 def _values(words: NDArray[np.int64], kind: type[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Loop:
     index and the `carried` scalars. It launches the `regions` on `buffers`, and on others that are
     `renewed` in each round, and so are dead at its top. Last come the words of the `tables`, arrays that the
     loop does not write and whose elements it reads itself, and room for notes if it has `appends` to lists,
-    which are functions of the `noted` scalars. How many notes it has made is then a further result.
+    whose items are made of the `noted` scalars. How many notes it has made is then a further result.
     """
 
     function: Any
@@ -59,7 +59,7 @@ class Loop:
     scalars: Mapping[str, type[Any]]
     carried: Sequence[str]
     tables: Sequence[str] = ()
-    appends: Sequence[Callable[..., object]] = ()
+    appends: Sequence[notes.Note] = ()
     noted: Mapping[str, type[Any]] = field(default_factory=dict)
     index: str = ""
 
