@@ -370,6 +370,85 @@ def check_growing(function, is_aliased):
     assert is_aliased or rt.rank() or ("last" in steps and run.call_count < 20), run.call_count
 
 
+def swing(y):
+    return y + 0.1 * np.array([y[1], -np.sin(y[0])])
+
+
+def states_are_kept(log, y):
+    for k in range(12):
+        y = swing(y)
+        log.append(y)
+        if k % 3:
+            log.append({"k": k, "row": [y[0], (y > 0, np.outer(y, y).astype("f4"))]})
+
+
+def larger_states_are_kept(log, y):
+    y = np.tile(y, 20)
+    for _ in range(12):
+        y = y + 0.1 * np.roll(y, 1)
+        log.append(y)
+
+
+def the_last_is_returned(log, y):
+    for _ in range(12):
+        y = swing(y)
+        log.append(y)
+    return y
+
+
+def the_next_turn_changes_it(log, y):
+    for _ in range(12):
+        y[0] += 1
+        y = swing(y)
+        log.append(y)
+
+
+def a_view_changes_it(log, y):
+    for _ in range(12):
+        half = (y := swing(y))[:1]
+        log.append(y)
+        half *= 2
+
+
+def it_is_appended_twice(log, y):
+    for k in range(12):
+        y = swing(y)
+        log.append(y)
+        if k % 2:
+            log.append(y)
+
+
+def it_is_renewed_now_and_then(log, y):
+    for k in range(12):
+        if k % 2:
+            y = swing(y)
+        log.append(y)
+
+
+def python_changes_it(log, y):
+    for k in range(12):
+        y = swing(y)
+        log.append(y)
+        if k == 5:
+            y.fill(len(repr(k)))
+
+
+def a_row_is_shared(log, y):
+    for _ in range(12):
+        row = [y[0]]
+        log.append(row)
+        row.append(y[1])
+        y = swing(y)
+
+
+def check_appending(function, is_one_stretch):
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(
+            hpfpy.jit(function), function, lambda: [[], np.array([1.0, 0.5])], 1e-14, interpreted=None
+        )
+    assert not is_one_stretch or rt.rank() or [call.args[0].appends for call in run.call_args_list] == [True]
+
+
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
 
 
@@ -388,4 +467,8 @@ if __name__ == "__main__":
     CASES.sort(key=lambda case: not case[2])  # What has once been left to Python may stay there.
     checks = [partial(check, *case) for case in CASES]
     checks += [partial(check_growing, f, both) for f in (euler, verlet, converging) for both in (False, True)]
+    checks += [partial(check_appending, f, True) for f in (states_are_kept, larger_states_are_kept)]
+    seen = the_last_is_returned, the_next_turn_changes_it, a_view_changes_it, it_is_appended_twice
+    seen += it_is_renewed_now_and_then, python_changes_it, a_row_is_shared
+    checks += [partial(check_appending, f, False) for f in seen]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

@@ -48,7 +48,7 @@ def invoke(function: str, /, *args: Expr, **keywords: Expr) -> Python:
     return Python(f"{function}({', '.join(slots(len(args)) + named)})", (*args, *keywords.values()))
 
 
-def _display(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...]) -> Python:
+def display(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...]) -> Python:
     if kind is dict:
         pairs = (f"{ascii(key)}: {slot}" for key, slot in zip(keys, slots(len(items)), strict=True))
         return Python(f"{{{', '.join(pairs)}}}", items)
@@ -89,7 +89,7 @@ class Boxer:
             case Array() | Selection() | Ref(read=None):
                 return self._shared(value)
             case Items():
-                return _display(value.kind, tuple(map(self.box, value.items)), value.keys)
+                return display(value.kind, tuple(map(self.box, value.items)), value.keys)
             case Sequence(spelled=("range", bounds)):
                 return invoke("range", *map(self.box, bounds))
             case Sequence(spelled=("walk", (positions, parts))):

@@ -11,6 +11,7 @@ import numpy as np
 
 from hpfpy.frontend.lowering import (
     access,
+    appending,
     columns,
     comprehensions,
     containers,
@@ -111,6 +112,8 @@ def call(cx: Context, node: ast.Call) -> Value:
     if is_view and isinstance(receiver, Ref) and receiver.form == "dict" and columns.is_long(cx, receiver):
         return columns.sequence(cx, receiver, name)
     if isinstance(receiver, Ref) and containers.is_container(receiver) and not keywords:
+        if (receiver.form, name, len(args)) == ("list", "append", 1) and receiver.read is not None:
+            return appending.append(cx, receiver, args[0])
         return containers.method(cx, receiver, name, args)
     is_known = all(map(is_static, (receiver, *args))) and not keywords
     if is_known and isinstance(known := static(receiver), str | tuple) and hasattr(known, name):

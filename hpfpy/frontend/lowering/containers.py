@@ -5,15 +5,13 @@ from typing import Any
 
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.memory import Location, Owner
-from hpfpy.frontend.numpy import arrays, scalars
+from hpfpy.frontend.numpy import scalars
 from hpfpy.frontend.symbolic.values import (
     NONE,
-    Array,
     Items,
     Ref,
     Retry,
     Scalar,
-    Selection,
     Sequence,
     Static,
     Suspend,
@@ -28,11 +26,9 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Append, Buffer, Expr, Python
+from hpfpy.ir.nodes import Expr
 
 MAX_LENGTH, MAX_TAIL = 256, 4
-MAX_APPENDED = 1 << 17
-"""A larger array is worth a return to Python, after which it can stay on the ranks."""
 
 HOLDERS = ("record", "fields", "module", "class", "super")
 _LASTING = ("range", "row")
@@ -176,7 +172,8 @@ def _ending(cx: Context, ref: Ref, key: int) -> Location:
     return cx.memory.outside(ref, "last", key) if key else cx.memory.outside(ref, "size", "length")
 
 
-def _move_end(cx: Context, ref: Ref, value: Value) -> None:
+def move_end(cx: Context, ref: Ref, value: Value) -> None:
+    """The value has been appended."""
     sites = [(_END, ref.identity, key) for key in range(-MAX_TAIL, 1)]
     keys = [site[2] for site in sites if site in cx.ends or site in cx.build.hosted]
     if 0 in keys:
@@ -258,18 +255,9 @@ def method(cx: Context, ref: Ref, name: str, args: list[Value]) -> Value:
         held = opened(cx, ref)
         assert isinstance(held, Items)
         return make(cx, held.kind, held.items, held.keys) if name == "copy" else _view(cx, ref, held, name)
-    if ref.read is None:
-        return change(cx, ref, name, *args)
-    if (ref.form, name, len(args)) != ("list", "append", 1):
+    if ref.read is not None:
         raise Unsupported(f"`.{name}()` is not compiled")
-    if ref.identity in cx.inspected:
-        raise Unsupported("a list grows while it is read")
-    value = cx.build.settle(args[0])
-    code = Python(f"call.append({ref.read}, __0)", (_appended(cx, value, set()),))
-    cx.appended.add(ref.identity)
-    cx.build.emit(Append((), code, cx.build.span, read=ref.read))
-    _move_end(cx, ref, value)
-    return NONE
+    return change(cx, ref, name, *args)
 
 
 def _view(cx: Context, ref: Ref, held: Items, name: str) -> Sequence:
@@ -280,30 +268,6 @@ def _view(cx: Context, ref: Ref, held: Items, name: str) -> Sequence:
         return {"keys": key, "values": value, "items": pack(key, value)}[name]
 
     return Sequence(algebra.integer(len(held.keys)), member, (name, (ref,)))
-
-
-def _appended(cx: Context, value: Value, taken: set[Buffer]) -> Expr:
-    """What can go into Python's list at once."""
-    if isinstance(value, Scalar):
-        return Python("rt.retag(__0, __1)", (value.expr, value.tag)) if value.tag else value.expr
-    if isinstance(value, Items) and value.kind is tuple:
-        slots = "".join(f"__{k}, " for k in range(len(value.items)))
-        return Python(f"({slots})", tuple(_appended(cx, item, taken) for item in value.items))
-    # Under a condition, it is cheaper to leave the loop than to keep a tape from repeating it.
-    if isinstance(value, Array | Selection) and cx.loops and cx.build.block is cx.loops[-1].block:
-        array = arrays.as_array(cx.build, value)
-        order = tuple(k for k, _, _ in arrays.strides(array) or () if k is not None)
-        is_whole = len(order) == array.ndim and array.transposed(order).is_whole and not array.read_only
-        is_large = cx.build.assumptions.on_entry(algebra.lt(MAX_APPENDED, algebra.product(array.shape)))
-        if (
-            is_whole
-            and not is_large
-            and array.buffer not in taken
-            and cx.is_lost(array, cx.dead_after_step())
-        ):
-            taken.add(array.buffer)
-            return Python(f"call.copy(__0, {tuple(map(order.index, range(array.ndim)))})", (array.buffer,))
-    raise Unsupported("what is appended to a list is neither a number nor a small array of its own")
 
 
 def attribute(cx: Context, ref: Ref, name: str) -> Value:

@@ -16,7 +16,7 @@ from hpfpy.frontend.lowering.memory import Env, Location, Memory, Owner, Source
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import Array, Ref, Retry, Scalar, Suspend, Unsupported, Value
-from hpfpy.ir.nodes import Alloc, Expr
+from hpfpy.ir.nodes import Alloc, Append, Buffer, Expr
 from hpfpy.ir.walk import names
 from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.versions import Exit, Request
@@ -83,6 +83,8 @@ class Context(ABC):
         #: The short loops that are open, by their indices. One is unrolled if its index picks from a list.
         self.unrollable: dict[Hashable, Hashable] = {}
         self.appended: set[Hashable] = set()
+        #: Each append, with the arrays that it copies, and those among them that variables keep.
+        self.listed: list[tuple[Append, set[Buffer], set[Buffer]]] = []
         self.inspected: set[Hashable] = set()
         self.copied: set[Hashable] = set()
         #: The containers that are read as arrays, each with the sort of its items and what the copy costs.

@@ -8,6 +8,7 @@ from functools import partial
 
 from hpfpy.frontend.annotations import declared
 from hpfpy.frontend.lowering import (
+    appending,
     calls,
     copies,
     exits,
@@ -101,6 +102,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         stretch.lower_from(cx, request.position)
     if build.blurred & build.widening:
         raise Retry(EXACT_EXTREMES)
+    appending.require_left_alone(cx, tuple(build.block))
     body, parameters = (
         walk.rewrite_block(tuple(build.block), walk.replacing(build.assumptions.equal)),
         cx.reader.parameters,

@@ -4,7 +4,7 @@
 
 #include "executor.h"
 
-enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8, MAX_NOTES = 4096, NOTE_WORDS = 8 };
+enum { LINE = 64, PAGE = 4096, MAX_SPARE = 32, MAX_KEY = 24, ROUNDS_PER_LOOK = 8, MAX_NOTES = 4096, NOTE_WORDS = 16 };
 /* An array of this size that may outlive the run gets Python's memory, which spares a copy; but only so many. */
 enum { WORTH_ASKING = 64 << 10, MAX_ASKED = 16 };
 enum { FOLDING_WORK = 4 }; /* The operations that clear a word of a thread's copy, and add it in. */

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_NOTES, NOTE_WORDS = 4096, 8
+MAX_NOTES, NOTE_WORDS = 4096, 16
 """As in direct.c. A note has the number of its step, and then the values of that function's parameters."""
 
 _SLOTS = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64}
