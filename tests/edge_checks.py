@@ -777,6 +777,77 @@ def check_the_length_of_a_string_needs_one_version():
     assert obtain.call_count <= 1
 
 
+def number_from_the_arm_that_stays(u):
+    for k in range(len(u)):
+        if u[k] < 1:
+            continue
+        else:
+            rate = 2 * u[k]
+        u[k] += rate
+    return u
+
+
+def array_from_the_arm_that_stays(u):
+    def checked(x):
+        if x.min() < -5:
+            raise ValueError("out of range")
+        else:
+            return 2 * x
+
+    for k in range(len(u)):
+        if u[k] >= 0:
+            flux = u * u[k]
+        else:
+            break
+        u[k] += flux.max() % 3
+        u += checked(u) % 2
+    return u
+
+
+def number_from_the_arm_that_is_compiled(u):
+    for k in range(len(u)):
+        if u[k] < 0:
+            print("negative at", k)
+            root = 0.0
+        else:
+            root = np.sqrt(u[k])
+        u[k] = root + 0.5 * u[k - 1]
+    return u
+
+
+def progress_before_a_missing_key(u):
+    mass, done = dict.fromkeys(range(99), 1.0), 0
+    v = np.resize(u, 100)
+    try:
+        for k in range(100):
+            v[k] = v[k - 1] * v[k] % 7 * v[k - 2] % 5 + mass[k]
+            done += 1
+    except KeyError:
+        return done
+
+
+def check_a_number_of_either_kind_keeps_pythons_errors():
+    def invert(u, first):
+        for k in range(len(u)):
+            u[k] = 1 / (first if k == 3 else u[k])
+
+    def store(u, first):
+        small = np.zeros(len(u), np.uint8)
+        for k in range(len(u)):
+            small[k] = int(first) + 300 if k == 3 else np.int64(k)
+
+    def square(u, first):
+        for k in range(len(u)):
+            x = 2**40 + int(first) if k == 3 else np.int64(k)
+            u[k] = x * x
+        return u
+
+    for function in invert, store:
+        oracle.check(hpfpy.jit(function), function, lambda: [np.ones(6), 0.0], interpreted=None)
+    with contextlib.suppress(OverflowError):
+        oracle.assert_same(hpfpy.jit(square)(np.ones(6), 0.0), square(np.ones(6), 0.0))
+
+
 def check_python_ints_do_not_wrap():
     def small_sum(h, table):
         return sum((int(x) + int(x)) % 1000 + 1 for x in h)

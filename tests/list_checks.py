@@ -264,6 +264,16 @@ def items_are_written(u, items):
         block[0] += block[1] * 2
 
 
+@case(pairs, copies=False)
+def the_best_tuple_is_kept(u, links):
+    best, top, seen = links[0], -1.0, []
+    for link in links:
+        seen.append(link)
+        if (score := math.sin(u[link[0]]) * math.cos(u[link[1]]) * math.exp(-u[link[0]])) > top:
+            best, top = link, score
+    return [(link is best, link is other) for link, other in zip(links, seen, strict=True)]
+
+
 @case(blocks, springs, neighbours, copies=False)
 def an_item_is_kept(u, items):
     for k, item in enumerate(items):

@@ -66,11 +66,17 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
+def _whole(value: isl.Val) -> int:
+    if (text := value.to_str()) is None:  # Printing counts towards the budget too, and raises nothing.
+        raise NotAffine
+    return int(text)
+
+
 def _read(expr: isl.AstExpr, scope: Mapping[str, Expr]) -> Expr:
     if expr.get_type() == isl.ast_expr_type.id:
         return scope[expr.get_id().get_name()]
     if expr.get_type() == isl.ast_expr_type.int:
-        return algebra.integer(int(expr.get_val().to_python()))
+        return algebra.integer(_whole(expr.get_val()))
     args = (_read(expr.get_op_arg(k), scope) for k in range(expr.get_op_n_arg()))
     return _OPERATIONS[expr.get_op_type().name](*args)
 
@@ -265,7 +271,7 @@ class Translator:
             (atoms[function.get_dim_name(kind.param, k)], function.get_coefficient_val(kind.param, k))
             for k in range(function.dim(kind.param))
         ]
-        return algebra.weighted((atom, weight.to_python()) for atom, weight in terms)
+        return algebra.weighted((atom, _whole(weight)) for atom, weight in terms)
 
     def test(self, wanted: isl.Set, context: isl.Set) -> Expr:
         """Whether the parameters, known to be in `context`, are in `wanted`."""

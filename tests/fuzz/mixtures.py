@@ -249,11 +249,24 @@ class MixtureWriter:
                     self.line(self.random.choice(["{PYTHON}", "{PYTHON}", "{BINDING}", "{ARRAY}"]))
                     if self.random.random() < 0.4:
                         self.line(self.random.choice(["break", "continue", "{RAISING}", "return {E}, s"]))
+                if self.random.random() < 0.3:
+                    self.defined_by_one_arm(i)
                 self.suite(0, 1)
             self.indices.pop()
         if self.random.random() < 0.1:
             with self.block("else:"):
                 self.suite(1, 1)
+
+    def defined_by_one_arm(self, index):
+        leaving = self.random.choice(["break", "continue", "{RAISING}", "log.append(str(s)); own = s"])
+        arms = [leaving, self.random.choice(["own = x * 2 + s", "own = x[0] + s"])]
+        self.random.shuffle(arms)
+        for header, arm in zip(
+            [self.random.choice([f"if {index} % 3:", "if {C}:"]), "else:"], arms, strict=True
+        ):
+            with self.block(header):
+                self.line(arm)
+        self.line("w[:n] += own")
 
     def guarded(self):
         with self.block("try:"):

@@ -64,7 +64,7 @@ def _item(cx: Context, value: Value, taken: list[Array | Ref]) -> Expr:
     if isinstance(value, Ref) and value.read is None and not _is_held(cx, value, taken):
         taken.append(value)
         value = containers.opened(cx, value)
-    elif isinstance(value, Items) and value.kind is not tuple:
+    elif isinstance(value, Items) and (value.kind is not tuple or value.is_listed):
         raise Unsupported(_REFUSED)
     if isinstance(value, Items):
         return display(value.kind, tuple(_item(cx, item, taken) for item in value.items), value.keys)

@@ -76,7 +76,7 @@ class Boxer:
                 return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
             case Ref(objects.TRANSPOSED):
                 raise Unsupported("the transpose of a sparse matrix is handed to Python")
-            case Member() | Letter() | Sequence(spelled=("row", _)):
+            case Member() | Letter() | Items(is_listed=True) | Sequence(spelled=("row", _)):
                 raise Unsupported("a part of a long list is handed to Python")
             case Array() if self.shares and value.buffer in self.cx.build.copies:
                 raise Retry(self.cx.build.copies[value.buffer], "a part of a long list is handed to Python")

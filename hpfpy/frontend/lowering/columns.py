@@ -97,7 +97,8 @@ def item(cx: Context, ref: Ref, position: Expr) -> Value:
         case "number" | "scalar" | "either":
             return _number(cx, ref, sort, position)
         case "tuple":
-            return pack(*(item(cx, copies.part(cx, ref, "column", k), position) for k in range(*width)))
+            parts = (item(cx, copies.part(cx, ref, "column", k), position) for k in range(*width))
+            return Items(tuple, tuple(parts), is_listed=True)
         case "array":
             stack = copies.array(cx, ref, "stacked")
             return stack.view(stack.shape[1:], (position, *map(axis, range(stack.ndim - 1))))

@@ -217,6 +217,7 @@ def store_item(cx: Context, ref: Ref, key: Value, value: Value) -> None:
     if ref.identity in cx.copied:
         raise Unsupported("a list is changed where it is also a subscript")
     if ref.form == "list":
+        inspect(cx, ref)
         cx.stored.add(ref.identity)
         item(cx, ref, key_of(cx, key))
     cx.memory.bind(_place(cx, ref, key_of(cx, key)), value)

@@ -66,7 +66,11 @@ def branch(
     elif ends:
         memory.env = ends[0][1]
     joined, memory.env = memory.env, entry  # The test comes before the arms.
-    build.emit(If(condition, tuple(blocks[0]), tuple(blocks[1]), span))
+    # What a lone arm defines is used further on, so it must not stay inside the `If`.
+    following = ends[0][0] if len(ends) == 1 else []
+    body, orelse = (() if block is following else tuple(block) for block in blocks)
+    build.emit(If(condition, body, orelse, span))
+    build.block += following
     memory.env = joined
     if not ends:
         raise Unreachable

@@ -7,7 +7,7 @@ from functools import lru_cache
 from hpfpy.frontend.lowering.liveness import Names, used
 from hpfpy_runtime.rewriting.control import own_nodes
 
-_ERRORS = (IndexError, ValueError, TypeError, ZeroDivisionError, OverflowError, UnboundLocalError)
+_ERRORS = (IndexError, KeyError, ValueError, TypeError, ZeroDivisionError, OverflowError, UnboundLocalError)
 
 # Context managers of libraries, which let all errors pass.
 _PASSING = frozenset(

@@ -96,7 +96,8 @@ class Former:
         groups = _all(values, Items)
         if len({(g.kind, len(g.items), g.keys) for g in groups}) == 1:
             columns = zip(*(g.items for g in groups), strict=True)
-            return replace(groups[0], items=tuple(self._form(name, list(column)) for column in columns))
+            items = tuple(self._form(name, list(column)) for column in columns)
+            return replace(groups[0], items=items, is_listed=any(group.is_listed for group in groups))
         if (
             not views
             and all(v is first or v == first for v in values)
@@ -227,7 +228,7 @@ class Moves:
             case Array(), Array():
                 self._array(form, value)
             case Items(), Items() if (form.kind, form.keys) == (value.kind, value.keys):
-                self.fits &= len(form.items) == len(value.items)
+                self.fits &= len(form.items) == len(value.items) and form.is_listed >= value.is_listed
                 for part, item in zip(form.items, value.items, strict=False):
                     self._value(part, item)
             case _:

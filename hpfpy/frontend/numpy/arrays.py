@@ -33,7 +33,7 @@ from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
 from hpfpy.ir.nodes import Const, Expr, For, Op, Product
 from hpfpy.ir.operations import identity
-from hpfpy.ir.types import BOOL, INT, Type
+from hpfpy.ir.types import BOOL, INT, TYPES, Type
 from hpfpy.ir.walk import names, subexpressions
 
 Operand = Scalar | Array | Selection
@@ -369,6 +369,9 @@ def convert(build: Builder, value: Scalar, to: Type, as_item: bool = False) -> E
     if own.kind == "c" and to.kind not in "cb":
         raise Unsupported("a complex number is stored in a real array")
     if to.kind not in "iu" or not (own.weak or as_item and to.kind == "i"):
+        for kind in (t for t in value.types if t.weak and to.kind in "iu" and to != INT.strong):
+            with build.when(algebra.eq(value.tagged, TYPES.index(kind))):
+                convert(build, Scalar(algebra.cast(value.expr, kind)), to)
         return algebra.cast(value.expr, to)
     if own.kind == "f":
         return scalars.promote(build, scalars.to_integer(build, value.expr), to)

@@ -144,7 +144,8 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
             return choose(whole, Scalar(exact), Scalar(real))
     combinations = list(itertools.product(*(s.types for s in operands)))
     loops = [loop_for(name, types, operator) for types in combinations]
-    if len({tuple(t.name for t in inputs) for inputs, _ in loops}) == 1:
+    is_alike = len({tuple(t.name for t in inputs) for inputs, _ in loops}) == 1
+    if is_alike and not _only_python_raises(build, name, operands, loops):
         loop = min(loops, key=lambda candidate: candidate[1].weak)
         value = apply_loop(build, name, [s.expr for s in operands], loop)
         results = [Scalar(algebra.cast(value, result)) for _, result in loops]
@@ -157,6 +158,18 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
             narrowed = [algebra.cast(s.expr, t) for s, t in zip(operands, types, strict=True)]
             results.append(Scalar(apply_loop(build, name, narrowed, loop)))
     return _by_tags(operands, combinations, results)
+
+
+def _only_python_raises(build: Builder, name: str, operands: Sequence[Scalar], loops: list[Loop]) -> bool:
+    """Whether it matters on which paths all operands are Python's own numbers."""
+    own = [loop for loop in loops if loop[1].weak]
+    if len(own) in (0, len(loops)):
+        return False
+    inputs, result = own[0]
+    args = [algebra.cast(s.expr, t) for s, t in zip(operands, inputs, strict=True)]
+    with build.nested() as checks:
+        apply_loop(build, name, args, own[0])
+    return bool(checks) or (result == INT and name in ("multiply", "power", "left_shift"))
 
 
 def _has_types(operands: Sequence[Scalar], types: tuple[Type, ...]) -> Expr:

@@ -107,11 +107,15 @@ NONE = Static(None)
 
 @dataclass(frozen=True)
 class Items:
-    """A tuple or slice, or what a list or dict holds at one moment."""
+    """A tuple or slice, or what a list or dict holds at one moment.
+
+    A tuple that `is_listed` stands for an item of a long list, and a new one would not be that object.
+    """
 
     kind: type
     items: tuple["Value", ...]
     keys: tuple[Any, ...] = ()
+    is_listed: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
