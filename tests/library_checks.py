@@ -144,6 +144,11 @@ def common_draws_are_not_left_to_numpy():
         draws_are_numpys("legacy_draws", np.random.RandomState, 50)
 
 
+def permutations_are_made_in_c(make):
+    with mock.patch.object(draws, "draw", side_effect=AssertionError if rt.size() == 1 else draws.draw):
+        matches("shuffles", lambda: (make(3), np.arange(2600)))
+
+
 def draws_in_a_loop():
     def make():
         np.random.seed(3)
@@ -206,6 +211,8 @@ def checks():
             "steady draws",
             partial(runs_without_python, "wander", lambda: (np.random.default_rng(1), (3, 256))),
         )
+    for make in np.random.default_rng, np.random.RandomState:
+        yield "permutations", partial(permutations_are_made_in_c, make)
     yield "draws in a loop", draws_in_a_loop
     yield "draws beside a failure", draws_beside_a_failure
     yield (

@@ -70,6 +70,8 @@ def assert_same(actual, expected, tolerance=0.0, what="result"):
         assert actual == expected, f"{what}: {actual!r} != {expected!r}"
     elif isinstance(expected, np.random.Generator):
         assert actual.bit_generator.state == expected.bit_generator.state, f"{what}: the states differ"
+    elif isinstance(expected, np.random.RandomState):
+        assert_same(actual.get_state(), expected.get_state(), what=what)
     elif callable(expected) and hasattr(expected, "__name__"):
         assert actual.__name__ == expected.__name__, f"{what}: {actual!r} != {expected!r}"
     else:

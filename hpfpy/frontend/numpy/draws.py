@@ -104,7 +104,8 @@ def method(cx: Context, source: Source, name: str, args: list[Value], keywords: 
     if name == "choice" and "a" in given:
         return cx.library("draw_choice", Static(source), *(_CHOICE | given).values(), size)
     if name in ("permutation", "shuffle") and given:
-        return cx.library(f"draw_{name}", Static(source), given["x"])
+        is_brief = bool(cx.build.depth) and cx.build.is_local and source.is_usual
+        return cx.library(f"draw_{name}", Static(source), given["x"], lift(is_brief))
     if name == "exponential":
         return cx.library("draw_exponential", Static(source), given.get("scale", lift(1.0)), size)
     if name in ("normal", "uniform") and _rounds_twice():

@@ -13,6 +13,7 @@
 #include "streams.h"
 
 enum { UNIFORM, NORMAL, EXPONENTIAL, SINGLE, INTEGER, OLD_UNIFORM, OLD_NORMAL, OLD_EXPONENTIAL, OLD_INTEGER };
+enum { PERMUTATION = OLD_INTEGER + 1, OLD_PERMUTATION }; /* These are not made in parts. */
 enum { BLOCK = 1024 };
 #define NEVER INT64_MAX
 
@@ -225,6 +226,24 @@ static int64_t draw(const hp_draws *d, hp_stream *s, char *out, int64_t count, i
     return made;
 }
 
+/* Fisher and Yates, from the end. Each exchange takes at least one word, so none is taken too soon. */
+static void permute(hp_stream *s, int64_t *out, int64_t count)
+{
+    uint32_t words[BLOCK];
+    for (int64_t k = 0; k < count; ++k)
+        out[k] = k;
+    for (uint32_t last = count - 1; last > 0;) {
+        const int tries = last < BLOCK ? last : BLOCK;
+        take_narrow(s, words, tries);
+        for (int k = 0; k < tries; ++k) {
+            const uint32_t tried = words[k] & UINT32_MAX >> __builtin_clz(last), other = tried <= last ? tried : last;
+            const int64_t held = out[other];
+            out[other] = out[last], out[last] = held;
+            last -= tried <= last;
+        }
+    }
+}
+
 /* Parts. */
 
 static void enter(const hp_draws *d, hp_stream *s, int64_t word)
@@ -301,7 +320,7 @@ void hp_read_generator(hp_draws *d)
 {
     hp_stream *s = &d->stream;
     const hp_pcg64 *pcg = d->state;
-    s->words = s->has_spare = 0, s->is_twister = d->kind >= OLD_UNIFORM;
+    s->words = s->has_spare = 0, s->is_twister = d->kind >= OLD_UNIFORM && d->kind != PERMUTATION;
     if (s->is_twister)
         s->mt = *(const hp_mt19937 *)d->state;
     else
@@ -364,7 +383,9 @@ int64_t hp_draw(HP_PARAMETERS)
     if (!d->count)
         return 0;
     hp_read_generator(d);
-    if (d->threads > 1 && d->count >= 2 * d->grain)
+    if (d->kind >= PERMUTATION)
+        permute(&d->stream, (int64_t *)d->out, d->count), d->failed = 0;
+    else if (d->threads > 1 && d->count >= 2 * d->grain)
         hp_begin_draws(d), hp_finish_draws(d, 0);
     if (d->failed)
         draw(d, &d->stream, d->out, d->count, NEVER);

@@ -20,13 +20,13 @@ def draw(result: Any, source: Any, method: str, /, **options: Any) -> Any:
     """
     world, values = worlds.current(), None
     if type(result) is np.ndarray and world.size == 1:
-        result[...] = _drawn(source, method, result.shape, options)
+        result[...] = drawn(source, method, result.shape, options)
         return result
     queue.interrupt()
     given = {name: blocks.collect(x) if isinstance(x, Buffer) else x for name, x in options.items()}
     with agreement.shared_errors(world):
         if world.rank == 0 and world.comm is not None:
-            values = _drawn(source, method, result.shape, given)
+            values = drawn(source, method, result.shape, given)
     if type(result) is np.ndarray:
         result[...] = world.comm.bcast(values)
     else:
@@ -36,9 +36,11 @@ def draw(result: Any, source: Any, method: str, /, **options: Any) -> Any:
     return result
 
 
-def _drawn(source: Any, method: str, shape: tuple[int, ...], options: dict[str, Any]) -> Any:
+def drawn(source: Any, method: str, shape: tuple[int, ...], options: dict[str, Any]) -> Any:
     function = getattr(source, method)
-    return function(options["x"]) if method == "permutation" else function(size=shape, **options)
+    return (
+        function(options.get("x", shape[0])) if method == "permutation" else function(size=shape, **options)
+    )
 
 
 def _follow_first_rank(source: Any) -> None:

@@ -33,6 +33,8 @@ KINDS = {
     (True, "standard_normal", "float64"): 6,
     (True, "standard_exponential", "float64"): 7,
     **{(True, "randint", dtype): 8 for dtype in ("int64", "int32", "uint32")},
+    (False, "permutation", "int64"): 9,
+    (True, "permutation", "int64"): 10,
 }
 """The numbers in draws.c, by whether the generator is a RandomState, the method, and the dtype."""
 
@@ -177,6 +179,11 @@ def _ziggurat(library: ctypes.CDLL, key: tuple[bool, str, str]) -> int | None:
 _verdicts: dict[tuple[bool, str, str], bool] = {}
 
 
+def _typed(key: tuple[bool, str, str]) -> dict[str, Any]:
+    """The option that asks NumPy for the dtype."""
+    return {"dtype": key[2]} if key[2] != "float64" and key[1] != "permutation" else {}
+
+
 def _is_numpys(library: ctypes.CDLL, key: tuple[bool, str, str]) -> bool:
     """Whether some draws, and the state that they leave, are NumPy's."""
     if key not in _verdicts:
@@ -185,14 +192,14 @@ def _is_numpys(library: ctypes.CDLL, key: tuple[bool, str, str]) -> bool:
         make = np.random.RandomState if is_legacy else np.random.default_rng
         ours, theirs = make(0), make(0)
         options: dict[str, Any] = {"low": 3, "high": 3 << 29} if request.limits else {}
-        options |= {"dtype": dtype} if dtype != "float64" else {}
+        options |= _typed(key)
         has_tables = bool(request.record.ziggurat) or method not in _ZIGGURATS
         is_found = _legacy_offset() is not None if is_legacy else has_tables
         if verdict := is_found and request.take(ours) and request.bound(**options):
             request.size(out.shape, THREAD_DRAWS)
             request.make_alone(struct.pack("Q", out.ctypes.data))
-            drawn = np.concatenate([out, getattr(ours, method)(size=9, **options)])
-            verdict = np.array_equal(drawn, getattr(theirs, method)(size=len(drawn), **options))
+            drawn = [out, draws.drawn(ours, method, (9,), options)]
+            verdict = all(np.array_equal(x, draws.drawn(theirs, method, x.shape, options)) for x in drawn)
         _verdicts[key] = verdict
     return _verdicts[key]
 
@@ -241,7 +248,14 @@ class Draw(Region):
         world, request = pending.world, getattr(self.local, "request", None)
         if request is None or request.threads != pending.threads:
             request = self.local.request = _Request(self.library, self.key, pending.threads)
-        if world.comm is not None and result.ndim and 0 not in result.shape and request.bound(**options):
+        is_ours = self.key[1] != "permutation" or (world.size == 1 and result.shape[0] < 1 << 32)
+        if (
+            is_ours
+            and world.comm is not None
+            and result.ndim
+            and all(result.shape)
+            and request.bound(**options)
+        ):
             usable = source is not None and _is_numpys(self.library, self.key) and request.take(source)
             recurs = (result.shape, sizes) == getattr(self.local, "last", None)
             self.local.last = result.shape, sizes
@@ -256,6 +270,4 @@ class Draw(Region):
                 return
             if world.size > 1 and request.make_on_ranks(world.comm, result, usable):
                 return
-        _, method, dtype = self.key
-        typed = {"dtype": dtype} if dtype != "float64" else {}
-        draws.draw(result, source, method, **options, **typed)
+        draws.draw(result, source, self.key[1], **options, **_typed(self.key))
