@@ -428,6 +428,12 @@ def it_is_appended_twice(log, y):
             log.append(y)
 
 
+def one_statement_appends_it_twice(log, y):
+    for k in range(12):
+        step = y * k
+        _ = log.append(step), log.append(step)
+
+
 def it_is_renewed_now_and_then(log, y):
     for k in range(12):
         if k % 2:
@@ -479,6 +485,6 @@ if __name__ == "__main__":
     checks += [partial(check_growing, f, both) for f in (euler, verlet, converging) for both in (False, True)]
     checks += [partial(check_appending, f, True) for f in (states_are_kept, larger_states_are_kept)]
     seen = the_last_is_returned, the_next_turn_changes_it, a_view_changes_it, it_is_appended_twice
-    seen += it_is_renewed_now_and_then, python_changes_it, a_row_is_shared
+    seen += it_is_renewed_now_and_then, python_changes_it, a_row_is_shared, one_statement_appends_it_twice
     checks += [partial(check_appending, f, False) for f in seen]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

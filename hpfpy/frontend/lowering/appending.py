@@ -36,18 +36,14 @@ def append(cx: Context, ref: Ref, value: Value) -> Value:
         raise Unsupported("a list grows while it is read")
     value, taken = cx.build.settle(value), list[Array | Ref]()
     code = Python(f"call.append({ref.read}, __0)", (_item(cx, value, taken),))
-    kept = {part.buffer for part in taken if isinstance(part, Array) and not _is_lost(cx, part)}
-    if kept and _KEPT in cx.build.hosted:
+    copied = [part for part in taken if isinstance(part, Array)]
+    if _KEPT in cx.build.hosted and not all(cx.is_lost(array, ()) for array in copied):
         raise Unsupported(_KEPT)
     cx.appended.add(ref.identity)
     cx.build.emit(statement := Append((), code, cx.build.span, read=ref.read))
-    cx.listed.append((statement, {part.buffer for part in taken if isinstance(part, Array)}, kept))
+    cx.listed.append((statement, {array.buffer for array in copied}))
     containers.move_end(cx, ref, value)
     return NONE
-
-
-def _is_lost(cx: Context, array: Array) -> bool:
-    return cx.is_lost(array, cx.dead_after_step())
 
 
 def _is_held(cx: Context, made: Ref, taken: list[Array | Ref]) -> bool:
@@ -102,10 +98,10 @@ def _numbers(cx: Context, array: Array, shape: list[int], at: tuple[Expr, ...]) 
 
 
 def require_left_alone(cx: Context, body: Block) -> None:
-    """An array that variables keep after it is appended must only be read from then on."""
-    listed = {id(statement): (copied, kept) for statement, copied, kept in cx.listed}
+    """Variables may keep an array that has been appended, but it must only be read from then on."""
+    listed = {id(statement): copied for statement, copied in cx.listed}
     everything = list(statements(body))
-    originals = {buffer for s in everything if isinstance(s, Append) for buffer in listed[id(s)][1]}
+    originals = {buffer for s in everything if isinstance(s, Append) for buffer in listed[id(s)]}
     binds = [s for s in everything if isinstance(s, Bind)]
     moves = [move for bind in binds for move in zip(bind.targets, bind.sources, strict=True)]
     frozen = set[Buffer]()
@@ -115,8 +111,8 @@ def require_left_alone(cx: Context, body: Block) -> None:
         match s:
             case Alloc():
                 frozen.discard(s.buffer)
-            case Append() if frozen.isdisjoint(listed[id(s)][0]):
-                frozen |= listed[id(s)][1]
+            case Append() if frozen.isdisjoint(listed[id(s)]):
+                frozen |= listed[id(s)]
             case Append():
                 raise Retry(_KEPT)
             case Store() if s.target.buffer in frozen:

@@ -11,7 +11,7 @@ from hpfpy.diagnostics import Span
 from hpfpy.frontend.directives.nodes import Align, Distribute, Processors, Template
 from hpfpy.frontend.lowering.definitions import Definition, Root
 from hpfpy.frontend.lowering.joins import parts_of
-from hpfpy.frontend.lowering.liveness import Names, assigned
+from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Env, Location, Memory, Owner, Source
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.symbolic.builder import Builder
@@ -83,8 +83,7 @@ class Context(ABC):
         #: The short loops that are open, by their indices. One is unrolled if its index picks from a list.
         self.unrollable: dict[Hashable, Hashable] = {}
         self.appended: set[Hashable] = set()
-        #: Each append, with the arrays that it copies, and those among them that variables keep.
-        self.listed: list[tuple[Append, set[Buffer], set[Buffer]]] = []
+        self.listed: list[tuple[Append, set[Buffer]]] = []  # Each append, with the arrays that it copies.
         self.inspected: set[Hashable] = set()
         self.copied: set[Hashable] = set()
         #: The containers that are read as arrays, each with the sort of its items and what the copy costs.
@@ -177,13 +176,6 @@ class Context(ABC):
         # A function of the prelude may leave its variables behind, but keeps nothing.
         others = (self.memory.env[at] for at in kept if getattr(at.owner, "function", True) is not None)
         return not any(array.buffer in names(*parts_of(other)) for other in others)
-
-    def dead_after_step(self) -> frozenset[Location]:
-        """The variables that nothing reads after the statement at hand, if that is of Python's frame."""
-        if self.frame is not self.root:
-            return frozenset()
-        live = self.definition.liveness.after[self.definition.steps.nodes[self.memory.position]]
-        return self.locations(assigned(*self.definition.body) - live)
 
     @contextmanager
     def inside(self, frame: Frame) -> Iterator[None]:
