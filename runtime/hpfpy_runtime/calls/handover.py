@@ -223,7 +223,8 @@ def _remember(value: Any) -> None:
 
 def prune() -> None:
     """Containers take no weak references, so we let go of those that only we still hold."""
-    for key, held in reversed(list(session.kept.items())):  # The later may hold the earlier.
+    # The later may hold the earlier. The collector may drop some at any allocation, even inside `list`.
+    for key, held in reversed(session.kept.copy().items()):
         if type(held) is list and held and sys.getrefcount(held[0]) <= 2:
             session.kept.pop(key, None)
             held.clear()
