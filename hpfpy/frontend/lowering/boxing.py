@@ -68,6 +68,7 @@ class Boxer:
         self.prologue: list[Host] = []
         self._made: dict[Hashable, Expr | None] = {}
         self._optional = False
+        self.arrays = 0
 
     def box(self, value: Value) -> Expr:
         """Raises `Unsupported` for what only the compiler can hold."""
@@ -120,6 +121,7 @@ class Boxer:
 
     def _array(self, array: Array) -> Expr:
         self.cx.build.require_decided(array)
+        self.arrays += 1
         shape = tuple_of(*map(algebra.size, array.shape))
         if array.is_whole and not array.derived and not array.read_only:
             return array.buffer

@@ -51,7 +51,8 @@ def leave(
         raise Unsupported(reason) if reason else Suspend("Python cannot take up a loop over a long list")
     outputs = _outputs(cx, live, boxer)
     number, values = len(cx.exits), (SPENT, *outputs.values()) if cx.loops else tuple(outputs.values())
-    cx.exits.append(Exit(position, tuple(outputs), reason, intended, repeats, is_side=bool(cx.loops)))
+    extra = max(boxer.arrays - len(outputs), 0)
+    cx.exits.append(Exit(position, tuple(outputs), reason, intended, repeats, bool(cx.loops), extra))
     result = Python(f"[{', '.join(slots(len(values)))}]", values)
     code = (*boxer.prologue, Return((), result, cx.build.span, number=number))
     if cx.loops:

@@ -108,6 +108,7 @@ class Exit(NamedTuple):
     `reason` says why that step is not compiled, if it is not; a SERIAL directive makes that `intended`.
     Otherwise another stretch may start there, unless Python `repeats` a call that turned out to need it.
     If the exit `is_side`, it is from inside a loop, and the work done before it precedes the outputs' values.
+    Where outputs are lists and the like, they hold so many `extra` arrays.
     """
 
     position: int
@@ -116,6 +117,7 @@ class Exit(NamedTuple):
     intended: bool = False
     repeats: bool = False
     is_side: bool = False
+    extra: int = 0
 
 
 class Version:
@@ -153,7 +155,7 @@ class Version:
             trace.citations[run.__code__.co_filename, run.__name__] = cites
         #: How many arrays it takes, and how many values it gives at most.
         self.values = sum(getattr(read.found, "form", "") in ("array", "transposed") for read in inputs)
-        self.values += max(len(taken.outputs) for taken in exits) if exits else 0
+        self.values += max(len(taken.outputs) + taken.extra for taken in exits) if exits else 0
         #: How many of its latest runs in a row have left by a side exit before they had done much.
         self.brief = 0
         #: The work that it had done when it last left by a side exit.
