@@ -57,19 +57,23 @@ def array(cx: Context, ref: Ref, step: str, key: object = None) -> Array:
 
 def net_work(cx: Context, body: Block, work: Expr | None) -> Expr | None:
     """The work, less that of the copies. Lowering starts again without those that are wrong or in vain."""
+    if not cx.columns:
+        return work
     costs: dict[Hashable, Expr] = {}
     for (read, _), cost in cx.columns.items():
         site = site_of(cx, read)
         costs[site] = algebra.add(costs.get(site, 0), cost)
-    used = {site for buffer, site in cx.build.copies.items() if buffer in effects(*body).reads}
+    reads = effects(*body).reads
+    used = {site for buffer, site in cx.build.copies.items() if buffer in reads}
     for site, cost in costs.items():
         if site not in used:
             reasons = (taken.reason for taken in cx.exits if taken.reason)
             raise Retry(site, next(reasons, _UNREACHED))
         if work is None or cx.build.assumptions.on_entry(algebra.lt(work, algebra.mul(cost, 2))):
             raise Retry(site, "a loop does too little to make up for copying a list")
+    changed = _changed(cx, body)
     for read, sort in cx.columns:
-        _require_unchanged(cx, read, sort, _changed(cx, body))
+        _require_unchanged(cx, read, sort, changed)
     return work and algebra.sub(work, algebra.add(0, *costs.values()))
 
 

@@ -86,11 +86,8 @@ def _current(arrays: Any) -> Any:
 
 def _indices(items: list[Any], _: None) -> Any:
     """A list of integers as the array that NumPy makes of such a subscript."""
-    return _numbers(items or [0], None)[: len(items)] if _are_integers(items) else OPAQUE
-
-
-def _are_integers(items: Any) -> bool:
-    return set(map(type, items)) <= {int, np.int64} and all(abs(int(item)) < 1 << 63 for item in items)
+    is_plain = all(type(item) in (int, np.int64) and abs(int(item)) < 1 << 63 for item in items)
+    return np.array(items, np.int64) if is_plain else OPAQUE
 
 
 def _members(group: Any, _: None) -> Any:
