@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from hpfpy.analysis.aliases import Aliases, find_aliases
 from hpfpy.analysis.induction import close_forms
+from hpfpy.codegen.direct.whole import shortcut_text
 from hpfpy.codegen.host import HostCode
 from hpfpy.codegen.library import Library
 from hpfpy.decomposition.chunks import split_scans
@@ -42,3 +43,10 @@ def compile_version(stretch: Stretch, library: Library, disable: frozenset[str])
     with deep_recursion():
         host = HostCode(replace(stretch, function=function), aliases, library, "symbolic" not in disable)
         return Compiled(function, host)
+
+
+def compile_shortcut(stretch: Stretch, library: Library, disable: frozenset[str]) -> str | None:
+    """The text of its binder, if it can have one. It has no use for layouts or tiles."""
+    function, aliases = plan(stretch.function, disable | {"merge", "tasks"})
+    with deep_recursion():
+        return shortcut_text(replace(stretch, function=function), aliases, library)

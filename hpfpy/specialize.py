@@ -70,7 +70,9 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
     """A version that `suits` the frame in hand."""
     options = request.options
     facts = (request.address, request.is_main, request.is_declared, request.is_verified, request.stepwise)
-    entry = _entry(request.unit, *facts, request.is_local, sorted(options.disable), options.cpu)
+    entry = _entry(
+        request.unit, *facts, request.is_local, request.is_shortcut, sorted(options.disable), options.cpu
+    )
     if found := next(filter(suits, _stored(entry, request)), None):
         return found
     with caches.lock(entry):
@@ -152,14 +154,18 @@ def _no_compiler(error: toolchain.ToolchainError, request: Request) -> str:
 
 
 def _with_code(stretch: "Stretch", request: Request, entry: Path) -> Artifact:
+    from hpfpy import driver, recovery
+    from hpfpy.codegen import edges
     from hpfpy.codegen.library import Library
-    from hpfpy.driver import compile_version
 
     library, cpu = (
         Library(toolchain.vector_math() if stretch.work is not None else frozenset()),
         request.options.cpu,
     )
-    python = compile_version(stretch, library, request.options.disable).host.text()
+    if not request.is_shortcut:
+        python = driver.compile_version(stretch, library, request.options.disable).host.text()
+    elif not (python := driver.compile_shortcut(stretch, library, request.options.disable) or ""):
+        return Artifact(edges.binder(recovery.refused(stretch, request, "it cannot be direct code")))
     if library.is_empty:
         return Artifact(python)
     toolchain.find_compiler()

@@ -15,11 +15,14 @@ from unittest import mock
 
 import numpy as np
 import partial_storage
+import shortened
 
 import hpfpy_runtime as rt
 
 if int(os.environ.get("PMI_SIZE", 1)) > 2:
     partial_storage.install()
+if os.environ.get("HPFPY_TEST_SHORTCUTS"):
+    shortened.install()
 
 
 def load(module_path):

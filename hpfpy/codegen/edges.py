@@ -7,10 +7,13 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
+from hpfpy.analysis.aliases import stored_buffers
 from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, indented, lines_of, prose, tuple_of
 from hpfpy.diagnostics import Span
 from hpfpy.frontend.lowering.lower import Stretch
+from hpfpy.ir.nodes import Buffer
 from hpfpy.ir.printing import Printer
+from hpfpy.ir.walk import effects
 from hpfpy_runtime.rewriting import sources
 
 _MARGIN = len(INDENT)
@@ -44,15 +47,27 @@ def binder(stretch: Stretch, run: Iterable[str] = (), fields: Iterable[Item] = (
     return "\n".join([f"def {name}(library):", *indented([*lines, *version]), ""])
 
 
+def changes(stretch: Stretch) -> list[Item]:
+    """The fields that tell what its code does to its inputs."""
+    function, fields = stretch.function, list[Item]()
+    arrays = [parameter for parameter in function.parameters if isinstance(parameter, Buffer)]
+    stored, touched = stored_buffers(function.body), effects(*function.body).touched
+    if stores := [ascii(array.name) for array in arrays if array in stored]:
+        fields.append(tuple_of(stores, "stores="))
+    if unused := [ascii(array.name) for array in arrays if array not in touched]:
+        fields.append(tuple_of(unused, "unused="))
+    return fields + ["appends=True"] * stretch.appends
+
+
 def citations(spans: Sequence[Span | None]) -> Listing:
     """The field that ties each line of a function, given what it comes from, to the source."""
-    changes: dict[str, list[str]] = defaultdict(list)
+    starts: dict[str, list[str]] = defaultdict(list)
     for offset, (before, span) in enumerate(pairwise([None, *spans])):
         if span and span is not before:
-            changes[span.file].append(f"{offset}: {span.line}")
+            starts[span.file].append(f"{offset}: {span.line}")
     digests = {unit.file: unit.digest for unit in sources.units()}
     files = []
-    for file, lines in changes.items():
+    for file, lines in starts.items():
         source = [f"source={PurePath(file).name!a}", f"digest={digests.get(file, '')!r}"]
         files.append(Listing("rt.Citations(", [*source, Listing("lines={", lines, "}")], ")"))
     return tuple_of(files, "cites=")

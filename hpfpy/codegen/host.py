@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from hpfpy.analysis import scalars
-from hpfpy.analysis.aliases import Aliases, stored_buffers
+from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import allocated
 from hpfpy.analysis.inspection import weigher
 from hpfpy.codegen import edges
@@ -26,8 +26,8 @@ from hpfpy.codegen.listing import (
     prose,
     tuple_of,
 )
-from hpfpy.codegen.regions import Context, describe_region
-from hpfpy.codegen.routines import call_draw, describe_draw, describe_transform, launch_routines
+from hpfpy.codegen.regions import Context
+from hpfpy.codegen.routines import call_draw, describe_launch, launch_routines
 from hpfpy.codegen.steady import Site, describe_loop, may_be_steady
 from hpfpy.codegen.steering import find_steering
 from hpfpy.codegen.suites import Line, render
@@ -58,7 +58,6 @@ from hpfpy.ir.nodes import (
     Return,
     Stmt,
     Tasks,
-    Transform,
     Var,
     While,
 )
@@ -92,15 +91,8 @@ class HostCode:
         parameters = ["call", *(parameter.name for parameter in function.parameters)]
         head = Line(Listing(f"def {self._emitter.name}(", parameters, "):"), suite=self._body)
         lines = list(render([head], margin, is_dry))
-        arrays = [parameter for parameter in function.parameters if isinstance(parameter, Buffer)]
-        stored, touched = stored_buffers(function.body), effects(*function.body).touched
         fields: list[Item] = [f"run={self._emitter.name}", edges.citations([span for _, span in lines])]
-        if stores := [ascii(array.name) for array in arrays if array in stored]:
-            fields.append(tuple_of(stores, "stores="))
-        if unused := [ascii(array.name) for array in arrays if array not in touched]:
-            fields.append(tuple_of(unused, "unused="))
-        if self._stretch.appends:
-            fields.append("appends=True")
+        fields += edges.changes(self._stretch)
         run = [*self._definitions, *(text[margin:] for text, _ in lines), ""]
         return edges.binder(self._stretch, run, fields, name)
 
@@ -271,13 +263,7 @@ class _Emitter:
 
     def launch(self, launch: Launch) -> Iterator[Line]:
         name = self.fresh(f"{self.name}_{launch.span.line}")
-        first = launch.body[0]
-        if isinstance(first, Transform):
-            region = describe_transform(self.context, name, first)
-        elif isinstance(first, Draw):
-            region = describe_draw(self.context, name, first)
-        else:
-            region = describe_region(self.context, name, launch, self.variant)
+        first, region = launch.body[0], describe_launch(self.context, name, launch, self.variant)
         self.sites[id(launch)] = self.sites[id(launch.body[0])] = Site(name, region.interface)
         self.define(launch.span, region.lines)
         if region.irregular:

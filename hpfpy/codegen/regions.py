@@ -29,13 +29,19 @@ Fields = Iterator[Item]
 class Context:
     """What the kernels of one function share. `taken` has the names in its host code.
 
-    Unless it `has_runtime`, no kernel can call BLAS.
+    Unless it `has_runtime`, no kernel can call BLAS. Launches that are not `planned` need no inspectors.
     """
 
     def __init__(
-        self, function: Function, aliases: Aliases, library: Library, symbolic: bool, has_runtime: bool = True
+        self,
+        function: Function,
+        aliases: Aliases,
+        library: Library,
+        symbolic: bool,
+        has_runtime: bool = True,
+        planned: bool = True,
     ) -> None:
-        self.has_runtime = has_runtime
+        self.has_runtime, self.planned = has_runtime, planned
         self.aliases, self.library, self.symbolic = aliases, library, symbolic
         self.taken = {name.name for name in (*effects(*function.body).touched, *function.parameters)}
         kept = (
@@ -98,7 +104,7 @@ def describe_region(context: Context, name: str, launch: Launch, variant: Set[Va
 
 
 def _by_owner(context: Context, name: str, launch: Launch, interface: Interface, usual: Kernel) -> Fields:
-    if context.has_runtime and (owning := by_owner(launch, context.aliases)):
+    if context.has_runtime and context.planned and (owning := by_owner(launch, context.aliases)):
         kernel = emit_kernel(
             owning, interface, context.scratch, context.aliases, context.library.vector_math, usual.errors
         )
@@ -175,7 +181,7 @@ def _inspector(
 ) -> Fields:
     if inspection.notes:
         yield tuple_of([prose(note) for note in inspection.notes], "notes=")
-    if not inspection.bodies:
+    if not inspection.bodies or not context.planned:
         return
     marking = replace(interface, buffers=inspection.marks + interface.buffers)
     kernels = [

@@ -1,5 +1,6 @@
 """Fourier transforms and random draws, which the runtime has in C, as launches like any other."""
 
+from collections.abc import Set
 from pathlib import PurePath
 
 import numpy as np
@@ -8,7 +9,7 @@ from hpfpy.codegen.c_expressions import CPrinter, bare
 from hpfpy.codegen.c_statements import Writer
 from hpfpy.codegen.kernels import Interface, Kernel
 from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, tuple_of
-from hpfpy.codegen.regions import Context, RegionText
+from hpfpy.codegen.regions import Context, RegionText, describe_region
 from hpfpy.frontend.numpy.libraries import usage
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Buffer, Draw, Launch, Python, Stmt, Transform, Var
@@ -30,7 +31,15 @@ def _sizes(call: Transform | Draw) -> tuple[Var, ...]:
     return tuple(sorted((v for v in names(call.code) if isinstance(v, Var)), key=lambda v: v.name))
 
 
-def describe_draw(context: Context, name: str, call: Draw) -> RegionText:
+def describe_launch(context: Context, name: str, launch: Launch, variant: Set[Var]) -> RegionText:
+    if isinstance(first := launch.body[0], Transform):
+        return _describe_transform(context, name, first)
+    if isinstance(first, Draw):
+        return _describe_draw(context, name, first)
+    return describe_region(context, name, launch, variant)
+
+
+def _describe_draw(context: Context, name: str, call: Draw) -> RegionText:
     context.library.link("draws")
     sizes = _sizes(call)
     is_legacy, method, dtype = call.key
@@ -51,7 +60,7 @@ def call_draw(name: str, call: Draw, printer: Printer) -> Listing:
     return Listing(f"{name}.draw(", [result, sizes, source, *options], ")")
 
 
-def describe_transform(context: Context, name: str, call: Transform) -> RegionText:
+def _describe_transform(context: Context, name: str, call: Transform) -> RegionText:
     result, operand, *extents = call.code.args
     assert isinstance(result, Buffer) and isinstance(operand, Buffer)
     interface, library = Interface((result, operand), _sizes(call), ()), context.library

@@ -274,7 +274,7 @@ class _Stage(stretches.Call):
 class _DryHooks(Hooks):
     """Python's steps are really run, but only libraries that compute are called."""
 
-    def twin(self) -> FunctionType:
+    def twin(self, plain: bool = False) -> FunctionType:
         session.rehearsal.rehearsal.needs_python = True
         return super().twin()
 

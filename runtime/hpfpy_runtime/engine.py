@@ -17,7 +17,7 @@ from hpfpy_runtime.describe.footprint import (
 from hpfpy_runtime.describe.irregular import Found, Inspector, Solved
 from hpfpy_runtime.describe.nest import Part, Statement, Use
 from hpfpy_runtime.execute.decomposition import Decomposition
-from hpfpy_runtime.execute.direct import Direct, Holder, Step
+from hpfpy_runtime.execute.direct import Direct, Ending, Holder, Step
 from hpfpy_runtime.execute.launches import Region, is_small, is_spread, workers
 from hpfpy_runtime.execute.notes import Note
 from hpfpy_runtime.execute.queue import (
@@ -35,6 +35,7 @@ from hpfpy_runtime.execute.queue import (
     scratch,
 )
 from hpfpy_runtime.execute.steady import Loop
+from hpfpy_runtime.execute.whole import Whole
 
 __all__ = [
     "ANY",
@@ -44,6 +45,7 @@ __all__ = [
     "Decomposition",
     "Direct",
     "Directive",
+    "Ending",
     "Flow",
     "Graph",
     "Phase",
@@ -68,6 +70,7 @@ __all__ = [
     "Step",
     "Transfer",
     "Use",
+    "Whole",
     "Write",
     "cleared",
     "empty",

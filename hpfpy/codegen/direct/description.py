@@ -11,11 +11,13 @@ from hpfpy.codegen import edges
 from hpfpy.codegen.calls import scalar_arguments
 from hpfpy.codegen.direct.selection import hosted, nested, simplified
 from hpfpy.codegen.direct.writer import DirectWriter, needs_python, transform_work
+from hpfpy.codegen.kernels import Kernel
 from hpfpy.codegen.listing import INDENT, Expression, Item, Listing, lambda_of, prose, tuple_of
 from hpfpy.codegen.notes import describe_note, is_noted
 from hpfpy.codegen.regions import Context
 from hpfpy.codegen.routines import call_draw
 from hpfpy.codegen.steady import Site, may_be_steady
+from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -32,6 +34,7 @@ from hpfpy.ir.nodes import (
     Launch,
     LibraryCall,
     Product,
+    Return,
     Stmt,
     Store,
     Transform,
@@ -76,7 +79,7 @@ def describe_direct(
     bound = {n for s in own if isinstance(s, Alloc | Bind) for n in defined(s)}
     outputs = bound & (_used_outside(given, function) | used)
     outputs |= scalars.assigned(*block) & scalars.live_after(function)[id(given[-1])]
-    writer = DirectWriter(sites, _local(block) - outputs, origins(outputs, block))
+    writer = DirectWriter(sites, local_arrays(block) - outputs, origins(outputs, block))
     kernel = writer.kernel(block, loop is not None, outputs)
     at_hand = scalars.exposed(block)
     inputs = (
@@ -88,20 +91,12 @@ def describe_direct(
         derived({s.target for s in own if isinstance(s, Assign) and loads(s.value)}, own) if loop else set()
     )
     work, counted = _work(block, effects(*block).writes - (at_hand if loop else set()), loaded)
-    arrays = [f"{b.name!a}: rt.engine.Holder({b.element.name!r}, ndim={b.ndim})" for b in writer.arrays]
-    fields: list[Item] = [
-        f"library.{context.library.add(kernel, name, given[0].span)}",
-        "library=library",
-        edges.citations(writer.places),
-        tuple_of([_step(s, sites) for s in writer.steps], "steps="),
-        Listing("scalars={", [f"{v.name!a}: {class_name(v.type)}" for v in writer.scalars], "}"),
-        Listing("arrays={", arrays, "}"),
+    fields = [
+        *code_fields(context, name, given[0].span, kernel, writer),
         tuple_of(list(map(ascii, _sorted(inputs))), "inputs="),
         tuple_of(list(map(ascii, _sorted(outputs))), "outputs="),
         tuple_of(list(map(ascii, _sorted(used & written))), "stores="),
     ]
-    if raised := [Listing(f"{error}(", [prose(message)], ")") for error, message in kernel.errors]:
-        fields.append(tuple_of(raised, "errors="))
     repeats = any(_repeats(s, sites, context) for s in own if isinstance(s, For | While))
     switches = {"is_loop=True": loop, "repeats=True": repeats, "counted=False": not counted}
     switches["resizes=True"] = resizes = loop is not None and _resizes(own, loaded)
@@ -112,6 +107,22 @@ def describe_direct(
         _sorted(outputs),
         resizes,
     )
+
+
+def code_fields(context: Context, name: str, span: Span, kernel: Kernel, writer: DirectWriter) -> list[Item]:
+    """Add the `kernel` that the writer has made to the library, and describe its variables and steps."""
+    arrays = [f"{b.name!a}: rt.engine.Holder({b.element.name!r}, ndim={b.ndim})" for b in writer.arrays]
+    fields: list[Item] = [
+        f"library.{context.library.add(kernel, name, span)}",
+        "library=library",
+        edges.citations(writer.places),
+        tuple_of([_step(s, writer.sites) for s in writer.steps], "steps="),
+        Listing("scalars={", [f"{v.name!a}: {class_name(v.type)}" for v in writer.scalars], "}"),
+        Listing("arrays={", arrays, "}"),
+    ]
+    if raised := [Listing(f"{error}(", [prose(message)], ")") for error, message in kernel.errors]:
+        fields.append(tuple_of(raised, "errors="))
+    return fields
 
 
 def _sorted(some: Set[Name]) -> list[str]:
@@ -144,7 +155,7 @@ def _used_outside(block: Block, function: Block) -> set[Name]:
     }
 
 
-def _local(block: Block) -> set[Name]:
+def local_arrays(block: Block) -> set[Name]:
     """The arrays that are used only in the block that makes them."""
     found = set[Name]()
     for inner in (block, *(part for s in hosted(block) if not isinstance(s, Launch) for part in blocks(s))):
@@ -210,6 +221,8 @@ def _step(s: Launch | Host, sites: Mapping[int, Site]) -> Item:
         return describe_note(s)
     if isinstance(s, Host):
         function = Expression(printer.tree(s.code), lambda_of(["call", *_sorted(names(s.code))], ""))
+        if isinstance(s, Return):
+            return Listing("rt.engine.Ending(", [function], ")")
         takes_arrays = isinstance(s, Append | LibraryCall)
         return Listing("rt.engine.Step(", [function, *["takes_arrays=True"] * takes_arrays], ")")
     name, interface = sites[id(s)]

@@ -94,6 +94,16 @@ def straight_runs(block: Block) -> Iterator[tuple[bool, Block]]:
         yield is_straight and _spare_launches(hosted(simplified(run))) >= MIN_LAUNCHES, run
 
 
+def may_be_whole(block: Block, is_repeatable: bool) -> bool:
+    """If an int outgrows C, Python can make the call again, as long as that `is_repeatable`."""
+    own = [s for s in hosted(block) if not isinstance(s, Return)]
+    loops = (s for s in own if isinstance(s, For | While))
+    if any(grows(hosted((loop,))) for loop in loops) or not all(map(_fits, own)):
+        return False
+    repeated = {id(s) for loop in own if isinstance(loop, For | While) for s in hosted(loop.body)}
+    return is_repeatable or not any(may_overflow(s) for s in own if id(s) not in repeated)
+
+
 def _is_straight(statement: Stmt) -> bool:
     """Outside loops, no Python int may be cut to 64 bits."""
     if isinstance(statement, Decide) or jumps((statement,)):

@@ -109,7 +109,7 @@ class DirectWriter(Writer):
             self._rounds(block[0])
         else:
             self.block(block)
-        self._mention(outputs)
+        self.mention(outputs)
         members = (
             "".join(f"{c_type(v.type)} {name}; " for v, name in self.scalars.items()) or "char hp_none; "
         )
@@ -123,7 +123,8 @@ class DirectWriter(Writer):
         lines = [*(f"    {line}" for line in head), *self.lines, "    return hp_leave(hp_run, -1, 0, 0);"]
         return Kernel("\n".join(lines), (), (*self.c.errors,), frozenset(), names=(*self.c.names.values(),))
 
-    def _mention(self, some: Set[Name]) -> None:
+    def mention(self, some: Set[Name]) -> None:
+        """Give the variables the next places, in the order of their names."""
         for name in sorted(some, key=lambda name: name.name):
             self.c.number(name) if isinstance(name, Buffer) else self.c.value(name)
 
@@ -171,7 +172,7 @@ class DirectWriter(Writer):
                     self.line(f"hp_status = hp_note(hp_run, {self._step(s)}, {values});")
                 self._resume(self._leave_if("hp_status", -1, s.span))
             case Host():
-                self._mention(names(s.code))
+                self.mention(names(s.code))
                 self._resume(self._leave_if("1", self._step(s), s.span))
             case _:
                 super().statement(s)
@@ -204,7 +205,7 @@ class DirectWriter(Writer):
         site, step, first = self.sites[id(launch)], self._step(launch), launch.body[0]
         buffers, values = site.interface.buffers, site.interface.sizes + site.interface.scalars
         if isinstance(first, Draw):
-            self._mention(names(first.code))
+            self.mention(names(first.code))
             buffers, values = tuple(b for b in first.targets if isinstance(b, Buffer)), ()
         if needs_python(launch):
             with self.braces(f"/* {self.c.name(site.name)} */"):

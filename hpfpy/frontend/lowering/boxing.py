@@ -43,6 +43,10 @@ def literal(value: object) -> Python:
     return Python(ascii(value))
 
 
+def input_of(read: int) -> Python:
+    return Python(f"call.input({read})")
+
+
 def invoke(function: str, /, *args: Expr, **keywords: Expr) -> Python:
     named = [f"{key}={slot}" for key, slot in zip(keywords, slots(len(keywords), len(args)), strict=True)]
     return Python(f"{function}({', '.join(slots(len(args)) + named)})", (*args, *keywords.values()))
@@ -82,11 +86,11 @@ class Boxer:
             case Array() if self.shares and value.buffer in self.cx.build.copies:
                 raise Retry(self.cx.build.copies[value.buffer], "a part of a long list is handed to Python")
             case Static(read=int(read)) | Ref(read=int(read)) if self.shares:
-                return Python(f"call.input({read})")
+                return input_of(read)
             case Static():
                 return _constant(value.value)
             case Array() if self.shares and id(value) in self.cx.reader.origins:
-                return Python(f"call.input({self.cx.reader.origins[id(value)][0]})")
+                return input_of(self.cx.reader.origins[id(value)][0])
             case Array() | Selection() | Ref(read=None):
                 return self._shared(value)
             case Items():

@@ -116,7 +116,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         {name: build.stems[name] for name in build.born.keys() - {p.name for p in parameters}},
         span,
     )
-    estimate, largest, guesses = work.estimate(build, parameters, body)
+    estimate, largest, guesses = work.estimate(build, parameters, body, request.is_shortcut)
     estimate = copies.net_work(cx, body, estimate)
     ends = (root.steps.nodes[taken.position] for taken in cx.exits)
     is_whole = (

@@ -72,12 +72,14 @@ class Estimate(NamedTuple):
     guesses: bool = False
 
 
-def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block) -> Estimate:
-    """The work is less what compiled code loses on detours to Python."""
+def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block, is_shortcut: bool) -> Estimate:
+    """The work is less what compiled code loses on detours to Python. In a shortcut, all numbers are C's."""
     everything, estimator = list(statements(block)), _Estimator(build, parameters)
     if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in everything):
         return Estimate()
-    work = estimator.total(block, in_kernel=False)
+    work = estimator.total(block, in_kernel=is_shortcut)
+    if is_shortcut:  # These need Python once in each call.
+        work = algebra.sub(work, DETOUR * sum(isinstance(s, Draw | Append) for s in everything))
     if any(isinstance(s, Append | LibraryCall) for s in everything):
         work = algebra.sub(work, _Detours(build, parameters).total(block, in_kernel=False))
     loops = (s for s in everything if isinstance(s, For) and s.index in build.stepping)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from hpfpy_runtime.calls import handover
 from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.rewriting import sources
 
@@ -19,10 +18,14 @@ _OPERATORS = "scipy.sparse.linalg._interface"
 
 def calls_back(callee: Any, home: str, keywords: dict[str, Any]) -> bool:
     """Whether it only ever calls the functions that it is given, and does not return them."""
-    if home == _OPERATORS:
+    if callee is map or home == _OPERATORS:
         return isinstance(callee, type)
     passes_on = "workers" in keywords or function_in(keywords.get("method")) is not None
-    return home.startswith(_SOLVERS) and type(callee) is FunctionType and not passes_on
+    return is_solver(callee) and not passes_on
+
+
+def is_solver(callee: Any) -> bool:
+    return type(callee) is FunctionType and str(callee.__module__).startswith(_SOLVERS)
 
 
 def function_in(value: Any) -> FunctionType | None:
@@ -33,23 +36,18 @@ def function_in(value: Any) -> FunctionType | None:
 
 
 class StandIn:
-    """What a solver gets for `callback`, given the hook that prepares a call. It has no state of its own."""
+    """What a solver gets for `callback`, given what to `call` instead. It has no state of its own."""
 
-    __slots__ = ("__wrapped__", "_prepare", "_thread")
+    __slots__ = ("__wrapped__", "_call", "_thread")
 
-    def __init__(self, callback: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
-        for name, value in zip(self.__slots__, (callback, prepare, threading.get_ident()), strict=True):
+    def __init__(self, callback: Any, call: Callable[..., Any]) -> None:
+        for name, value in zip(self.__slots__, (callback, call, threading.get_ident()), strict=True):
             object.__setattr__(self, name, value)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if session.plain or session.busy or threading.get_ident() != self._thread:
             return self.__wrapped__(*args, **keywords)
-        try:
-            result = self._prepare(self.__wrapped__, *args, **keywords)()
-            handover.keep([result])
-            return result
-        finally:
-            handover.publish()
+        return self._call(*args, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

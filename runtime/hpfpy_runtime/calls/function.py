@@ -31,8 +31,9 @@ from hpfpy_runtime.calls import (
 from hpfpy_runtime.calls.arguments import Declared
 from hpfpy_runtime.calls.hooks import Hooks
 from hpfpy_runtime.calls.inputs import Inputs
-from hpfpy_runtime.calls.routines import Routine, routine_of
+from hpfpy_runtime.calls.routines import Routine, known_routine, routine_of
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.shortcuts import MISSED
 from hpfpy_runtime.calls.survey import Survey
 from hpfpy_runtime.calls.versions import Options, Version
 from hpfpy_runtime.job import agreement, floating
@@ -166,6 +167,8 @@ class Function:
         self: Function = args[0]
         if session.plain or session.busy or (not session.depth and _is_bystander()):
             return self.python(*args[1:], **keywords)
+        if (result := self._by_shortcut(args[1:], keywords)) is not MISSED:
+            return result
         variables = self.bind(args[1:], keywords)
         if not observers() or session.depth:
             return self.run(variables)
@@ -173,6 +176,14 @@ class Function:
         session.observer = verify.checked if "HPFPY_VERIFY" in observers() else None
         with profiling.profiled(self.python) if "HPFPY_PROFILE" in observers() else contextlib.nullcontext():
             return self.run(variables)
+
+    def _by_shortcut(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        routine = known_routine(self.python)
+        if routine is None or routine.shortcut is None or _distributing or observers():
+            return MISSED
+        if self.types:
+            self._check(self.bind(args, keywords))
+        return routine.shortcut.call(self.python, args, keywords)
 
     def run(self, variables: dict[str, Any], hooks_class: type[Hooks] = Hooks) -> Any:
         """Call with a value for each parameter."""
@@ -210,7 +221,7 @@ class Function:
                     if not self._gives_way(version, found, error):
                         raise
                 else:
-                    return stretches.store(taken, values, found)[RESULT]
+                    return stretches.store(taken, values, found.values)[RESULT]
         finally:
             checksums = found.checksums
             del found
@@ -263,6 +274,7 @@ class Function:
             return None if is_for_one else version
         if session.rehearsal is None:
             self._latest = world, self.python.__code__, version
+            hooks.offer_shortcut(version, stretches.work_of(version, found))
         return version
 
     def _gives_way(self, version: Version, found: Inputs, error: Exception) -> bool:

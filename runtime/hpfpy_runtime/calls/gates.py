@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import operator
 import sys
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 from hpfpy_runtime.calls import (
     handover,
     reports,
+    shortcuts,
     solo,
     stretches,
     tracebacks,
@@ -20,6 +22,7 @@ from hpfpy_runtime.calls import (
 from hpfpy_runtime.calls.inputs import Inputs
 from hpfpy_runtime.calls.routines import MAX_CREDIT, PATIENCE, PORTABLE, Routine
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.shortcuts import Shortcut
 from hpfpy_runtime.calls.stretches import GATE_WORK, READ_WORK
 from hpfpy_runtime.calls.versions import Exit, Options, Request, Version
 from hpfpy_runtime.data import trace
@@ -47,7 +50,7 @@ class Gates:
     caller: Gates | None = None
     probes = False
     wanted: ClassVar[set[str]] = set()
-    """The names of the functions whose twins are worth calling from a resting loop."""
+    """The names of the functions whose twins or shortcuts are worth calling from a resting loop."""
 
     def __init__(
         self, routine: Routine, function: FunctionType, options: Options, declared: bool, entry: bool = False
@@ -57,8 +60,8 @@ class Gates:
         self.stopped: tuple[int, reports.Obstacle] | None = None
         self.looping: list[int] = []  # The heads of the loops that may be running, from the outermost.
 
-    def twin(self) -> FunctionType:
-        code, function = self.routine.twin, self.function
+    def twin(self, plain: bool = False) -> FunctionType:
+        code, function = self.routine.plain_twin if plain else self.routine.twin, self.function
         assert code is not None
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         cells[HOOKS] = CellType(self)
@@ -153,6 +156,8 @@ class Gates:
         version = stretches.find(self.versions(position), found, threshold) or self.version(position, found)
         work = stretches.work_of(version, found)
         site = self.routine.sites[position]
+        if not position:
+            self.offer_shortcut(version, work)
         is_resting = bool(threshold) and stretches.is_resting(version)
         session.balance -= GATE_WORK + READ_WORK * len(version.inputs)
         is_forced = worlds.current().force_parallel
@@ -194,7 +199,7 @@ class Gates:
             return position, position + 1
         if taken.is_side and is_gainful and not is_forced:  # The rest of the loop is credited when it runs.
             self._credit(min(stretches.gain(version, version.spent) - gain, 0))
-        if variables := stretches.store(taken, values, found):
+        if variables := stretches.store(taken, values, found.values):
             assign(frame, variables)
         if session.finalizes:
             handover.publish()
@@ -210,7 +215,26 @@ class Gates:
         hooks: Gates | None = self
         while hooks is not None:
             if hooks.routine.entries.calm < PATIENCE:
+                hooks.routine.gains = True
                 self.wanted.add(hooks.routine.code.co_name)
+            hooks = hooks.caller
+
+    def offer_shortcut(self, version: Version, work: float) -> None:
+        """Count the calls from now on, if this version of that much work is all of one."""
+        routine, node = self.routine, self.routine.node
+        if routine.shortcut or isinstance(node, ast.Module) or routine.is_generator or versions.built:
+            return
+        if shortcuts.pays(version, work) and shortcuts.is_possible() and routine.only_returns(version):
+            usual = self.versions(0)
+            routine.shortcut = Shortcut(routine.unit, node, routine.returns, self.options, usual, work)
+            self.lead()
+
+    def lead(self) -> None:
+        """Have resting code find its way to a shortcut, through this function and its callers."""
+        hooks: Gates | None = self
+        while hooks is not None:
+            hooks.routine.leads = True
+            self.wanted.add(hooks.routine.code.co_name)
             hooks = hooks.caller
 
     def _reconsidered(self, position: int, until: int, version: Version) -> float:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from hpfpy_runtime.calls.callees import CONTAINERS, Manner
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
 from hpfpy_runtime.calls.looping import LoopHooks
-from hpfpy_runtime.calls.routines import Routine, routine_of
+from hpfpy_runtime.calls.routines import PATIENCE, Routine, known_routine, routine_of
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.shortcuts import MISSED
 from hpfpy_runtime.calls.stretches import HOOK_WORK
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.rewriting import sources
@@ -43,6 +44,8 @@ class _Keys:
 
 class Hooks(LoopHooks):
     key = _Keys()
+    tried: ClassVar[set[str]] = set()
+    """The names of the functions that generator expressions call as they are, unless they are `wanted`."""
     declare: Callable[[FunctionType], Any]
     """For a module: makes a compiled function of one that a .hpy file defines."""
 
@@ -149,14 +152,19 @@ class Hooks(LoopHooks):
         # What other callers have taught, as with single numbers, need not hold for this one's arrays.
         is_new = (self.routine, position) not in routine.callers
         routine.callers.add((self.routine, position))
-        if not is_new and self.rests(routine):
+        if routine.leads and not self.routine.leads:
+            self.lead()
+        if routine.shortcut and (result := routine.shortcut.call(function, args, keywords)) is not MISSED:
+            return lambda *args, **keywords: result
+        is_resting = not is_new and self.rests(routine)
+        if is_resting and (routine.is_generator or not routine.leads):
             return function
         if routine.is_generator:  # Any code may resume it.
             handover.keep([function, *args, *keywords.values()])
         options = callee.options if is_declared and not self.declared else self.options
         hooks = type(self)(routine, function, options, self.declared or is_declared)
         hooks.caller, hooks.probes = self, self.probes or is_new
-        return hooks.twin()
+        return hooks.twin(plain=is_resting)
 
     def rests(self, routine: Routine) -> bool:
         """Whether this call should run as plain Python."""
@@ -203,15 +211,46 @@ class Hooks(LoopHooks):
                 }
         return partial(callee, *args, **keywords)
 
+    def reentered(self, position: int, callee: Any, name: str) -> Any:
+        """What a generator expression calls in place of the file's function of that name."""
+        function = callbacks.function_in(callee)
+        routine = function and known_routine(function)
+        if function is None or (routine and (routine.calls.calm >= PATIENCE or routine.is_generator)):
+            self.tried.add(name)
+        is_ours = session.is_script and not (session.plain or session.busy)
+        return self._called_back(position, callee) if is_ours else callee
+
     def _called_back(self, position: int, value: Any) -> Any:
         function = callbacks.function_in(value)
         routine = function and routine_of(function)
-        if routine is None or routine.is_generator or (routine.calls.resting > 1 and self.rests(routine)):
+        if routine is None or routine.is_generator:
             return value
+        if routine.leads and not self.routine.leads:
+            self.lead()
+        if routine.calls.resting > 1 and self.rests(routine):
+            way = self.diverted(position, value)
+            return value if way is value else callbacks.StandIn(value, way)
         if self.pending is not None:  # The solver's time is no longer that of code which is not compiled.
             self.pending = self.pending._replace(obstacle=None)
         hooks = type(self)(self.routine, self.function, self.options, self.declared)
-        return callbacks.StandIn(value, partial(hooks.call, position))
+        hooks.caller = self.caller
+        return callbacks.StandIn(value, partial(hooks._call_back, position, routine, value))
+
+    def _call_back(
+        self, position: int, routine: Routine, callback: Any, /, *args: Any, **keywords: Any
+    ) -> Any:
+        shortcut = routine.shortcut if type(callback) is FunctionType else None
+        if shortcut and shortcut.is_ready and not session.mirrors:
+            result = shortcut.call(callback, args, keywords)
+            if result is not MISSED:
+                return result
+        handover.keep([callback, *args, *keywords.values()])
+        try:
+            result = self.call(position, callback, *args, **keywords)()
+            handover.keep([result])
+            return result
+        finally:
+            handover.publish()
 
 
 def _operands(callee: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> list[Any]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from hpfpy_runtime.calls import (
+    callbacks,
     callees,
     handover,
     walks,
@@ -18,11 +20,11 @@ from hpfpy_runtime.calls import (
 from hpfpy_runtime.calls.callees import Manner
 from hpfpy_runtime.calls.gates import Gates
 from hpfpy_runtime.calls.operands import Handover, OperandHooks
-from hpfpy_runtime.calls.routines import MAX_UNASKED, PATIENCE, Routine, routine_of
+from hpfpy_runtime.calls.routines import MAX_UNASKED, PATIENCE, Routine, known_routine
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.shortcuts import MISSED
 from hpfpy_runtime.calls.stretches import HOOK_WORK
 from hpfpy_runtime.calls.walks import Walk
-from hpfpy_runtime.rewriting import sources
 
 _END = object()
 
@@ -79,15 +81,30 @@ class LoopHooks(OperandHooks):
     def diverted(self, position: int, callee: Any) -> Any:
         """What a burst calls in place of one of the file's functions."""
         function: Any = callee.__func__ if type(callee) is MethodType else callee
-        bound = () if function is callee else (callee.__self__,)
-        routine = (
-            routine_of(function) if type(function) is FunctionType and sources.is_users(function) else None
-        )
-        if routine is None or routine.twin is None or routine.is_generator:
+        routine = known_routine(function) if type(function) is FunctionType else None
+        if routine is None or not (routine.gains or routine.leads) or routine.is_generator:
             return callee
-        return partial(
-            self._enter, routine, type(self)(routine, function, self.options, self.declared), *bound
+        way = (
+            partial(self._shortened, routine, function) if routine.shortcut else self._way(routine, function)
         )
+        return way if function is callee else MethodType(way, callee.__self__)
+
+    def _way(self, routine: Routine, function: FunctionType) -> Callable[..., Any]:
+        hooks = type(self)(routine, function, self.options, self.declared)
+        return partial(self._enter, routine, hooks) if routine.gains else hooks.twin(plain=True)
+
+    def _shortened(self, routine: Routine, function: FunctionType, /, *args: Any, **keywords: Any) -> Any:
+        assert routine.shortcut is not None
+        result = routine.shortcut.call(function, args, keywords)
+        return self._way(routine, function)(*args, **keywords) if result is MISSED else result
+
+    def passed(self, position: int, value: Any, callee: Any, *attributes: str) -> Any:
+        """What a burst gives to a function in place of one of the file's."""
+        for name in attributes:
+            callee = vars(callee).get(name) if type(callee) is ModuleType else None
+        if type(value) in (FunctionType, MethodType) and callbacks.is_solver(callee):
+            return callbacks.StandIn(value, self.diverted(position, value))
+        return value
 
     def _enter(self, routine: Routine, hooks: Gates, /, *args: Any, **keywords: Any) -> Any:
         """The loop's own balance and time are left as they were, and all arrays current."""
@@ -97,7 +114,9 @@ class LoopHooks(OperandHooks):
         finally:
             handover.everything()
             if not routine.entries.repays(session.balance - before[0] - HOOK_WORK):
-                self.wanted.discard(routine.code.co_name)
+                routine.gains = False
+                if not routine.leads:
+                    self.wanted.discard(routine.code.co_name)
             session.balance, session.portable = before
             if self.pending is not None:
                 self.pending = self.pending._replace(start=self.pending.start + time.perf_counter() - start)

@@ -20,12 +20,13 @@ Matcher = Callable[[Inputs, bool], bool]
 
 _BY_TYPE = frozenset(
     {"str", "tuple", "slice", "property", "super", "none", "ellipsis", "method", "range", "walk"}
+    | {"list", "dict", "generator"}
 )
 
 
 def unrolled(expected: tuple[Input, ...], values: Sequence[Any]) -> Matcher:
     """What `Inputs.match` does for the `expected` reads, which have just given these `values`."""
-    writer = _Writer(expected, values)
+    writer = Writer(expected, values)
     lines = [
         "found.restart(lends=True)",
         "variables, parts, slots, describe = found.variables, found.parts, found.slots, found.describe",
@@ -37,7 +38,7 @@ def unrolled(expected: tuple[Input, ...], values: Sequence[Any]) -> Matcher:
     return writer.names["match"]  # type: ignore[no-any-return]
 
 
-class _Writer:
+class Writer:
     """The value of read k is the variable `v{k}`. `names` are the constants that the text refers to."""
 
     def __init__(self, expected: tuple[Input, ...], values: Sequence[Any]) -> None:
@@ -51,15 +52,18 @@ class _Writer:
     def read(self, k: int) -> Iterator[str]:
         how, key, of, found = self.expected[k]
         if of is None and how != "variable":
-            yield f"v{k} = found.function"
+            yield f"v{k} = {self.function()}"
         elif how in QUESTIONS:
             answer = f"{self.name(QUESTIONS[how])}(v{of}, {f'v{key}' if how == PAIRED else self.name(key)})"
             yield from (f"v{k} = None", f"if {answer} != {self.name(found)}: return False")
         else:
-            yield f"v{k} = {self._step(how, key, of)}"
-            yield from self._test(f"v{k}", self.values[k], found)
+            yield f"v{k} = {self.step(how, key, of)}"
+            yield from self.test(f"v{k}", self.values[k], found)
 
-    def _step(self, how: str, key: Any, of: int | None) -> str:
+    def function(self) -> str:
+        return "found.function"
+
+    def step(self, how: str, key: Any, of: int | None) -> str:
         name = self.name(key)
         if of is None:
             return f"variables.get({name}, UNBOUND)"
@@ -78,7 +82,7 @@ class _Writer:
             return f"v{of}.__globals__ if type(v{of}) is {self.name(FunctionType)} else {general}"
         return general
 
-    def _test(self, v: str, value: Any, found: Kind) -> Iterator[str]:
+    def test(self, v: str, value: Any, found: Kind) -> Iterator[str]:
         differs = f"describe({v}) != {self.name(found)}"
         if found.form in ("number", "scalar"):
             fits = f" and {-(2**63)} <= {v} < {2**63}" * (type(value) is int)
@@ -88,32 +92,33 @@ class _Writer:
             yield f"if not {self.name(is_either)}(describe({v}), {self.name(found)}): return False"
         elif found.view is not None:  # It may be found once a later array has merged two mirrors.
             yield f"if {differs}: return found.match(expected, widens)"
-        elif quick := self._quick(v, value, found):
+        elif found.form == "array" and found.contiguous and found.writeable:
+            takes = f"found.takes({v}, {self.name(np.dtype(found.name))}, {found.ndim}, {found.slot})"
+            yield f"if not {takes} and {differs}: return False"
+        elif quick := self.quick(v, value, found):
+            if found.slot is not None:
+                quick += f" and slots.setdefault(id({identity(v, value)}), len(slots)) == {found.slot}"
             yield f"if not ({quick}) and {differs}: return False"
         else:
             yield f"if {differs}: return False"
 
-    def _quick(self, v: str, value: Any, found: Kind) -> str | None:
+    def quick(self, v: str, value: Any, found: Kind) -> str | None:
+        """What is enough for a value to be of that kind, but for its slot."""
         form, kind = found.form, type(value)
         same_type = f"type({v}) is {self.name(kind)}"
-
-        def slot(identity: str) -> str:
-            return f"slots.setdefault(id({identity}), len(slots)) == {found.slot}"
-
-        if form == "array" and found.contiguous and found.writeable:
-            return f"found.takes({v}, {self.name(np.dtype(found.name))}, {found.ndim}, {found.slot})"
-        if form in ("library", "unbound") or value is OPAQUE:
+        if form in ("library", "unbound") or value is OPAQUE or kind is ModuleType:
             return f"{v} is {self.name(value)}"
-        if form in ("list", "dict"):
-            return f"{same_type} and {slot(v)}"
-        if kind is ModuleType:
-            return f"{v} is {self.name(value)} and {slot(f'{v}.__dict__')}"
         if kind is FunctionType and form in ("function", "opaque"):
             code, home = self.name(value.__code__), self.name(value.__globals__)
             return f"{same_type} and {v}.__code__ is {code} and {v}.__globals__ is {home}"
         if form in _BY_TYPE or (form == "opaque" and not callable(value) and not hasattr(kind, "shape")):
             return same_type
-        if form == "record" and hasattr(value, "__dict__"):
-            is_plain = f"type({v}).__getattribute__ is {self.name(kind.__getattribute__)}"
-            return f"{same_type} and {is_plain} and {slot(f'{v}.__dict__')}"
+        if form in ("record", "fields"):
+            return f"{same_type} and type({v}).__getattribute__ is {self.name(kind.__getattribute__)}"
         return None
+
+
+def identity(v: str, value: Any) -> str:
+    """The object by which `Inputs` gives a value its slot."""
+    has_members = type(value) is ModuleType or (lookup.is_record(value) and hasattr(value, "__dict__"))
+    return f"{v}.__dict__" if has_members else v

@@ -12,6 +12,7 @@ from typing import Any
 
 from hpfpy_runtime.calls import handover, mirrors, reports
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.calls.shortcuts import Shortcut
 from hpfpy_runtime.calls.versions import Version
 from hpfpy_runtime.job import cache
 from hpfpy_runtime.rewriting import sources, steps, twins
@@ -93,7 +94,8 @@ class Site:
 class Routine:
     """`calls` is the site that stands for calls from twins, and `entries` for those from resting loops.
 
-    Its own stretches have made so much of the session's `portable` gain.
+    Its own stretches have made so much of the session's `portable` gain. It `gains` if they or those of its
+    callees have, and it `leads` to a `shortcut` if it has one or calls what does.
     """
 
     def __init__(self, unit: sources.Unit, node: steps.Routine, code: CodeType) -> None:
@@ -104,6 +106,8 @@ class Routine:
         self.sites: dict[Any, Site] = defaultdict(Site)
         self.calls, self.entries, self.portable = Site(), Site(), 0.0
         self.callers: set[tuple[Routine, int]] = set()
+        self.shortcut: Shortcut | None = None
+        self.gains = self.leads = False
         self.annotators: dict[int, Any] = {}
         self.latest: reports.Obstacle | None = None
 
@@ -149,6 +153,14 @@ class Routine:
     def returns(self) -> frozenset[int]:
         return frozenset(k for step, k in self.steps.positions.items() if isinstance(step, ast.Return))
 
+    def only_returns(self, version: Version) -> bool:
+        """Whether the version ends the call, if only by raising an error."""
+        ends = [self.steps.origins[self.steps.nodes[taken.position]] for taken in version.exits]
+        pairs = zip(version.exits, ends, strict=True)
+        return any(taken.position in self.returns for taken in version.exits) and all(
+            taken.position in self.returns or isinstance(end, ast.Raise | ast.Assert) for taken, end in pairs
+        )
+
     @cached_property
     def sees_its_frame(self) -> bool:
         """Whether it asks for its own variables, among which it would find ours."""
@@ -176,6 +188,11 @@ class Routine:
             return None
 
     @cached_property
+    def plain_twin(self) -> CodeType:
+        around = self.unit.class_around(self.node)
+        return twins.twin_code(self.node, self.steps, self.code, around, self.unit.defined, plain=True)
+
+    @cached_property
     def traced_twin(self) -> CodeType:
         around = self.unit.class_around(self.node)
         return twins.twin_code(self.node, self.steps, self.code, around, traced=True)
@@ -201,3 +218,8 @@ def routine_of(function: FunctionType) -> Routine | None:
         found = sources.find(function)
         known = _routines[id(code)] = (code, found and Routine(*found, code))
     return known[1]
+
+
+def known_routine(function: FunctionType) -> Routine | None:
+    """Only if it has been asked for before."""
+    return _routines.get(id(function.__code__), (None, None))[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from types import CellType
 from typing import Any, NamedTuple
@@ -66,22 +66,22 @@ CAUTIOUS_VERSIONS, MAX_VERSIONS = 12, 24
 
 
 class Call:
-    """`call` in generated code. `inputs` is None on the ranks that run no Python."""
+    """`call` in generated code. The `values` of the reads are None on the ranks that run no Python."""
 
-    __slots__ = ("inputs",)
+    __slots__ = ("values",)
 
-    def __init__(self, inputs: Inputs | None) -> None:
-        self.inputs = inputs
+    def __init__(self, values: Sequence[Any] | None) -> None:
+        self.values = values
 
     input = Given
 
     def held(self, read: int) -> Any:
         """What a read gave, on the ranks that have it."""
-        return None if self.inputs is None else self.inputs.values[read]
+        return None if self.values is None else self.values[read]
 
     def append(self, read: int, item: Any) -> None:
-        if self.inputs is not None:
-            self.inputs.values[read].append(item)
+        if self.values is not None:
+            self.values[read].append(item)
 
     def copy(self, array: Buffer | NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
         """A new array for Python, with those of the buffer's axes. Collective."""
@@ -226,7 +226,7 @@ def run(
         if is_leading:
             taken, *values = _lead(version, inputs, parts, serial, disable)
         else:
-            taken, *values = _execute(version, session.rehearsal or Call(inputs), parts, disable)
+            taken, *values = _execute(version, session.rehearsal or Call(inputs.values), parts, disable)
         if version.exits[taken].is_side:
             version.spent = values.pop(0)
             version.brief = version.brief + 1 if version.spent < MIN_WORK else 0
@@ -289,7 +289,7 @@ def _load(name: str, artifact: versions.Artifact) -> None:
 
 def _execute_shared(name: str, parts: list[Any], serial: int, disable: frozenset[str]) -> Any:
     parts = [controller.shared[part.number] if type(part) is _Shared else part for part in parts]
-    result = _execute(versions.named[name], Call(_in_hand[-1] if _in_hand else None), parts, disable)
+    result = _execute(versions.named[name], Call(_in_hand[-1].values if _in_hand else None), parts, disable)
     given = {part for part in parts if type(part) is Buffer}
     new = [buffer for buffer in buffers_in(result, {}, set()) if buffer not in given]
     controller.shared.update({(serial, k): buffer for k, buffer in enumerate(new)})
@@ -312,7 +312,7 @@ def _execute(version: Version, call: Call, parts: list[Any], disable: frozenset[
         floating.HANDLING.reset(handling)
 
 
-def store(taken: Exit, values: list[Any], inputs: Inputs) -> dict[str, Any]:
+def store(taken: Exit, values: list[Any], reads: Sequence[Any]) -> dict[str, Any]:
     """Write back the attributes and items among the outputs, and return the variables."""
     variables = {}
     for (how, key, of), value in zip(taken.outputs, values, strict=True):
@@ -321,7 +321,7 @@ def store(taken: Exit, values: list[Any], inputs: Inputs) -> dict[str, Any]:
         if of is None:
             variables[key] = value
             continue
-        holder = inputs.values[of]
+        holder = reads[of]
         if session.rehearsal is not None:
             session.rehearsal.remember(holder)
         if how == "item":

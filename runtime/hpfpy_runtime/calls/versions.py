@@ -58,7 +58,8 @@ class Request:
     found. Unless `cautious`, the values at hand guide its assumptions; those of `invented` variables are only
     typical. If `stepwise`, Python must get a turn in each step of a time loop. The function `is_declared` if
     the user asked for it to be compiled. If it `is_verified`, nothing may be run again by Python.
-    If it `is_local`, small arrays are worked on by this rank alone.
+    If it `is_local`, small arrays are worked on by this rank alone. If it `is_shortcut`, the code is for
+    `shortcuts`.
     """
 
     unit: Unit
@@ -74,6 +75,7 @@ class Request:
     is_declared: bool = False
     is_verified: bool = False
     is_local: bool = False
+    is_shortcut: bool = False
 
     @property
     def is_main(self) -> bool:
@@ -128,7 +130,8 @@ class Version:
     and `unused` those that it never touches. If it `appends`, it adds to Python's lists as it goes.
     `largest` estimates the bytes of the largest array that it makes, if rank 0 might run it alone.
     If it `guesses`, its work rests on the length of a `for` loop that is not known until that starts.
-    Its `size` is the number of its array operations, by which the time to compile it goes.
+    Its `size` is the number of its array operations, by which the time to compile it goes. A shortcut can
+    do with copies of the arrays that it only `consults`.
     """
 
     def __init__(
@@ -145,12 +148,15 @@ class Version:
         largest: Callable[..., float] | None = None,
         guesses: bool = False,
         size: int = 0,
+        consults: tuple[str, ...] = (),
     ) -> None:
         self.inputs, self.exits, self.guard = inputs, exits, guard
         self.work, self.run, self.appends, self.largest = work, run, appends, largest
         self.guesses, self.size = guesses, size
         parameters = run.__code__.co_varnames[1:] if run else ()
-        self.stores, self.unused = (tuple(map(parameters.index, names)) for names in (stores, unused))
+        self.stores, self.unused, self.consults = (
+            tuple(map(parameters.index, names)) for names in (stores, unused, consults)
+        )
         if run is not None:
             trace.citations[run.__code__.co_filename, run.__name__] = cites
         #: How many arrays it takes, and how many values it gives at most.

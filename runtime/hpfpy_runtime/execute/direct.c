@@ -284,6 +284,26 @@ int64_t hp_leave(hp_direct *run, int64_t site, int64_t place, int64_t status)
     return status;
 }
 
+/* A call of direct code on so many of NumPy's arrays. By NumPy's ABI, an `hp_ndarray` follows their `header`. */
+typedef struct { hp_kernel code; const hp_slot *args; int64_t header, count; const char *objects[]; } hp_whole;
+typedef struct { char *data; int ndim; const int64_t *shape; } hp_ndarray;
+
+int64_t hp_begin_whole(const hp_whole *call)
+{
+    hp_direct *run = call->args[0].p;
+    for (int64_t k = 0; k < run->arrays_count; ++k)
+        hp_drop(run, k);
+    for (int64_t k = 0; k < call->count; ++k) {
+        const hp_ndarray *given = (const hp_ndarray *)(call->objects[k] + call->header);
+        hp_array *array = run->arrays + k;
+        array->words[0].p = given->data, array->words[1].i = -1, array->given = k;
+        for (int64_t axis = given->ndim - 1, count = 1; axis > 0; --axis)
+            array->words[1 + axis].i = count *= given->shape[axis];
+    }
+    run->rounds = run->place = 0;
+    return call->code(&run->place, call->args, 0);
+}
+
 void hp_end_direct(hp_direct *run)
 {
     for (int64_t k = 0; k < run->arrays_count; ++k)

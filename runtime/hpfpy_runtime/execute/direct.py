@@ -46,7 +46,7 @@ MAX_UNSHARED = 1 << 15
 
 MAX_GATHERED, MAX_INTEGER, MAX_SEEN = 256 << 20, 1 << 56, 1024
 MAX_AXES, ARRAY_WORDS, SITE_WORDS = 8, 20, 40
-_COUNT, _GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
+_COUNT, GIVEN, _BLOCK, _SHAPE = range(1 + MAX_AXES, 5 + MAX_AXES)
 _READY, _REQUEST = 6 + MAX_AXES, 7 + MAX_AXES
 _PAUSE = -1
 """The site at which C only lets signals be handled. Those below stand for the arrays that need memory."""
@@ -68,7 +68,13 @@ class Step(NamedTuple):
     takes_arrays: bool = False
 
 
-def _region_of(step: RegionKernel | Step | notes.Note) -> RegionKernel | None:
+class Ending(NamedTuple):
+    """Ends the run, with the value of a `function` of the variables that its parameters name."""
+
+    function: Callable[..., Any]
+
+
+def _region_of(step: RegionKernel | Step | Ending | notes.Note) -> RegionKernel | None:
     return step if isinstance(step, RegionKernel) else getattr(step, "region", None)
 
 
@@ -92,7 +98,7 @@ class Direct:
     _: KW_ONLY
     library: Any
     cites: Sequence[trace.Citations]
-    steps: Sequence[RegionKernel | Step | notes.Note]
+    steps: Sequence[RegionKernel | Step | Ending | notes.Note]
     scalars: Mapping[str, type[Any]]
     arrays: Mapping[str, Holder]
     inputs: Sequence[str]
@@ -128,9 +134,9 @@ class Direct:
     def run(self, variables: dict[str, Any]) -> bool:
         """Run it on the host's variables, unless they do not suit it after all. Collective."""
         pending, local = queue.current(), self._local
-        run: _Run | None = getattr(local, "run", None)
+        run: Run | None = getattr(local, "run", None)
         if run is None or run.pending is not pending or run.state.threads != pending.threads:
-            run = local.run = _Run(self, pending)
+            run = local.run = Run(self, pending)
         given = {name: variables[name] for name in run.taken if variables.get(name) is not None}
         suits = self._may_take(pending, {*given.values()}, local.rounds) and run.set_scalars(variables)
         call = variables["call"]
@@ -172,25 +178,26 @@ class _State(ctypes.Structure):
     )
 
 
-class _Run:
+class Run:
     """The memory in which one Python thread runs direct code. `taken` numbers the arrays among its inputs."""
 
     def __init__(self, code: Direct, pending: queue.Queue) -> None:
         self.code, self.pending, self._kept = code, pending, list[Any]()
         self._offered: dict[int, NDArray[Any]] = {}
+        self._given: Sequence[NDArray[Any]] = ()
         self._seen: dict[tuple[int, bytes], NDArray[Any]] = {}
         self._numbers = {name: k for k, name in enumerate(code.arrays)}
         self.taken = {name: self._numbers[name] for name in code.inputs if name in code.arrays}
         self._scalar_inputs = [name for name in code.inputs if name in code.scalars]
-        record = np.zeros(1, np.dtype([*code.scalars.items()], align=True))
+        self._record = record = np.zeros(1, np.dtype([*code.scalars.items()], align=True))
         self._scalars = record[0]
+        self._requested: set[int] = set()
         self._arrays = np.zeros((len(code.arrays) + 1, ARRAY_WORDS), np.int64)
         self._arrays[:-1, _COUNT] = [words_of(array.ndim) for array in code.arrays.values()]
-        self._arrays[:, _GIVEN] = -1
+        self._arrays[:, GIVEN] = -1
         self._bytes, self._words = self._arrays.data.cast("B"), self._arrays.data.cast("B").cast("q")
         regions = list(map(_region_of, code.steps))
         self._sites = np.array(list(map(self._site, regions)), np.int64)
-        self._asks = any(isinstance(step, Step) and step.region for step in code.steps)
         results = RESULT_BYTES * max(len(region.results) if region else 0 for region in regions)
         pending.executor.job.pool = executor.pool(code.library)
         ctypes.c_void_p.in_dll(code.library, "hp_blas_pool").value = executor.pool(code.library)
@@ -240,38 +247,49 @@ class _Run:
         return True
 
     def run(self, given: dict[str, Buffer], call: object) -> list[Any]:
-        state, buffers = self.state, dict[int, Buffer]()
+        buffers, stores = list(given.values()), [given[name] for name in self.code.stores if name in given]
         try:
-            for name, buffer in given.items():
-                buffers[k := self.taken[name]] = buffer
-                words, start = _whole(buffer, self.pending.world.size).words, 8 * ARRAY_WORDS * k
-                self._bytes[start : start + len(words)], self._words[ARRAY_WORDS * k + _GIVEN] = words, k
-            if self._asks:
-                self._sites[:, _READY] = 0
-            while True:
-                status = self._function(*self._arguments)
-                if state.noted:
-                    noted, state.noted = self._notes[: state.noted], 0
-                    notes.carry_out(noted, self.code.steps, self.code.scalars, call)
-                if status or not state.place:
-                    break
-                if state.site >= 0:
-                    self._serve(state.site, buffers, call)
-                elif state.site < _PAUSE:
-                    self._offer(_PAUSE - 1 - state.site)
-            if status:
-                raise self._failure(status)
+            held = [_whole(buffer, self.pending.world.size) for buffer in buffers]
+            for k, (name, storage) in enumerate(zip(given, held, strict=True)):
+                start, words = ARRAY_WORDS * self.taken[name], storage.words
+                self._bytes[8 * start : 8 * start + len(words)], self._words[start + GIVEN] = words, k
+            self._given = [storage.array for storage in held]
+            self._forget_requests()
+            self._go_on(self._function(*self._arguments), call)
             made: dict[int, Buffer] = {}
             return [self._output(name, buffers, made) for name in self.code.outputs]
+        finally:
+            self._end(self._address)
+            self._given = ()
+            self._offered.clear()
+            for buffer in stores:
+                buffer.written_everywhere()
+
+    def _forget_requests(self) -> None:
+        """They hold for one run only."""
+        while self._requested:
+            self._sites[self._requested.pop(), _READY] = 0
+
+    def _go_on(self, status: int, call: object) -> None:
+        """Serve C, which has just come back with the `status`, until it is done."""
+        state, steps = self.state, self.code.steps
+        try:
+            while True:
+                if state.noted:
+                    noted, state.noted = self._notes[: state.noted], 0
+                    notes.carry_out(noted, steps, self.code.scalars, call)
+                if status:
+                    raise self._failure(status)
+                if not state.place or (state.site >= 0 and type(steps[state.site]) is Ending):
+                    return
+                if state.site >= 0:
+                    self._serve(state.site, call)
+                elif state.site < _PAUSE:
+                    self._offer(_PAUSE - 1 - state.site)
+                status = self._function(*self._arguments)
         except Exception as error:
             vars(error)[trace.CITED] = trace.cited_at(self.code.cites, state.place)
             raise
-        finally:
-            self._end(self._address)
-            self._offered.clear()
-            for name in self.code.stores:
-                if name in given:
-                    given[name].written_everywhere()
 
     def _failure(self, status: int) -> BaseException:
         if self.state.site >= 0:
@@ -285,12 +303,12 @@ class _Run:
     def _scalar(self, name: str) -> Any:
         return self.code.scalars[name](self._scalars[name])
 
-    def _output(self, name: str, buffers: dict[int, Buffer], made: dict[int, Buffer]) -> Any:
+    def _output(self, name: str, buffers: list[Buffer], made: dict[int, Buffer]) -> Any:
         if name in self.code.scalars:
             return self._scalar(name)
         start = ARRAY_WORDS * self._numbers[name]
         if not (block := self._words[start + _BLOCK]):
-            return buffers.get(self._words[start + _GIVEN])
+            return None if (k := self._words[start + GIVEN]) < 0 else buffers[k]
         if block not in made:
             array, own = self._in_block(name), self._offered.get(self._words[start])
             array = (
@@ -316,7 +334,7 @@ class _Run:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         return np.ndarray(shape, dtype, _memory_at(address, nbytes, _WRITABLE))
 
-    def _serve(self, number: int, buffers: dict[int, Buffer], call: object) -> None:
+    def _serve(self, number: int, call: object) -> None:
         step = self.code.steps[number]
         assert isinstance(step, Step)
         if (region := step.region) and region.runs_unplanned(*map(self._scalar, region.sizes)):
@@ -328,12 +346,12 @@ class _Run:
         if step.takes_arrays:
             operands, size = [call], 0
             for name in names[1:]:
-                operands.append(value := self._value(name, buffers))
+                operands.append(value := self._value(name))
                 size += value.size if type(value) is np.ndarray else 0
             if size <= MAX_UNSHARED:
                 step.function(*operands)
                 return
-        step.function(*[call if name == "call" else self._operand(name, buffers, wrapped) for name in names])
+        step.function(*[call if name == "call" else self._operand(name, wrapped) for name in names])
         if wrapped:
             self.pending.flush()
             for buffer, array in wrapped.values():
@@ -343,12 +361,13 @@ class _Run:
             site = self._sites[number]
             self.state.served, site[_REQUEST] = 1, region.request()
             site[_READY] = site[_REQUEST] != 0
+            self._requested.add(number)
 
-    def _value(self, name: str, buffers: dict[int, Buffer]) -> Any:
+    def _value(self, name: str) -> Any:
         if (number := self._numbers.get(name)) is None:
             return self._scalar(name)
-        if (given := buffers.get(self._words[ARRAY_WORDS * number + _GIVEN])) is not None:
-            return _whole(given, 1).array
+        if (k := self._words[ARRAY_WORDS * number + GIVEN]) >= 0:
+            return self._given[k]
         # A loop's arrays keep turning up in the same few blocks.
         words = bytes(self._bytes[8 * ARRAY_WORDS * number : 8 * ARRAY_WORDS * (number + 1)])
         if (array := self._seen.get(key := (number, words))) is None:
@@ -357,15 +376,17 @@ class _Run:
             array = self._seen[key] = self._in_block(name)
         return array
 
-    def _operand(self, name: str, buffers: dict[int, Buffer], wrapped: Wrapped) -> Any:
+    def _operand(self, name: str, wrapped: Wrapped) -> Any:
         if name in self.code.scalars:
             return self._scalar(name)
-        start = ARRAY_WORDS * self._numbers[name]
-        block, given = self._words[start + _BLOCK], buffers.get(self._words[start + _GIVEN])
-        if (key := block or id(given)) not in wrapped:
-            array = self._value(name, buffers)
+        array = self._value(name)
+        if (key := self._block_of(name) or id(array)) not in wrapped:
             wrapped[key] = Buffer.wrap(array), array
         return wrapped[key][0]
+
+    def _block_of(self, name: str) -> int:
+        """Zero unless the array lies in C's memory."""
+        return self._words[ARRAY_WORDS * self._numbers[name] + _BLOCK]
 
 
 _WRITABLE = 0x200

@@ -33,7 +33,7 @@ class End(ast.Pass):
 
 
 class Steps:
-    """`body` ends in a `return`, and each loop in a `continue`.
+    """`body` ends in a `return`, and each loop in a `continue`. `source` has the statements as written.
 
     `wholes` has, by its first step, each statement that was taken apart, with the number of its steps. That
     of an `if` or `for` has the test or iterable as written, and the blocks of the last step. `origins` gives
@@ -56,7 +56,7 @@ class Steps:
         else:
             last = routine.body[-1] if routine.body else ast.parse("pass").body[0]
             body = [*routine.body, _after(ast.Return(None), last)]
-        self.body = self._suite(simplify(body))
+        self.source, self.body = body, self._suite(simplify(body))
         self.nodes = list(_numbered(self.body))
         self.positions = {node: position for position, node in enumerate(self.nodes)}
 

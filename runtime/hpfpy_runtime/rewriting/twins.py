@@ -41,13 +41,14 @@ def twin_code(
     defined: frozenset[str] = frozenset(),
     wrapped: bool = False,
     traced: bool = False,
+    plain: bool = False,
 ) -> CodeType:
     """Its free variables are those of `original`, and `HOOKS`. `around` names the class that it lies in,
     and `defined` the functions of its file.
 
     The twin of a module is a function all of whose variables are global. If `wrapped`, the functions at the
     top of the module go through the hook `compiled`. If `traced`, there are no gates: the hook `visit` is
-    asked before every step where to go on.
+    asked before every step where to go on. If `plain`, it is all like a burst.
     """
     is_module = isinstance(routine, ast.Module)
     writer = _Writer(steps, around, defined, is_module, wrapped, traced)
@@ -56,9 +57,9 @@ def twin_code(
     if isinstance(routine, ast.Module) and (names := _global_names(routine, original)):
         body.append(placed(ast.Global(names), first))
     cells = ast.Tuple([load(name) for name in original.co_cellvars if not is_module], ast.Load())
-    body += [assign(name, ast.Constant(0), first) for name in (AT, UNTIL)]
-    body += [assign(CELLS, ast.Lambda(_no_parameters(), cells), first)] if cells.elts else []
-    written = writer.suite(steps.body)
+    body += [assign(name, ast.Constant(0), first) for name in (AT, UNTIL) if not plain]
+    body += [assign(CELLS, ast.Lambda(_no_parameters(), cells), first)] if cells.elts and not plain else []
+    written = writer.plain(writer.diverted(steps.source)) if plain else writer.suite(steps.body)
     body += [*(assign(name, ast.Constant(None), first) for name in sorted(writer.cursors)), *written]
     parameters = _no_parameters() if isinstance(routine, ast.Module) else _bare(routine.args)
     definition: ast.stmt = _function(".twin", parameters, body, first)
@@ -258,20 +259,43 @@ class _Writer:
         )
         return [ast.Assign([ast.Name(AT, ast.Store())], ast.Constant(0)), reopen, ast.Continue()]
 
-    def diverted(self, node: Any) -> Any:
-        """With its calls of the file's functions going through the hook `diverted`, where that is wanted."""
+    def diverted(self, node: Any, is_apart: bool = False) -> Any:
+        """With its calls of the file's functions going through the hook `diverted`, where that is wanted.
+
+        If it `is_apart`, as in a generator expression, any code may run it, and the hook is `reentered`.
+        """
         if isinstance(node, list):
-            return list(map(self.diverted, node))
-        if not isinstance(node, ast.AST) or isinstance(node, (*SCOPES, ast.GeneratorExp)) or not node._fields:
+            return [self.diverted(part, is_apart) for part in node]
+        if not isinstance(node, ast.AST) or isinstance(node, SCOPES) or not node._fields:
             return node
-        node = changed(node, **{name: self.diverted(part) for name, part in ast.iter_fields(node)})
-        callee = node.func if isinstance(node, ast.Call) else None
-        name = getattr(callee, "id", getattr(callee, "attr", None))
-        if name in self.defined and callee and isinstance(getattr(callee, "value", callee), _PLACES):
-            wanted = ast.Attribute(load(HOOKS), "wanted", ast.Load())
-            is_wanted = ast.Compare(ast.Constant(name), [ast.In()], [wanted])
-            node.func = placed(ast.IfExp(is_wanted, self.hook("diverted", callee), callee), callee)
+        is_apart |= isinstance(node, ast.GeneratorExp)
+        node = changed(node, **{name: self.diverted(part, is_apart) for name, part in ast.iter_fields(node)})
+        if not isinstance(node, ast.Call):
+            return node
+        callee = node.func
+        if isinstance(getattr(callee, "value", callee), _PLACES) and (name := self._named(callee)):
+            hook = (
+                self.hook("reentered", callee, ast.Constant(name))
+                if is_apart
+                else self.hook("diverted", callee)
+            )
+            node.func = _if_wanted(name, hook, callee, is_apart)
+        elif not is_apart and (route := _route(callee)) and not any(map(_passes_on, node.keywords)):
+            node.args = [self._passed(route, arg) for arg in node.args]
+            node.keywords = [
+                k if k.arg == "args" else changed(k, value=self._passed(route, k.value))
+                for k in node.keywords
+            ]
         return node
+
+    def _named(self, function: ast.expr) -> str | None:
+        name = getattr(function, "id", getattr(function, "attr", None))
+        return "<lambda>" if isinstance(function, ast.Lambda) else name if name in self.defined else None
+
+    def _passed(self, route: list[ast.expr], argument: ast.expr) -> ast.expr:
+        """One of the file's functions goes through the hook `passed`, which hears what it is given to."""
+        name = self._named(argument)
+        return _if_wanted(name, self.hook("passed", argument, *route), argument) if name else argument
 
     def plain(self, suite: Suite) -> Suite:
         """The statements as they were, less what a function that stands for a module cannot hold."""
@@ -358,6 +382,8 @@ class _Writer:
                 return [self.tell("read", *_atoms(value)), s, made]
             case ast.JoinedStr():
                 return [self.tell("shown", *_atoms(value)), s]
+            case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
+                return [self.tell("anything"), self.diverted(s, is_apart=True)]
         return [self.tell("anything"), s]
 
     def block(self, s: ast.With | ast.Try | ast.TryStar | ast.Match) -> Suite:
@@ -385,3 +411,26 @@ def _key(node: ast.Subscript) -> ast.expr:
 
 def _name(cursor: ast.expr) -> str:
     return cursor.id if isinstance(cursor, ast.Name) else ".item"
+
+
+def _if_wanted(name: str, hook: ast.expr, otherwise: ast.expr, or_untried: bool = False) -> ast.expr:
+    def is_among(test: ast.cmpop, names: str) -> ast.expr:
+        return ast.Compare(ast.Constant(name), [test], [ast.Attribute(load(HOOKS), names, ast.Load())])
+
+    test = is_among(ast.In(), "wanted")
+    test = ast.BoolOp(ast.Or(), [test, is_among(ast.NotIn(), "tried")]) if or_untried else test
+    return placed(ast.IfExp(test, hook, otherwise), otherwise)
+
+
+def _route(callee: ast.expr) -> list[ast.expr]:
+    """The variable and the attributes by which it is named, if it is."""
+    if isinstance(callee, ast.Attribute) and (route := _route(callee.value)):
+        return [*route, ast.Constant(callee.attr)]
+    return [load(callee.id)] if isinstance(callee, ast.Name) else []
+
+
+def _passes_on(keyword: ast.keyword) -> bool:
+    """Whether a solver might, given this, hand its functions to other code of the user's."""
+    if keyword.arg == "method":
+        return not isinstance(keyword.value, ast.Constant)
+    return keyword.arg in (None, "workers")
