@@ -18,6 +18,7 @@ from unittest import mock
 import numpy as np
 import oracle
 import pytest
+import scipy.ndimage
 import scipy.sparse
 
 import hpfpy
@@ -1050,6 +1051,121 @@ def check_time_that_becomes_a_numpy_scalar_needs_one_version():
         for t in (0.0, np.float64(0), 10.0, np.float64(10)):
             oracle.check(compiled, march, lambda t=t: [np.arange(6.0), t, 2], interpreted=None)
     assert [call.args[0].position for call in obtain.call_args_list].count(0) <= 1
+
+
+def check_keys_come_in_the_order_of_their_first_stores():
+    def restored(u, d):
+        d["p"], d["q"] = u * 2, u * 3
+        for _ in range(20):
+            d["p"] = d["p"] * 0.5 + d["q"]
+        return list(d)
+
+    def by_arm(u, d):
+        if u.sum() < 0:
+            d["a"], d["b"] = 1, 2
+        else:
+            d["b"], d["a"] = 3, 4
+        return u * 2
+
+    def by_turn(u, d):
+        for k in range(20):
+            u += 1
+            if u[0] > 5:
+                d["late"] = k
+            d["early"] = k
+
+    def as_attributes(u, d):
+        d["own"].a, d["own"].b = u.sum(), u.max()
+        if u[0] < 1:
+            d["own"].a = 0.0
+
+    for function in (restored, by_arm, by_turn, as_attributes):
+        make = lambda: [np.arange(6.0), {"own": SimpleNamespace()}]  # noqa: E731
+        oracle.check(hpfpy.jit(function), function, make, interpreted=None)
+
+
+class Damped:
+    damping, table = 0.5, np.zeros(6)
+
+
+def check_only_a_store_hides_the_attribute_of_a_class():
+    def step(u, own):
+        if u.max() > 100:
+            own.damping = own.damping / 2
+        u *= own.damping
+        own.table *= 1
+
+    oracle.check(hpfpy.jit(step), step, lambda: [np.arange(6.0), Damped()], interpreted=None)
+
+
+def check_a_warning_that_is_an_error_ends_the_loop():
+    def relax(u):
+        for k in range(200):
+            u += 0.001 * u[u > 0.1 * k].mean()
+
+    for options in ({}, {"message": "Mean of"}, {"module": ".*"}):
+        arrays = np.ones(6), np.ones(6)
+        for function, u in zip((relax, hpfpy.jit(relax)), arrays, strict=True):
+            with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeWarning, match="Mean of"):
+                warnings.filterwarnings("error", category=RuntimeWarning, **options)
+                function(u)
+        np.testing.assert_allclose(*arrays)
+
+
+def whole_quantiles_of_infinities(u):
+    rows = np.stack([u / (u != 2), -1 / (u != 3)])
+    return np.quantile(rows, 1, axis=1), np.quantile(rows, [0, 1], axis=1)
+
+
+def long_filter_of_integers(u):
+    return scipy.ndimage.convolve(np.repeat((u * 41 + 13).astype(int), 12), np.ones(30) / 30)
+
+
+def check_changes_by_indirect_ways_reach_every_rank():
+    class Base:
+        steps = 0
+
+        def step(self):
+            self.v *= 3
+            Base.steps += 1
+
+    class Model(Base):
+        def step(self):
+            super().step()
+
+        def __iadd__(self, amount):
+            self.w += amount
+            return self
+
+    class Fields(dict):
+        pass
+
+    class History(list):
+        pass
+
+    @contextlib.contextmanager
+    def doubled():
+        shared[:] *= 2
+        yield
+
+    def count(*, seen=[]):  # noqa: B006
+        count.calls += 1
+        seen.append(1)
+
+    @hpfpy.jit
+    def run(model, fields, history):
+        model.step()
+        model += 1
+        with doubled():
+            fields.u *= 4
+        history.append(1.0)
+        count()
+
+    model, fields, history, count.calls = Model(), Fields(), History(), 0
+    shared, model.v, model.w, fields.u = (np.ones(6) for _ in range(4))
+    run(model, fields, history)
+    assert [a[0] for a in (shared, model.v, model.w, fields.u)] == [2, 3, 2, 4]
+    assert (Base.steps, history, count.calls, count.__kwdefaults__) == (1, [1.0], 1, {"seen": [1]})
 
 
 def check(function):

@@ -8,6 +8,7 @@ from hpfpy_runtime.calls.session import session
 
 def test_the_collector_may_run_while_kept_objects_are_pruned(monkeypatch):
     monkeypatch.setattr(session, "kept", {})
+    monkeypatch.setattr(handover, "has_privacy", lambda: True)
     thresholds = gc.get_threshold()
     gc.set_threshold(0)
     try:

@@ -176,13 +176,15 @@ BEYOND = "rt.BeyondCompiledCode"
 class Check:
     """Raise the built-in exception named `error` unless `condition` holds.
 
-    It is safe to run on past a `soft` failure, so a kernel may note it and keep its loop vectorized.
+    It is safe to run on past a `soft` failure, so a kernel may note it and keep its loop vectorized. One that
+    only `warns` is gone before the passes begin.
     """
 
     condition: Expr
     error: str
     message: str
     span: Span = field(compare=False)
+    warns: bool = False
 
     @property
     def soft(self) -> bool:

@@ -176,9 +176,7 @@ def can_raise(statement: Stmt) -> bool:
     """Leaving out its blocks."""
     if isinstance(statement, LibraryCall):
         return statement.raises
-    return (
-        "Warning" not in statement.error if isinstance(statement, Check) else may_fail(*evaluated(statement))
-    )
+    return not statement.warns if isinstance(statement, Check) else may_fail(*evaluated(statement))
 
 
 def expressions(block: Iterable[Stmt]) -> list[Expr]:

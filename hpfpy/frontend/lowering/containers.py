@@ -94,7 +94,7 @@ def opened(cx: Context, value: Value) -> Value:
     if value.form == "dict":
         if (known := cx.reader.pin("keys", value.read, "the set of a dict's keys")) is None:
             raise Unsupported("a dict is large, or has keys other than strings and integers")
-        keys = tuple(dict.fromkeys([*known, *(at.key for at in cx.memory.env if at.owner == value.identity)]))
+        keys = tuple(dict.fromkeys([*known, *(at.key for at in cx.memory.in_order(value.identity))]))
         return Items(dict, tuple(item(cx, value, key) for key in keys), keys)
     return value
 

@@ -20,6 +20,7 @@ from hpfpy_runtime.rewriting.control import LOOPS, Suite, is_hidden, load, own_n
 from hpfpy_runtime.rewriting.steps import RESULT, Routine, Steps
 
 _MARK = re.compile(r"#\s*HPF\$", re.IGNORECASE)
+_CODE = re.compile(r"\w[(\[]|[@*+=]|\bimport\b")
 
 
 class Definition:
@@ -97,7 +98,10 @@ class Root(Definition):
         mentioned = {getattr(n, "id", getattr(n, "attr", "")) for n in ast.walk(self.node)}
         is_imported = isinstance(self.node, ast.Module) and not self.is_main
         is_open = is_imported or not mentioned.isdisjoint(REFLECTING | {"locals", "vars", "dir", "modules"})
-        exposed = {name for name in assigned(*self.body) if is_open and not is_hidden(name)}
+        quoted = _quoted(self.node)
+        exposed = {
+            name for name in assigned(*self.body) if (is_open or name in quoted) and not is_hidden(name)
+        }
         return Liveness(self.body, self.shared | self.directive_names | exposed, self._catches)
 
     def _catches(self, step: ast.stmt) -> bool:
@@ -108,6 +112,14 @@ class Root(Definition):
     def constants(self) -> Names:
         """Its variables that are assigned once, outside loops."""
         return self.unit.constants if isinstance(self.node, ast.Module) else _literals(self.written)
+
+
+def _quoted(node: ast.AST) -> set[str]:
+    """The words in what may be code that a library runs, as in `cProfile.run("solve(u)")`."""
+    calls = (n for n in ast.walk(node) if isinstance(n, ast.Call) and getattr(n.func, "id", "") != "print")
+    given = (arg for call in calls for arg in (*call.args, *(keyword.value for keyword in call.keywords)))
+    texts = (arg.value for arg in given if isinstance(arg, ast.Constant) and isinstance(arg.value, str))
+    return {word for text in texts if _CODE.search(text) for word in re.findall(r"\w+", text)}
 
 
 def _literals(body: list[ast.AST]) -> Names:

@@ -76,7 +76,7 @@ def _outputs(cx: Context, live: Names, boxer: Boxer) -> dict[Output, Expr]:
                 if (site := ("blocked", memory.written.get(at))) in cx.build.hosted or site[1] is None:
                     raise
                 raise Retry(site, str(problem)) from None
-    order = {memory.sources[at][1:3]: k for k, at in enumerate(memory.env) if at in memory.sources}
+    order = {memory.sources[at][1:3]: k for k, at in enumerate(memory.added)}
     return dict(sorted(outputs.items(), key=lambda pair: order.get(pair[0][1:], -1)))
 
 

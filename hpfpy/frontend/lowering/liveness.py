@@ -47,8 +47,8 @@ def declared(*nodes: ast.AST) -> Names:
 
 
 def local_names(function: ast.FunctionDef | ast.Lambda) -> Names:
-    body = function.body if isinstance(function.body, list) else [function.body]
-    parameters = {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)}
+    body = _body(function)
+    parameters = {n.arg for n in ast.iter_child_nodes(function.args) if isinstance(n, ast.arg)}
     return (assigned(*body) | parameters) - declared(*body)
 
 
@@ -61,14 +61,29 @@ def captured(*nodes: ast.AST) -> Names:
     consumed = {call.args[0] for call in calls if len(call.args) == 1}
     for node in inside:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
-            body = node.body if isinstance(node.body, list) else [node.body]
-            own = {n.id for n in own_nodes(*body) if isinstance(n, ast.Name)}
-            found |= (own | captured(*body)) - local_names(node)
+            body = _body(node)
+            found |= (_named_at_once(*body) | captured(*body)) - local_names(node) | captured(*_at_once(node))
         elif isinstance(node, ast.ClassDef):
-            found |= captured(*node.body)
+            found |= captured(*_at_once(node))
         elif isinstance(node, (*SCOPES, ast.GeneratorExp)) and node not in consumed:
             found |= used(node)
     return frozenset(found)
+
+
+def _at_once(scope: ast.AST) -> list[ast.AST]:
+    """The parts of a function or class that run as it is defined."""
+    later = [] if isinstance(scope, ast.ClassDef) else _body(scope)
+    return [part for part in ast.iter_child_nodes(scope) if part not in later]
+
+
+def _body(function: ast.AST) -> list[ast.AST]:
+    return body if isinstance(body := getattr(function, "body", []), list) else [body]
+
+
+def _named_at_once(*nodes: ast.AST) -> set[str]:
+    inside = list(own_nodes(*nodes))
+    parts = [part for node in inside if isinstance(node, SCOPES) for part in _at_once(node)]
+    return {n.id for n in inside if isinstance(n, ast.Name)} | (_named_at_once(*parts) if parts else set())
 
 
 class Liveness:

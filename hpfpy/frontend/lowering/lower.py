@@ -95,7 +95,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     build = Builder(unit.span(root.node), hosted, request.cautious)
     build.is_local = request.is_local
     span, cx = build.span, _Lowering(build, request, root)
-    build.would_lose = partial(exits.would_be_missed, cx)
+    build.would_lose, build.action = partial(exits.would_be_missed, cx), partial(cx.reader.ask, "action", 0)
     if request.position == 0 and request.is_declared and isinstance(root.node, ast.FunctionDef):
         _receive_annotated(cx, root.node)
     with suppress(Unreachable):

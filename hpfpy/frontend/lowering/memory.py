@@ -9,7 +9,7 @@ from hpfpy.frontend.lowering.joins import holds, narrow
 from hpfpy.frontend.lowering.reading import Reader
 from hpfpy.frontend.numpy import scalars
 from hpfpy.frontend.symbolic.builder import Builder
-from hpfpy.frontend.symbolic.values import Ref, Retry, Scalar, Unsure, Value
+from hpfpy.frontend.symbolic.values import Ref, Retry, Scalar, Unsupported, Unsure, Value
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Var
 
@@ -64,6 +64,8 @@ class Memory:
         self.sources: dict[Location, Source] = {}
         self.initial: dict[Location, Value | None] = {}
         self.written: dict[Location, int] = {}
+        #: In the order in which Python would add them, each with those that are certainly there by then.
+        self.added: dict[Location, set[Location]] = {}
         self.position = 0
 
     def outside(self, holder: Ref, how: str, key: Any, steady: bool = False) -> Location:
@@ -95,6 +97,7 @@ class Memory:
         build, cell = self.build, self.cells.get(location)
         if location in self.sources:
             self.written[location] = self.position
+            self._keep_order(location)
         if cell and isinstance(value, Scalar) and set(value.types) <= set(cell.types):
             if not holds(cell, value):
                 assert isinstance(cell.expr, Var)
@@ -107,6 +110,31 @@ class Memory:
             self.env[location] = narrow(cell, [value])
         else:
             self.env[location] = build.settle(value, hint(location))
+
+    def _keep_order(self, location: Location) -> None:
+        """An exit stores items and attributes in one order, which must be that of their first stores."""
+        how, key, of, _ = self.sources[location]
+        if how not in ("item", "attribute", "global") or self._is_sure(location):
+            return
+        siblings = [at for at in self.added if at.owner == location.owner]
+        earlier = set(filter(self._is_sure, siblings))
+        self.added[location] = self.added.get(location, earlier) & earlier
+        later = siblings[siblings.index(location) + 1 :] if location in siblings and how != "global" else []
+        rivals = [at.key for at in later if at in self.env and location not in self.added[at]]
+        assert of is not None
+        if (
+            rivals
+            and not self.reader.ask("has", of, key)
+            and not all(self.reader.ask("has", of, k) for k in rivals)
+        ):
+            raise Unsupported("keys are added in an order that only the run tells")
+
+    def _is_sure(self, location: Location) -> bool:
+        return location in self.env and not isinstance(self.env[location], Unsure)
+
+    def in_order(self, owner: Hashable) -> list[Location]:
+        """Those of an owner's locations that have been assigned, in the order of their first stores."""
+        return [at for at in self.added if at.owner == owner and at in self.env]
 
 
 def hint(location: Location) -> str:

@@ -154,6 +154,8 @@ class Reader:
                 return None
             case "none" | "ellipsis":
                 return NONE if actual is None else Static(...)
+            case "list" | "dict" if self._is_installed(read):
+                return Ref("opaque", identity, read)  # Its library could see what is put into it.
             case "library":
                 return Static(actual, read)
             case "slice":
@@ -164,11 +166,14 @@ class Reader:
                 return pack(*(self.part("item", k, ref, f"{hint}_{k}") for k in range(self.length(read))))
         return ref
 
+    def _is_installed(self, read: int) -> bool:
+        """Whether it is of an attribute of an installed package."""
+        owner = None if (of := self.log[read].of) is None else self.inputs.values[of]
+        return type(owner) is ModuleType and not sources.is_users(owner)
+
     def _number(self, read: int, kind: Kind, hint: str, steady: bool) -> Value:
-        actual, of = self.inputs.values[read], self.log[read].of
+        actual, is_installed = self.inputs.values[read], self._is_installed(read)
         self.parameters.append(variable := self.build.variable(hint, Type(kind.name, kind.form == "number")))
-        owner = None if of is None else self.inputs.values[of]
-        is_installed = type(owner) is ModuleType and not sources.is_users(owner)
         is_whole = variable.type.kind in "iub"
         if is_installed:
             self.ask("value", read)

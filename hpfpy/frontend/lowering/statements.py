@@ -115,7 +115,7 @@ def watched(cx: Context, node: ast.stmt) -> Iterator[None]:
 def _leave_failure_to_python(cx: Context, added: list[Stmt]) -> None:
     """With these shapes it would fail, and Python does that with all variables set."""
     build = cx.build
-    for check in (s for s in added if isinstance(s, Check) and "Warning" not in s.error):
+    for check in (s for s in added if isinstance(s, Check) and not s.warns):
         if (outcome := build.assumptions.on_entry(check.condition)) is not None and not outcome:
             build.assumptions.guards[algebra.negate(check.condition)] = None
             raise Unsupported(check.message)

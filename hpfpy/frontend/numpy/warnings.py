@@ -1,6 +1,6 @@
 """The warnings that NumPy's functions give themselves, as for the mean of an empty slice.
 
-Lowering notes each as a `Check` whose error is a warning. Python must give it, and Python in a loop
+Lowering notes each as a `Check`. Unless a filter makes it an error, Python must give it. Python in a loop
 would keep that loop out of the kernels, so the loop only sets a flag and the warning follows it.
 """
 
@@ -8,24 +8,23 @@ from collections.abc import Iterator
 from itertools import count
 
 from hpfpy.frontend.symbolic.builder import Builder
+from hpfpy.frontend.symbolic.values import Unsupported
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Check, Expr, Host, If, Python, Stmt, Var
 from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import map_blocks, statements
 
 
-def _warns(check: Check) -> bool:
-    return check.error.endswith("Warning")
-
-
 def warn_if(build: Builder, condition: Expr, message: str, category: str = "RuntimeWarning") -> None:
     if not build.holds(fine := algebra.negate(condition)):
-        build.emit(Check(fine, category, message, build.span))
+        if (action := build.action((category, message))) == "perhaps":
+            raise Unsupported("a filter may make one of NumPy's warnings an error")
+        build.emit(Check(fine, category, message, build.span, warns=action != "error"))
 
 
 def issue_warnings(body: Block) -> Block:
     """Turn the checks that only warn into code that does."""
-    if not any(isinstance(s, Check) and _warns(s) for s in statements(body)):
+    if not any(isinstance(s, Check) and s.warns for s in statements(body)):
         return body
     return _deferred(body, count())
 
@@ -55,7 +54,7 @@ def _deferred(block: Block, numbers: Iterator[int]) -> Block:
 def _flagged(block: Block, flags: dict[Var, Check], numbers: Iterator[int]) -> Block:
     result: list[Stmt] = []
     for s in block:
-        if isinstance(s, Check) and _warns(s):
+        if isinstance(s, Check) and s.warns:
             flag = Var(f"_warns{next(numbers)}", BOOL)  # No name of the user's keeps a leading underscore.
             flags[flag] = s
             result.append(Assign(flag, algebra.negate(s.condition), s.span, "logical_or"))

@@ -98,6 +98,7 @@ class Builder:
         self.in_prelude = False
         self.is_handled = False  # Whether the function would go on after an error in the present statement.
         self.would_lose: Callable[[], bool] = bool
+        self.action: Callable[[tuple[str, str]], str] = lambda _: "none"  # Of the filters on a warning.
         self.losses = 0
         self.draws = False
         self.blurred: set[str] = set()

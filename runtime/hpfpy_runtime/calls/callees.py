@@ -84,8 +84,9 @@ _BUILTINS = {
 }
 REFLECTING = frozenset(
     {"globals", "eval", "exec", "evaluate", "query", "timeit", "breakpoint", "set_trace", "interact", "embed"}
-    | {"_getframe", "currentframe"}
+    | {"_getframe", "currentframe", "bmat"}
 )
+_RUNNING_TEXT = frozenset({"timeit", "cProfile", "profile", "pdb", "bdb", "trace", "code", "doctest"})
 
 
 def home(callee: Any) -> str:
@@ -122,7 +123,7 @@ def _by_itself(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) ->
             return Manner.HOLDS
         if name in _BUILTINS or (callee is type and len(args) == 1):
             return _BUILTINS.get(name, Manner.HOLDS)
-    if name in REFLECTING:
+    if name in REFLECTING or module in _RUNNING_TEXT:
         return Manner.REFLECTS
     if module.startswith("logging"):  # A handler may format its records much later.
         session.logs_objects |= not ATOMS.issuperset(map(type, args)) and name in _LOGGING

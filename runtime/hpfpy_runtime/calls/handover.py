@@ -1,7 +1,8 @@
 """The contract with code that we did not rewrite: before it runs, every array that it can reach is current.
 
 An array is *private* if it was made by a stretch, or by a library that keeps nothing, and has not been
-handed over since. Only a private array stays stale while unknown code runs.
+handed over since. Only a private array stays stale while unknown code runs. That spares ranks a gather.
+A single rank has nothing to gather, so there no array is private, and no record of hand-overs is needed.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from hpfpy_runtime.calls.geometry import Geometry, owner_of
 from hpfpy_runtime.calls.inputs import DTYPES
 from hpfpy_runtime.calls.lookup import original
 from hpfpy_runtime.calls.session import session
+from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting import sources
 
 MAX_OBJECTS = 5000
@@ -46,15 +48,19 @@ _QUIET = frozenset({"h5py", "zarr", "logging", "_io", "io", "pathlib", "datetime
 _CALLING: tuple[type, ...] = (map, filter, itertools.starmap, itertools.accumulate, itertools.filterfalse)
 _CALLING += (itertools.takewhile, itertools.dropwhile, itertools.groupby)
 _REFLECTION = frozenset({"globals", "eval", "exec", "modules", "_getframe"})
+_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
+_readers: dict[tuple[int, frozenset[str]], FunctionType] = {}
 _leaves: set[type] = set()
 """Further types whose values are known to reach nothing."""
 
 
 @dataclass(slots=True)
 class Reach:
-    """The `arrays` within some values, and whether using the values may run the user's or unknown code."""
+    """The `arrays` and the user's `objects` within some values, and whether using the values may run the
+    user's or unknown code."""
 
     arrays: list[NDArray[Any]]
+    objects: list[Any]
     users_code: bool = False
     unknown_code: bool = False
     everything: bool = False
@@ -76,7 +82,7 @@ def _names(code: CodeType) -> frozenset[str]:
 
 
 def reach(values: Iterable[Any]) -> Reach:
-    found, pending = Reach([]), [*values]
+    found, pending = Reach([], []), [*values]
     seen: set[int] = set()
     while pending and not found.everything:
         value = pending.pop()
@@ -110,6 +116,7 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
     found.unknown_code |= isinstance(value, bytearray | io.BytesIO)  # Arrays may lie in it.
     found.unknown_code |= kind in _CALLING  # Its function may write.
     if kind is FunctionType:
+        found.objects.append(value)
         return _seen_by(value, found) if sources.is_users(value) else [vars(value).get("__wrapped__")]
     if isinstance(value, type):
         return [member for base in value.__mro__ if sources.is_users(base) for member in vars(base).values()]
@@ -118,6 +125,7 @@ def _inside(value: Any, found: Reach) -> Iterable[Any]:
     if kind in (CodeType, FrameType, TracebackType) or is_library_code(value):
         return ()
     if sources.is_users(kind):
+        found.objects += [value] * hasattr(kind, "__weakref__")
         found.unknown_code |= any(
             package(b) not in _TRANSPARENT and not sources.is_users(b) for b in kind.__mro__
         )
@@ -140,8 +148,9 @@ def _seen_by(function: FunctionType, found: Reach) -> list[Any]:
     found.everything |= not names.isdisjoint(_REFLECTION)
     inside = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
     spaces = [function.__globals__]
-    for space in spaces:  # grows while it is read
-        for value in [space[name] for name in names if name in space]:
+    for k, space in enumerate(spaces):  # grows while it is read
+        is_open = k and not names.isdisjoint(_BY_ANY_NAME)
+        for value in list(space.values()) if is_open else [space[name] for name in names if name in space]:
             if not isinstance(value, ModuleType):
                 inside.append(value)
             elif sources.is_users(value) and not any(vars(value) is other for other in spaces):
@@ -149,10 +158,15 @@ def _seen_by(function: FunctionType, found: Reach) -> list[Any]:
     return inside
 
 
+def has_privacy() -> bool:
+    return (world := worlds.current()).size > 1 or world.force_parallel
+
+
 def own(array: NDArray[Any]) -> None:
     """Note that nothing but rewritten code can reach a new array."""
-    key, private = id(owner := owner_of(array)), session.private
-    private[key] = weakref.ref(owner, lambda _: private.pop(key, None))
+    if has_privacy():
+        key, private = id(owner := owner_of(array)), session.private
+        private[key] = weakref.ref(owner, lambda _: private.pop(key, None))
 
 
 def is_private(array: NDArray[Any]) -> bool:
@@ -189,7 +203,7 @@ def lend(found: Reach, only_read: bool = False) -> None:
 
 def keep(values: Iterable[Any]) -> None:
     """Note that unknown code may hold on to the values, and look into them whenever it runs."""
-    for value in values:
+    for value in values if has_privacy() else ():
         kind = type(value)
         if kind in ATOMS or isinstance(value, ModuleType):
             continue
@@ -203,6 +217,13 @@ def keep(values: Iterable[Any]) -> None:
             kind in (list, dict) or package(kind) in _TRANSPARENT or sources.is_users(kind) or callable(value)
         ):
             _remember(value)
+
+
+def keep_globals(space: dict[str, Any], names: frozenset[str]) -> None:
+    """Unknown code may have a function that reads these globals."""
+    if (key := (id(space), names)) not in _readers:
+        _readers[key] = FunctionType((lambda: None).__code__.replace(co_names=tuple(names)), space)
+    keep([_readers[key]])
 
 
 def forget(array: NDArray[Any]) -> None:

@@ -6,8 +6,9 @@ import ast
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING
 from functools import partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -59,6 +60,8 @@ class Hooks(LoopHooks):
             parts = [step.subject, *(p for case in step.cases for p in (case.pattern, case.guard) if p)]
         elif isinstance(step, ast.Assign) and isinstance(step.value, ast.Lambda):
             parts = [step.value.args]
+        if parts == [step]:
+            self.unseen(position, frame, only_scopes=True)
         nodes = [node for part in parts for node in ast.walk(part)]
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         if names or isinstance(step, ast.Import | ast.ImportFrom):
@@ -100,6 +103,8 @@ class Hooks(LoopHooks):
                 self.hand(position, Manner.UNKNOWN, [base])
         elif kind in (ModuleType, super) or isinstance(base, type) or lookup.is_record(base):
             found = lookup.attribute(base, name)
+            if type(found) in CONTAINERS and kind is ModuleType and not sources.is_users(base):
+                handover.keep([found])
             if type(found) is property and not isinstance(base, type) and found.fget is not None:
                 return self.call(position, found.fget, base)
             if found is OPAQUE or (found is UNBOUND and hasattr(kind, "__getattr__")):
@@ -109,7 +114,7 @@ class Hooks(LoopHooks):
         return partial(getattr, base, name)
 
     def store_attribute(self, position: int, base: Any, name: str, value: Any) -> Any:
-        is_plain = type(base) is ModuleType or lookup.is_record(base)
+        is_plain = (type(base) is ModuleType and sources.is_users(base)) or lookup.is_record(base)
         member = lookup.of_class(type(base), name) if is_plain else None
         if type(member) is property and member.fset and lookup.QUESTIONS["settable"](base, None):
             return self.call(position, member.fset, base, value)
@@ -156,7 +161,8 @@ class Hooks(LoopHooks):
             self.lead()
         if routine.shortcut and (result := routine.shortcut.call(function, args, keywords)) is not MISSED:
             return lambda *args, **keywords: result
-        is_resting = not is_new and self.rests(routine)
+        if is_resting := not is_new and self.rests(routine):
+            handover.keep([function])  # It may give away the functions that it makes.
         if is_resting and (routine.is_generator or not routine.leads):
             return function
         if routine.is_generator:  # Any code may resume it.
@@ -188,9 +194,8 @@ class Hooks(LoopHooks):
             self.instance = position, instance
             return prepared
         is_fields = issubclass(kind, tuple) and "_fields" in vars(kind)
-        is_data = "__dataclass_fields__" in vars(kind) and not hasattr(kind, "__post_init__")
-        is_data = is_data and _is_users(start) and kind.__setattr__ is object.__setattr__
-        return partial(kind, *args, **keywords) if kind is SimpleNamespace or is_fields or is_data else None
+        only_holds = kind is SimpleNamespace or is_fields or (_is_users(start) and _is_plain_dataclass(kind))
+        return partial(kind, *args, **keywords) if only_holds else None
 
     def foreign(self, position: int, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Prepare a call of code that we did not rewrite."""
@@ -270,3 +275,16 @@ def _is_users(callee: Any) -> bool:
 
 def _is_abstract(callee: Any) -> bool:
     return type(callee).__name__ == "ABCMeta" and sources.is_users(callee)
+
+
+def _is_plain_dataclass(kind: Any) -> bool:
+    """Whether making one runs none of the user's code."""
+    fields = vars(kind).get("__dataclass_fields__")
+    if fields is None or hasattr(kind, "__post_init__") or kind.__new__ is not object.__new__:
+        return False
+    members = (type(lookup.of_class(kind, name)) for name in fields)
+    return (
+        kind.__setattr__ is object.__setattr__
+        and all(field.default_factory in (MISSING, list, dict, set) for field in fields.values())
+        and all(member is MemberDescriptorType or not hasattr(member, "__set__") for member in members)
+    )

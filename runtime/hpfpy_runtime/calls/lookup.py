@@ -6,6 +6,7 @@ import builtins
 import enum
 import operator
 import sys
+import warnings
 from types import (
     CellType,
     FunctionType,
@@ -123,6 +124,32 @@ def is_plain_store(value: Any, name: str) -> bool:
     return sort is MemberDescriptorType or (not hasattr(sort, "__set__") and hasattr(value, "__dict__"))
 
 
+def _is_assignable(value: Any, name: str) -> bool:
+    """A stretch could not tell an attribute that it has left alone from the class's, which it would hide."""
+    if type(value) is ModuleType:
+        return sources.is_users(value) and is_plain_store(value, name)
+    member = of_class(type(value), name)
+    hides = member is not UNBOUND and type(member) is not MemberDescriptorType and not _has(value, name)
+    return not hides and is_plain_store(value, name)
+
+
+def _has(holder: Any, key: Any) -> bool:
+    return key in (holder if type(holder) is dict else getattr(holder, "__dict__", (key,)))
+
+
+def _action(_: Any, warning: tuple[str, str]) -> str:
+    """Whether the filters make a warning of that class and text an "error", "perhaps" one, or "none"."""
+    name, text = warning
+    kind = getattr(np.exceptions, name.rpartition(".")[2], RuntimeWarning)
+    actions = set()
+    for action, message, category, module, line in warnings.filters:
+        if issubclass(kind, category) and (message is None or message.match(text)):
+            actions.add(action)
+            if module is None and not line:
+                return "error" if actions == {"error"} else "perhaps" if "error" in actions else "none"
+    return "perhaps" if "error" in actions else "none"
+
+
 def _global(names: dict[str, Any], name: str) -> Any:
     found = names.get(name, UNBOUND)
     return vars(builtins).get(name, UNBOUND) if found is UNBOUND else found
@@ -187,7 +214,9 @@ QUESTIONS: dict[str, Any] = {
     "keys": _keys,
     "bits": lambda generator, _: f"{type(generator).__name__} {type(generator._bit_generator).__name__}",
     "contents": _contents,
-    "assignable": is_plain_store,
+    "assignable": _is_assignable,
+    "has": _has,
+    "action": _action,
     "settable": lambda value, _: type(value).__setattr__ in _PLAIN_STORES,
     "stored": lambda value, name: attribute(value, name) is not OPAQUE,
     "callable": lambda value, _: callable(value) and "__call__" not in getattr(value, "__dict__", ()),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,7 @@ class LoopHooks(OperandHooks):
         if not (count := site.burst(routine.balance, left)):
             return None, cursor
         site.is_stale = (count if left is None else left) > MAX_UNASKED
+        self.unseen(position, sys._getframe(1), only_scopes=False)
         self.pending = Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]

@@ -13,6 +13,7 @@ import os
 import sys
 import tokenize
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -145,19 +146,23 @@ def install(root: Path) -> None:
 
 
 def asks_for_ranks(unit: Unit, root: Path) -> bool:
-    """Whether it, or a module under `root` that it imports, imports mpi4py or hpfpy_runtime."""
-    pending, seen = [(Path(unit.file), unit.text)], {Path(unit.file)}
+    return not imported(unit, root).isdisjoint({"mpi4py", "hpfpy_runtime"})
+
+
+@cache
+def imported(unit: Unit, root: Path) -> set[str]:
+    """The packages that it imports, itself or through modules under `root`."""
+    pending, seen, packages = [(Path(unit.file), unit.text)], {Path(unit.file)}, set[str]()
     while pending:
         file, text = pending.pop()
         for base, parts in _imports(file, text, root):
-            if base == root and parts[0] in ("mpi4py", "hpfpy_runtime"):
-                return True
+            packages.update(parts[:1] if base == root else ())
             for stem in (base.joinpath(*parts[: length + 1]) for length in range(len(parts))):
                 choices = (hpy_beside(stem), stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
                 if (found := next((p for p in choices if p and p.is_file()), None)) and found not in seen:
                     seen.add(found)
                     pending.append((found, records.users_text(found)))
-    return False
+    return packages
 
 
 def _imports(file: Path, text: str, root: Path) -> list[tuple[Path, list[str]]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK, READ_WORK
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
+from hpfpy_runtime.rewriting import sources
+from hpfpy_runtime.rewriting.twins import CELLS
 
 _BASIC = (int, type(None), type(...), np.int64, np.int32)
 _STORES = ("h5py", "zarr")
@@ -139,7 +142,8 @@ class OperandHooks(Gates):
         takes = callees.is_of_pairs if type(target) is dict else callees.is_structure
         only_holds = type(target) in CONTAINERS and takes(operand)
         if type(target) not in ATOMS and not only_holds:
-            self.hand(position, Manner.WRITES, [target])
+            is_ours = type(target) is np.ndarray or type(target) in CONTAINERS
+            self.hand(position, Manner.WRITES, [target] if is_ours else [target, operand])
             self.stopped = None
         if not only_holds:
             self.read(position, operand)
@@ -181,6 +185,27 @@ class OperandHooks(Gates):
         if type(key) is not FunctionType:  # As a key, it is not called.
             self.read(position, key)
 
+    def raised(self, position: int, *errors: Any) -> None:
+        """A class is called."""
+        self.read(
+            position, *[error for error in errors if isinstance(error, type) and sources.is_users(error)]
+        )
+        self.pending = None
+
+    def unseen(self, position: int, frame: FrameType, only_scopes: bool) -> None:
+        """The step has no hooks, and may give away the functions that it makes, or all that it names."""
+        if not handover.has_privacy() or not (names := self.routine.named(position, only_scopes)):
+            return
+        handover.keep_globals(frame.f_globals, names)
+        if not self.routine.is_module:
+            variables = frame.f_locals
+            named = [variables[name] for name in names if name in variables]
+            cells = getattr(variables.get(CELLS), "__closure__", ()) + (self.function.__closure__ or ())
+            is_making = self.routine.named(position, True)
+            handover.keep([*handover.reach(named).objects, *(cells if is_making else ())])
+            if sys.version_info < (3, 13):
+                variables.clear()
+
     def managed(self, position: int, manager: Any) -> None:
         if type(manager) is not np.errstate:
             self.hand(position, Manner.WRITES, [manager], "builtins")
@@ -196,7 +221,7 @@ def _prepare_for_more(manner: Manner, values: Sequence[Any], found: handover.Rea
     if manner is Manner.TIMES and not (found.users_code or found.unknown_code):
         return manner
     session.balance -= PUBLISH_WORK
-    handover.keep([*values, *found.arrays])
+    handover.keep([*values, *found.arrays, *found.objects])  # It may take them out of their containers.
     handover.publish()
     return Manner.UNKNOWN
 

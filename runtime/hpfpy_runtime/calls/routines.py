@@ -6,6 +6,7 @@ import ast
 import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache as remembered
 from functools import cached_property, partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,7 +17,7 @@ from hpfpy_runtime.calls.shortcuts import Shortcut
 from hpfpy_runtime.calls.versions import Version
 from hpfpy_runtime.job import cache
 from hpfpy_runtime.rewriting import sources, steps, twins
-from hpfpy_runtime.rewriting.control import own_nodes
+from hpfpy_runtime.rewriting.control import SCOPES, own_nodes
 
 PATIENCE = 8
 """After this many turns in which stretches saved less than hooks cost, a loop or function begins to run as
@@ -152,6 +153,14 @@ class Routine:
     @cached_property
     def returns(self) -> frozenset[int]:
         return frozenset(k for step, k in self.steps.positions.items() if isinstance(step, ast.Return))
+
+    @remembered  # noqa: B019  (routines live as long as the process)
+    def named(self, position: int, only_scopes: bool) -> frozenset[str]:
+        """The variables and attributes in a step, or in just the functions and classes inside it."""
+        step = self.steps.nodes[position]
+        roots = [node for node in own_nodes(step) if isinstance(node, SCOPES)] if only_scopes else [step]
+        nodes = (node for root in roots for node in ast.walk(root))
+        return frozenset(getattr(node, "id", getattr(node, "attr", "")) for node in nodes) - {""}
 
     def only_returns(self, version: Version) -> bool:
         """Whether the version ends the call, if only by raising an error."""

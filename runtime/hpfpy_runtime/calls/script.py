@@ -122,6 +122,9 @@ def _lead(
     unit: Unit, namespace: dict[str, Any], options: Options, types: modules.Types, world: worlds.World
 ) -> None:
     session.is_script, session.stepwise = True, "KeyboardInterrupt" in unit.text
+    if "__main__" in modules.imported(unit, Path(unit.file).resolve().parent):
+        session.is_imported = True
+        handover.keep([namespace])
     session.depth += 1
     session.observer = verify.checked if "HPFPY_VERIFY" in function.observers() else None
     if "HPFPY_EXPLAIN" in function.observers():

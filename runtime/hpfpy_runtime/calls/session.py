@@ -22,7 +22,8 @@ class Session(threading.local):
         self.borrowed: dict[Any, Any] = {}
         #: How many calls from code that we did not rewrite are under way. A script counts as one.
         self.depth = 0
-        self.is_script = False
+        #: Whether a script is running, and whether one of its modules imports `__main__`.
+        self.is_script = self.is_imported = False
         #: What stretches have saved, less what hooks have cost, in operations.
         self.balance = 0.0
         #: The part of those savings that callers would get without any hooks of their own.

@@ -102,7 +102,7 @@ def _read(window: datasets.Window, number: Hashable) -> None:
 def writer(target: Any, key: Any, value: Any) -> Callable[[], Any] | None:
     """What does `target[key] = value` without gathering the value. None if the library had better."""
     if _is_hdf5_group(target) and isinstance(key, str):
-        return creator(target.create_dataset, (key,), {"data": value})
+        return None if key in target else creator(target.create_dataset, (key,), {"data": value})
     window = datasets.window(target, key) if controller.is_leading() else None
     if window is None or (source := spread(value)) is None or source.shape != window.shape:
         return None

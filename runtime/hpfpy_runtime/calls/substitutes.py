@@ -42,7 +42,7 @@ def instead_of(hooks: Any, callee: Any, args: tuple[Any, ...], keywords: dict[st
         return partial(callee, args[0], postponing(args[1]))
     is_named = bool(args) and issubclass(type(args[0]), str | os.PathLike) and not keywords
     is_shared = is_named and worlds.current().size > 1
-    if callee is np.save and len(args) == 2 and type(args[1]) is np.ndarray:
+    if callee is np.save and len(args) == 2 and type(args[1]) is np.ndarray and not args[1].dtype.hasobject:
         if is_shared and (save := saver(*args)):
             return save
         handover.show(args[1])

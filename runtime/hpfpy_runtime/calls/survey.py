@@ -72,10 +72,19 @@ def _mentions(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozens
 
 
 class _Globals:
-    """Some of a module's variables, or of an object's attributes."""
+    """Some of a module's variables, or of the attributes of an object or a class."""
 
-    def __init__(self, space: dict[str, Any], names: tuple[str, ...]) -> None:
-        self.space, self.names = space, names
+    def __init__(self, space: Any, names: tuple[str, ...]) -> None:
+        self.kind = space if isinstance(space, type) else None
+        self.space, self.names = vars(space) if self.kind else space, names
+
+    def assign(self, name: str, value: Any) -> None:
+        if value is self.space.get(name, UNBOUND):
+            return
+        if self.kind:
+            delattr(self.kind, name) if value is UNBOUND else setattr(self.kind, name, value)
+        else:
+            self.space.pop(name) if value is UNBOUND else self.space.update({name: value})
 
 
 def _is_generator(value: Any) -> bool:
@@ -93,11 +102,11 @@ def state_of(holder: Any) -> Any:
         return {"cell_contents": lookup.attribute(holder, "cell_contents")}
     if isinstance(holder, dict):
         return dict(holder)
-    if kind in _SEQUENCES:
+    if isinstance(holder, _SEQUENCES):
         return dict(enumerate(holder))
     if _is_of_objects(holder):
         return dict(enumerate(holder.flat))
-    if kind is set:
+    if isinstance(holder, set):
         return frozenset(holder)
     if kind in _BYTES:
         return holder[:]
@@ -122,15 +131,15 @@ def restore(holder: Any, state: Any) -> None:
         holder[:] = state
     elif isinstance(state, bytes):
         _set_generator(holder, pickle.loads(state))
-    elif isinstance(holder, dict) or kind is set:
+    elif isinstance(holder, dict | set):
         holder.clear()
         holder.update(state)
-    elif kind in _SEQUENCES:
+    elif isinstance(holder, _SEQUENCES):
         holder.clear()
         holder.extend(state.values())
     elif kind is _Globals:
         for name, value in state.items():
-            holder.space.pop(name, None) if value is UNBOUND else holder.space.update({name: value})
+            holder.assign(name, value)
     else:
         for name in {*state_of(holder), *state}:
             if state.get(name, UNBOUND) is not UNBOUND:
@@ -242,13 +251,25 @@ class Survey:
             return self._seen_by(function)
         if isinstance(value, ModuleType | type) and sources.is_users(value):
             self._add(value)
-            members = (
-                {n: lookup.of_class(value, n) for n in dir(value)} if isinstance(value, type) else vars(value)
+            members = vars(value)
+            used = [
+                name for name in sorted(members) if name in self.names or _is_implicit(name, members[name])
+            ]
+            assignable = sorted(name for name in self.names if not name.startswith("__"))
+            self._add(
+                _Globals(value, tuple(assignable))
+                if isinstance(value, type)
+                else _Globals(members, tuple(used))
             )
-            used = [name for name in sorted(members) if name in self.names or name in _IMPLICIT]
-            if kind is ModuleType:
-                self._add(_Globals(vars(value), tuple(used)))
-            return [(f"{value.__name__}.{name}", members[name]) for name in used]
+            bases = [("", base) for base in getattr(value, "__bases__", ())]
+            return [*((f"{value.__name__}.{name}", members[name]) for name in used), *bases]
+        if (
+            callable(value)
+            and not sources.is_users(kind)
+            and (wrapped := getattr(value, "__dict__", {}).get("__wrapped__"))
+        ):
+            self._add(value)
+            return [("", wrapped)]
         if kind in (property, staticmethod, classmethod):
             return [("", getattr(value, name, None)) for name in ("fget", "fset", "__func__")]
         self._add(value)
@@ -260,6 +281,15 @@ class Survey:
             return [(label, item) for item in value.flat]
         if (kind.__module__.startswith(_OF_DATA) or kind is np.poly1d) and (data := self._data_of(value)):
             return [(label, part) for part in data]
+        if isinstance(value, (np.ndarray, tuple, dict, set, *_SEQUENCES)) and sources.is_users(kind):
+            items = (
+                ()
+                if isinstance(value, np.ndarray | set)
+                else value.items()
+                if isinstance(value, dict)
+                else value
+            )
+            return [*((label, item) for item in items), ("", kind), *self._attributes(label, value)]
         if isinstance(value, np.ndarray | DistArray | set) or _is_generator(value):
             return []
         if kind in _SEQUENCES and ATOMS.issuperset(map(type, value)):
@@ -276,6 +306,13 @@ class Survey:
             if name in self.names or (is_open and isinstance(item, np.ndarray))
         ]
         return [(label, state["cell_contents"])] if kind is CellType else [("", kind), *named]
+
+    def _attributes(self, label: str, holder: Any) -> list[tuple[str, Any]]:
+        """Of a function, or of what is also a container or an array."""
+        if (space := getattr(holder, "__dict__", None)) is None:
+            return []
+        self._add(_Globals(space, names := tuple(sorted(self.names))))
+        return [(f"{label}.{name}", space[name]) for name in names if name in space]
 
     def _data_of(self, value: Any) -> list[Any]:
         """The arrays and containers in a library's object. What it merely caches may differ between ranks."""
@@ -295,8 +332,11 @@ class Survey:
         space = function.__globals__
         self._add(_Globals(space, (*reads, *stores)))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        defaults = [(f"a default of {function.__name__}", function.__defaults__)]
-        return [*((name, space[name]) for name in reads if name in space), *cells, *defaults]
+        defaults = [
+            (f"a default of {function.__name__}", d) for d in (function.__defaults__, function.__kwdefaults__)
+        ]
+        own = self._attributes(function.__name__, function)
+        return [*((name, space[name]) for name in reads if name in space), *cells, *defaults, *own]
 
     def home_of(self, function: FunctionType) -> _Globals | None:
         """The surveyed object that stands for the function's module."""
@@ -327,22 +367,9 @@ class Survey:
         return changed
 
 
-_IMPLICIT = frozenset(
-    f"__{name}__"
-    for name in (
-        "init",
-        "post_init",
-        "call",
-        "getitem",
-        "setitem",
-        "iter",
-        "next",
-        "len",
-        "bool",
-        "enter",
-        "exit",
-    )
-)
+def _is_implicit(name: str, member: Any) -> bool:
+    """Whether it is a method that Python calls unasked."""
+    return name.startswith("__") and type(lookup.original(member)) is FunctionType
 
 
 def _first_state(item: Any) -> Any:

@@ -18,6 +18,7 @@ import numpy as np
 
 from hpfpy_runtime.calls import matching
 from hpfpy_runtime.calls.inputs import Input, Inputs
+from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import agreement, library
 from hpfpy_runtime.job import cache as caches
@@ -79,7 +80,8 @@ class Request:
 
     @property
     def is_main(self) -> bool:
-        return bool(self.inputs.function.__globals__.get("__name__") == "__main__")
+        """Whether the function is in the script itself, whose variables no other module sees."""
+        return self.inputs.function.__globals__.get("__name__") == "__main__" and not session.is_imported
 
 
 @dataclass(frozen=True, slots=True)

@@ -344,6 +344,8 @@ class _Writer:
                 return [self.tell("anything"), s, wrap]
             case ast.Delete([ast.Name()]):
                 return [s, self.tell("deleted")]
+            case ast.Raise(exc=ast.expr()):
+                return [self.tell("raised", *_atoms(s.exc, s.cause)), s]
             case ast.Return() | ast.Raise() | ast.Break():
                 return [s]
         return [self.tell("anything"), s]
@@ -357,7 +359,12 @@ class _Writer:
         made = ast.Assign([target], self.hook("made", load(target.id)))
 
         def prepared(call: ast.expr) -> Suite:
-            return [changed(s, value=placed(ast.Call(call, [], []), s.value)), made]
+            unpacked = (k.value for k in getattr(s.value, "keywords", ()) if k.arg is None)
+            return [
+                *(self.tell("iterated", mapping) for mapping in unpacked),
+                changed(s, value=placed(ast.Call(call, [], []), s.value)),
+                made,
+            ]
 
         match value := s.value:
             case ast.Name() if target.id.startswith(CURSOR):

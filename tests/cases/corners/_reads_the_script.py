@@ -1,0 +1,3 @@
+from __main__ import u
+
+print(u.sum())
