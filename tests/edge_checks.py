@@ -1112,6 +1112,15 @@ def check_a_warning_that_is_an_error_ends_the_loop():
         np.testing.assert_allclose(*arrays)
 
 
+def check_rows_are_chosen_by_their_number():
+    def choose(a, b, n):
+        for i in range(a.shape[0]):
+            for j in range(a.shape[1]):
+                a[i, j] = a[i, j] if i >= n else b[i, j]
+
+    oracle.check(hpfpy.jit(choose), choose, lambda: [np.zeros((7, 6)), np.ones((7, 6)), 3])
+
+
 def whole_quantiles_of_infinities(u):
     rows = np.stack([u / (u != 2), -1 / (u != 3)])
     return np.quantile(rows, 1, axis=1), np.quantile(rows, [0, 1], axis=1)

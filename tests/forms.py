@@ -117,7 +117,7 @@ def define(forms, folder):
     head = "import math\nimport numpy as np\n"
     if any("scipy" in form.code for form in forms):
         head += "import scipy.fft, scipy.linalg, scipy.ndimage, scipy.signal, scipy.sparse.linalg\n"
-        head += "import scipy.spatial.distance, scipy.special, scipy.stats\n"
+        head += "import scipy.integrate, scipy.spatial.distance, scipy.special, scipy.stats\n"
     path = Path(tempfile.mkdtemp(dir=folder), "forms.py")
     path.write_text("\n    ".join([f"{head}def forms({', '.join(parameters)}):", *body]) + "\n")
     return runpy.run_path(str(path))["forms"]

@@ -465,6 +465,75 @@ def check_appending(function, is_one_stretch):
     assert not is_one_stretch or rt.rank() or [call.args[0].appends for call in run.call_args_list] == [True]
 
 
+def collects_numbers(y):
+    total = 0.0
+    for turn in range(70):
+        terms, large, path = [], [], [y[0]]
+        for k in range(len(y)):
+            terms.append(y[k] * turn)
+            path.append(path[-1] * 0.5 + y[k])
+            if y[k] * turn > 90:
+                large.append(k)
+        total += np.abs(terms).max() + max(terms) + sum(path) + y[large].sum() + len(large)
+        total += np.sum([v for v in y if v > turn / 30]) + (path[turn % 9] if large else 0.0)
+    return total
+
+
+def spread_of(y):
+    gaps = [float(a) - float(b) for a, b in zip(y[1:], y, strict=False)]
+    return np.array(gaps), gaps[2], sum(gaps)
+
+
+def a_helper_collects(y):
+    return spread_of(y * y)
+
+
+def hands_it_over(y):
+    for turn in range(70):
+        kept = [v * turn for v in y]
+    return kept
+
+
+def may_have_no_dtype(y):
+    for turn in range(70):
+        found = np.array([k for k in range(len(y)) if y[k] * 40 > turn + 20])
+    return found
+
+
+def mixes_numbers(y):
+    for turn in range(70):
+        items = [0.5]
+        for v in y:
+            items.append(v * turn)
+        first, last = items[0], items[-1]
+    return repr(first), repr(last)
+
+
+def grows_as_it_is_walked(y):
+    for _ in range(70):
+        items = [y[0], y[1]]
+        for v in items:
+            if v < 9:
+                items.append(v * 2)
+        count = len(items)
+    return count
+
+
+def is_shuffled(y):
+    random = np.random.default_rng(0)
+    for _ in range(70):
+        items = [v + 1 for v in y]
+        random.shuffle(items)
+        y = np.array(items)
+    return y
+
+
+def check_collecting(function, is_one_stretch):
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(hpfpy.jit(function), function, lambda: [np.linspace(1, 2, N)], 1e-13, interpreted=None)
+    assert not is_one_stretch or rt.rank() or [len(call.args[0].exits) for call in run.call_args_list] == [1]
+
+
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
 
 
@@ -487,4 +556,7 @@ if __name__ == "__main__":
     seen = the_last_is_returned, the_next_turn_changes_it, a_view_changes_it, it_is_appended_twice
     seen += it_is_renewed_now_and_then, python_changes_it, a_row_is_shared, one_statement_appends_it_twice
     checks += [partial(check_appending, f, False) for f in seen]
+    checks += [partial(check_collecting, f, True) for f in (collects_numbers, a_helper_collects)]
+    others = hands_it_over, may_have_no_dtype, mixes_numbers, grows_as_it_is_walked, is_shuffled
+    checks += [partial(check_collecting, f, False) for f in others]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

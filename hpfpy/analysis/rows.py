@@ -22,7 +22,7 @@ def joinable_rows(launch: Launch) -> list[Buffer]:
     if not all(map(_is_all_of, loops[-2:], launch.dims[-2:])):
         return []
     indices = [loop.index for loop in loops[-2:]]
-    variant = {name.name for name in (*effects(*body).writes, *indices)} | {"element."}
+    variant = {name.name for name in (*effects(*body).writes, *indices)}
     walked: dict[Buffer, None] = {}
 
     def taken_out(e: Expr) -> Expr | None:
@@ -32,7 +32,10 @@ def joinable_rows(launch: Launch) -> list[Buffer]:
         if any(name.name in variant for name in names(*rest)) or loads(*rest):
             return None
         walked[e.buffer] = None
-        return Var("element.", e.type)
+        variant.add(
+            name := f"element.{len(variant)}"
+        )  # Equal names would let a choice between two fold away.
+        return Var(name, e.type)
 
     left = effects(*rewrite_block(body, taken_out)).touched
     return [] if left.intersection(indices) else list(walked)

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
-from hpfpy.frontend.lowering import columns, containers, control, objects, operators, sequences
+from hpfpy.frontend.lowering import columns, containers, control, growing, objects, operators, sequences
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.definitions import prelude
 from hpfpy.frontend.lowering.memory import Location
@@ -83,6 +83,8 @@ def iterable(cx: Context, value: Value) -> Value:
         )
         assert isinstance(positions, Sequence)
         return sequences.make_walk(cx.build, positions, parts)
+    if isinstance(value, Ref) and growing.is_grown(cx, value):
+        return growing.sequence(cx, value)
     if isinstance(value, Member) and value.form == "member":
         return columns.fields(cx, value)
     if isinstance(value, Ref) and columns.is_long(cx, value):
@@ -97,6 +99,9 @@ def iterable(cx: Context, value: Value) -> Value:
         assert isinstance(now, Items)
         if len(now.items) != len(held.items):
             raise Unsupported("a list changes its length while a loop walks it")
+        is_counted = algebra.constant(position) is None and all(isinstance(part, Ref) for part in now.items)
+        if is_counted and isinstance(value, Ref) and columns.is_picked_from(cx, value, number(position)):
+            return columns.sequence(cx, value).item(position)
         return _chosen(cx, now.items, position)
 
     return Sequence(algebra.integer(len(held.items)), item, ("iter", (value,)))
@@ -122,6 +127,9 @@ def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
 def subscript(cx: Context, base: Value, key: Value) -> Value:
     if isinstance(base, Array | Selection):
         return indexing.get(cx.build, base, subscripts(cx, listed(cx, key)))
+    if isinstance(base, Ref) and growing.is_grown(cx, base) and isinstance(key, Scalar):
+        items = growing.sequence(cx, base)
+        return taken(cx, items.item(sequences.subscript(cx.build, items, key)))
     if isinstance(base, Member) and base.form == "entry":
         return columns.entry(cx, base, key)
     if (view := field(cx, base, key)) is not None:
@@ -177,6 +185,8 @@ def listed(cx: Context, key: Value) -> Value:
         return replace(key, items=tuple(listed(cx, part) for part in key.items))
     if columns.is_row(key):
         return columns.indices(cx, key)
+    if isinstance(key, Ref) and growing.is_grown(cx, key):
+        return growing.as_array(cx, key, is_subscript=True)
     if not isinstance(key, Ref) or key.form != "list" or key.read is None or key.identity in cx.appended:
         return key
     if len(cx.reader.object(key)) <= MAX_LISTED or any(at.owner == key.identity for at in cx.memory.env):

@@ -15,6 +15,7 @@ from hpfpy.frontend.lowering import (
     columns,
     comprehensions,
     containers,
+    growing,
     objects,
     operators,
     pybuiltins,
@@ -181,6 +182,10 @@ def apply(
 def _library(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Value:
     if callee is str and any(isinstance(arg, Ref) for arg in args):
         raise Unsupported("formatting text is not compiled")
+    if args and isinstance(args[0], Ref) and growing.is_grown(cx, args[0]):
+        if callee in (sum, any, all) and len(args) == 1 and not keywords:
+            return library(cx, f"py_{callee.__name__}", args[0])
+        args = [growing.given_to(cx, callee, args[0]), *args[1:]]
     if cx.frame.function is not None or any(
         isinstance(part, Ref) for part in leaves(*args, *keywords.values())
     ):

@@ -1,13 +1,14 @@
 """Comprehensions: unrolled, or folded into the call that consumes them."""
 
 import ast
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.lowering import containers, control, loops, operators, sequences
+from hpfpy.frontend.lowering import containers, control, growing, loops, operators, sequences
 from hpfpy.frontend.lowering.context import Context, Frame
 from hpfpy.frontend.lowering.control import Flow
 from hpfpy.frontend.lowering.liveness import assigned
@@ -31,6 +32,7 @@ from hpfpy.ir.nodes import Const, Expr
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
 Listing = ast.ListComp | ast.GeneratorExp
 _TOTAL = ".total"
+_UNCOUNTED = "the length of a comprehension is not known until run time"
 _STARTS: dict[Any, Any] = {sum: 0, any: False, all: True}
 _STACKING = (np.array, np.asarray, np.stack)
 
@@ -47,7 +49,11 @@ def _scope(cx: Context, node: Comprehension) -> Iterator[Sequence]:
 
 
 def _generate(
-    cx: Context, clauses: list[ast.comprehension], walked: Sequence, visit: Callable[[], None]
+    cx: Context,
+    clauses: list[ast.comprehension],
+    walked: Sequence,
+    visit: Callable[[], None],
+    limit: int = sequences.MAX_UNROLL,
 ) -> None:
     """Lower the loops and conditions around `visit`."""
     clause, *inner = clauses
@@ -67,7 +73,7 @@ def _generate(
         cx.store(clause.target, walked.item(position))
         passing(clause.ifs)
 
-    if not loops.unroll(cx, walked, body, sequences.MAX_UNROLL):
+    if not limit or not loops.unroll(cx, walked, body, limit):
         _roll(cx, clause, walked, targets, body)
 
 
@@ -93,7 +99,7 @@ def _items(cx: Context, node: Comprehension) -> list[Value]:
 
     def visit() -> None:
         if cx.build.block is not block:
-            raise Unsupported("the length of a comprehension is not known until run time")
+            raise Unsupported(_UNCOUNTED)
         parts = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
         values = [cx.build.settle(cx.evaluate(part)) for part in parts]
         items.append(pack(*values) if values[1:] else values[0])
@@ -105,10 +111,28 @@ def _items(cx: Context, node: Comprehension) -> list[Value]:
 
 
 def unrolled(cx: Context, node: ast.ListComp | ast.DictComp) -> Value:
-    items = _items(cx, node)
+    try:
+        items = _items(cx, node)
+    except Unsupported as problem:
+        is_inner = cx.frame.function is not None and (cx.loops or cx.frame is not cx.root)
+        if (
+            str(problem) != _UNCOUNTED
+            or not is_inner
+            or isinstance(node, ast.DictComp)
+            or node.generators[1:]
+        ):
+            raise
+        return _grown(cx, node)
     if isinstance(node, ast.DictComp):
         return mapping(cx, [(pair.items[0], pair.items[1]) for pair in items if isinstance(pair, Items)])
     return containers.make(cx, list, tuple(items))
+
+
+def _grown(cx: Context, node: ast.ListComp) -> Value:
+    made, site = containers.make(cx, list, ()), ("dtype", cx.inlining, node.lineno, node.col_offset)
+    with _scope(cx, node) as walked, growing.reserved(cx, Counter([made]), walked.length, site):
+        _generate(cx, node.generators, walked, lambda: growing.append(cx, made, cx.evaluate(node.elt)), 0)
+    return made
 
 
 def generated(cx: Context, node: ast.expr) -> Value:

@@ -6,7 +6,7 @@ the user's own whose every statement is on this list. A `for` may walk such a fu
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hpfpy.frontend.symbolic.values import Unsupported
 from hpfpy_runtime.rewriting.control import own_nodes, suites
@@ -71,9 +71,9 @@ def _is_option(test: ast.expr) -> bool:
     return not isinstance(test, ast.Compare) or isinstance(test.ops[0], ast.Is | ast.IsNot)
 
 
-def grown(*suite: ast.stmt) -> Iterator[str]:
+def grown(statements: Iterable[ast.AST]) -> Iterator[str]:
     """The names of the lists that the statements plainly append to."""
-    for statement in unswitched(*suite):
+    for statement in statements:
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
                 yield name

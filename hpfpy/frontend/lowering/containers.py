@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from hpfpy.frontend.lowering import growing
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.memory import Location, Owner
 from hpfpy.frontend.numpy import scalars
@@ -82,6 +83,8 @@ def opened(cx: Context, value: Value) -> Value:
     """What a list, dict or string holds just now. The items are as they are."""
     if not isinstance(value, Ref):
         return value
+    if growing.is_grown(cx, value):
+        raise Unsupported("a list that has grown in a loop is used in a way that is not compiled")
     if value.read is None:
         return cx.memory.env[Location(value.identity, None)]
     if value.form == "str":
@@ -112,6 +115,8 @@ def size(cx: Context, ref: Ref) -> Value:
     """The length. That of Python's list or string is not compiled in."""
     if ref.form == "list" and ref.read is not None:
         return cx.build.settle(_sure(cx.memory.get(_end(cx, ref, 0)), "the length"))
+    if growing.is_grown(cx, ref):
+        return cx.build.settle(number(growing.length(cx, ref)))
     if ref.form in ("str", "tuple"):
         return cx.reader.part("size", None, ref, "length")
     if not isinstance(contents := opened(cx, ref), Items):
@@ -258,6 +263,9 @@ def method(cx: Context, ref: Ref, name: str, args: list[Value]) -> Value:
         return make(cx, held.kind, held.items, held.keys) if name == "copy" else _view(cx, ref, held, name)
     if ref.read is not None:
         raise Unsupported(f"`.{name}()` is not compiled")
+    if name == "append" and len(args) == 1 and growing.is_grown(cx, ref):
+        growing.append(cx, ref, cx.build.settle(args[0]))
+        return NONE
     return change(cx, ref, name, *args)
 
 

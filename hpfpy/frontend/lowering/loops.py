@@ -1,12 +1,13 @@
 """Lowering loops, unrolled or not."""
 
 import ast
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
 from hpfpy.frontend.directives.nodes import Independent, OnHome
-from hpfpy.frontend.lowering import access, constructs, control, exits, sequences
+from hpfpy.frontend.lowering import access, constructs, control, exits, growing, sequences
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import Flow
 from hpfpy.frontend.lowering.liveness import assigned, has_jumps, used
@@ -43,6 +44,8 @@ MAX_ARRAYS = 700
 MAX_LOWERED = 2500
 """The same for statements, the prelude's included, unless the loop cannot be compiled otherwise."""
 
+_TOO_LARGE = "the loop is too large to unroll"
+
 
 def body_of(cx: Context, node: ast.For | ast.While) -> Suite:
     """Steps end each loop with a `continue`."""
@@ -77,9 +80,23 @@ def _require_pythons_lists(cx: Context, node: ast.For | ast.While) -> None:
     """Only a list that Python has can grow in a loop. To see that now spares lowering the loop in vain."""
     if cx.loops or cx.frame.function is None:
         return
-    for name in set(constructs.grown(*_as_written(cx, node))) - assigned(node):
+    for name in set(constructs.grown(constructs.unswitched(*_as_written(cx, node)))) - assigned(node):
         if isinstance(held := cx.memory.env.get(cx.locate(name)), Ref) and held.read is None:
             raise Suspend("a list that compiled code has made grows in a loop")
+
+
+def _own_lists(cx: Context, node: ast.For) -> Counter[Ref]:
+    """The stretch's own lists that the loop appends to, each with how often it may in a turn.
+
+    Python can make those of an outermost loop, and usually needs them afterwards.
+    """
+    if cx.frame.function is None or (cx.frame is cx.root and not cx.loops):
+        return Counter()
+    names = (
+        name for name in constructs.grown(own_nodes(*_as_written(cx, node))) if name not in assigned(node)
+    )
+    held = (cx.memory.env.get(cx.locate(name)) for name in names)
+    return Counter(ref for ref in held if isinstance(ref, Ref) and growing.may_grow(cx, ref))
 
 
 def lower_while(cx: Context, node: ast.While) -> None:
@@ -127,11 +144,13 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
     elif not (independent or has_jumps(body_of(cx, node))) and _could_be_short(cx, sequence):
         each = partial(_offering, cx, site, body)
     if not unroll(cx, sequence, body, limit, _counts(sequence) and site not in cx.build.hosted):
-        if each is body:  # Otherwise it may yet be unrolled.
+        lists = _own_lists(cx, node)
+        if each is body and not lists:  # Otherwise it may yet be unrolled.
             _require_pythons_lists(cx, node)
         name = next((n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)), "k")
-        can_peel = not (independent or has_jumps(body_of(cx, node)))
-        loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
+        can_peel = not (independent or has_jumps(body_of(cx, node)) or lists)
+        with growing.reserved(cx, lists, sequence.length, ("dtype", *site[1:])):
+            loop, state = (_peeling if can_peel else roll)(cx, node, sequence, flow, each, name)
         _yield_to_signals(cx, loop)
         exits.emit_loop(cx, replace(loop, asserted=bool(independent), home=next(iter(homes), None)), state)
 
@@ -221,11 +240,12 @@ def unroll(
                 body(algebra.integer(k))
                 lowered = is_optional * (build.lowered - before)
                 if is_users and k == 0 and _is_too_large(build.block[mark:], lowered, outer * length):
-                    raise Unsupported("the loop is too large to unroll")
+                    raise Unsupported(_TOO_LARGE)
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)
-    except Unsupported:
-        if not is_users or not (_counts(sequence) or _walks_array(sequence)):
+    except Unsupported as problem:
+        is_long = str(problem) == _TOO_LARGE and _walks_pythons_list(sequence)
+        if not is_users or not (_counts(sequence) or _walks_array(sequence) or is_long):
             raise
         return False
     finally:
@@ -324,6 +344,12 @@ def _walks_array(iterable: Value) -> bool:
     if isinstance(iterable, Sequence):
         return any(map(_walks_array, iterable.spelled[1][:1]))
     return isinstance(iterable, Array)
+
+
+def _walks_pythons_list(iterable: Value) -> bool:
+    if isinstance(iterable, Sequence):
+        return any(map(_walks_pythons_list, iterable.spelled[1]))
+    return isinstance(iterable, Ref) and iterable.read is not None
 
 
 def _counts(iterable: Value) -> bool:

@@ -93,7 +93,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
     unit = unit_of(request.unit)
     root = unit.root(request.address, request.is_main)
     build = Builder(unit.span(root.node), hosted, request.cautious)
-    build.is_local = request.is_local
+    build.is_local, build.is_repeated = request.is_local, request.is_shortcut
     span, cx = build.span, _Lowering(build, request, root)
     build.would_lose, build.action = partial(exits.would_be_missed, cx), partial(cx.reader.ask, "action", 0)
     if request.position == 0 and request.is_declared and isinstance(root.node, ast.FunctionDef):

@@ -218,8 +218,22 @@ def _rounding(name: str, cx: Context, value: Value, /) -> Value:
     return Scalar(scalars.to_integer(cx.build, Op(name, (_real(value),), FLOAT.strong)))
 
 
+@implements(round)
+def _round(cx: Context, value: Value, ndigits: Value = NONE, /) -> Value:
+    if ndigits == NONE:
+        return _rounding("rint", cx, value)
+    if any(kind.weak or kind.kind != "f" for kind in scalars.as_scalar(value).types):
+        raise Unsupported("Python rounds its own numbers to digits by way of decimals")
+    return scalars.as_scalar(cx.library("np_round", value, ndigits))
+
+
 def _function(name: str, arity: int, cx: Context, *args: Value) -> Value:
     """A function of `math`, which raises where its ufunc would give NaN or infinity."""
+    if name == "log" and len(args) == 2:
+        logarithms = [_function(name, 1, cx, arg) for arg in args]
+        return arrays.ufunc(cx.build, "divide", logarithms, operator=True)
+    if name == "hypot" and len(args) == 3:
+        args = _function(name, 2, cx, *args[:2]), args[2]
     if len(args) != arity:
         raise Unsupported("the number of arguments is not compiled")
     build = cx.build
@@ -261,6 +275,5 @@ for _name, _c_name in (LIBM | {"gamma": "gamma", "power": "pow", "fmod": "fmod"}
         INTRINSICS[getattr(math, _c_name)] = partial(_function, _name, 1 + (_name in _BINARY))
 INTRINSICS.update({getattr(math, name): partial(_rounding, name) for name in ("floor", "ceil", "trunc")})
 INTRINSICS.update({getattr(math, name): partial(_predicate, name) for name in ("isnan", "isinf", "isfinite")})
-INTRINSICS[round] = partial(_rounding, "rint")
 INTRINSICS[math.radians] = partial(_scaled, math.pi / 180)
 INTRINSICS[math.degrees] = partial(_scaled, 180 / math.pi)

@@ -28,7 +28,7 @@ _SIZES = frozenset(
     | {"reps", "repeats", "pad_width", "minlength", "s", "size", "window_shape"}
 )
 _OFFSETS = frozenset({"ddof", "offset", "shift"})
-_POSITIONS = frozenset({"indices", "key", "kth", "rank", "places"})
+_POSITIONS = frozenset({"indices", "key", "kth", "rank", "places", "obj"})
 _LENGTH = 3
 _MAX_ELEMENTS = 1 << 16
 

@@ -35,6 +35,9 @@ _HOMES = {"np": "numpy", "linalg": "numpy.linalg", "fft": "numpy.fft", "math": "
 _HOMES |= {"scipyfft": "scipy.fft", "special": "scipy.special", "ndimage": "scipy.ndimage"}
 _HOMES |= {
     "scipylinalg": "scipy.linalg",
+    "integrate": "scipy.integrate",
+    "polynomial": "numpy.polynomial.polynomial",
+    "chebyshev": "numpy.polynomial.chebyshev",
     "signal": "scipy.signal",
     "sparselinalg": "scipy.sparse.linalg",
     "distance": "scipy.spatial.distance",

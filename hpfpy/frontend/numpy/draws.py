@@ -118,14 +118,16 @@ def _single(cx: Context, source: Source, name: str, given: Keywords) -> Value | 
     """One number, drawn as an array of one would be, in a loop that one rank runs."""
     if not (cx.build.depth and cx.build.is_local and source.is_usual) or name in ("permutation", "shuffle"):
         return None
-    if not given.keys().isdisjoint({"dtype", "method", "p", "replace"}):
+    if not given.keys().isdisjoint({"dtype", "method", "replace"}):
         return None
     items = given.get("a", lift(0))
     is_chosen = isinstance(items, Array) or (isinstance(items, Items) and not has_arrays(items))
-    others = (value for key, value in given.items() if key != "a" or not is_chosen)
+    is_weighted = name == "choice" and given.get("p", NONE) != NONE
+    listed = ["a"] * is_chosen + ["p"] * is_weighted
+    others = (value for key, value in given.items() if key not in listed)
     if not all(isinstance(value, Scalar) or value == NONE for value in others):
         return None
-    if name in ("integers", "randint", "choice"):
+    if name in ("integers", "randint", "choice") and not is_weighted:
         bounds = [value.expr for value in given.values() if isinstance(value, Scalar)]
         if not names_in(*bounds, *getattr(items, "shape", ())) <= cx.build.assumptions.hints.keys():
             return None

@@ -138,7 +138,7 @@ def undivided(cx: Context, array: Value) -> Value:
 
 @primitive
 def in_loop(cx: Context) -> Value:
-    return lift(cx.build.depth > 0)
+    return lift(cx.build.depth > 0 or cx.build.is_repeated)
 
 
 @primitive

@@ -104,6 +104,7 @@ class Builder:
         self.blurred: set[str] = set()
         self.widening: set[str] = set()
         self.is_local = False  # As in `Request`.
+        self.is_repeated = False  # Whether all of the stretch is as good as in a loop.
         self.at_most: dict[Var, Expr] = {}  # For the counts of masks.
 
     def count_statement(self) -> None:

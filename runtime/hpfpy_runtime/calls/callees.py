@@ -44,7 +44,7 @@ _KEEPING_NOTHING = frozenset(
     }
 )
 _ONLY_READING = ("numpy.linalg", "numpy.fft", "scipy.fft", "math", "cmath", "logging", "tqdm", "_io", "h5py")
-_WRITING = frozenset(
+WRITING = frozenset(
     {"readinto", "readinto1", "read_direct", "shuffle", "put", "place", "putmask", "put_along_axis"}
     | {"copyto", "fill_diagonal", "assign_fields_by_name", "recursive_fill_fields"}
 )
@@ -165,7 +165,7 @@ def _has_finalizer(callee: Any) -> bool:
 def _only_reads(
     callee: Any, name: str, owner: Any, module: str, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> bool:
-    if name in _WRITING or any(key.startswith(("out", "overwrite", "copy", "inplace")) for key in keywords):
+    if name in WRITING or any(key.startswith(("out", "overwrite", "copy", "inplace")) for key in keywords):
         return False
     if isinstance(callee, np.ufunc):
         return len(args) == callee.nin

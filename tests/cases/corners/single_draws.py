@@ -27,3 +27,12 @@ for k in range(4):
     states.append(state)
 state += 1
 print(states)
+
+chances = np.array([[0.5, 0.5, 0.0], [0.1, 0.6, 0.3], [0.3, 0.3, 0.4]])
+for rng in (np.random.default_rng(5), np.random.RandomState(5)):
+    place, visits = 0, np.zeros(3)
+    for _ in range(40):
+        place = rng.choice(3, p=chances[place])
+        step, count = rng.choice(visits + 1, p=[0.2, 0.3, 0.5]), rng.binomial(9, 0.3)
+        visits[place] += step + count + rng.geometric(0.5)
+    print(visits, repr(place), repr(step), repr(count), rng.random())
