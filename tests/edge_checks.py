@@ -1113,12 +1113,10 @@ def check_a_warning_that_is_an_error_ends_the_loop():
 
 
 def check_rows_are_chosen_by_their_number():
-    def choose(a, b, n):
-        for i in range(a.shape[0]):
-            for j in range(a.shape[1]):
-                a[i, j] = a[i, j] if i >= n else b[i, j]
+    def without_row(a, n):
+        return np.delete(a, n, 0)
 
-    oracle.check(hpfpy.jit(choose), choose, lambda: [np.zeros((7, 6)), np.ones((7, 6)), 3])
+    oracle.check(hpfpy.jit(without_row), without_row, lambda: [np.arange(42.0).reshape(7, 6), 3])
 
 
 def whole_quantiles_of_infinities(u):
