@@ -1116,7 +1116,7 @@ def check_rows_are_chosen_by_their_number():
     def without_row(a, n):
         return np.delete(a, n, 0)
 
-    oracle.check(hpfpy.jit(without_row), without_row, lambda: [np.arange(42.0).reshape(7, 6), 3])
+    oracle.check(hpfpy.jit(without_row), without_row, lambda: [np.arange(42, dtype=np.uint8).reshape(7, 6), 3])
 
 
 def whole_quantiles_of_infinities(u):
