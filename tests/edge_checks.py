@@ -1116,7 +1116,44 @@ def check_rows_are_chosen_by_their_number():
     def without_row(a, n):
         return np.delete(a, n, 0)
 
-    oracle.check(hpfpy.jit(without_row), without_row, lambda: [np.arange(42, dtype=np.uint8).reshape(7, 6), 3])
+    oracle.check(
+        hpfpy.jit(without_row), without_row, lambda: [np.arange(42, dtype=np.uint8).reshape(7, 6), 3]
+    )
+
+
+def check_a_list_holds_arrays_and_not_their_values():
+    def step(u):
+        u *= 0.9
+        return u
+
+    def summed(u, n):
+        return sum([step(u) for _ in range(n)])
+
+    def stacked(u, n):
+        return np.array([[step(u), 2 * u] for _ in range(n)])
+
+    def nested(u, n):
+        return np.array([[u for _ in range(n + 0 * len(step(u)))] for _ in range(n)])
+
+    for function in (summed, stacked, nested):
+        oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0), 70], 1e-13, interpreted=None)
+
+
+def check_a_square_overflows_as_pythons_does():
+    def orbit(out, x, c):
+        for k in range(len(out)):
+            x = x**2 + c
+            out[k] = abs(x)
+
+    for start, c in ((0.0, 0.3), (0j, 0.6), (0.0, -1.0), (math.inf, 0.0)):
+        oracle.check(hpfpy.jit(orbit), orbit, lambda start=start, c=c: [np.zeros(99), start, c])
+
+
+def shape_of_what_may_have_two_names(u):
+    a = np.sin(u) * 0
+    b = a if u[1] > 0 else a + 1
+    a.shape = (2, -1)
+    return a + 1, b + 1
 
 
 def whole_quantiles_of_infinities(u):

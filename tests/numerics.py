@@ -152,8 +152,14 @@ def extreme_complex(name):
     x = np.zeros(len(parts) ** 2, name)
     x.real, x.imag = (part.ravel() for part in np.meshgrid(parts, parts))
     texts = {"abs(x)": 4, "np.isnan(x)": 0, "np.isfinite(x)": 0, "(x / y).real": 4, "(y / x).imag": 4}
+    texts["np.sqrt(x)"] = 4
     texts |= dict.fromkeys(["abs(x) < 2.2", "abs(x) >= 2.2", "abs(x) > 1e-7", "abs(x) <= 1e30"], 0)
     return check(f"extreme_{name}", texts, x, np.roll(x, 1))
+
+
+def turns(name):
+    x = np.linspace(-3, 3, 400_001) * (1j + 0.01)
+    return check(f"turns_{name}", {"np.exp(x)": 4}, x.astype(name), x)
 
 
 def circles(name):
@@ -230,7 +236,7 @@ GROUPS = {
     "reals": (
         test(name) for test in (ufuncs, powers, exponentials, whole_results, positions) for name in REAL
     ),
-    "complex": (test(name) for test in (ufuncs, extreme_complex, circles) for name in COMPLEX),
+    "complex": (test(name) for test in (ufuncs, extreme_complex, turns, circles) for name in COMPLEX),
     "sums": map(sums, REAL),
     "periods": map(periods, ("int64", "float64")),
     "conversions": itertools.chain(

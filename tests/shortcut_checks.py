@@ -17,7 +17,7 @@ def grid():
 
 
 def case(*calls):
-    """Each call is a function that makes arguments, and whether a shortcut takes them."""
+    """Each call is a function that makes arguments, and whether a shortcut takes them, or None."""
     return lambda function: CASES.append((function, calls))
 
 
@@ -116,13 +116,35 @@ def calls_libraries(a, random):
     return np.sort(abs(spectrum)), np.linalg.eigvalsh(a @ a.T + np.eye(4))
 
 
+@case((lambda: [grid()[0], 0.2], True), (lambda: [grid()[0], -1.0], True))
+def returns_from_a_loop(a, enough):
+    for turn in range(30):
+        a *= 0.8
+        if a.max() < enough:
+            return turn, a * 2
+    return -1, a
+
+
+@case((lambda: [grid(), 0], None), (lambda: [grid(), 1], None))
+def may_give_one_array_twice(a, passes):
+    first = last = np.sin(a.T)
+    for _ in range(passes):
+        last = 0.5 * last
+    return first, last
+
+
+@case((lambda: [grid(), 2.0], False))
+def stores_what_may_be_complex(a, p):
+    a *= abs(p**1.5)
+
+
 def check(function, calls):
     compiled = hpfpy.jit(function)
     for number, (make, is_taken) in enumerate(calls):
         shortened.taken.clear()
         for _ in range(2):  # The second call gets the memory of the first.
             oracle.check(compiled, function, make, 1e-12, interpreted=None)
-        assert bool(shortened.taken) == is_taken, f"call {number}"
+        assert is_taken in (None, bool(shortened.taken)), f"call {number}"
 
 
 def check_results_outlast_later_calls():

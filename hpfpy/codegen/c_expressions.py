@@ -487,6 +487,8 @@ class CPrinter:
             return _call(f"hp_{name}", c_type(of), *args)
         if name == "exp" and of.kind == "c":
             return self._complex_exp(of, args[0])
+        if name == "sqrt" and of.kind == "c":
+            return _call(f"hp_root_{of.name}", *args)
         if name == "cbrt":
             root = _call(f"hp_cube_root_{of.name}", "hp_x", self._libm(name, of, ["hp_x"]))
             return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"
@@ -497,7 +499,7 @@ class CPrinter:
         return _call(f"hp_{name}_{op.type.name if name == 'complex' else of.name}", *args)
 
     def _complex_exp(self, of: Type, z: str) -> str:
-        """In real functions, which vectorize."""
+        """In real functions, which vectorize. Sines and cosines made so would be more than 4 ulp off."""
         part = _part(of)
         modulus = self._libm("exp", part, ["__real__ hp_z"])
         cosine, sine = (self._libm(name, part, ["__imag__ hp_z"]) for name in ("cos", "sin"))

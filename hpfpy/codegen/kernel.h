@@ -178,8 +178,22 @@
         R sum = hp_sum_of_squares_##N(a, scale), huge = __builtin_inf(); \
         return (__builtin_fabs##F(__real__ a) == huge) | (__builtin_fabs##F(__imag__ a) == huge) ? huge : sum; \
     } \
-    HP_INLINE T hp_polar_##N(R r, R angle, R cosine, R sine) \
-    { return hp_complex_##N(r * cosine, angle == 0 ? angle : r * sine); } \
+    HP_INLINE T hp_polar_##N(R r, R angle, R c, R s) /* A step back onto the unit circle mends most of libmvec's error. */ \
+    { \
+        R large = c * c > s * s ? c : s, small = c * c > s * s ? s : c; \
+        R excess = ((large - 1) * (large + 1) + small * small) / 2; \
+        return hp_complex_##N(r * (c - c * excess), angle == 0 ? angle : r * (s - s * excess)); \
+    } \
+    HP_INLINE T hp_root_##N(T a) \
+    { \
+        R x = __real__ a, y = __imag__ a, huge = __builtin_inf(), size = __builtin_fabs##F(x) + __builtin_fabs##F(y); \
+        R scale = hp_scale_##N(size), back = size > FAR ? FAR : size < 1 / FAR ? 1 / FAR : 1; \
+        R modulus = __builtin_sqrt##F(hp_sum_of_squares_##N(a, scale)); \
+        R large = __builtin_sqrt##F((__builtin_fabs##F(x * scale) + modulus) / 2) * back; \
+        large = (__builtin_fabs##F(x) == huge) | (__builtin_fabs##F(y) == huge) ? huge : large; \
+        R small = __builtin_fabs##F(y) == huge ? huge : size == 0 ? 0 : __builtin_fabs##F(y) / (2 * large); \
+        return hp_complex_##N(x < 0 ? small : large, __builtin_copysign##F(x < 0 ? large : small, y)); \
+    } \
     HP_INLINE T hp_power_##N(T a, T b) \
     { \
         R n = __real__ b; \

@@ -6,9 +6,11 @@ from itertools import groupby
 from hpfpy.analysis.integers import grows, may_overflow
 from hpfpy.codegen.notes import is_noted
 from hpfpy.ir.nodes import (
+    BEYOND,
     Append,
     Block,
     Buffer,
+    Check,
     Decide,
     Expr,
     For,
@@ -33,6 +35,7 @@ from hpfpy.ir.walk import (
     jumps,
     map_blocks,
     names,
+    statements,
     subexpressions,
 )
 from hpfpy_runtime.execute.direct import MAX_AXES
@@ -95,13 +98,16 @@ def straight_runs(block: Block) -> Iterator[tuple[bool, Block]]:
 
 
 def may_be_whole(block: Block, is_repeatable: bool) -> bool:
-    """If an int outgrows C, Python can make the call again, as long as that `is_repeatable`."""
+    """If a number outgrows C, Python can make the call again, as long as that `is_repeatable`."""
     own = [s for s in hosted(block) if not isinstance(s, Return)]
     loops = (s for s in own if isinstance(s, For | While))
     if any(grows(hosted((loop,))) for loop in loops) or not all(map(_fits, own)):
         return False
-    repeated = {id(s) for loop in own if isinstance(loop, For | While) for s in hosted(loop.body)}
-    return is_repeatable or not any(may_overflow(s) for s in own if id(s) not in repeated)
+    return is_repeatable or not any(map(_may_pass_c, statements(block)))
+
+
+def _may_pass_c(s: Stmt) -> bool:
+    return (isinstance(s, Check) and s.error == BEYOND) or (not isinstance(s, Host) and may_overflow(s))
 
 
 def _is_straight(statement: Stmt) -> bool:

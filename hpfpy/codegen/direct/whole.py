@@ -30,7 +30,7 @@ def shortcut_text(stretch: Stretch, aliases: Aliases, library: Library) -> str |
     arrays = sorted((p for p in function.parameters if isinstance(p, Buffer)), key=lambda p: p.name)
     is_repeatable = not stretch.appends and stored_buffers(body).isdisjoint(arrays)
     body = _with_endings(body)
-    if not (is_repeatable or stretch.is_whole) or any(map(_shares_reordered, statements(body))):
+    if not (is_repeatable or stretch.is_whole) or any(_shares_reordered(s, body) for s in statements(body)):
         return None
     if not may_be_whole(body, is_repeatable) or any(array.ndim > MAX_AXES for array in arrays):
         return None
@@ -103,9 +103,10 @@ def _makes_object(s: Stmt) -> bool:
     return type(s) is Host and s.pure and [v.type for v in defined(s) if isinstance(v, Var)] == [OBJECT]
 
 
-def _shares_reordered(s: Stmt) -> bool:
+def _shares_reordered(s: Stmt, body: Block) -> bool:
     """An array in another memory order than its buffer is a copy, which no other result may be a view of."""
     parts = list(subexpressions(s.code)) if isinstance(s, Return) else []
     views = (e for e in parts if isinstance(e, Python) and e.text.startswith(_VIEWS[0]))
-    own = (view.args[0] for view in views if view.args[-1] != algebra.TRUE)
-    return any(sum(buffer in operands(part) for part in parts) > 1 for buffer in own)
+    given = [origins({arg}, body) for part in parts for arg in operands(part) if isinstance(arg, Buffer)]
+    own = (origins(names(view.args[0]), body) for view in views if view.args[-1] != algebra.TRUE)
+    return any(sum(not other.isdisjoint(sources) for other in given) > 1 for sources in own)

@@ -4,6 +4,7 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from hpfpy.frontend.symbolic.values import (
     Static,
     Unsupported,
     Value,
+    leaves,
     lift,
     number,
     pack,
@@ -32,6 +34,7 @@ from hpfpy.ir.nodes import Const, Expr
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
 Listing = ast.ListComp | ast.GeneratorExp
 _TOTAL = ".total"
+_CHANGING = "an item may change before the list is complete"
 _UNCOUNTED = "the length of a comprehension is not known until run time"
 _STARTS: dict[Any, Any] = {sum: 0, any: False, all: True}
 _STACKING = (np.array, np.asarray, np.stack)
@@ -223,31 +226,46 @@ def _after_first(cx: Context, node: Listing, walked: Sequence, visit: Callable[[
     _roll(cx, clause, rest, cx.locations(assigned(clause.target)), body)
 
 
+def _is_borrowed(cx: Context, item: Value) -> bool:
+    """Whether it holds an array that other code can change."""
+    return any(isinstance(part, Array) and not part.fresh for part in leaves(containers.plain(cx, item)))
+
+
 def _peeled(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value:
     """The first item gives the total its type and shape."""
     if callee in (any, all):
         raise Unsupported(f"`{callee.__name__}` stops early")
+    effects = cx.build.effects
+
+    def item() -> Value:
+        value = cx.evaluate(node.elt)
+        if isinstance(node, ast.ListComp) and _is_borrowed(cx, value) and cx.build.effects != effects:
+            raise Unsupported(_CHANGING)
+        return value
+
     _first(cx, node, walked)
-    first = cx.build.settle(cx.evaluate(node.elt))
+    first = cx.build.settle(item())
     cx.memory.env[cx.locate(_TOTAL)] = lift(0) if callee is sum else first
     _combine(cx, callee, first)
-    _after_first(cx, node, walked, lambda _: _combine(cx, callee, cx.evaluate(node.elt)))
+    _after_first(cx, node, walked, lambda _: _combine(cx, callee, item()))
     return cx.memory.env[cx.locate(_TOTAL)]
 
 
 def _stacked(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value:
     """The items are stored into an array, which the first gives its type and shape."""
-    build, effects = cx.build, cx.build.effects
+    build, effects, borrowed = cx.build, cx.build.effects, list[Value]()
 
     def row() -> Array:
         inner = _folded(cx, np.array, node.elt) if isinstance(node.elt, ast.ListComp) else None
-        return arrays.as_array(build, inner or containers.plain(cx, cx.evaluate(node.elt)))
+        item = inner or containers.plain(cx, cx.evaluate(node.elt))
+        borrowed.extend([item] * _is_borrowed(cx, item))
+        if borrowed and build.effects != effects:
+            raise Unsupported(_CHANGING)
+        return arrays.as_array(build, item)
 
     def put(position: Expr, item: Array) -> None:
         if (item.element, item.ndim) != (first.element, first.ndim):
             raise Unsupported("the items differ in type")
-        if item.ndim and not item.fresh and build.effects != effects:
-            raise Unsupported("an item may change before the list is complete")
         for a, b in zip(item.shape, first.shape, strict=True):
             arrays.match_extents(build, a, b, "all input arrays must have the same shape")
         build.forall(first.shape, lambda at: build.store(result, (position, *at), item.at(at)))
@@ -257,4 +275,4 @@ def _stacked(cx: Context, callee: Any, node: Listing, walked: Sequence) -> Value
     result = build.allocate((walked.length, *first.shape), first.element)
     put(algebra.ZERO, first)
     _after_first(cx, node, walked, lambda position: put(position, row()))
-    return result
+    return replace(result, fresh=False) if borrowed else result  # It stands for them in an outer list.

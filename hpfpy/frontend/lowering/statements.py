@@ -46,7 +46,7 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Alloc, Check, Const, Expr, Op, Stmt
+from hpfpy.ir.nodes import Alloc, Bind, Check, Const, Expr, Op, Stmt
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import can_raise, names
@@ -325,6 +325,7 @@ def _store_attribute(cx: Context, base: Value, name: str, value: Value) -> None:
 def _reshape_in_place(cx: Context, array: Array, shape: Value) -> None:
     """Rebind all that holds the array, which Python must not have seen yet."""
     is_new = any(isinstance(s, Alloc) and s.buffer == array.buffer for s in cx.build.block)
+    is_new &= not any(isinstance(s, Bind) and array.buffer in s.sources for s in inside(cx.build.block))
     reshaped = is_new and cx.apply(Static(np.reshape), [array, shape], {})
     if not isinstance(reshaped, Array) or reshaped.buffer != array.buffer or cx.frame is not cx.root:
         raise Unsupported("the shape of an array is assigned")

@@ -1,6 +1,8 @@
 """Operations on numbers. NumPy is asked for the types; among Python's own numbers, Python's rules hold."""
 
 import itertools
+import math
+import sys
 from collections.abc import Sequence
 from functools import cache
 
@@ -105,6 +107,9 @@ def apply_loop(build: Builder, name: str, args: Sequence[Expr], loop: Loop) -> E
         if not (isinstance(args[1], Const) and args[1].type.kind != "c" and args[1].value >= 0):
             message = "zero to a negative or complex power"
             build.require(algebra.either(truth(converted[0]), is_plain), "ZeroDivisionError", message)
+        blows = Op("isinf", (power := build.let(algebra.apply(name, converted, result)),), BOOL)
+        build.require(algebra.negate(blows), "OverflowError", "complex exponentiation")
+        return power
     if name == "power" and not result.weak and result.kind == "i":
         negative = "Integers to negative integer powers are not allowed."
         build.require(algebra.le(0, algebra.cast(args[-1], INT)), "ValueError", negative)
@@ -127,7 +132,13 @@ def _check_power(build: Builder, base: Expr, exponent: Expr) -> None:
         whole = Op("equal", (Op("floor", (y,), FLOAT), y), BOOL)
         real = algebra.either(algebra.negate(Op("less", (x, zero), BOOL)), whole)
         build.require(real, BEYOND, "a negative float to a fractional power is complex: use complex(x)")
-    if known is None or not 0 <= known <= 2:  # A check of each square would keep loops from vector code.
+    if known == 2:  # The test of a square is quick, and often only a guard.
+        size = Op("fabs", (x,), FLOAT)
+        too_large = Op("greater", (size, Const(math.sqrt(sys.float_info.max), FLOAT)), BOOL)
+        fits = algebra.negate(algebra.both(too_large, Op("less", (size, Const(math.inf, FLOAT)), BOOL)))
+        if not build.holds(fits):
+            build.require(fits, "OverflowError", "Numerical result out of range")
+    elif known is None or not 0 <= known <= 1:
         finite = algebra.both(*(Op("isfinite", (operand,), BOOL) for operand in (x, y)))
         blows = algebra.both(finite, Op("isinf", (algebra.apply("power", (x, y), FLOAT),), BOOL))
         build.require(algebra.negate(blows), "OverflowError", "Numerical result out of range")

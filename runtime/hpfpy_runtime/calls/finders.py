@@ -6,7 +6,6 @@ Unlike `matching`, it takes only dense arrays that lie apart, and so needs no `I
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import CellType, CodeType, FunctionType
@@ -49,10 +48,8 @@ def binder(code: CodeType) -> CodeType:
 
 
 def dense(array: NDArray[Any]) -> NDArray[Any] | None:
-    """A copy of a small array, such as a column, from which NumPy would make results in the same order."""
-    strides = array.strides
-    is_in_order = len(strides) == 1 or all(a > b > 0 for a, b in itertools.pairwise(strides))
-    return array.copy() if is_in_order and array.size <= MAX_COPIED and not session.mirrors else None
+    """A copy of a short vector, such as a column. That of a matrix could change the order of a result."""
+    return array.copy() if array.ndim == 1 and array.size <= MAX_COPIED and not session.mirrors else None
 
 
 class DenseInputs(Inputs):

@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping
 from types import CellType, FrameType, FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from hpfpy_runtime.calls import (
     handover,
@@ -30,6 +30,9 @@ from hpfpy_runtime.job import floating
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting.twins import CELLS, HOOKS
 
+MAX_DEPTH = 32
+"""Deeper calls are plain Python. Those of twins take C's stack, and may take more of Python's too."""
+
 
 def assign(frame: FrameType, variables: dict[str, Any]) -> None:
     frame.f_locals.update(variables)
@@ -43,11 +46,12 @@ class Gates:
     The function is `declared` if the user asked for it, or for its caller, to be compiled. At an `entry`
     from outside, work is compiled however little it is. `burst_of` has the position of the latest `while`
     loop to run as plain Python, with the number of its turns and what is left of them. While it
-    `probes`, every gate looks and no call rests.
+    `probes`, every gate looks and no call rests. Its `depth` counts the twins around it.
     """
 
     burst_of: tuple[int, int, Iterator[int]] | None = None
     caller: Gates | None = None
+    depth = 0
     probes = False
     wanted: ClassVar[set[str]] = set()
     """The names of the functions whose twins or shortcuts are worth calling from a resting loop."""
@@ -59,6 +63,12 @@ class Gates:
         self.declared, self.entry = declared, entry
         self.stopped: tuple[int, reports.Obstacle] | None = None
         self.looping: list[int] = []  # The heads of the loops that may be running, from the outermost.
+
+    def inner(self, routine: Routine, function: FunctionType, options: Options | None = None) -> Self:
+        """For a call that this activation makes. With `options`, the callee is declared."""
+        hooks = type(self)(routine, function, options or self.options, self.declared or bool(options))
+        hooks.depth = self.depth + 1
+        return hooks
 
     def twin(self, plain: bool = False) -> FunctionType:
         code, function = self.routine.plain_twin if plain else self.routine.twin, self.function

@@ -23,6 +23,7 @@ from hpfpy_runtime.calls import (
     walks,
 )
 from hpfpy_runtime.calls.callees import CONTAINERS, Manner
+from hpfpy_runtime.calls.gates import MAX_DEPTH
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.lookup import OPAQUE, UNBOUND
 from hpfpy_runtime.calls.looping import LoopHooks
@@ -154,6 +155,9 @@ class Hooks(LoopHooks):
             callee.announce(args, keywords)
         if routine is None or routine.twin is None or (routine.is_generator and not session.is_script):
             return None
+        if self.depth >= MAX_DEPTH:
+            handover.everything()
+            return function
         # What other callers have taught, as with single numbers, need not hold for this one's arrays.
         is_new = (self.routine, position) not in routine.callers
         routine.callers.add((self.routine, position))
@@ -167,8 +171,7 @@ class Hooks(LoopHooks):
             return function
         if routine.is_generator:  # Any code may resume it.
             handover.keep([function, *args, *keywords.values()])
-        options = callee.options if is_declared and not self.declared else self.options
-        hooks = type(self)(routine, function, options, self.declared or is_declared)
+        hooks = self.inner(routine, function, callee.options if is_declared and not self.declared else None)
         hooks.caller, hooks.probes = self, self.probes or is_new
         return hooks.twin(plain=is_resting)
 
@@ -210,7 +213,10 @@ class Hooks(LoopHooks):
         if manner is not Manner.HOLDS:
             self.hand(position, manner, _operands(callee, args, keywords), home := callees.home(callee))
             if session.is_script and callbacks.calls_back(callee, home, keywords):
-                args = tuple([self._called_back(position, arg) for arg in args])
+                first = next((k for k, arg in enumerate(args) if callable(arg)), -1)  # Others may be `args`.
+                args = tuple(
+                    [self._called_back(position, a) if k == first else a for k, a in enumerate(args)]
+                )
                 keywords |= {
                     k: self._called_back(position, arg) for k, arg in keywords.items() if k != "args"
                 }
@@ -228,7 +234,7 @@ class Hooks(LoopHooks):
     def _called_back(self, position: int, value: Any) -> Any:
         function = callbacks.function_in(value)
         routine = function and routine_of(function)
-        if routine is None or routine.is_generator:
+        if routine is None or not self.may_enter(routine):
             return value
         if routine.leads and not self.routine.leads:
             self.lead()
@@ -237,7 +243,7 @@ class Hooks(LoopHooks):
             return value if way is value else callbacks.StandIn(value, way)
         if self.pending is not None:  # The solver's time is no longer that of code which is not compiled.
             self.pending = self.pending._replace(obstacle=None)
-        hooks = type(self)(self.routine, self.function, self.options, self.declared)
+        hooks = self.inner(self.routine, self.function)
         hooks.caller = self.caller
         return callbacks.StandIn(value, partial(hooks._call_back, position, routine, value))
 

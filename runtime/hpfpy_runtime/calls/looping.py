@@ -19,7 +19,7 @@ from hpfpy_runtime.calls import (
     walks,
 )
 from hpfpy_runtime.calls.callees import Manner
-from hpfpy_runtime.calls.gates import Gates
+from hpfpy_runtime.calls.gates import MAX_DEPTH, Gates
 from hpfpy_runtime.calls.operands import Handover, OperandHooks
 from hpfpy_runtime.calls.routines import MAX_UNASKED, PATIENCE, Routine, known_routine
 from hpfpy_runtime.calls.session import session
@@ -84,15 +84,19 @@ class LoopHooks(OperandHooks):
         """What a burst calls in place of one of the file's functions."""
         function: Any = callee.__func__ if type(callee) is MethodType else callee
         routine = known_routine(function) if type(function) is FunctionType else None
-        if routine is None or not (routine.gains or routine.leads) or routine.is_generator:
+        if routine is None or not (routine.gains or routine.leads) or not self.may_enter(routine):
             return callee
         way = (
             partial(self._shortened, routine, function) if routine.shortcut else self._way(routine, function)
         )
         return way if function is callee else MethodType(way, callee.__self__)
 
+    def may_enter(self, routine: Routine) -> bool:
+        """Whether frames of ours may come between the function and its caller."""
+        return not (routine.is_generator or routine.sees_its_caller) and self.depth < MAX_DEPTH
+
     def _way(self, routine: Routine, function: FunctionType) -> Callable[..., Any]:
-        hooks = type(self)(routine, function, self.options, self.declared)
+        hooks = self.inner(routine, function)
         return partial(self._enter, routine, hooks) if routine.gains else hooks.twin(plain=True)
 
     def _shortened(self, routine: Routine, function: FunctionType, /, *args: Any, **keywords: Any) -> Any:

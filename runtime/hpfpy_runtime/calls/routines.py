@@ -171,6 +171,11 @@ class Routine:
         )
 
     @cached_property
+    def sees_its_caller(self) -> bool:
+        """Whether it warns or logs in its caller's name."""
+        return any(isinstance(n, ast.keyword) and n.arg == "stacklevel" for n in ast.walk(self.node))
+
+    @cached_property
     def sees_its_frame(self) -> bool:
         """Whether it asks for its own variables, among which it would find ours."""
         calls = (n for n in own_nodes(*self.steps.body) if isinstance(n, ast.Call))

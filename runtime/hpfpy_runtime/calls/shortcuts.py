@@ -122,7 +122,7 @@ class Shortcut:
         if (result := results[taken]) is None:
             return MISSED
         if len(outputs) > 1:
-            stretches.store(version.exits[taken], outputs, values)
+            stretches.store(end := version.exits[taken], outputs[end.is_side :], values)
         return outputs[result]
 
     def _compiles(self, function: FunctionType, args: Sequence[Any]) -> bool:
@@ -150,9 +150,9 @@ class Shortcut:
             mirrors.sweep()
 
     def _result_of(self, taken: versions.Exit) -> int | None:
-        """The place of the function's result among the outputs, if it returns there."""
+        """The place of the function's result among what a run gives, if it returns there."""
         result = versions.Output("variable", steps.RESULT)
-        return taken.outputs.index(result) if taken.position in self.returns and not taken.is_side else None
+        return taken.outputs.index(result) + taken.is_side if taken.position in self.returns else None
 
 
 def _bound(function: FunctionType, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

@@ -281,7 +281,7 @@ class _Writer:
             )
             node.func = _if_wanted(name, hook, callee, is_apart)
         elif not is_apart and (route := _route(callee)) and not any(map(_passes_on, node.keywords)):
-            node.args = [self._passed(route, arg) for arg in node.args]
+            node.args = [*(self._passed(route, arg) for arg in node.args[:1]), *node.args[1:]]
             node.keywords = [
                 k if k.arg == "args" else changed(k, value=self._passed(route, k.value))
                 for k in node.keywords
