@@ -1156,6 +1156,12 @@ def shape_of_what_may_have_two_names(u):
     return a + 1, b + 1
 
 
+def a_new_array_in_fortran_order_owns_its_data(u):
+    table = np.zeros((6, 4), order="F")
+    table += u[:, None]
+    return table.flags.owndata
+
+
 def whole_quantiles_of_infinities(u):
     rows = np.stack([u / (u != 2), -1 / (u != 3)])
     return np.quantile(rows, 1, axis=1), np.quantile(rows, [0, 1], axis=1)

@@ -158,7 +158,9 @@ def extreme_complex(name):
 
 
 def turns(name):
-    x = np.linspace(-3, 3, 400_001) * (1j + 0.01)
+    real, imag, scale = np.random.default_rng(0).normal(size=(3, 400_000))
+    x = (real + 1j * imag) * 3.0**scale
+    x = x[abs(x) < 50]
     return check(f"turns_{name}", {"np.exp(x)": 4}, x.astype(name), x)
 
 

@@ -209,5 +209,6 @@ def _as_array(
     own = [k for k in standins.memory_order(array) if k in moving]
     if is_view or own != moving:
         return arrays.copy(build, arrays.as_array(build, result), order)
-    is_owner = result is array and array.is_whole and theirs.base is None
+    is_whole = array.transposed(tuple(standins.memory_order(array))).is_whole
+    is_owner = result is array and is_whole and theirs.base is None
     return replace(array, derived=False) if is_owner and array.derived else result
