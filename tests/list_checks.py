@@ -29,13 +29,18 @@ def case(*makers, copies=True):
     return register
 
 
+def stretches_run(function, make, tolerance=0.0):
+    """Those that a call runs, which must give CPython's results."""
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(hpfpy.jit(function), function, make, tolerance, interpreted=None)
+    return [call.args[0] for call in run.call_args_list]
+
+
 def check(function, maker, copies):
     def make():
         return [u := np.linspace(1, 2, N), maker(u)]
 
-    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
-        oracle.check(hpfpy.jit(function), function, make, 1e-13, interpreted=None)
-    steps = {read.how for call in run.call_args_list for read in call.args[0].inputs}
+    steps = {read.how for run in stretches_run(function, make, 1e-13) for read in run.inputs}
     assert not copies or rt.rank() or steps & {"sort", "places"}, "the container was left to Python"
 
 
@@ -374,10 +379,9 @@ def check_growing(function, is_aliased):
     def make():
         return [both := [0.0, 1], both] if is_aliased else [[0], [1.0, np.float64(1)]]
 
-    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
-        oracle.check(hpfpy.jit(function), function, make, interpreted=None)
-    steps = {read.how for call in run.call_args_list for read in call.args[0].inputs}
-    assert is_aliased or rt.rank() or ("last" in steps and run.call_count < 20), run.call_count
+    runs = stretches_run(function, make)
+    steps = {read.how for run in runs for read in run.inputs}
+    assert is_aliased or rt.rank() or ("last" in steps and len(runs) < 20), len(runs)
 
 
 def swing(y):
@@ -458,11 +462,8 @@ def a_row_is_shared(log, y):
 
 
 def check_appending(function, is_one_stretch):
-    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
-        oracle.check(
-            hpfpy.jit(function), function, lambda: [[], np.array([1.0, 0.5])], 1e-14, interpreted=None
-        )
-    assert not is_one_stretch or rt.rank() or [call.args[0].appends for call in run.call_args_list] == [True]
+    runs = stretches_run(function, lambda: [[], np.array([1.0, 0.5])], 1e-14)
+    assert not is_one_stretch or rt.rank() or [run.appends for run in runs] == [True]
 
 
 def collects_numbers(y):
@@ -529,9 +530,37 @@ def is_shuffled(y):
 
 
 def check_collecting(function, is_one_stretch):
-    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
-        oracle.check(hpfpy.jit(function), function, lambda: [np.linspace(1, 2, N)], 1e-13, interpreted=None)
-    assert not is_one_stretch or rt.rank() or [len(call.args[0].exits) for call in run.call_args_list] == [1]
+    runs = stretches_run(function, lambda: [np.linspace(1, 2, N)], 1e-13)
+    assert not is_one_stretch or rt.rank() or [len(run.exits) for run in runs] == [1]
+
+
+def notes_first_times(y):
+    arrival = half = never = None
+    for step in range(900):
+        y[1:-1] += 0.2 * (y[2:] - 2 * y[1:-1] + y[:-2]) + 0.01
+        if arrival is None and y[30] > 4:
+            arrival = step
+        if y[60] > 7:
+            half = y.copy() if half is None else half + y
+        if y[0] < 0 and never is None:
+            never = step
+    return arrival, half, never
+
+
+def finds_the_first(y):
+    found = None
+    for step in range(900):
+        y += np.sin(y) ** 2 / 9 + 0.01
+        if y.min() > 7:
+            found = step, y[0]
+            break
+    return found
+
+
+def check_latching(function):
+    with rt.stats() as stats:
+        runs = stretches_run(function, lambda: [np.linspace(1, 2, N)], 1e-12)
+    assert rt.rank() or (runs and len(runs) + stats.interpreted < 20), (len(runs), stats.interpreted)
 
 
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
@@ -559,4 +588,5 @@ if __name__ == "__main__":
     checks += [partial(check_collecting, f, True) for f in (collects_numbers, a_helper_collects)]
     others = hands_it_over, may_have_no_dtype, mixes_numbers, grows_as_it_is_walked, is_shuffled
     checks += [partial(check_collecting, f, False) for f in others]
+    checks += [partial(check_latching, f) for f in (notes_first_times, finds_the_first)]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

@@ -9,7 +9,8 @@ from itertools import takewhile
 from hpfpy.frontend.directives.nodes import Serial
 from hpfpy.frontend.lowering import constructs, exits, expressions, forks, generators, loops, statements
 from hpfpy.frontend.lowering.context import Checkpoint, Context
-from hpfpy.frontend.symbolic.values import Failure, Suspend, Unreachable, Unsupported
+from hpfpy.frontend.lowering.liveness import assigned
+from hpfpy.frontend.symbolic.values import NONE, Failure, Suspend, Unreachable, Unsupported
 from hpfpy_runtime.rewriting.control import LOOPS, Suite, own_nodes, suites
 from hpfpy_runtime.rewriting.steps import End
 
@@ -92,6 +93,8 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
         if isinstance(first, End) and cx.sealed:
             return True
         raise exits.leave(cx, position)
+    if _latches(cx, whole):
+        raise exits.leave(cx, position)
     is_fresh = position == cx.request.position
     try:
         _try(cx, whole, parts)
@@ -112,6 +115,13 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
     if isinstance(problem, Suspend) and not is_fresh:
         raise exits.leave(cx, position)
     raise exits.leave(cx, position, str(problem), _is_intended(cx, first))
+
+
+def _latches(cx: Context, whole: ast.stmt) -> bool:
+    """Whether a branch in a loop fills a variable that was None. That happens once, and other code follows."""
+    if not isinstance(whole, ast.Assign) or not cx.loops or cx.build.block is cx.loops[-1].block:
+        return False
+    return any(cx.loops[0].entry.get(at) == NONE for at in cx.locations(assigned(whole)))
 
 
 def _counts(whole: ast.stmt) -> bool:

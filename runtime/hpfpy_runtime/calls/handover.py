@@ -169,10 +169,6 @@ def own(array: NDArray[Any]) -> None:
         private[key] = weakref.ref(owner, lambda _: private.pop(key, None))
 
 
-def is_private(array: NDArray[Any]) -> bool:
-    return id(owner_of(array)) in session.private
-
-
 def is_idle() -> bool:
     """Whether there is nothing to make current, nor any privacy to lose."""
     return not session.mirrors and not session.private
