@@ -3,7 +3,7 @@
 import math
 
 from hpfpy.frontend.lowering import containers
-from hpfpy.frontend.lowering.boxing import display
+from hpfpy.frontend.lowering.boxing import display, typed
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
@@ -56,7 +56,7 @@ def _is_held(cx: Context, made: Ref, taken: list[Array | Ref]) -> bool:
 def _item(cx: Context, value: Value, taken: list[Array | Ref]) -> Expr:
     """`taken` collects the objects in it, none of which may be met twice."""
     if isinstance(value, Scalar):
-        return Python("rt.retag(__0, __1)", (value.expr, value.tag)) if value.tag else value.expr
+        return typed(value)
     if isinstance(value, Ref) and value.read is None and not _is_held(cx, value, taken):
         taken.append(value)
         value = containers.opened(cx, value)

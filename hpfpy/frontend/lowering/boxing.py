@@ -52,6 +52,11 @@ def invoke(function: str, /, *args: Expr, **keywords: Expr) -> Python:
     return Python(f"{function}({', '.join(slots(len(args)) + named)})", (*args, *keywords.values()))
 
 
+def typed(number: Scalar) -> Expr:
+    """With the type that it has on the path taken."""
+    return invoke("rt.retag", number.expr, number.tag) if number.tag else number.expr
+
+
 def display(kind: type, items: tuple[Expr, ...], keys: tuple[Any, ...]) -> Python:
     if kind is dict:
         pairs = (f"{ascii(key)}: {slot}" for key, slot in zip(keys, slots(len(items)), strict=True))
@@ -78,7 +83,7 @@ class Boxer:
         """Raises `Unsupported` for what only the compiler can hold."""
         match value:
             case Scalar():
-                return invoke("rt.retag", value.expr, value.tag) if value.tag else value.expr
+                return typed(value)
             case Ref(objects.TRANSPOSED):
                 raise Unsupported("the transpose of a sparse matrix is handed to Python")
             case Member() | Letter() | Items(is_listed=True) | Sequence(spelled=("row", _)):

@@ -19,13 +19,13 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Value,
     axis,
+    either,
     number,
     pack,
-    union,
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Const, Expr
-from hpfpy.ir.types import INT, TYPES
+from hpfpy.ir.types import INT
 from hpfpy_runtime.calls import columns
 from hpfpy_runtime.calls.lookup import OPAQUE
 
@@ -118,12 +118,9 @@ def item(cx: Context, ref: Ref, position: Expr) -> Value:
 
 def _number(cx: Context, ref: Ref, sort: str, position: Expr) -> Scalar:
     value = copies.array(cx, ref, "numbers").at((position,))
-    weak = value.type._replace(weak=True)
-    if sort != "either":
-        return Scalar(algebra.cast(value, weak) if sort == "number" else value)
-    is_strong = scalars.truth(copies.array(cx, ref, "strengths").at((position,)))
-    tags = (algebra.integer(TYPES.index(kind)) for kind in (value.type, weak))
-    return union(value, (weak, value.type), algebra.select(is_strong, *tags))
+    if sort == "either":
+        return either(value, scalars.truth(copies.array(cx, ref, "strengths").at((position,))))
+    return Scalar(algebra.cast(value, value.type._replace(weak=True)) if sort == "number" else value)
 
 
 def _row(cx: Context, ref: Ref, start: Expr, length: Expr) -> Sequence:

@@ -18,13 +18,13 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Value,
     axis,
+    either,
     lift,
     pack,
-    union,
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Var
-from hpfpy.ir.types import TYPES, Type
+from hpfpy.ir.types import Type
 from hpfpy_runtime.calls.inputs import QUESTIONS, Input, Kind
 from hpfpy_runtime.calls.versions import Request, Route
 from hpfpy_runtime.rewriting import sources
@@ -191,9 +191,7 @@ class Reader:
         self.log[read] = self.log[read]._replace(found=Kind("either", weak.name))
         is_strong = self.value("strong", None, read, "is_strong")
         assert isinstance(is_strong, Scalar)
-        tags = (algebra.integer(TYPES.index(kind)) for kind in (weak, weak.strong))
-        loose = union(number.expr, (weak, weak.strong), algebra.select(algebra.eq(is_strong.expr, 0), *tags))
-        self._values[read] = loose
+        self._values[read] = loose = either(number.expr, algebra.lt(0, is_strong.expr))
         return loose
 
     def _is_invented(self, read: int) -> bool:

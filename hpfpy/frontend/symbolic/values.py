@@ -88,6 +88,12 @@ def union(expr: Expr, types: tuple[Type, ...], tag: Expr) -> Scalar:
     return Scalar(stored, types, tag) if len(types) > 1 else Scalar(stored)
 
 
+def either(expr: Expr, is_strong: Expr) -> Scalar:
+    """NumPy's scalar or Python's number, as the run will tell."""
+    kinds = expr.type.strong, expr.type._replace(weak=True)
+    return union(expr, kinds, algebra.select(is_strong, *(algebra.integer(TYPES.index(k)) for k in kinds)))
+
+
 @dataclass(frozen=True, eq=False)
 class Static:
     """A known object other than a number. If it came from Python, `read` says how."""

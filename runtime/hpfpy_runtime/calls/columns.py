@@ -16,7 +16,6 @@ import numpy as np
 from hpfpy_runtime.calls import lookup, mirrors
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.lookup import OPAQUE
-from hpfpy_runtime.calls.session import session
 
 MAX_FIELDS, MAX_ELEMENTS, MAX_MEMBERS = 16, 4096, 256
 """The longest tuple that is taken apart, the largest array that is copied, and the largest set."""
@@ -78,9 +77,7 @@ def _numbers(items: Any, _: None) -> Any:
 
 
 def _current(arrays: Any) -> Any:
-    for array in arrays if session.mirrors else ():
-        for mirror in mirrors.meeting(array, owner_of(array)):
-            mirror.fetch()
+    mirrors.fetch(*arrays)
     return arrays
 
 

@@ -21,7 +21,6 @@ import numpy as np
 import xxhash
 
 from hpfpy_runtime.calls import mirrors
-from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.walks import Walk
 from hpfpy_runtime.rewriting import sources
 
@@ -189,8 +188,7 @@ def _keys(mapping: dict[Any, Any], _: None) -> Any:
 
 
 def _contents(array: Any, _: None) -> str:
-    for mirror in mirrors.meeting(array, owner_of(array)):
-        mirror.fetch()
+    mirrors.fetch(array)
     return f"{array.shape} {xxhash.xxh3_64_hexdigest(array.tobytes())}" if array.size <= 64 else ""
 
 

@@ -176,6 +176,13 @@ def meeting(array: NDArray[Any], owner: NDArray[Any]) -> Iterator[Mirror]:
     yield from [mirror for mirror in found if mirror.own.meets(where)]
 
 
+def fetch(*arrays: NDArray[Any]) -> None:
+    """Make Python's arrays current."""
+    for array in arrays if session.mirrors else ():
+        for mirror in meeting(array, owner_of(array)):
+            mirror.fetch()
+
+
 def locate(
     array: NDArray[Any], used: dict[Any, int], may_merge: bool = True
 ) -> tuple[Mirror, tuple[Walk, ...] | None] | None:
