@@ -118,7 +118,7 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
 
 
 def _latches(cx: Context, whole: ast.stmt) -> bool:
-    """Whether a branch in a loop fills a variable that was None. That happens once, and other code follows."""
+    """Whether a branch in a loop fills a variable that was None. It does so once, and other code follows."""
     if not isinstance(whole, ast.Assign) or not cx.loops or cx.build.block is cx.loops[-1].block:
         return False
     return any(cx.loops[0].entry.get(at) == NONE for at in cx.locations(assigned(whole)))
