@@ -1218,6 +1218,58 @@ def check_changes_by_indirect_ways_reach_every_rank():
     assert (Base.steps, history, count.calls, count.__kwdefaults__) == (1, [1.0], 1, {"seen": [1]})
 
 
+def a_variable_is_converted_in_place(a):
+    whole, single, own, seen = 0.0, 0.0, 0.0, np.zeros(99)
+    for k in range(99):
+        whole, single, own = whole + a[1] / 4, single + a[1] / 3, own + a[2]
+        if k % 7 == 0:
+            whole = np.int64(whole)
+            single = np.float32(single)
+            own = float(own)
+        seen[k] = whole + single
+    return whole, single, own, seen
+
+
+def a_single_is_reset_to_pythons_zero(a):
+    u = np.linspace(0, 1, 999, dtype=np.float32)
+    dt, since = u.max() / 100, 0.0
+    for _ in range(205):
+        u[1:-1] += dt * u[2:]
+        since += dt
+        if since >= 0.1:
+            since = 0.0
+    return since
+
+
+def casts_of_pythons_numbers_wrap(a):
+    n, a[:] = len(a) * 99, a + 1
+    return (
+        np.arange(n).astype(np.uint8)[-1],
+        np.int64(-n).astype(np.uint64),
+        np.full(n, n / 2).astype("i1")[0],
+    )
+
+
+def a_list_grows_in_an_endless_range(a):
+    def halvings(x):
+        errors = []
+        for _ in range(2**63 - 1):
+            x = x / 2
+            errors.append(x)
+            if x < 1e-3:
+                break
+        return sum(errors)
+
+    out = np.zeros(99)
+    for k in range(99):
+        out[k] = halvings(a[k % 6])
+    return out
+
+
+def narrow_points_of_a_series(a):
+    return np.polynomial.chebyshev.chebval((a * 50).astype(np.uint8), a)
+
+
 def check(function):
     oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)], interpreted=None)
 

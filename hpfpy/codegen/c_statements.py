@@ -155,7 +155,7 @@ class Writer:
             return
         self.memories.append(memory := c.name(f"{buffer.name}.memory{len(self.memories)}"))
         count = c.value(sizes[0], checked=False)
-        self.line(f"{element} *restrict {name} = hp_reserve(&{memory}, {count} * sizeof({element}));")
+        self.line(f"{element} *restrict {name} = hp_reserve(&{memory}, {count}, sizeof({element}));")
         self._exit_if(f"({c.flag(_NO_MEMORY)} = !{name})")
 
     def _loop(self, loop: For, scattered: dict[Load, Expr] | None = None) -> None:

@@ -430,8 +430,10 @@ static __attribute__((noinline, unused)) int64_t hp_list_true(uint8_t *flags, in
 typedef struct { void *start; int64_t bytes; } hp_local;
 void *aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__); /* stdlib.h would claim names that kernels may use */
 
-HP_INLINE void *hp_reserve(hp_local *local, int64_t bytes)
+HP_INLINE void *hp_reserve(hp_local *local, uint64_t count, int64_t size)
 {
+    if (count > (uint64_t)(INT64_MAX / 2 / size)) return 0;
+    int64_t bytes = (int64_t)count * size;
     if (bytes > local->bytes || !local->start) {
         __builtin_free(local->start);
         local->bytes = (bytes + bytes / 8 + 127) / 64 * 64;

@@ -6,7 +6,7 @@ int64_t hp_trial(HP_PARAMETERS)
     double *restrict out = args[2].p;
     const int64_t n = box[1];
     hp_local local = {0};
-    double *restrict sums = hp_reserve(&local, n * sizeof(double));
+    double *restrict sums = hp_reserve(&local, n, sizeof(double));
 #pragma omp simd
     for (int64_t i = 0; i < n; ++i) {
         sums[i] = x[i] + y[i];

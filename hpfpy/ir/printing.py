@@ -4,6 +4,8 @@ import ast
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Python, Sum, Var
 from hpfpy.ir.operations import LIBM
 from hpfpy.ir.types import Type
@@ -28,6 +30,15 @@ _FUNCTIONS = {"greatest": "max", "least": "min", "absolute": "abs", "index": "rt
 
 def _parse(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
+
+
+def _wrapping(number: ast.expr, given: Type, to: Type) -> ast.expr:
+    """One of Python's numbers in a form that NumPy's integer types wrap round, and do not refuse."""
+    if given.kind in "fc":
+        return _call("np.float64", ast.Attribute(number, "real") if given.kind == "c" else number)
+    if given.kind == "b" or to.name == "int64":
+        return number
+    return _call("np.uint64", ast.BinOp(number, ast.Mod(), _number(2**64)))
 
 
 def _call(function: str, *args: ast.expr) -> ast.expr:
@@ -111,11 +122,11 @@ class Printer:
             return self.tree(expr)
         if isinstance(expr, Const) and not expr.type.weak and expr.type.kind != "b":
             return _number(expr.value.item())
-        return self.tree(
-            expr.args[0]
-            if isinstance(expr, Op) and expr.name == "promote" and expr.type.kind != "b"
-            else expr
-        )
+        if isinstance(expr, Op) and expr.name == "promote" and expr.type.kind != "b":
+            given = expr.args[0].type
+            if given.weak or np.can_cast(given.dtype, expr.type.dtype):
+                return self.tree(expr.args[0])
+        return self.tree(expr)
 
     def _op(self, op: Op) -> ast.expr:
         name, args = op.name, op.args
@@ -128,6 +139,8 @@ class Printer:
             )
         trees = [self.tree(arg) for arg in args]
         match name:
+            case "cast" if args[0].type.weak and not op.type.weak and op.type.kind in "iu":
+                return _call(class_name(op.type), _wrapping(trees[0], args[0].type, op.type))
             case "cast" | "promote" | "widen":
                 drops = args[0].type.kind == "c" and op.type.kind not in "cb"
                 return _call(class_name(op.type), ast.Attribute(trees[0], "real") if drops else trees[0])

@@ -30,6 +30,8 @@ from hpfpy.ir.nodes import Expr
 from hpfpy.ir.types import Type
 from hpfpy_runtime.calls.callees import WRITING
 
+MAX_TURNS = 1 << 27
+
 
 class Grown:
     """The kind of the `Items` that hold the array and the count. Their one key is the `Room`."""
@@ -85,6 +87,12 @@ def _types(held: Items) -> set[Type]:
     return {kind for item in held.items if isinstance(item, Scalar) for kind in item.types}
 
 
+def _is_modest(cx: Context, turns: Expr) -> bool:
+    """A loop that ends by `break` may have any range."""
+    limit = algebra.le(turns, MAX_TURNS)
+    return cx.build.assumptions.on_entry(limit) is None or cx.build.holds(limit)
+
+
 @contextmanager
 def reserved(cx: Context, lists: Counter[Ref], turns: Expr, site: Hashable) -> Iterator[None]:
     """For a loop of so many turns, each of which appends to the lists at most so many times."""
@@ -94,6 +102,8 @@ def reserved(cx: Context, lists: Counter[Ref], turns: Expr, site: Hashable) -> I
         assert held
         rooms.append(room := Room((site, k), times, len(cx.loops) + 1, _types(held)))
         dtype = next((kind.name for kind in room.types), cx.build.hosted.get(room.site, "float64"))
+        if not _is_modest(cx, turns):
+            raise Unsupported("a list that compiled code has made may grow very long")
         length = cx.build.let(algebra.add(algebra.mul(algebra.size(turns), times), len(held.items)), "room")
         array = cx.build.allocate((length,), Type(dtype))
         for position, item in enumerate(held.items):

@@ -34,8 +34,8 @@ T = TypeVar("T")
 
 def holds(cell: Scalar, value: Maybe) -> bool:
     """Whether `value` is just what the variable `cell` holds now."""
-    if not isinstance(value, Scalar):
-        return False
+    if not isinstance(value, Scalar) or not value.is_narrowed:
+        return value == cell
     expr = value.expr
     return (expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr) == cell.expr and (
         set(value.types) <= set(cell.types)
@@ -44,7 +44,8 @@ def holds(cell: Scalar, value: Maybe) -> bool:
 
 def narrow(cell: Scalar, values: Sequence[Scalar]) -> Scalar:
     """The cell, known to hold one of `values`."""
-    return union(cell.expr, tuple(t for value in values for t in value.types), cell.tagged)
+    types = tuple(t for value in values for t in value.types)
+    return replace(union(cell.expr, types, cell.tagged), is_narrowed=True)
 
 
 def new_cell(build: Builder, name: str, values: Sequence[Scalar]) -> Scalar:

@@ -121,7 +121,9 @@ def _single(cx: Context, source: Source, name: str, given: Keywords) -> Value | 
     if not given.keys().isdisjoint({"dtype", "method", "replace"}):
         return None
     items = given.get("a", lift(0))
-    is_chosen = isinstance(items, Array) or (isinstance(items, Items) and not has_arrays(items))
+    is_chosen = (
+        items.ndim > 0 if isinstance(items, Array) else isinstance(items, Items) and not has_arrays(items)
+    )
     is_weighted = name == "choice" and given.get("p", NONE) != NONE
     listed = ["a"] * is_chosen + ["p"] * is_weighted
     others = (value for key, value in given.items() if key not in listed)

@@ -55,11 +55,15 @@ class Retry(Exception):
 @dataclass(frozen=True)
 class Scalar:
     """A number. If its type depends on the path taken, `expr` has a type that holds all the
-    `alternatives`, and `tag` gives the position in `TYPES` of the actual one."""
+    `alternatives`, and `tag` gives the position in `TYPES` of the actual one.
+
+    One that `is_narrowed` reads such a variable where fewer types are possible, and converts nothing.
+    """
 
     expr: Expr
     alternatives: tuple[Type, ...] = ()
     tag: Expr | None = None
+    is_narrowed: bool = field(default=False, compare=False, repr=False)
 
     @property
     def types(self) -> tuple[Type, ...]:
