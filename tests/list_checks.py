@@ -1,5 +1,6 @@
 """Loops over Python's long lists, strings and dicts, against CPython, on any number of ranks."""
 
+import collections
 import itertools
 import math
 from dataclasses import dataclass
@@ -557,10 +558,39 @@ def finds_the_first(y):
     return found
 
 
-def check_latching(function):
+def changes_its_mode(y):
+    mode, total, log = "heat", 0, collections.defaultdict(list)
+    for step in range(900):
+        if mode == "heat":
+            y += 0.01
+            if y.mean() > 5:
+                mode = "cool"
+        else:
+            y *= 0.999
+            total = total + y
+            if y.mean() < 4:
+                mode = "heat"
+        log["means"].append(("mean", step, None, y[0]))
+    return mode, total, dict(log)
+
+
+def tells_how_it_ended(y):
+    status = "running"
+    for _ in range(900):
+        y += 0.01
+        if y[0] < 0:
+            status = "vanished"
+            break
+        if y[0] > 9:
+            status = "diverged"
+            break
+    return status
+
+
+def check_switching(function):
     with rt.stats() as stats:
         runs = stretches_run(function, lambda: [np.linspace(1, 2, N)], 1e-12)
-    assert rt.rank() or (runs and len(runs) + stats.interpreted < 20), (len(runs), stats.interpreted)
+    assert rt.rank() or (runs and len(runs) + stats.interpreted < 40), (len(runs), stats.interpreted)
 
 
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
@@ -588,5 +618,6 @@ if __name__ == "__main__":
     checks += [partial(check_collecting, f, True) for f in (collects_numbers, a_helper_collects)]
     others = hands_it_over, may_have_no_dtype, mixes_numbers, grows_as_it_is_walked, is_shuffled
     checks += [partial(check_collecting, f, False) for f in others]
-    checks += [partial(check_latching, f) for f in (notes_first_times, finds_the_first)]
+    switching = notes_first_times, finds_the_first, changes_its_mode, tells_how_it_ended
+    checks += [partial(check_switching, f) for f in switching]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

@@ -1,5 +1,6 @@
 """Reading variables, attributes and items."""
 
+from collections import defaultdict
 from dataclasses import replace
 from types import ModuleType
 
@@ -134,6 +135,8 @@ def subscript(cx: Context, base: Value, key: Value) -> Value:
         return columns.entry(cx, base, key)
     if (view := field(cx, base, key)) is not None:
         return view
+    if (listed_there := _list_in_table(cx, base, key)) is not None:
+        return listed_there
     if isinstance(base, Ref) and columns.is_looked_up(cx, base, key):
         return columns.look_up(cx, base, key)
     if isinstance(base, Ref) and (base.form == "dict" or base.form == "list" and _is_known(cx, key)):
@@ -173,6 +176,14 @@ def field(cx: Context, base: Value, key: Value) -> Array | None:
         return None
     view = cx.reader.part("field", name.value, replace(base, steady=False), name.value)
     return view if isinstance(view, Array) else None
+
+
+def _list_in_table(cx: Context, base: Value, key: Value) -> Ref | None:
+    """The list that a `defaultdict` has under a name. Only Python can give it one, or another."""
+    if not isinstance(base, Ref) or base.form != "opaque" or type(cx.reader.object(base)) is not defaultdict:
+        return None
+    found = cx.reader.part("present", containers.key_of(cx, key), replace(base, steady=False))
+    return found if isinstance(found, Ref) and found.form == "list" else None
 
 
 def subscripts(cx: Context, key: Value) -> Value:

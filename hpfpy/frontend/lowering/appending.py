@@ -3,7 +3,7 @@
 import math
 
 from hpfpy.frontend.lowering import containers
-from hpfpy.frontend.lowering.boxing import display, typed
+from hpfpy.frontend.lowering.boxing import display, literal, typed
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
@@ -14,6 +14,7 @@ from hpfpy.frontend.symbolic.values import (
     Retry,
     Scalar,
     Selection,
+    Static,
     Unsupported,
     Value,
     leaves,
@@ -57,6 +58,8 @@ def _item(cx: Context, value: Value, taken: list[Array | Ref]) -> Expr:
     """`taken` collects the objects in it, none of which may be met twice."""
     if isinstance(value, Scalar):
         return typed(value)
+    if isinstance(value, Static) and (value.value is None or type(value.value) is str):
+        return literal(value.value)
     if isinstance(value, Ref) and value.read is None and not _is_held(cx, value, taken):
         taken.append(value)
         value = containers.opened(cx, value)

@@ -9,8 +9,20 @@ from itertools import takewhile
 from hpfpy.frontend.directives.nodes import Serial
 from hpfpy.frontend.lowering import constructs, exits, expressions, forks, generators, loops, statements
 from hpfpy.frontend.lowering.context import Checkpoint, Context
-from hpfpy.frontend.lowering.liveness import assigned
-from hpfpy.frontend.symbolic.values import NONE, Failure, Suspend, Unreachable, Unsupported
+from hpfpy.frontend.lowering.memory import Env
+from hpfpy.frontend.symbolic.values import (
+    Array,
+    Failure,
+    Items,
+    Scalar,
+    Selection,
+    Sequence,
+    Suspend,
+    Unreachable,
+    Unsupported,
+    Unsure,
+    Value,
+)
 from hpfpy_runtime.rewriting.control import LOOPS, Suite, own_nodes, suites
 from hpfpy_runtime.rewriting.steps import End
 
@@ -93,8 +105,6 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
         if isinstance(first, End) and cx.sealed:
             return True
         raise exits.leave(cx, position)
-    if _latches(cx, whole):
-        raise exits.leave(cx, position)
     is_fresh = position == cx.request.position
     try:
         _try(cx, whole, parts)
@@ -115,13 +125,6 @@ def _statement(cx: Context, whole: ast.stmt, parts: Suite) -> bool:
     if isinstance(problem, Suspend) and not is_fresh:
         raise exits.leave(cx, position)
     raise exits.leave(cx, position, str(problem), _is_intended(cx, first))
-
-
-def _latches(cx: Context, whole: ast.stmt) -> bool:
-    """Whether a branch in a loop fills a variable that was None. It does so once, and other code follows."""
-    if not isinstance(whole, ast.Assign) or not cx.loops or cx.build.block is cx.loops[-1].block:
-        return False
-    return any(cx.loops[0].entry.get(at) == NONE for at in cx.locations(assigned(whole)))
 
 
 def _counts(whole: ast.stmt) -> bool:
@@ -147,7 +150,7 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
     if isinstance(last, LOOPS) and _always_reports(cx, last):
         raise Unsupported("Python runs a part of each iteration")
     earlier = len(cx.exits)
-    cx.checkpoint = Checkpoint(position, dict(cx.memory.env), build.effects, len(cx.loops))
+    cx.checkpoint = Checkpoint(position, start := dict(cx.memory.env), build.effects, len(cx.loops))
     with cx.attempt(_Reentered), statements.watched(cx, last):
         cx.memory.position = steps.positions[last]
         build.is_handled = last in cx.definition.liveness.handled
@@ -166,6 +169,28 @@ def _try(cx: Context, whole: ast.stmt, parts: Suite) -> None:
             _require_head(cx, last, earlier)
             raise
         _require_head(cx, last, earlier)
+        if not suites(last) and _switches(cx, start):
+            raise Suspend
+
+
+def _switches(cx: Context, start: Env) -> bool:
+    """Whether a branch in a loop has given a variable another kind of value, as for `None` or a mode's name.
+
+    That is rare, so Python does it, and the loop goes on in a stretch for the new state.
+    """
+    if not cx.loops or cx.sealed or cx.build.block is cx.loops[-1].block:
+        return False
+    changed = [(at, value) for at, value in cx.memory.env.items() if value is not start.get(at)]
+    pairs = ((value, first) for at, value in changed for loop in cx.loops for first in loop.seen.get(at, ()))
+    return any(first is not None and _kind(first) != _kind(value) for value, first in pairs)
+
+
+def _kind(value: Value) -> object:
+    if isinstance(value, Unsure):
+        return _kind(value.value)
+    if isinstance(value, Array | Selection):
+        return Array
+    return type(value) if isinstance(value, Scalar | Items | Sequence) else value
 
 
 def _require_head(cx: Context, step: ast.stmt, earlier: int) -> None:

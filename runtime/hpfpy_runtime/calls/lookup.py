@@ -7,6 +7,7 @@ import enum
 import operator
 import sys
 import warnings
+from collections import defaultdict
 from types import (
     CellType,
     FunctionType,
@@ -181,6 +182,11 @@ def _named(array: Any, name: str) -> Any:
     return array[name] if type(array) is np.ndarray and name in (array.dtype.names or ()) else OPAQUE
 
 
+def _present(table: Any, key: Any) -> Any:
+    """What a `defaultdict` already holds."""
+    return table.get(key, OPAQUE) if type(table) is defaultdict else OPAQUE
+
+
 def _keys(mapping: dict[Any, Any], _: None) -> Any:
     parts = (part for key in mapping for part in (key if type(key) is tuple else (key,)))
     plain = len(mapping) <= 64 and all(type(part) in (str, int) for part in parts)
@@ -201,6 +207,7 @@ STEPS: dict[str, Any] = {
     "item": _item,
     "last": _item,
     "field": _named,
+    "present": _present,
     "sparse": getattr,
     "strong": lambda number, _: int(isinstance(number, np.generic)),
     "size": lambda container, _: len(container),
