@@ -1266,6 +1266,31 @@ def a_list_grows_in_an_endless_range(a):
     return out
 
 
+def negative_integers_meet_unsigned_sums(a):
+    image, out, best = (a[:, None] * a).astype(np.uint8), np.zeros((4, 99)), -1
+    for k in range(99):
+        out[0, k] = image[k % 6].sum() if k % 2 else -1
+    for k in range(99):
+        out[1, k] = min(image[k % 6].sum(), k - 50)
+    for k in range(99):
+        value = -k
+        if k % 3:
+            value = image[k % 6].sum()
+        out[2, k] = value
+    for k in range(99):
+        out[3, k] = (image[1].sum(), -2)[k % 2]
+    for k in range(99):
+        best = max(best, image[k % 6].sum())
+    return out, best
+
+
+def large_integers_meet_floats(a):
+    out = np.zeros(99, np.int64)
+    for k in range(99):
+        out[k] = (3 if a[k % 6] > 2 else 0.0) * (2**58 + k) + (2**60 + 1, 0.0)[int(a[k % 6] < 3)]
+    return out
+
+
 def narrow_points_of_a_series(a):
     return np.polynomial.chebyshev.chebval((a * 50).astype(np.uint8), a)
 

@@ -120,7 +120,7 @@ def _chosen(cx: Context, items: tuple[Value, ...], index: Expr) -> Value:
         or not all(isinstance(item, Array) for item in items)
         or not items[1:]
     ):
-        return sequences.pick(items, index)
+        return sequences.pick(cx.build, items, index)
     arms = (lambda: items[0], lambda: _chosen(cx, items[1:], algebra.sub(index, 1)))
     return control.branch(cx, algebra.eq(index, 0), arms)
 

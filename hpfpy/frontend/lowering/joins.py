@@ -16,7 +16,6 @@ from hpfpy.frontend.symbolic.values import (
     Selection,
     Sliced,
     Suspend,
-    Unsupported,
     Unsure,
     Value,
     axis,
@@ -220,8 +219,6 @@ class Moves:
     def _value(self, form: Value, value: Value) -> None:
         match form, value:
             case Scalar(), Scalar() if form.expr in self.targets and set(value.types) <= set(form.types):
-                if form.expr.type.name == "uint64" and (algebra.constant(value.expr) or 0) < 0:
-                    raise Unsupported("a number is negative or uint64, depending on the path taken")
                 if not holds(form, value):
                     scalars.require_exact(self.build, value, form.expr.type)
                     self._expr(form.expr, algebra.cast(value.expr, form.expr.type))

@@ -27,7 +27,7 @@ MAX_UNROLL, MAX_AXES = 64, 4
 ITERATORS = ("enumerate", "zip", "reversed", "product", "combinations")
 
 
-def pick(items: tuple[Value, ...], index: Expr) -> Value:
+def pick(build: Builder, items: tuple[Value, ...], index: Expr) -> Value:
     """An item chosen by an index that is in range."""
     if (known := algebra.constant(index)) is not None or len(items) == 1:
         return items[known or 0]
@@ -35,10 +35,12 @@ def pick(items: tuple[Value, ...], index: Expr) -> Value:
         chosen = scalars.as_scalar(items[-1])
         for k in reversed(range(len(items) - 1)):
             chosen = scalars.choose(algebra.eq(index, k), scalars.as_scalar(items[k]), chosen)
+        for item in items:
+            scalars.require_exact(build, scalars.as_scalar(item), chosen.expr.type)
         return chosen
     rows = [item.items for item in items if isinstance(item, Items) and item.kind is tuple]
     if len(rows) == len(items) and len(set(map(len, rows))) == 1:
-        return pack(*(pick(column, index) for column in zip(*rows, strict=True)))
+        return pack(*(pick(build, column, index) for column in zip(*rows, strict=True)))
     raise Unsupported("a list of more than numbers is subscripted by what only the run tells")
 
 
@@ -50,7 +52,7 @@ def as_sequence(build: Builder, value: Value) -> Sequence | None:
             return as_sequence(build, pack(*map(lift, text)))
         case Items() if value.kind is not slice:
             items = tuple(map(lift, value.keys)) if value.kind is dict else value.items
-            return Sequence(algebra.integer(len(items)), lambda k: pick(items, k), ("iter", (value,)))
+            return Sequence(algebra.integer(len(items)), lambda k: pick(build, items, k), ("iter", (value,)))
         case Array() | Selection() if value.ndim:
             array = replace(arrays.as_array(build, value), fresh=False)
             return Sequence(

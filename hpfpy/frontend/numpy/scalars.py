@@ -163,11 +163,13 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
         return union(
             value, tuple(r.expr.type for r in results), _by_tags(operands, combinations, results).tagged
         )
-    results = []
+    results, stored = [], holding(tuple({result for _, result in loops}))
     for types, loop in zip(combinations, loops, strict=True):
         with build.when(_has_types(operands, types)):
             narrowed = [algebra.cast(s.expr, t) for s, t in zip(operands, types, strict=True)]
             results.append(Scalar(apply_loop(build, name, narrowed, loop)))
+            if len(loops) > 1:
+                require_exact(build, results[-1], stored)
     return _by_tags(operands, combinations, results)
 
 
@@ -199,6 +201,12 @@ def _by_tags(
 def require_exact(build: Builder, value: Scalar, stored: Type) -> None:
     """Call this before a number goes where, on other paths, those of type `stored` do."""
     own = value.expr.type
+    if (
+        stored.name == "uint64"
+        and own.kind == "i"
+        and not build.holds(algebra.le(0, algebra.cast(value.expr, INT)))
+    ):
+        raise Unsupported("a number may be negative or uint64, depending on the path taken")
     is_small = not loads(value.expr) and all(getattr(name, "small", False) for name in names(value.expr))
     if stored.kind in "fc" and own.kind in "iu" and own.dtype.itemsize == 8 and not is_small:
         size = Op("fabs", (algebra.cast(value.expr, FLOAT),), FLOAT)
