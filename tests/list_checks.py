@@ -349,6 +349,14 @@ def the_list_changes_between_loops(u, _):
                 u[i] += math.sin(x + i) * 0.01
 
 
+@case(lambda u: [(spring, 0.5 * k) for k, spring in enumerate(springs(u)[:40])])
+def a_short_list_pairs_records_with_numbers(u, layers):
+    for spring, thickness in layers:
+        if thickness == 3:
+            continue
+        u[:] = np.sin(u) / (1 + thickness) + spring.rest + spring.span
+
+
 def euler(t, x):
     while t[-1] < 30:
         x.append(x[-1] - 0.01 * math.sin(x[-1]) + t[-1] / len(t))

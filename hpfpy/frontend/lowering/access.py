@@ -26,6 +26,7 @@ from hpfpy.frontend.symbolic.values import (
     Unsure,
     Value,
     is_static,
+    leaves,
     lift,
     number,
     pack,
@@ -100,7 +101,7 @@ def iterable(cx: Context, value: Value) -> Value:
         assert isinstance(now, Items)
         if len(now.items) != len(held.items):
             raise Unsupported("a list changes its length while a loop walks it")
-        is_counted = algebra.constant(position) is None and all(isinstance(part, Ref) for part in now.items)
+        is_counted = algebra.constant(position) is None and any(isinstance(part, Ref) for part in leaves(now))
         if is_counted and isinstance(value, Ref) and columns.is_picked_from(cx, value, number(position)):
             return columns.sequence(cx, value).item(position)
         return _chosen(cx, now.items, position)

@@ -96,10 +96,13 @@ def _largest(estimator: "_Estimator", block: Block, everything: list[Stmt]) -> E
     totals = (s.target for s in everything if isinstance(s, Assign) and s.op)
     arrays = (name for name in effects(*block).reads if isinstance(name, Buffer))
     counted = derived({*arrays, *totals}, everything)
+    # Nor is a table large that has a row for each turn of the program's own loop, such as of its times.
+    steps = {trips(s) for s in everything if isinstance(s, For) and s.index in estimator.build.stepping}
     sizes = Counter[tuple[Expr, ...]]()
     for alloc in (s for s in everything if isinstance(s, Alloc)):
         extents = [closed for extent in alloc.shape if (closed := estimator.closed(extent))]
-        if any(not estimator.closed(extent) and counted.isdisjoint(names(extent)) for extent in alloc.shape):
+        unknown = {extent for extent in alloc.shape if not estimator.closed(extent)} - steps
+        if any(counted.isdisjoint(names(extent)) for extent in unknown):
             return None
         sizes |= Counter({tuple(extents): alloc.buffer.element.dtype.itemsize})
     products = (algebra.product([itemsize, *extents]) for extents, itemsize in sizes.items())
