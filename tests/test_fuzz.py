@@ -5,6 +5,7 @@ If the job ends in a crash or a hang, the case is in `latest.txt` in the test's 
 """
 
 import os
+import sys
 from pathlib import Path
 
 FUZZ = Path(__file__).with_name("fuzz")
@@ -24,3 +25,8 @@ def test_programs_that_mix_python_and_arrays(mpi, tmp_path):
     env = {"HPFPY_CFLAGS": "-O0", "HPFPY_DEBUG": 1}
     run = mpi(3, FUZZ / "mixed.py", "--programs", 8, "--folder", tmp_path, env=env, timeout=300)
     assert "8 programs, of which 0 failed" in run.stdout
+
+
+def test_programs_whose_numbers_change_type(start):
+    run = start([sys.executable, FUZZ / "scalars.py", "--programs", "20"]).finish(timeout=200)
+    assert "20 programs, of which 0 failed" in run.stdout
