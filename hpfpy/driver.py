@@ -17,6 +17,7 @@ from hpfpy.ir.naming import renumber
 from hpfpy.ir.nodes import Function
 from hpfpy.transform.cleanup import clean
 from hpfpy.transform.passes import optimize_loops
+from hpfpy.transform.tags import sink_tags
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Compiled:
 def plan(function: Function, disable: frozenset[str]) -> tuple[Function, Aliases]:
     """The function as host code and regions."""
     with deep_recursion():
-        body = close_forms(clean(issue_warnings(function.body)))
+        body = close_forms(sink_tags(clean(issue_warnings(function.body))))
         aliases = find_aliases(body)
         body = renumber(function, optimize_loops(function, body, aliases, disable))
         aliases = find_aliases(body)

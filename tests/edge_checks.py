@@ -65,6 +65,37 @@ def python_number_wins_in_a_loop(u):
     return single, small
 
 
+def running_extremes_have_the_winners_type(u):
+    grid, found = np.resize(u, (40, 50)), []
+    for high, low in (0.0, 9), (9.0, 0), (5.0, -1.0), (np.nan, np.float32(0)):
+        for i in range(40):
+            for j in range(50):
+                high = max(high, grid[i, j])
+                if j % 2:
+                    low = min(low, grid[i, j] - 1)
+        found.append((high, low))
+    return found
+
+
+def clamped_numbers_have_the_winners_type(u):
+    found = []
+    for k in range(99):
+        found.append(min(max(u[k % 6], 1.0), 4.0) / 2)
+    return found
+
+
+def clamped_number_divides_as_pythons(u):
+    out = np.zeros(99)
+    for k in range(99):
+        out[k] = 1 / max(0.0, u[k % 6] - 1)
+
+
+def integer_of_either_kind_may_not_fit(u):
+    out = np.zeros(99, np.uint8)
+    for k in range(99):
+        out[k] = np.uint8(k) + (np.uint8(1) if k % 2 else 200 + k)
+
+
 def short_sorts_own_their_data(u):
     return np.sort(u.reshape(2, 3), axis=1).base is None
 

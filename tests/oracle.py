@@ -50,8 +50,6 @@ def assert_same(actual, expected, tolerance=0.0, what="result"):
     is_distributed = isinstance(actual, rt.DistArray)
     actual = actual.gather() if is_distributed else actual
     kinds = [type(value).__qualname__ for value in (actual, expected)]
-    if isinstance(actual, float) and isinstance(expected, float):
-        kinds = []  # The running maximum of a float and an np.float64 is either.
     assert len(set(kinds)) <= 1, f"{what}: {actual!r} != {expected!r}"
     if isinstance(expected, (tuple, list, dict, collections.deque)):
         keys = [list(v) if isinstance(v, dict) else range(len(v)) for v in (actual, expected)]

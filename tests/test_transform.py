@@ -95,6 +95,11 @@ def test_roots_are_not_taken_only_to_be_compared(tmp_path):
     assert "hp_least_square" in kernels and not re.search("builtin_sqrt|hp_absolute", kernels)
 
 
+def test_a_running_maximum_of_either_type_is_a_reduction():
+    (launch,) = on_host(planned("largest_size", ones(9)), Launch)
+    assert launch.dims and [op for _, op in launch.results] == ["greatest"]
+
+
 def test_without_fusion_each_operation_is_a_pass():
     body = planned("chain", ones(5, 6), ones(5, 6), ones(5, 6), disable=["fuse"])
     assert len(list(on_host(body, Launch))) == 10

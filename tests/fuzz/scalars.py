@@ -42,10 +42,11 @@ class Writer:
         if depth > 2 or self.chance.random() < 0.3:
             return self.chance.choice(2 * VARIABLES + self.sources)
         forms = ["{T}({x})", "({x} if {c} else {y})", "abs({x})", "({x} % 7)", "({x} // 3)", "({x} * 0.7)"]
+        forms += ["max({v}, {x})", "min({x}, {y})"]
         return self.fill(*forms, *3 * ["({x} {op} {y})"], depth=depth)
 
     def statement(self):
-        assignments = ["{v} = {T}({v})", "{v} += {x}", "{v} = {x}"]
+        assignments = ["{v} = {T}({v})", "{v} += {x}", "{v} = {x}", "{v} = max({v}, {x})"]
         return self.fill(*2 * assignments, "{v} = 0", "{v} = 0.0", "{v}, {w} = {x}, {y}", "i[k] = {v} % 9")
 
     def program(self):

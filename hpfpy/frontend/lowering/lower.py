@@ -22,7 +22,7 @@ from hpfpy.frontend.lowering import (
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.definitions import unit_of
 from hpfpy.frontend.lowering.mappings import Mappings
-from hpfpy.frontend.symbolic.builder import EXACT_EXTREMES, Builder
+from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import Array, Retry, Unreachable, Value
 from hpfpy.ir import algebra, walk
 from hpfpy.ir.nodes import Alloc, Expr, Function, Var
@@ -100,8 +100,6 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         _receive_annotated(cx, root.node)
     with suppress(Unreachable):
         stretch.lower_from(cx, request.position)
-    if build.blurred & build.widening:
-        raise Retry(EXACT_EXTREMES)
     appending.require_left_alone(cx, tuple(build.block))
     body, parameters = (
         walk.rewrite_block(tuple(build.block), walk.replacing(build.assumptions.equal)),

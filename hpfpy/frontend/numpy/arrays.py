@@ -321,8 +321,6 @@ def ufunc(build: Builder, name: str, values: Sequence[Value], operator: bool = F
     operands = [as_operand(build, value) for value in values]
     if name in algebra.COMPARISONS and any(not types_of(o)[0].weak for o in operands):
         operands = list(map(_by_value, operands))
-    if name not in algebra.COMPARISONS and not build.in_prelude:
-        scalars.note_widening(build, operands)
     numbers = [o for o in operands if isinstance(o, Scalar)]
     if len(numbers) == len(operands):
         return scalars.operate(build, name, numbers, operator)

@@ -8,11 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from hpfpy.frontend.symbolic.builder import EXACT_EXTREMES, Builder
+from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Scalar,
-    Selection,
     Suspend,
     Unsupported,
     Value,
@@ -29,6 +28,7 @@ Loop = tuple[tuple[Type, ...], Type]
 
 _INT_LIMIT = Const(2.0**63, FLOAT)
 _DIVISIONS = ("divide", "floor_divide", "remainder")
+_GROWING = ("multiply", "power", "left_shift")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
 
 
@@ -156,45 +156,45 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
     combinations = list(itertools.product(*(s.types for s in operands)))
     loops = [loop_for(name, types, operator) for types in combinations]
     is_alike = len({tuple(t.name for t in inputs) for inputs, _ in loops}) == 1
-    if is_alike and not _only_python_raises(build, name, operands, loops):
-        loop = min(loops, key=lambda candidate: candidate[1].weak)
-        value = apply_loop(build, name, [s.expr for s in operands], loop)
-        results = [Scalar(algebra.cast(value, result)) for _, result in loops]
-        return union(
-            value, tuple(r.expr.type for r in results), _by_tags(operands, combinations, results).tagged
-        )
+    outgrows = name in _GROWING and len(loops) > 1 and any(result == INT for _, result in loops)
+    is_shared = is_alike and not outgrows  # One value serves all paths, but Python's numbers have checks.
     results, stored = [], holding(tuple({result for _, result in loops}))
     for types, loop in zip(combinations, loops, strict=True):
+        if is_shared and (len(loops) == 1 or not (loop[1].weak or INT in types)):
+            continue
         with build.when(_has_types(operands, types)):
             narrowed = [algebra.cast(s.expr, t) for s, t in zip(operands, types, strict=True)]
             results.append(Scalar(apply_loop(build, name, narrowed, loop)))
-            if len(loops) > 1:
+            if not is_shared:
                 require_exact(build, results[-1], stored)
-    return _by_tags(operands, combinations, results)
-
-
-def _only_python_raises(build: Builder, name: str, operands: Sequence[Scalar], loops: list[Loop]) -> bool:
-    """Whether it matters on which paths all operands are Python's own numbers."""
-    own = [loop for loop in loops if loop[1].weak]
-    if len(own) in (0, len(loops)):
-        return False
-    inputs, result = own[0]
-    args = [algebra.cast(s.expr, t) for s, t in zip(operands, inputs, strict=True)]
-    with build.nested() as checks:
-        apply_loop(build, name, args, own[0])
-    return bool(checks) or (result == INT and name in ("multiply", "power", "left_shift"))
+    if not is_shared:
+        return _by_tags(operands, combinations, results)
+    value = apply_loop(build, name, [s.expr for s in operands], min(loops, key=lambda loop: loop[1].weak))
+    results = [Scalar(algebra.cast(value, result)) for _, result in loops]
+    return union(value, tuple(r for _, r in loops), _by_tags(operands, combinations, results).tagged)
 
 
 def _has_types(operands: Sequence[Scalar], types: tuple[Type, ...]) -> Expr:
-    return algebra.both(*(algebra.eq(s.tagged, TYPES.index(t)) for s, t in zip(operands, types, strict=True)))
+    return algebra.both(*(_is(s.tagged, TYPES.index(t)) for s, t in zip(operands, types, strict=True)))
+
+
+def _is(tag: Expr, number: int) -> Expr:
+    match tag:
+        case Op("select", (test, Const(first), Const(second))) if first != second and number in (
+            first,
+            second,
+        ):
+            return test if number == first else algebra.negate(test)
+    return algebra.eq(tag, number)
 
 
 def _by_tags(
     operands: Sequence[Scalar], combinations: list[tuple[Type, ...]], results: list[Scalar]
 ) -> Scalar:
-    chosen = results[-1]
-    for types, result in zip(combinations[-2::-1], results[-2::-1], strict=True):
-        chosen = choose(_has_types(operands, types), result, chosen)
+    chosen = usual = max(results, key=results.count)
+    for types, result in zip(combinations, results, strict=True):
+        if result != usual:
+            chosen = choose(_has_types(operands, types), result, chosen)
     return chosen
 
 
@@ -224,18 +224,6 @@ def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
     )
 
 
-def note_widening(build: Builder, operands: Sequence[Scalar | Array | Selection]) -> None:
-    """Where a NumPy scalar widens an operand, it matters whether it might have been a Python number."""
-    types = [o.expr.type if isinstance(o, Scalar) else o.element for o in operands]
-    for operand, own in zip(operands, types, strict=True):
-        if isinstance(operand, Scalar) and not own.weak and own.name in ("int64", "float64"):
-            others = (t.dtype for t in types if not t.weak)
-            if any(
-                np.result_type(t, own.dtype) != np.result_type(t, own.dtype.type().item()) for t in others
-            ):
-                build.widening.add(own.name)
-
-
 def extreme(build: Builder, name: str, a: Scalar, b: Scalar) -> Scalar:
     """Python's `max` ("greatest") or `min` ("least"): the first operand unless the second beats it."""
     types = tuple(sorted({*a.types, *b.types}))
@@ -244,14 +232,12 @@ def extreme(build: Builder, name: str, a: Scalar, b: Scalar) -> Scalar:
         raise Unsupported("complex numbers have no order")
     first, second = algebra.cast(a.expr, stored), algebra.cast(b.expr, stored)
     value = algebra.apply(name, (first, second), stored)
-    in_loop = build.depth > 0 and EXACT_EXTREMES not in build.hosted
-    if in_loop and len({t.name for t in types}) == 1:
-        # Telling float from float64 here would hide every running maximum.
-        build.blurred |= {t.name for t in types[1:]}
-        return Scalar(value)
+    if build.in_prelude and build.depth and len({t.name for t in types}) == 1:
+        return Scalar(value)  # NumPy's own code has only NumPy's numbers.
     comparison = "greater" if name == "greatest" else "less"
     beats = Op(comparison, (second, first), BOOL)
-    if not in_loop and set(types) == {FLOAT, single := Type("float32")}:  # Compared in single precision.
+    is_running = build.depth and a.tag  # It must keep the form of a reduction.
+    if not is_running and set(types) == {FLOAT, single := Type("float32")}:  # Compared in single precision.
         beats = Op(comparison, (algebra.cast(second, single), algebra.cast(first, single)), BOOL)
         value = algebra.select(beats, second, first)
     return union(value, types, algebra.select(beats, b.tagged, a.tagged))

@@ -50,9 +50,6 @@ MAX_EXPANSION = 30_000
 # Past this many, the stretch is left to Python.
 MAX_STATEMENTS = 150_000
 
-EXACT_EXTREMES = "extremes"
-"""The site of the `Retry` after which `max` and `min` in loops tell Python's numbers from NumPy's."""
-
 
 class Builder:
     """`hosted` has the sites of the `Retry`s of earlier attempts, with their reasons.
@@ -65,8 +62,6 @@ class Builder:
     `undecided` arrays are copies where NumPy might have made views, so only the prelude may name them.
 
     `losses` counts the statements that can raise while that `would_lose` an assignment.
-    `blurred` has the dtypes whose scalars may stand for Python numbers, and `widening` those whose scalars
-    decide the dtype of a result.
     """
 
     def __init__(self, span: Span, hosted: Mapping[Hashable, str], cautious: bool) -> None:
@@ -101,8 +96,6 @@ class Builder:
         self.action: Callable[[tuple[str, str]], str] = lambda _: "none"  # Of the filters on a warning.
         self.losses = 0
         self.draws = False
-        self.blurred: set[str] = set()
-        self.widening: set[str] = set()
         self.is_local = False  # As in `Request`.
         self.is_repeated = False  # Whether all of the stretch is as good as in a loop.
         self.at_most: dict[Var, Expr] = {}  # For the counts of masks.
@@ -273,7 +266,7 @@ class Builder:
             yield
         if condition == algebra.TRUE:
             self.block += body
-        else:
+        elif body:
             self.emit(If(condition, tuple(body), (), self.span))
 
     def holds(self, condition: Expr) -> bool:
