@@ -76,15 +76,19 @@ def _rare(loop: For) -> For:
 
 
 def _row_by_row(loop: For) -> Block:
-    """Turn a loop over flattened arrays into two, which spares a division for each element."""
+    """Turn a loop over flattened or tiled arrays into two, which spares a division for each element."""
     variant, parts = effects(loop).writes, set(subexpressions(*expressions(loop.body)))
     splits = []
-    for quotient in sorted((e for e in parts if isinstance(e, Op) and e.name == "floor_divide"), key=repr):
-        flat, width = quotient.args
-        offset, remainder = algebra.sub(flat, loop.index), Op("remainder", quotient.args, INT)
+    remainders = (e for e in parts if isinstance(e, Op) and (e.name, e.type) == ("remainder", INT))
+    for remainder in sorted(remainders, key=repr):
+        flat, width = remainder.args
+        offset, quotient = algebra.sub(flat, loop.index), Op("floor_divide", remainder.args, INT)
         steady = not (names(offset, width) & variant or loads(offset, width) or may_fail(offset, width))
-        if steady and remainder in parts and (not isinstance(width, Const) or width.value > MAX_SHORT):
-            splits.append(quotient.args)
+        has_rows = quotient in parts or (
+            flat == loop.index and remainder in _subscript_parts(accesses((loop,)))
+        )
+        if steady and has_rows and (not isinstance(width, Const) or width.value > MAX_SHORT):
+            splits.append(remainder.args)
     if not splits:
         return (loop,)
     flat, width = splits[0]
@@ -114,7 +118,7 @@ def _row_by_row(loop: For) -> Block:
     tested = [s.condition for s in statements(loop.body) if isinstance(s, Check)]
     may_be_zero = not isinstance(width, Const) and (
         any(isinstance(s, If) for s in statements(loop.body))
-        or Op("floor_divide", (flat, width), INT) in subexpressions(*choices)
+        or not places.keys().isdisjoint(subexpressions(*choices))
         or not names(width).isdisjoint(names(*tested))
     )
     tests = [algebra.lt(0, width)] * (may_be_zero or not algebra.is_nonnegative(width))

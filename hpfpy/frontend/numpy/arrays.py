@@ -39,6 +39,8 @@ from hpfpy.ir.walk import names, subexpressions
 Operand = Scalar | Array | Selection
 Subscripts = tuple[Expr, ...]
 MAX_LITERAL, MAX_WRITTEN_OUT = 256, 4
+SUM_BLOCK = 128
+"""So many terms NumPy too adds one after another."""
 _MISMATCH = "operands could not be broadcast together"
 
 
@@ -276,7 +278,7 @@ def elementwise(
     """Map `value` over the broadcast operands, once they are converted to `inputs`."""
     # A selection that is repeated along new axes is better packed once than tested at each repetition.
     widest = max((o for o in operands if not isinstance(o, Scalar)), key=_reach, default=None)
-    unpacked = _unpack(operands) if isinstance(widest, Selection) else None
+    unpacked = _unpack(operands) if isinstance(widest, Selection) and not _is_repeated(operands) else None
     plain, selection = unpacked or (list(map(_plain, operands)), None)
     shaped = [o for o in plain if isinstance(o, Array)]
     stretched = iter(broadcast(build, shaped) if shaped else ())
@@ -301,6 +303,14 @@ def elementwise(
 
 def _reach(operand: Array | Selection) -> tuple[int, bool]:
     return operand.ndim, isinstance(operand, Selection)
+
+
+def _is_repeated(operands: Sequence[Operand]) -> bool:
+    """Whether an array stretches an axis on which all the selections have one element."""
+    shapes = [o.packed.shape for o in operands if isinstance(o, Selection)]
+    others = (enumerate(o.shape, -o.ndim) for o in operands if isinstance(o, Array))
+    long = (k for pairs in others for k, n in pairs if not 0 < (algebra.constant(n) or 0) <= MAX_WRITTEN_OUT)
+    return any(all(len(shape) < -k or shape[k] == ONE for shape in shapes) for k in long)
 
 
 def types_of(operand: Operand) -> tuple[Type, ...]:
@@ -434,7 +444,7 @@ def reduce(
     result: Type,
     may_be_empty: bool = False,
 ) -> Operand:
-    """Reduce `axes` away. Single precision is summed in double."""
+    """Reduce `axes` away. A long sum in single precision is made in double."""
     array = value.array if isinstance(value, Selection) else value
     if isinstance(value, Selection):
         first, spanned = value.first, value.mask.ndim
@@ -457,7 +467,9 @@ def reduce(
             filled, "ValueError", f"zero-size array to reduction operation {op} which has no identity"
         )
     wide = Type({"float32": "float64", "complex64": "complex128"}.get(result.name, result.name))
-    working = wide if op == "add" else result
+    terms = algebra.product(array.shape[k] for k in axes)
+    is_long = op == "add" and wide != result and not build.holds(algebra.le(terms, SUM_BLOCK))
+    working = wide if is_long else result
     remaining = [k for k in range(array.ndim) if k not in axes]
     shape, order = tuple(array.shape[k] for k in remaining), memory_order(array)
     total = build.variable(build.target, working)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy.frontend.lowering.definitions import Definition, prelude
-from hpfpy.frontend.numpy import arrays, draws, einsum, intrinsics, libraries
+from hpfpy.frontend.numpy import arrays, draws, einsum, libraries  # noqa: F401  (einsum registers itself)
 from hpfpy.frontend.numpy.conformity import Call, conform, refuse_narrow_sizes
 from hpfpy.frontend.numpy.intrinsics import INTRINSICS, Context
 from hpfpy.frontend.symbolic.values import (
@@ -102,8 +102,7 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
         except TypeError as error:
             raise Unsupported(f"`{title(callee)}` is not compiled with these arguments") from error
         result = intrinsic(cx, *args, **keywords)
-        checked = intrinsic in (einsum.einsum, intrinsics.nonzero)
-        return conform(cx.build, Call(callee, args, keywords), result) if checked else result
+        return conform(cx.build, Call(callee, args, keywords), result) if callee is np.nonzero else result
     if draws.is_global_draw(callee):
         return draws.global_draw(cx, callee, args, keywords)
     if libraries.look_up(callee):

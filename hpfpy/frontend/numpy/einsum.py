@@ -1,11 +1,21 @@
 """`np.einsum`: a view, a matrix product, or products and sums over broadcast views."""
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from hpfpy.frontend.numpy import arrays
+from hpfpy.frontend.numpy.conformity import Call, conform
 from hpfpy.frontend.numpy.intrinsics import Context, cast, implements, operand, reduce, result_type
+from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import NONE, Array, Unsupported, Value, axis, lift, static
+from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE
+from hpfpy.ir.nodes import Expr
+
+_MAGNITUDES = (1, 4, 16, 64, 256, 1024)
 
 
 @implements(np.einsum)
@@ -14,17 +24,65 @@ def einsum(
 ) -> Value:
     factors = [arrays.as_array(cx.build, value) for value in operands]
     inputs, output = _einsum_labels(static(subscripts), [factor.ndim for factor in factors])
-    dtype = result_type(cx, *factors)
-    if len(factors) == 1 and set(inputs[0]) == set(output) and out == NONE:
-        return _labelled(cx, factors[0], inputs[0], list(output))
-    is_mixed = len(factors) > 2 and len({factor.element for factor in factors}) > 1
-    if is_mixed and optimize not in (NONE, lift(False)):
+    dtype, strategy = result_type(cx, *factors), static(optimize)
+    if len(factors) > 2 and len({factor.element for factor in factors}) > 1 and strategy:
         raise Unsupported("the order of NumPy's contractions decides their dtypes")
-    while len(factors) > 2:  # Pair by pair, which spares a loop for each label that a pair uses up.
-        kept = "".join(dict.fromkeys(c for c in inputs[0] + inputs[1] if c in output + "".join(inputs[2:])))
-        paired = _contract(cx, factors[:2], inputs[:2], kept, dtype)
-        factors, inputs = [arrays.as_array(cx.build, paired), *factors[2:]], [kept, *inputs[2:]]
-    return cx.library("returned", _contract(cx, factors, inputs, output, dtype), out)
+    keywords = {name: value for name, value in (("optimize", optimize), ("out", out)) if value != NONE}
+    call, path = Call(np.einsum, [subscripts, *operands], keywords), [range(len(factors))]
+    if len(factors) > 2:
+        shows = bool(strategy and output[1:] and out == NONE)  # In the memory order of the result.
+        extents = _extents(cx.build, factors, inputs, shows)
+        path = _path(extents, inputs, output, strategy)
+        if shows:
+            call = replace(call, function=partial(_in_miniature, extents, inputs.copy(), path))
+    if len(factors) == 1 and set(inputs[0]) == set(output) and out == NONE:
+        return conform(cx.build, call, _labelled(cx, factors[0], inputs[0], list(output)))
+    for chosen in path[:-1]:
+        taken, terms = [factors[k] for k in sorted(chosen)], [inputs[k] for k in sorted(chosen)]
+        for k in sorted(chosen, reverse=True):
+            del factors[k], inputs[k]
+        kept = "".join(dict.fromkeys(c for c in "".join(terms) if c in output + "".join(inputs)))
+        factors.append(arrays.as_array(cx.build, _contract(cx, taken, terms, kept, dtype)))
+        inputs.append(kept)
+    return conform(cx.build, call, cx.library("returned", _contract(cx, factors, inputs, output, dtype), out))
+
+
+def _extents(build: Builder, factors: list[Array], inputs: list[str], is_exact: bool) -> dict[str, int]:
+    extents: dict[str, int] = {}
+    for factor, term in zip(factors, inputs, strict=True):
+        for label, extent in zip(term, factor.shape, strict=True):
+            extents[label] = max(extents.get(label, 1), _magnitude(build, extent, is_exact))
+    return extents
+
+
+def _path(extents: dict[str, int], inputs: list[str], output: str, strategy: Any) -> list[Any]:
+    """The operands to contract in each step, as NumPy would choose them."""
+    number, args = sorted(extents).index, list[Any]()
+    for term in inputs:
+        args += [np.broadcast_to(False, [extents[c] for c in term]), list(map(number, term))]
+    try:
+        return list(np.einsum_path(*args, list(map(number, output)), optimize=strategy or "greedy")[0][1:])
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        raise Unsupported("`einsum` is not compiled with these arguments") from error
+
+
+def _in_miniature(
+    extents: dict[str, int], inputs: list[str], path: list[Any], text: str, *stand_ins: Any, **_: Any
+) -> Any:
+    """NumPy's answer for the least extents that rank as these do, since it sorts its axes by them."""
+    ranks = sorted({1, *extents.values()})
+    shapes = ([ranks.index(extents[c]) + 1 for c in term] for term in inputs)
+    operands = (np.ones_like(array, shape=shape) for array, shape in zip(stand_ins, shapes, strict=True))
+    return np.einsum(text, *operands, optimize=["einsum_path", *path])
+
+
+def _magnitude(build: Builder, extent: Expr, is_exact: bool) -> int:
+    if is_exact and build.assumptions.on_entry(algebra.le(0, extent)):
+        return algebra.constant(build.assumptions.pin(extent)) or 1
+    for limit in _MAGNITUDES[:-1]:
+        if build.choose(algebra.le(extent, limit), ONE, algebra.ZERO) == ONE:
+            return limit
+    return _MAGNITUDES[-1]
 
 
 def _einsum_labels(text: object, ndims: list[int]) -> tuple[list[str], str]:
@@ -60,17 +118,9 @@ def _labelled(cx: Context, factor: Array, term: str, labels: list[str]) -> Array
 
 
 def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str, dtype: Value) -> Value:
+    if len(factors) == 2 and (multiplied := _as_matrices(cx, factors, inputs, output, dtype)):
+        return multiplied
     summed = [c for c in dict.fromkeys("".join(inputs)) if c not in output]
-    matrices = [len(set(term)) for term in inputs] == [f.ndim for f in factors] == [2, 2]
-    if matrices and len(output) == 2 and len(summed) == 1 and all(summed[0] in term for term in inputs):
-        pairs = zip(factors, inputs, strict=True)
-        (a, left), (b, right) = sorted(pairs, key=lambda pair: output[0] not in pair[1])
-        a, b = (arrays.as_array(cx.build, cx.library("np_asarray", factor, dtype)) for factor in (a, b))
-        a = a.transposed((1, 0)) if left[0] in summed else a
-        b = b.transposed((1, 0)) if right[1] in summed else b
-        inner = arrays.common_extent(cx.build, a.shape[1], b.shape[0])
-        a = arrays.stretch(cx.build, a, (a.shape[0], inner))
-        return cx.library("matmul", a, arrays.stretch(cx.build, b, (inner, b.shape[1])))
     widest = max(inputs, key=len)
     labels = list(dict.fromkeys("".join(c for c in output if c not in widest) + widest + "".join(inputs)))
     product: Value | None = None
@@ -83,3 +133,26 @@ def _contract(cx: Context, factors: list[Array], inputs: list[str], output: str,
     )
     kept = [c for c in labels if c in output]
     return total.transposed(tuple(map(kept.index, output))) if isinstance(total, Array) else total
+
+
+def _as_matrices(
+    cx: Context, factors: list[Array], inputs: list[str], output: str, dtype: Value
+) -> Array | None:
+    """The contraction as a product of matrices, or of stacks of them, if they are large enough for that."""
+    left, right = (list(dict.fromkeys(term)) for term in inputs)
+    stack, inner = ([c for c in left if c in right and (c in output) == is_kept] for is_kept in (True, False))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+    if not (rows and inner and columns) or not set(rows + columns) <= set(output):
+        return None
+    extents: dict[str, Expr] = {}
+    for factor, term in zip(factors, inputs, strict=True):
+        for label, extent in zip(term, factor.shape, strict=True):
+            extents[label] = arrays.common_extent(cx.build, extents.get(label, ONE), extent)
+    views = []
+    for factor, term, own in zip(factors, inputs, (rows + inner, inner + columns), strict=True):
+        shape = tuple(extents[c] for c in stack + own)
+        views.append(arrays.stretch(cx.build, _labelled(cx, factor, term, stack + own), shape))
+    product = cx.library("grouped_product", *views, dtype, *(lift(len(own)) for own in (stack, rows, inner)))
+    if not isinstance(product, Array):
+        return None
+    return product.transposed(tuple(map((stack + rows + columns).index, output)))

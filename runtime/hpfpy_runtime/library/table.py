@@ -133,6 +133,7 @@ ENTRIES: dict[str, Entry] = {
     "numpy.partition": Entry("[n] -> [n]", along=True, line=ordering.partition),
     "numpy.argpartition": Entry("[n] -> [n]", along=True, line=ordering.argpartition),
     "hpfpy_runtime.library.ordering.ranked": Entry("[n], [k] -> [k]", line=ordering.select),
+    "numpy.matmul": Entry("[m, k], [k, n] -> [m, n]", local=_into, blas=True),
     "numpy.linalg.solve": Entry(_solve, native=systems.solve, blas=True, locks=True),
     "numpy.linalg.inv": Entry("[n, n] -> [n, n]", native=systems.solve, blas=True, locks=True),
     "numpy.linalg.cholesky": _stack("[n, n] -> [n, n]", locks=True),
