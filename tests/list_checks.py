@@ -601,6 +601,88 @@ def check_switching(function):
     assert rt.rank() or (runs and len(runs) + stats.interpreted < 40), (len(runs), stats.interpreted)
 
 
+def notes_events(table, y):
+    for turn in range(300):
+        y += 0.01
+        for (i,) in zip(*np.nonzero(y % 1 < 0.05), strict=True):
+            table[i % 20].append(turn + y[i])
+            table[-1 - i % 3].append((i, "seen"))
+    return table
+
+
+def notes_in_a_grid(table, y):
+    for turn in range(900):
+        table[turn % 5][int(y[turn % N] * 3) - 7].append(y[turn % N])
+    return table
+
+
+def groups_by_cell(table, y):
+    for turn in range(900):
+        table[int(y[turn % N] * 7), turn % 2].append(turn)
+    return dict(table)
+
+
+def reads_what_it_notes(table, y):
+    for turn in range(300):
+        table[turn % 20].append(y[0])
+        y[0] += len(table[(turn * 7) % 20]) + len(table[3])
+    return table
+
+
+def notes_through_two_names(table, y):
+    first, copy = table[0], list(table)
+    for turn in range(300):
+        table[turn % 20].append(y[1])
+        copy[turn % 19].append(turn)
+        first.append(-1.0)
+    return table
+
+
+def replaces_a_list(table, y):
+    spare = []
+    for turn in range(300):
+        table[turn % 20].append(y[1])
+        if turn == 100:
+            table[2] = spare
+    return table
+
+
+def rows():
+    return [[] for _ in range(20)]
+
+
+def check_table(function, make, is_compiled):
+    runs = stretches_run(function, lambda: [make(), np.linspace(1, 2, N)])
+    assert not is_compiled or rt.rank() or sum(run.appends for run in runs) == 1
+
+
+def check_a_subscript_past_the_table():
+    with pytest.raises(IndexError):
+        hpfpy.jit(notes_events)(rows()[:19], np.linspace(1, 2, N))
+
+
+TABLES = [
+    (notes_events, rows, True),
+    (notes_events, lambda: [[]] * 20, True),
+    (notes_events, lambda: [collections.deque(maxlen=3), *rows()], False),
+    (notes_in_a_grid, lambda: [rows() for _ in range(5)], True),
+    (notes_in_a_grid, lambda: [rows()[k:] for k in range(5)], False),
+    (groups_by_cell, lambda: collections.defaultdict(list), True),
+    (groups_by_cell, lambda: collections.defaultdict(lambda: [0]), False),
+    *((f, rows, False) for f in (reads_what_it_notes, notes_through_two_names, replaces_a_list)),
+]
+
+
+def neighbours_are_renewed(y):
+    pairs = y[y > 1.5], np.arange(N)[y > 1.5]
+    for turn in range(900):
+        y += 0.001
+        if turn % 3 == 0:
+            pairs = y[y % 1 > 0.5], np.arange(N)[y % 1 > 0.5]
+        y[pairs[1]] += 1e-4 * pairs[0]
+    return pairs
+
+
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
 
 
@@ -616,6 +698,7 @@ def check_ranks_compare_the_items():
 
 if __name__ == "__main__":
     check_ranks_compare_the_items()
+    check_a_subscript_past_the_table()
     CASES.sort(key=lambda case: not case[2])  # What has once been left to Python may stay there.
     checks = [partial(check, *case) for case in CASES]
     checks += [partial(check_growing, f, both) for f in (euler, verlet, converging) for both in (False, True)]
@@ -626,6 +709,13 @@ if __name__ == "__main__":
     checks += [partial(check_collecting, f, True) for f in (collects_numbers, a_helper_collects)]
     others = hands_it_over, may_have_no_dtype, mixes_numbers, grows_as_it_is_walked, is_shuffled
     checks += [partial(check_collecting, f, False) for f in others]
-    switching = notes_first_times, finds_the_first, changes_its_mode, tells_how_it_ended
+    switching = (
+        notes_first_times,
+        finds_the_first,
+        changes_its_mode,
+        tells_how_it_ended,
+        neighbours_are_renewed,
+    )
     checks += [partial(check_switching, f) for f in switching]
+    checks += [partial(check_table, *table) for table in TABLES]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

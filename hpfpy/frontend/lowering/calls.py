@@ -12,6 +12,7 @@ import numpy as np
 from hpfpy.frontend.lowering import (
     access,
     appending,
+    bins,
     columns,
     comprehensions,
     containers,
@@ -95,6 +96,8 @@ def closure(cx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
 def call(cx: Context, node: ast.Call) -> Value:
     if not isinstance(node.func, ast.Attribute):
         return apply(cx, _callable(cx.evaluate(node.func)), *arguments(cx, node))
+    if binned := bins.append(cx, node):
+        return binned
     receiver, name = cx.evaluate(node.func.value), node.func.attr
     is_text = isinstance(receiver, Static) and isinstance(receiver.value, str)
     if isinstance(receiver, Static) and not is_text or getattr(receiver, "form", "") in containers.HOLDERS:

@@ -84,6 +84,8 @@ class Context(ABC):
         self.unrollable: dict[Hashable, Hashable] = {}
         self.appended: set[Hashable] = set()
         self.listed: list[tuple[Append, set[Buffer]]] = []  # Each append, with the arrays that it copies.
+        #: The tables of lists that are appended to, and the cost of finding those, by what stands for each.
+        self.bins: dict[Ref, tuple[Ref, Expr]] = {}
         self.inspected: set[Hashable] = set()
         self.copied: set[Hashable] = set()
         #: The containers that are read as arrays, each with the sort of its items and what the copy costs.

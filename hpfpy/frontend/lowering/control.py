@@ -14,6 +14,7 @@ from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Divergence,
+    Items,
     Scalar,
     Selection,
     Suspend,
@@ -21,6 +22,7 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Unsure,
     Value,
+    leaves,
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Block, Buffer, Const, Expr, If, Jump, Stmt, Var
@@ -94,8 +96,8 @@ def _join(
             joined[at] = entry[at]
         elif at not in dead:
             for _, env in ends:
-                if isinstance(chosen := env.get(at), Selection):
-                    env[at] = _movable(cx.build, chosen) or chosen
+                if chosen := _movable(cx.build, env.get(at)):
+                    env[at] = chosen
             values = [env.get(at) or cx.memory.first(at) for _, env in ends]
             if (cell := cx.memory.cells.get(at)) and all(holds(cell, value) for value in values):
                 joined[at] = narrow(cell, [value for value in values if isinstance(value, Scalar)])
@@ -259,6 +261,8 @@ def _loosen(cx: Context, entry: Env, seen: dict[Location, list[Maybe]]) -> None:
 
 def _movable(build: Builder, value: Maybe) -> Maybe:
     """Where paths meet, a selection is the array that it stands for."""
+    if isinstance(value, Items) and any(isinstance(part, Selection) for part in leaves(value)):
+        return replace(value, items=tuple(_movable(build, item) or item for item in value.items))
     return replace(arrays.compact(build, value), fresh=False) if isinstance(value, Selection) else value
 
 

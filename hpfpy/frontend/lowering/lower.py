@@ -9,6 +9,7 @@ from functools import partial
 from hpfpy.frontend.annotations import declared
 from hpfpy.frontend.lowering import (
     appending,
+    bins,
     calls,
     copies,
     exits,
@@ -115,7 +116,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         span,
     )
     estimate, largest, guesses = work.estimate(build, parameters, body, request.is_shortcut)
-    estimate = copies.net_work(cx, body, estimate)
+    estimate = bins.net_work(cx, copies.net_work(cx, body, estimate))
     ends = (root.steps.nodes[taken.position] for taken in cx.exits)
     is_whole = (
         request.position == 0

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls import lookup, mirrors
+from hpfpy_runtime.calls.bins import Bins
 from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.lookup import OPAQUE
 
@@ -134,7 +135,9 @@ def _memory(value: Any) -> int | None:
     return id(getattr(value, "__dict__", value))
 
 
-def shares(memories: frozenset[int | None], value: Any) -> bool:
+def shares(memories: frozenset[int | None] | Bins, value: Any) -> bool:
+    if isinstance(memories, Bins):
+        return memories.meets(value)
     own = _memory(value)
     return own in memories or (isinstance(value, np.ndarray) and (own is None or None in memories))
 
@@ -162,6 +165,7 @@ STEPS: dict[str, Any] = {
     "method": _method,
     "listed": lambda mapping, view: list(getattr(mapping, view)()),
     "places": places,
+    "bins": Bins,
     "memories": lambda items, _: frozenset(map(_memory, items)),
 }
-QUESTIONS: dict[str, Any] = {"sort": sort, "shares": shares}
+QUESTIONS: dict[str, Any] = {"sort": sort, "shares": shares, "shape": lambda bins, _: bins.shape}

@@ -181,6 +181,9 @@ class Hooks(LoopHooks):
         if self.probes:
             routine.entries.calm = 0
             return False
+        if not routine.gains and self._is_local() and handover.is_idle():
+            # Its rest holds up nothing, so what its callers gain is no reason for its hooks.
+            site.balance, site.credit = session.balance + HOOK_WORK, 0
         if site.resting > 1 and session.balance <= site.balance and handover.is_idle():
             site.resting, site.balance = site.resting - 1, session.balance
             return True

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from hpfpy_runtime.calls import handover, lookup, stretches
+from hpfpy_runtime.calls.bins import Bins
 from hpfpy_runtime.calls.gates import assign
 from hpfpy_runtime.calls.geometry import is_writeable
 from hpfpy_runtime.calls.hooks import Hooks
@@ -71,6 +72,7 @@ def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tup
         handover.show(array)
     arrays = [array for array in found.arrays if is_writeable(array)]
     holders = [value for value in found.values if isinstance(state_of(_holder(value)), dict | bytes)]
+    holders += [own for value in found.values if type(value) is Bins for own in value.lists.values()]
     if version.appends:  # It may draw from the functions of `np.random`.
         holders.append(np.random)
     before = [array.copy() for array in arrays], [state_of(_holder(holder)) for holder in holders]
