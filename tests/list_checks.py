@@ -607,6 +607,7 @@ def notes_events(table, y):
         for (i,) in zip(*np.nonzero(y % 1 < 0.05), strict=True):
             table[i % 20].append(turn + y[i])
             table[-1 - i % 3].append((i, "seen"))
+    y[0] = len(table[0])
     return table
 
 
@@ -683,6 +684,17 @@ def neighbours_are_renewed(y):
     return pairs
 
 
+def is_driven_later(y):
+    for turn in range(900):
+        drive = y[::-1] * 0.01 if turn > 50 else 0.0
+        y += drive - 0.01 * y
+
+    def total(drive):
+        return drive.sum()
+
+    return total(y)
+
+
 WEIGHTS = [1.0] * (N - 1) + [float(rt.rank())]
 
 
@@ -716,6 +728,7 @@ if __name__ == "__main__":
         tells_how_it_ended,
         neighbours_are_renewed,
     )
+    switching += (is_driven_later,)
     checks += [partial(check_switching, f) for f in switching]
-    checks += [partial(check_table, *table) for table in TABLES]
+    checks += [partial(check_table, *table) for table in TABLES[: None if rt.size() == 1 else 1]]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

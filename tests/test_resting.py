@@ -114,3 +114,37 @@ def test_a_warm_cache_compiles_the_same_calls_as_a_cold_one(tmp_path, start):
     cold, warm = (start([sys.executable, "-c", COUNTING, script], env).finish().stdout for _ in range(2))
     assert warm == cold
     assert int(cold.split()[-1]) >= 60
+
+
+HELPED = """
+import numpy as np
+
+
+def label(k):
+    words = str(k).split("0")
+    return "-".join(sorted(words))
+
+
+u = np.linspace(0, 1, 200_000)
+for k in range(600):
+    u[1:-1] = np.sqrt(0.5 * (u[2:] + u[:-2]))
+    name = label(int(u.sum()))
+print(name)
+"""
+
+
+def test_a_helper_rests_though_its_caller_gains(tmp_path, start):
+    (script := tmp_path / "script.py").write_text(HELPED)
+    counting = COUNTING.replace("script.launch", ENTERING + "script.launch")
+    env = {"HPFPY_FORCE_PARALLEL": 0, "HPFPY_CFLAGS": "-O0"}
+    _, entries, runs = start([sys.executable, "-c", counting, script], env).finish().stdout.split()
+    assert int(runs) > 500 and int(entries) < 100
+
+
+ENTERING = """
+from hpfpy_runtime.calls.gates import Gates
+
+entries, twin = [], Gates.twin
+Gates.twin = lambda *args, **keywords: entries.append(0) or twin(*args, **keywords)
+atexit.register(lambda: print(len(entries)))
+"""

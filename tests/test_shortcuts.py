@@ -43,6 +43,7 @@ class Cart:
 
     def advance(self):
         half = self.x + 0.005 * self.pull(self.x)
+        half = self.x + 0.005 * self.pull(half)
         self.x, self.turns = self.x + 0.01 * self.pull(half), self.turns + 1
 
 

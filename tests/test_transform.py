@@ -8,9 +8,14 @@ import pytest
 from stages import plan_of
 
 from hpfpy import build
+from hpfpy.analysis.aliases import find_aliases
+from hpfpy.analysis.dependence import accesses
 from hpfpy.codegen import prefetch
 from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
-from hpfpy.ir.walk import blocks, names, perfect_nest, statements
+from hpfpy.ir.operations import cost
+from hpfpy.ir.walk import blocks, expressions, names, perfect_nest, statements
+from hpfpy.transform.inner import prepare
+from hpfpy.transform.interchange import is_innermost, is_short
 
 LOOPS = Path(__file__).parent / "kernels" / "loops.hpy"
 
@@ -127,6 +132,18 @@ def test_elements_behind_index_arrays_are_prefetched_where_that_is_safe(name, ar
     assert sorted(element.buffer.name for element in prefetch.scattered(loop)) == arrays
 
 
+def test_a_dear_loop_touches_no_bytes():
+    (launch,) = on_host(planned("dear_under_masks", ones(5, 6), ones(5, 6) > 0, ones(5, 6) > 0), Launch)
+    loops = (s for s in statements(prepare(launch, find_aliases((launch,)))) if isinstance(s, For))
+    dear = [s for s in loops if is_innermost(s) and cost(*expressions(s.body)) > 100]
+    assert dear and all(a.buffer.element.kind != "b" for a in accesses(tuple(dear)))
+
+
+def test_a_short_loop_is_not_unrolled_if_it_is_dear():
+    loops = [s for s in statements(planned("dear_in_short_rows", ones(99, 12))) if isinstance(s, For)]
+    assert not any(is_short(s) and cost(*expressions(s.body)) > 100 for s in loops)
+
+
 SCRIPT = """
 import runpy, sys
 import numpy as np
@@ -214,6 +231,8 @@ CASES = [
     ("groups_under_two_names", lambda: (random(301), integers(301), random(40), random(40)), 1e-12),
     ("groups_of_floats", lambda: (integers(301) + 2.0**54, 2**54), 0),
     ("running_maximum", lambda: (with_nan(901),), 0),
+    ("dear_under_masks", lambda: (random(9, 601), random(9, 601) > 0.3, random(9, 601) < 0.6), 1e-13),
+    ("dear_in_short_rows", lambda: (random(301, 12),), 1e-13),
     ("row_products", lambda: (np.tile([1e20, 1e-20], (9, 500)),), 1e-12),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]

@@ -20,6 +20,7 @@ from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     effects,
     enclose,
+    expressions,
     loads,
     map_blocks,
     may_fail,
@@ -52,6 +53,9 @@ MAX_SEEN_THROUGH = 32
 
 def reduce_by_group(body: Block, aliases: Aliases) -> Block:
     """Before each loop over groups, total all of them in a table, in which the loop then looks them up."""
+    equations = (e for e in subexpressions(*expressions(body)) if isinstance(e, Op) and e.name == "equal")
+    if all(any(isinstance(side, Const) for side in e.args) for e in equations):
+        return body
     taken = {name.name for name in effects(*body).touched}
     fresh = (name for name in map("by_group_{}".format, count(1)) if name not in taken)
 

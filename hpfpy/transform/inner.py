@@ -35,6 +35,7 @@ from hpfpy.transform.staging import stage
 from hpfpy.transform.streams import split_streams
 from hpfpy.transform.sums import block_sums, order_products, rank_extrema
 from hpfpy.transform.unrolling import unroll_and_jam, unroll_short
+from hpfpy.transform.widening import widen_masks
 
 # The C compiler hoists scalars itself, but not once lanes have been put inside their loop.
 MIN_HOISTED_COST = 4
@@ -55,6 +56,7 @@ def prepare(launch: Launch, aliases: Aliases) -> Block:
     # A directive may know that it is data which keep two iterations from storing into one element.
     if not any(getattr(s, "asserted", False) for s in statements(launch.body)):
         body = _each_innermost(body, blend_stores)
+        body = _each_innermost(body, lambda loop: widen_masks(loop, aliases))
     body = _each_innermost(body, lambda loop: skip_unwanted(loop, aliases))
     for change in (rank_extrema, _unit_stride_first, _interior_first):
         body = _each_innermost(body, change)

@@ -10,6 +10,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Buffer, Check, For, If, Stmt, Store, While
+from hpfpy.ir.operations import cost
 from hpfpy.ir.walk import (
     effects,
     enclose,
@@ -23,7 +24,7 @@ from hpfpy.ir.walk import (
 )
 
 # A loop of at most this many iterations is unrolled, so the next one out is vectorized.
-MAX_SHORT, MAX_COMPONENTS = 27, 9
+MAX_SHORT, MAX_COMPONENTS, MAX_UNROLLED_COST = 27, 9, 2500
 # The penalty of one reference that is not of unit stride.
 STRIDED = 4
 
@@ -52,6 +53,18 @@ def roll_batches(body: Block) -> Block:
         return replace(s, rolled=True) if is_batch and isinstance(s, For) else s
 
     return tuple(map(visit, body))
+
+
+def roll_dear(block: Block) -> Block:
+    """Keep a short loop as one if its copies would be so dear that the C compiler takes minutes over them."""
+
+    def visit(s: Stmt) -> Stmt:
+        s = map_blocks(s, roll_dear)
+        if isinstance(s, For) and is_short(s) and (count := algebra.constant(trips(s)) or 0) > 3:
+            return replace(s, rolled=count * cost(*expressions(s.body)) > MAX_UNROLLED_COST)
+        return s
+
+    return tuple(map(visit, block))
 
 
 def is_innermost(loop: For) -> bool:

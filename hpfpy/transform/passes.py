@@ -11,7 +11,7 @@ from hpfpy.transform.fourier import batch_transforms, transform_in_place
 from hpfpy.transform.fusion import fuse
 from hpfpy.transform.groups import reduce_by_group
 from hpfpy.transform.hoisting import hoist_invariants
-from hpfpy.transform.interchange import interchange, roll_batches
+from hpfpy.transform.interchange import interchange, roll_batches, roll_dear
 from hpfpy.transform.numbering import lift_checks, number_values
 from hpfpy.transform.reuse import update_in_place
 from hpfpy.transform.snapshots import snapshot_slices
@@ -43,4 +43,4 @@ def optimize_loops(function: Function, body: Block, aliases: Aliases, disable: f
         # Fused sweeps can be split only across their lines, which a directive might not allow.
         body = body if axes else fuse_sweeps(body, aliases)
         body = update_in_place(clean(body))
-    return clean(body)
+    return roll_dear(clean(body))

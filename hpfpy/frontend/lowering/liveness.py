@@ -13,9 +13,18 @@ _NONE: Names = frozenset()
 
 @lru_cache(maxsize=4096)
 def used(*nodes: ast.AST) -> Names:
-    found = {n.id for root in nodes for n in ast.walk(root) if isinstance(n, ast.Name) and not _stored(n)}
-    updated = (n.target for root in nodes for n in ast.walk(root) if isinstance(n, ast.AugAssign))
-    return frozenset(found | {target.id for target in updated if isinstance(target, ast.Name)})
+    """The names that they read, less the own variables of the functions in them."""
+    found, pending = set[str](), list(nodes)
+    while pending:
+        match node := pending.pop():
+            case ast.FunctionDef() | ast.Lambda():
+                found |= captured(node)
+                pending += _at_once(node)
+                continue
+            case ast.Name(name, ast.Load() | ast.Del()) | ast.AugAssign(ast.Name(name)):
+                found.add(name)
+        pending += ast.iter_child_nodes(node)
+    return frozenset(found)
 
 
 @lru_cache(maxsize=4096)
@@ -34,10 +43,6 @@ def assigned(*nodes: ast.AST) -> Names:
             case ast.MatchMapping(rest=str(name)):
                 found.add(name)
     return frozenset(found)
-
-
-def _stored(name: ast.Name) -> bool:
-    return isinstance(name.ctx, ast.Store)
 
 
 def declared(*nodes: ast.AST) -> Names:

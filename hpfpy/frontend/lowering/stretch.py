@@ -69,7 +69,9 @@ def lower_suite(cx: Context, suite: Suite) -> None:
         k += count if _statement(cx, whole, suite[k : k + count]) else 1
         following = next((steps.positions[step] for step in suite[k:] if step in steps.positions), None)
         # Python will come here by itself, so the rest is compiled once, as a stretch of its own.
-        if following is not None and not cx.loops and _resumes(cx, earlier) and _has_work(suite[k:]):
+        # Nor could it read the lists of a table that it has added to.
+        is_over = not cx.loops and (bool(cx.bins and not cx.sealed) or _resumes(cx, earlier))
+        if following is not None and is_over and _has_work(suite[k:]):
             raise exits.leave(cx, following)
         # Objects are let go of only at an exit.
         if (

@@ -55,6 +55,9 @@ BLAS_SPEED = 16
 DETOUR, NOTE = 25_000, 200
 """What compiled code loses in having Python call a library, and add a number to a list."""
 
+SHORTCUT_ELEMENT = 4
+"""The most that a shortcut saves on an element: NumPy too computes `exp` and the like in vectors."""
+
 SCALAR_OPERATION, LIBRARY_ELEMENT, LOOK_UP = 40, 10, 3
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS = 6
@@ -74,7 +77,7 @@ class Estimate(NamedTuple):
 
 def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block, is_shortcut: bool) -> Estimate:
     """The work is less what compiled code loses on detours to Python. In a shortcut, all numbers are C's."""
-    everything, estimator = list(statements(block)), _Estimator(build, parameters)
+    everything, estimator = list(statements(block)), _Estimator(build, parameters, is_shortcut)
     if not any(isinstance(s, For | While | Store | Place | LibraryCall) for s in everything):
         return Estimate()
     work = estimator.total(block, in_kernel=is_shortcut)
@@ -134,8 +137,8 @@ def _copies(append: Append) -> bool:
 class _Estimator:
     """`known` has a typical value for each integer variable that has one in terms of the parameters."""
 
-    def __init__(self, build: Builder, parameters: Iterable[Var | Buffer]) -> None:
-        self.build = build
+    def __init__(self, build: Builder, parameters: Iterable[Var | Buffer], is_shortcut: bool = False) -> None:
+        self.build, self.is_shortcut = build, is_shortcut
         self.parameters = set(parameters)
         self.shapes: dict[Var | Buffer, tuple[Expr, ...]] = {}
         self.known: dict[Var, Expr] = {}
@@ -190,7 +193,12 @@ class _Estimator:
                     operations = (
                         1 + len(loads(*parts)) + sum(isinstance(e, Op) for e in subexpressions(*parts))
                     )
-                    terms[()] += _per_element(s) if in_array else SCALAR_OPERATION * operations * in_kernel
+                    if in_array and self.is_shortcut:
+                        terms[()] += min(_per_element(s), SHORTCUT_ELEMENT)
+                    else:
+                        terms[()] += (
+                            _per_element(s) if in_array else SCALAR_OPERATION * operations * in_kernel
+                        )
         return terms
 
     def _loop(self, loop: For | While, in_array: bool) -> Terms:

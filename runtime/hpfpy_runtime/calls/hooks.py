@@ -181,6 +181,8 @@ class Hooks(LoopHooks):
         if self.probes:
             routine.entries.calm = 0
             return False
+        if not routine.gains and session.mirrors and not handover.has_privacy():
+            mirrors.sweep()
         if not routine.gains and self._is_local() and handover.is_idle():
             # Its rest holds up nothing, so what its callers gain is no reason for its hooks.
             site.balance, site.credit = session.balance + HOOK_WORK, 0

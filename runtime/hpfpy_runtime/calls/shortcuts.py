@@ -29,7 +29,7 @@ from hpfpy_runtime.rewriting import sources, steps
 MISSED = object()
 """The result of a call that Python must make after all. Nothing has happened."""
 
-ENTRY_WORK, READ_WORK, VALUE_WORK = 5000, 80, 700
+ENTRY_WORK, READ_WORK, VALUE_WORK = 10_000, 80, 1000
 """NumPy does so many operations in the time of a call, and of each read and each array taken or given."""
 
 MAX_WORK, MAX_BYTES = 2_000_000, 4 << 20
