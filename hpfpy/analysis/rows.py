@@ -2,7 +2,10 @@
 
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Buffer, Dim, Expr, For, Launch, Load, Var
-from hpfpy.ir.walk import effects, loads, names, perfect_nest, rewrite_block, statements
+from hpfpy.ir.walk import effects, loads, names, perfect_nest, rewrite_block, statements, trips
+
+MIN_ROWS = 28
+"""A constant number of rows below this is better unrolled."""
 
 
 def joinable_rows(launch: Launch) -> list[Buffer]:
@@ -19,7 +22,8 @@ def joinable_rows(launch: Launch) -> list[Buffer]:
         return []
     if any(isinstance(s, For | Alloc) for s in statements(body)):
         return []
-    if not all(map(_is_all_of, loops[-2:], launch.dims[-2:])):
+    rows = algebra.constant(trips(loops[-2]))
+    if not all(map(_is_all_of, loops[-2:], launch.dims[-2:])) or (rows is not None and rows < MIN_ROWS):
         return []
     indices = [loop.index for loop in loops[-2:]]
     variant = {name.name for name in (*effects(*body).writes, *indices)}
@@ -42,8 +46,8 @@ def joinable_rows(launch: Launch) -> list[Buffer]:
 
 
 def _is_all_of(loop: For, dim: Dim) -> bool:
-    """Whether the loop's bounds become the box's own. Rows of a constant length are unrolled instead."""
+    """Whether the loop's bounds become the box's own."""
     shift = dict(dim.shifts).get(loop.index)
-    if shift is None or dim.accumulated or algebra.constant(algebra.sub(dim.stop, dim.start)) is not None:
+    if shift is None or dim.accumulated:
         return False
     return (algebra.add(loop.start, shift), algebra.add(loop.stop, shift)) == (dim.start, dim.stop)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hpfpy.analysis.dependence import Access, accesses
+from hpfpy.analysis.rows import joinable_rows
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Dim, Expr, For, If, Launch, Load, Stmt, Var
 from hpfpy.ir.types import INT
@@ -38,13 +39,19 @@ def confine(launch: Launch) -> Block:
     """The region's code for the box that the kernel is given.
 
     A short last axis, such as one of coordinates, is hardly ever split. Whole, its loops can be unrolled.
+    But rows that have been joined into one are long.
     """
     short = [k for k, dim in enumerate(launch.dims) if _is_short_row(launch.body, dim)]
+    unrolled = {s.index for s in statements(launch.body) if isinstance(s, For) and is_short(s)}
+    others = [k for k, dim in enumerate(launch.dims) if dim.shifts and dict(dim.shifts).keys() <= unrolled]
+    if len(set(others) - set(short)) > 1:  # Lanes could get past one such loop, but not past two.
+        short = sorted({*short, *others})
     if not short or len(short) == len(launch.dims):
         return _confined(launch, [])
     ends = (zip(box_bounds(k), (launch.dims[k].start, launch.dims[k].stop), strict=True) for k in short)
     whole = algebra.both(*(algebra.eq(*pair) for pairs in ends for pair in pairs))
-    return (If(whole, _confined(launch, short), _rare(clip_to_box(launch)), launch.span),)
+    other = clip_to_box(launch) if joinable_rows(launch) else _rare(clip_to_box(launch))
+    return (If(whole, _confined(launch, short), other, launch.span),)
 
 
 def clip_to_box(launch: Launch) -> Block:

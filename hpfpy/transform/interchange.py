@@ -11,6 +11,7 @@ from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Buffer, Check, For, If, Stmt, Store, While
 from hpfpy.ir.operations import cost
+from hpfpy.ir.speculation import is_call
 from hpfpy.ir.walk import (
     effects,
     enclose,
@@ -20,6 +21,7 @@ from hpfpy.ir.walk import (
     names,
     perfect_nest,
     statements,
+    subexpressions,
     trips,
 )
 
@@ -56,12 +58,16 @@ def roll_batches(body: Block) -> Block:
 
 
 def roll_dear(block: Block) -> Block:
-    """Keep a short loop as one if its copies would be so dear that the C compiler takes minutes over them."""
+    """Keep a short loop as one if its copies would be so dear that the C compiler takes minutes over them, or
+    if it calls a function for each element, which it can do in vectors."""
 
     def visit(s: Stmt) -> Stmt:
         s = map_blocks(s, roll_dear)
         if isinstance(s, For) and is_short(s) and (count := algebra.constant(trips(s)) or 0) > 3:
-            return replace(s, rolled=count * cost(*expressions(s.body)) > MAX_UNROLLED_COST)
+            values, is_inner = expressions(s.body), not any(isinstance(x, For) for x in statements(s.body))
+            calls = any(is_call(e) and s.index in names(e) for e in subexpressions(*values))
+            is_vector = calls and is_inner and s.independent and stride_penalty(s, s.body) < STRIDED
+            return replace(s, rolled=is_vector or count * cost(*values) > MAX_UNROLLED_COST)
         return s
 
     return tuple(map(visit, block))
