@@ -17,6 +17,9 @@ RUN, LANES, SQUARE, PANEL, WIDE = 768, 8, 64, 32, 128
 # Where only one array is stored into, longer runs fit, which stream the others better.
 LONE_RUN = 2048
 
+# The components of a tensor that are unrolled.
+MAX_COPIES = 81
+
 Bounds = tuple[Expr, Expr]
 
 
@@ -44,7 +47,9 @@ def confine(launch: Launch) -> Block:
     short = [k for k, dim in enumerate(launch.dims) if _is_short_row(launch.body, dim)]
     unrolled = {s.index for s in statements(launch.body) if isinstance(s, For) and is_short(s)}
     others = [k for k, dim in enumerate(launch.dims) if dim.shifts and dict(dim.shifts).keys() <= unrolled]
-    if len(set(others) - set(short)) > 1:  # Lanes could get past one such loop, but not past two.
+    copies = algebra.product(algebra.sub(launch.dims[k].stop, launch.dims[k].start) for k in others)
+    # Lanes could get past one such loop, but not past two.
+    if len(set(others) - set(short)) > 1 and (algebra.constant(copies) or MAX_COPIES + 1) <= MAX_COPIES:
         short = sorted({*short, *others})
     if not short or len(short) == len(launch.dims):
         return _confined(launch, [])

@@ -255,9 +255,11 @@ class Hooks(LoopHooks):
     def _call_back(
         self, position: int, routine: Routine, callback: Any, /, *args: Any, **keywords: Any
     ) -> Any:
-        shortcut = routine.shortcut if type(callback) is FunctionType else None
+        is_bound = type(callback) is MethodType
+        function, given = (callback.__func__, (callback.__self__, *args)) if is_bound else (callback, args)
+        shortcut = routine.shortcut if type(function) is FunctionType else None
         if shortcut and shortcut.is_ready and not session.mirrors:
-            result = shortcut.call(callback, args, keywords)
+            result = shortcut.call(function, given, keywords)
             if result is not MISSED:
                 return result
         handover.keep([callback, *args, *keywords.values()])

@@ -37,6 +37,7 @@ class _Marker(enum.Enum):
 
 
 UNBOUND, OPAQUE = _Marker
+_DEFAULTS = frozenset({_Marker, type(None), bool, int, float, complex, str, tuple})
 
 
 def exported(module: str, name: str) -> Any:
@@ -107,11 +108,11 @@ def attribute(value: Any, name: str) -> Any:
 
 
 def field(record: Any, name: str) -> Any:
-    """`attribute` of a record, which is quick if its class has no such member."""
-    for base in type(record).__mro__:
-        if name in base.__dict__:
-            return attribute(record, name)
-    found = getattr(record, "__dict__", {}).get(name, UNBOUND)
+    """`attribute` of a record, which is quick if its class has no such member, or just a default."""
+    default = of_class(type(record), name)
+    if type(default) not in _DEFAULTS:
+        return attribute(record, name)
+    found = getattr(record, "__dict__", {}).get(name, default)
     return OPAQUE if type(found) is property else found
 
 
