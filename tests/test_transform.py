@@ -233,6 +233,7 @@ CASES = [
     ("running_maximum", lambda: (with_nan(901),), 0),
     ("dear_under_masks", lambda: (random(9, 601), random(9, 601) > 0.3, random(9, 601) < 0.6), 1e-13),
     ("dear_in_short_rows", lambda: (random(301, 12),), 1e-13),
+    ("small_axes", lambda: (random(3, 3, 301), random(301, 3), random(301, 7, 8), random(8)), 1e-14),
     ("row_products", lambda: (np.tile([1e20, 1e-20], (9, 500)),), 1e-12),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]

@@ -29,6 +29,7 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.operations import cost, identity
+from hpfpy.ir.speculation import is_call
 from hpfpy.ir.types import INT, Type
 from hpfpy.ir.walk import (
     effects,
@@ -40,6 +41,7 @@ from hpfpy.ir.walk import (
     names,
     operands,
     statements,
+    subexpressions,
     substitute,
     trips,
 )
@@ -205,6 +207,13 @@ class Writer:
     def _vector_loop(self, loop: For) -> None:
         """A stencil runs in two parts, so that in the second most vectors lie within a cache line."""
         element = _aligned_element(loop)
+        if element is None and _needs_vectors(loop):
+            limit = Var(f"{loop.index.name}.limit", INT, small=True)
+            with self.braces("/* Priced as any call is, it would stay scalar. */"):
+                self.declare(limit, self.c.index(loop.stop))
+                self.line("#pragma omp simd")
+                self._loop(replace(loop, stop=limit))
+            return
         if element is None:
             self.line("#pragma GCC ivdep")
             self._loop(loop)
@@ -242,6 +251,13 @@ class Writer:
             c.branchless = c.in_lanes = False
             for variable, part in parts.items():
                 self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, "add"))
+
+
+def _needs_vectors(loop: For) -> bool:
+    """Whether it calls a function of libmvec on strided elements, and passes nothing to the next turn."""
+    strides = any(loop.index in names(*a.element.indices[:-1]) for a in accesses(loop.body))
+    is_plain = not (allocated(loop) or scalars.assigned(loop) & scalars.exposed(loop.body))
+    return strides and is_plain and any(map(is_call, subexpressions(*expressions(loop.body))))
 
 
 def _is_widened(loop: For, total: Var) -> bool:
