@@ -1326,6 +1326,20 @@ def narrow_points_of_a_series(a):
     return np.polynomial.chebyshev.chebval((a * 50).astype(np.uint8), a)
 
 
+def check_axes_of_one_element_decide_the_order():
+    def contract(a, b):
+        return np.einsum("mij,mkj->kmi", a, b), np.einsum("mij,mkj,k->jik", a, b, b[0, :, 0], optimize=True)
+
+    def multiply(a, b):
+        return a @ b
+
+    for count in (9, 1):
+        make = partial(lambda n: [np.ones((9, 13, 4)), np.ones((n, 5, 4))], count)
+        oracle.check(hpfpy.jit(contract), contract, make, interpreted=None)
+        make = partial(lambda n: [np.ones((2, n, 12, 12), order="F"), np.ones((9, 12, 12))], count)
+        oracle.check(hpfpy.jit(multiply), multiply, make, interpreted=None)
+
+
 def check(function):
     oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)], interpreted=None)
 

@@ -67,12 +67,20 @@ def captured(*nodes: ast.AST) -> Names:
     for node in inside:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             body = _body(node)
-            found |= (_named_at_once(*body) | captured(*body)) - local_names(node) | captured(*_at_once(node))
+            own = local_names(node) - _passed_over(node)
+            found |= (_named_at_once(*body) | captured(*body)) - own | captured(*_at_once(node))
         elif isinstance(node, ast.ClassDef):
             found |= captured(*_at_once(node))
         elif isinstance(node, (*SCOPES, ast.GeneratorExp)) and node not in consumed:
             found |= used(node)
     return frozenset(found)
+
+
+def _passed_over(function: ast.AST) -> set[str]:
+    """The names that code inside a function may look up among the globals, though it has such variables."""
+    inside = list(ast.walk(function))
+    found = {name for node in inside if isinstance(node, ast.Global) for name in node.names}
+    return found.union(*(assigned(*node.body) for node in inside if isinstance(node, ast.ClassDef)))
 
 
 def _at_once(scope: ast.AST) -> list[ast.AST]:

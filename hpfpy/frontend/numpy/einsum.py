@@ -8,7 +8,15 @@ import numpy as np
 
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.numpy.conformity import Call, conform
-from hpfpy.frontend.numpy.intrinsics import Context, cast, implements, operand, reduce, result_type
+from hpfpy.frontend.numpy.intrinsics import (
+    Context,
+    cast,
+    find_units,
+    implements,
+    operand,
+    reduce,
+    result_type,
+)
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import NONE, Array, Unsupported, Value, axis, lift, static
 from hpfpy.ir import algebra
@@ -24,6 +32,8 @@ def einsum(
 ) -> Value:
     factors = [arrays.as_array(cx.build, value) for value in operands]
     inputs, output = _einsum_labels(static(subscripts), [factor.ndim for factor in factors])
+    if output[1:]:
+        find_units(cx, *factors)
     dtype, strategy = result_type(cx, *factors), static(optimize)
     if len(factors) > 2 and len({factor.element for factor in factors}) > 1 and strategy:
         raise Unsupported("the order of NumPy's contractions decides their dtypes")
@@ -71,8 +81,10 @@ def _in_miniature(
 ) -> Any:
     """NumPy's answer for the least extents that rank as these do, since it sorts its axes by them."""
     ranks = sorted({1, *extents.values()})
-    shapes = ([ranks.index(extents[c]) + 1 for c in term] for term in inputs)
-    operands = (np.ones_like(array, shape=shape) for array, shape in zip(stand_ins, shapes, strict=True))
+    operands = []
+    for array, term in zip(stand_ins, inputs, strict=True):
+        shape = [1 if n == 1 else ranks.index(extents[c]) + 1 for c, n in zip(term, array.shape, strict=True)]
+        operands.append(np.ones_like(array, shape=shape))
     return np.einsum(text, *operands, optimize=["einsum_path", *path])
 
 

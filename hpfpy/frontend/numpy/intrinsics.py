@@ -122,6 +122,18 @@ def pinned(cx: Context, value: Value) -> Value:
 
 
 @primitive
+def find_units(cx: Context, *values: Value) -> Value:
+    """Know which axes have one element, for a function whose result's memory order depends on that."""
+    for extent in (n for value in values if isinstance(value, Array) for n in value.shape):
+        is_unit = algebra.eq(cx.build.assumptions.canonical(extent), 1)
+        if is_met := cx.build.assumptions.on_entry(is_unit):
+            cx.build.assumptions.pin(extent)
+        elif is_met is not None:
+            cx.build.holds(algebra.negate(is_unit))
+    return NONE
+
+
+@primitive
 def read_only(cx: Context, value: Value) -> Value:
     return replace(arrays.as_array(cx.build, value), read_only=True)
 

@@ -30,3 +30,21 @@ top, bottom, middle = (x * 2).max(), (x - 1).min(), (x * 3).mean()
 u, w = x * 4, x * 5
 print(make_scaler()(2.0), make_class().limit, by_default())
 cProfile.run("report(u)", os.devnull)
+
+hidden, passed, own = x * 6, x * 7, x * 8
+
+
+def shadows(hidden):
+    passed = own = 1
+
+    def inner():
+        global hidden
+        return hidden[5]
+
+    class Holder:
+        passed = passed
+
+    return inner(), Holder.passed[5], passed, own
+
+
+print(shadows(0))
