@@ -727,8 +727,8 @@ if __name__ == "__main__":
         changes_its_mode,
         tells_how_it_ended,
         neighbours_are_renewed,
+        is_driven_later,
     )
-    switching += (is_driven_later,)
     checks += [partial(check_switching, f) for f in switching]
     checks += [partial(check_table, *table) for table in TABLES[: None if rt.size() == 1 else 1]]
     oracle.run_all((f"{run.args[0].__name__} {k}", run) for k, run in enumerate(checks))

@@ -10,6 +10,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.diagnostics import Span
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Block, Buffer, Const, Expr, For, If, Load, Op, Stmt, Store, Var, While
+from hpfpy.ir.operations import LAZY
 from hpfpy.ir.polyhedra import satisfiable
 from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import (
@@ -54,7 +55,7 @@ def accesses(
 ) -> Iterator[Access]:
     for s in block:
         read = (*s.target.indices, s.value) if isinstance(s, Store) else evaluated(s)
-        lazy = any(isinstance(e, Op) and e.name in ("select", "and", "or") for e in subexpressions(*read))
+        lazy = any(isinstance(e, Op) and e.name in LAZY for e in subexpressions(*read))
         for element in dict.fromkeys(loads(*read)):
             yield Access(element, False, None, loops, conditions, certain and not lazy, s.span)
         match s:

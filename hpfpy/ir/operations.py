@@ -67,6 +67,9 @@ _COSTS |= {
 }
 _COMPLEX_COSTS = _COSTS | {"absolute": 20, "multiply": 4, "square": 4, "divide": 15, "real": 0, "imag": 0}
 
+LAZY = ("select", "and", "or")
+"""Only the first operand of these is always evaluated."""
+
 
 def identity(op: str, of: Type) -> Const:
     """The value from which a reduction starts."""

@@ -44,19 +44,25 @@ def confine(launch: Launch) -> Block:
     A short last axis, such as one of coordinates, is hardly ever split. Whole, its loops can be unrolled.
     But rows that have been joined into one are long.
     """
-    short = [k for k, dim in enumerate(launch.dims) if _is_short_row(launch.body, dim)]
-    unrolled = {s.index for s in statements(launch.body) if isinstance(s, For) and is_short(s)}
-    others = [k for k, dim in enumerate(launch.dims) if dim.shifts and dict(dim.shifts).keys() <= unrolled]
-    copies = algebra.product(algebra.sub(launch.dims[k].stop, launch.dims[k].start) for k in others)
-    # Lanes could get past one such loop, but not past two.
-    if len(set(others) - set(short)) > 1 and (algebra.constant(copies) or MAX_COPIES + 1) <= MAX_COPIES:
-        short = sorted({*short, *others})
+    short = _whole_dims(launch)
     if not short or len(short) == len(launch.dims):
         return _confined(launch, [])
     ends = (zip(box_bounds(k), (launch.dims[k].start, launch.dims[k].stop), strict=True) for k in short)
     whole = algebra.both(*(algebra.eq(*pair) for pairs in ends for pair in pairs))
     other = clip_to_box(launch) if joinable_rows(launch) else _rare(clip_to_box(launch))
     return (If(whole, _confined(launch, short), other, launch.span),)
+
+
+def _whole_dims(launch: Launch) -> list[int]:
+    """Short rows, and other short dims if there are several: lanes can get past one, but not past two."""
+    rows = {k for k, dim in enumerate(launch.dims) if _is_short_row(launch.body, dim)}
+    unrolled = {s.index for s in statements(launch.body) if isinstance(s, For) and is_short(s)}
+    short = {
+        k: dim for k, dim in enumerate(launch.dims) if dim.shifts and dict(dim.shifts).keys() <= unrolled
+    }
+    copies = algebra.constant(algebra.product(algebra.sub(dim.stop, dim.start) for dim in short.values()))
+    is_tensor = len(short.keys() - rows) > 1 and copies and copies <= MAX_COPIES
+    return sorted(rows | short.keys() if is_tensor else rows)
 
 
 def clip_to_box(launch: Launch) -> Block:

@@ -11,7 +11,7 @@ from hpfpy.analysis.dependence import Access, Dependences, accesses, allocated, 
 from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Check, Const, Expr, For, If, Launch, Load, Op, Stmt, Store, Var
-from hpfpy.ir.operations import cost, identity
+from hpfpy.ir.operations import LAZY, cost, identity
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     effects,
@@ -116,7 +116,7 @@ def _row_by_row(loop: For) -> Block:
     rows = For(row, algebra.floordiv(first, width), algebra.add(last, 1), (columns,), loop.span)
     usual = If(algebra.lt(loop.start, loop.stop), (rows,), (), loop.span)
     # It is not zero if the loop is certain to divide by it, and has no check of that.
-    choices = (e for e in parts if isinstance(e, Op) and e.name in ("select", "and", "or"))
+    choices = (e for e in parts if isinstance(e, Op) and e.name in LAZY)
     tested = [s.condition for s in statements(loop.body) if isinstance(s, Check)]
     may_be_zero = not isinstance(width, Const) and (
         any(isinstance(s, If) for s in statements(loop.body))

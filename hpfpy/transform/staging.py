@@ -27,7 +27,7 @@ from hpfpy.ir.nodes import (
     Store,
     Var,
 )
-from hpfpy.ir.operations import cost
+from hpfpy.ir.operations import LAZY, cost
 from hpfpy.ir.types import BOOL, INT, Type
 from hpfpy.ir.walk import (
     Name,
@@ -103,7 +103,7 @@ def _ready(expr: Expr, pending: frozenset[Name]) -> list[Expr]:
     # Sums of Python ints stay, since they are checked for overflow everywhere but in subscripts.
     if not names(expr) & pending and (expr.type != INT or getattr(expr, "name", "") == "cast"):
         return [expr] if cost(expr) >= MIN_VALUE_COST else []
-    lazy = isinstance(expr, Op) and expr.name in ("select", "and", "or")
+    lazy = isinstance(expr, Op) and expr.name in LAZY
     return [part for operand in operands(expr)[: 1 if lazy else None] for part in _ready(operand, pending)]
 
 

@@ -11,7 +11,7 @@ from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import accesses
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Alloc, Assign, Block, Buffer, Expr, For, Load, Op, Stmt, Store
-from hpfpy.ir.operations import cost
+from hpfpy.ir.operations import LAZY, cost
 from hpfpy.ir.types import Type
 from hpfpy.ir.walk import effects, expressions, loads, may_fail, names, operands, rewrite, subexpressions
 from hpfpy.transform.blocking import strips
@@ -75,6 +75,6 @@ def _are_apart(a: Load, b: Load) -> bool:
 
 
 def _always_read(expr: Expr) -> list[Expr]:
-    is_lazy = isinstance(expr, Op) and expr.name in ("select", "and", "or")
+    is_lazy = isinstance(expr, Op) and expr.name in LAZY
     parts = operands(expr)[: 1 if is_lazy else None]
     return [expr] if isinstance(expr, Load) else [e for part in parts for e in _always_read(part)]

@@ -49,8 +49,9 @@ def append(cx: Context, node: ast.Call) -> Value | None:
 
 
 def _append(cx: Context, table: Value, subscripts: list[Value], item: ast.expr) -> Value:
-    is_pythons = isinstance(table, Ref) and table.read is not None and not all(map(is_static, subscripts))
-    if not (isinstance(table, Ref) and is_pythons and type(cx.reader.object(table)) in (list, defaultdict)):
+    if not isinstance(table, Ref) or table.read is None or all(map(is_static, subscripts)):
+        raise Unsupported("the list is known, or is the stretch's own")
+    if type(cx.reader.object(table)) not in (list, defaultdict):
         raise Unsupported("it is no table of Python's")
     if not all(isinstance(key, Scalar) for key in leaves(*subscripts)):
         raise Unsupported("a subscript is no number")

@@ -193,12 +193,12 @@ class _Estimator:
                     operations = (
                         1 + len(loads(*parts)) + sum(isinstance(e, Op) for e in subexpressions(*parts))
                     )
-                    if in_array and self.is_shortcut:
+                    if not in_array:
+                        terms[()] += SCALAR_OPERATION * operations * in_kernel
+                    elif self.is_shortcut:
                         terms[()] += min(_per_element(s), SHORTCUT_ELEMENT)
                     else:
-                        terms[()] += (
-                            _per_element(s) if in_array else SCALAR_OPERATION * operations * in_kernel
-                        )
+                        terms[()] += _per_element(s)
         return terms
 
     def _loop(self, loop: For | While, in_array: bool) -> Terms:

@@ -101,8 +101,7 @@ def call(cx: Context, callee: Any, args: list[Value], keywords: Keywords) -> Val
             _signature(intrinsic).bind(cx, *args, **keywords)
         except TypeError as error:
             raise Unsupported(f"`{title(callee)}` is not compiled with these arguments") from error
-        result = intrinsic(cx, *args, **keywords)
-        return conform(cx.build, Call(callee, args, keywords), result) if callee is np.nonzero else result
+        return intrinsic(cx, *args, **keywords)
     if draws.is_global_draw(callee):
         return draws.global_draw(cx, callee, args, keywords)
     if libraries.look_up(callee):

@@ -320,7 +320,8 @@ def promote_types(cx: Context, a: Value, b: Value, /) -> Value:
 def nonzero(cx: Context, a: Value) -> Value:
     source = arrays.as_array(cx.build, a)
     mask = source if source.element.kind == "b" else cast(cx, source, Static(bool))
-    return pack(*indexing.nonzero(cx.build, arrays.as_array(cx.build, mask)))
+    places = pack(*indexing.nonzero(cx.build, arrays.as_array(cx.build, mask)))
+    return conformed(cx, places, Static(np.nonzero), a)
 
 
 @implements(np.broadcast_arrays)

@@ -50,5 +50,5 @@ class Bins:
     def meets(self, other: Any) -> bool:
         """Whether it may add to a list, to one of other bins, or to one with an id in a set."""
         if type(other) is Bins:
-            return other.table is self.table or self.meets(frozenset(other.lists))
+            return other.table is self.table or not self.lists.keys().isdisjoint(other.lists)
         return not self.lists.keys().isdisjoint(other if type(other) is frozenset else [id(other)])
