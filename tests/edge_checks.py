@@ -874,10 +874,22 @@ def check_a_number_of_either_kind_keeps_pythons_errors():
             u[k] = x * x
         return u
 
+    def total(u, first):
+        x = 1
+        for k in range(len(u)):
+            x = (np.int64(k) if u[k] < first else x) + 2**62
+        return x
+
+    def beside_a_float(u, first):
+        for k in range(len(u)):
+            u[k], first = 2.0, 2**60 + k if k == 3 else first
+        return first
+
     for function in invert, store:
         oracle.check(hpfpy.jit(function), function, lambda: [np.ones(6), 0.0], interpreted=None)
-    with contextlib.suppress(OverflowError):
-        oracle.assert_same(hpfpy.jit(square)(np.ones(6), 0.0), square(np.ones(6), 0.0))
+    for function in square, total, beside_a_float:
+        with contextlib.suppress(OverflowError):
+            oracle.assert_same(hpfpy.jit(function)(np.ones(6), 0.0), function(np.ones(6), 0.0))
 
 
 def check_python_ints_do_not_wrap():

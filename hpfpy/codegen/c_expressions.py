@@ -88,31 +88,11 @@ def _literal(value: Any, of: Type) -> str:
     return f"({text})" if text[0] == "-" else text
 
 
-def _is_small(expr: Expr) -> bool:
-    """Whether it is far from the ends of 64 bits, being made of extents, indices and narrow integers."""
-    match expr:
-        case Const():
-            return bool(abs(expr.value) < 2**31)
-        case Var():
-            return expr.small
-        case Sum():
-            return abs(expr.constant) < 2**52 and all(
-                abs(c) < 2**20 and _is_small(atom) for atom, c in expr.terms
-            )
-        case Op("cast" | "promote", (inner,)):
-            return inner.type.kind in "biu" and inner.type.dtype.itemsize <= 4
-        case Op("index" | "remainder", (_, extent)):
-            return _is_small(extent)
-        case Op("greatest" | "least" | "floor_divide", args):
-            return all(map(_is_small, args))
-    return False
-
-
 def _may_be_wide(expr: Expr, in_subscript: bool) -> bool:
     """Whether it is a sum with a product or an unsigned term in it that may leave 64 bits."""
     terms = algebra.linear(expr)[0]
     return any(map(_is_unsigned, terms)) or any(
-        not (_is_small(atom) or (in_subscript and _is_position(atom))) or abs(coefficient) >= 2**20
+        not (algebra.is_small(atom) or (in_subscript and _is_position(atom))) or abs(coefficient) >= 2**20
         for atom, coefficient in terms.items()
         if abs(coefficient) > 2 or isinstance(atom, Op) and atom.name == "multiply"
     )
@@ -125,7 +105,7 @@ def _is_unsigned(atom: Expr) -> bool:
 def _adds_data(expr: Expr, spared: int) -> bool:
     """Whether it is a Python int with more than `spared` terms of unknown size, or one that may not fit."""
     terms = algebra.linear(expr)[0] if expr.type == INT else {}
-    unknown = (abs(c) for atom, c in terms.items() if not _is_small(atom) and not _is_position(atom))
+    unknown = (abs(c) for atom, c in terms.items() if not algebra.is_small(atom) and not _is_position(atom))
     return sum(unknown) > spared or any(map(_is_unsigned, terms))
 
 
@@ -239,7 +219,7 @@ class CPrinter:
         ]
         if any(abs(c) >= 2**63 for c in (expr.constant, *(c for _, c in terms))):
             return f"({self.flag(OVERFLOW)} = 1)"
-        if not checked or _is_small(expr):
+        if not checked or algebra.is_small(expr):
             signed = [f"{'-+'[c > 0]} {atom if abs(c) == 1 else f'{abs(c)}LL * {atom}'}" for atom, c in terms]
             signed += [f"{'-+'[expr.constant > 0]} {abs(expr.constant)}"] * bool(expr.constant)
             return f"({' '.join(signed).removeprefix('+ ')})"
@@ -374,7 +354,7 @@ class CPrinter:
             return None
         sides = [arg.args[0] if isinstance(arg, Op) and arg.name == "promote" else arg for arg in op.args]
         whole, real = sides if sides[0].type == INT else sides[::-1]
-        if whole.type != INT or real.type != FLOAT or _is_small(whole):
+        if whole.type != INT or real.type != FLOAT or algebra.is_small(whole):
             return None
         if isinstance(real, Const) and not abs(real.value) >= 2**53:
             return None

@@ -318,3 +318,23 @@ def apply(name: str, args: tuple[Expr, ...], result: Type) -> Expr:
             if -args[1].value <= args[0].value < args[1].value:
                 return mod(*args)
     return Op(name, args, result)
+
+
+def is_small(expr: Expr) -> bool:
+    """Whether it is far from the ends of 64 bits, being made of extents, indices and narrow integers."""
+    match expr:
+        case Const():
+            return bool(abs(expr.value) < 2**31)
+        case Var():
+            return expr.small
+        case Sum():
+            return abs(expr.constant) < 2**52 and all(
+                abs(c) < 2**20 and is_small(atom) for atom, c in expr.terms
+            )
+        case Op("cast" | "promote", (inner,)):
+            return inner.type.kind in "biu" and inner.type.dtype.itemsize <= 4
+        case Op("index" | "remainder", (_, extent)):
+            return is_small(extent)
+        case Op("greatest" | "least" | "floor_divide", args):
+            return all(map(is_small, args))
+    return False

@@ -22,7 +22,6 @@ from hpfpy.ir import algebra
 from hpfpy.ir.nodes import BEYOND, Const, Expr, Op
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, TYPES, Type
-from hpfpy.ir.walk import loads, names
 
 Loop = tuple[tuple[Type, ...], Type]
 
@@ -167,11 +166,31 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
             results.append(Scalar(apply_loop(build, name, narrowed, loop)))
             if not is_shared:
                 require_exact(build, results[-1], stored)
+            elif loop[1] == INT:
+                _require_unwrapped(build, name, narrowed)
     if not is_shared:
         return _by_tags(operands, combinations, results)
     value = apply_loop(build, name, [s.expr for s in operands], min(loops, key=lambda loop: loop[1].weak))
     results = [Scalar(algebra.cast(value, result)) for _, result in loops]
     return union(value, tuple(r for _, r in loops), _by_tags(operands, combinations, results).tagged)
+
+
+def _require_unwrapped(build: Builder, name: str, operands: Sequence[Expr]) -> None:
+    """Python's ints must fit where the same operation serves NumPy's, which wrap."""
+    wide = INT.strong
+    if name in ("negative", "absolute"):
+        wraps = algebra.eq(algebra.cast(operands[0], INT), -(2**63))
+    elif name in ("add", "subtract"):
+        a, b = (algebra.cast(operand, wide) for operand in operands)
+        result = Op(name, (a, b), wide)
+        pairs = (a, result), (b, result if name == "add" else a)
+        signs = Op("bitwise_and", tuple(Op("bitwise_xor", pair, wide) for pair in pairs), wide)
+        wraps = Op("less", (signs, Const(0, wide)), BOOL)
+    else:
+        return
+    build.require(
+        algebra.negate(wraps), "OverflowError", "a Python int in compiled code does not fit in 64 bits"
+    )
 
 
 def _has_types(operands: Sequence[Scalar], types: tuple[Type, ...]) -> Expr:
@@ -207,8 +226,12 @@ def require_exact(build: Builder, value: Scalar, stored: Type) -> None:
         and not build.holds(algebra.le(0, algebra.cast(value.expr, INT)))
     ):
         raise Unsupported("a number may be negative or uint64, depending on the path taken")
-    is_small = not loads(value.expr) and all(getattr(name, "small", False) for name in names(value.expr))
-    if stored.kind in "fc" and own.kind in "iu" and own.dtype.itemsize == 8 and not is_small:
+    if (
+        stored.kind in "fc"
+        and own.kind in "iu"
+        and own.dtype.itemsize == 8
+        and not algebra.is_small(value.expr)
+    ):
         size = Op("fabs", (algebra.cast(value.expr, FLOAT),), FLOAT)
         message = "an integer beyond 2**53 shares a variable with floats: give it one type"
         build.require(Op("less", (size, Const(2.0**53, FLOAT)), BOOL), BEYOND, message)
