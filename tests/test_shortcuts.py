@@ -74,7 +74,7 @@ COUNTING = f"""
 import atexit, collections, sys
 sys.path.append({str(TESTS)!r})
 import shortened
-from hpfpy_runtime.calls import script
+from hpfpy_runtime.calls import integration, script
 
 shortened.count()
 often = lambda: [name for name, n in collections.Counter(shortened.taken).items() if n > 1000]
@@ -91,3 +91,68 @@ def test_solvers_generators_and_resting_loops_take_shortcuts(tmp_path, start, mp
     *actual, taken = mpi(ranks, counting, script, env=QUICK | {"HPFPY_FORCE_PARALLEL": 0}).stdout.splitlines()
     assert actual == expected
     assert taken == str(["advance", "energy", "excess", "slope"])
+
+
+INTEGRATING = """
+import numpy as np
+from scipy import integrate
+
+calls = []
+
+
+def swing(t, y, damping):
+    angle, speed = y
+    return [speed, -np.sin(angle) - damping * speed]
+
+
+def lowest(t, y, damping):
+    return y[0]
+
+
+def late(t, y, damping):
+    return t - 7.5 * np.sign(t)
+
+
+def logged(t, y):
+    calls.append(t)
+    return -y
+
+
+def bursting(t, y):
+    if t > 5:
+        raise KeyError(round(t, 6))
+    return 1j * y + np.abs(y) ** 2 * y
+
+
+def show(*args, **options):
+    found = integrate.solve_ivp(*args, **options)
+    print(found.status, found.nfev, found.y.shape, found.y.strides, found.y.dtype, found.t.dtype)
+    print(np.round([found.t.sum(), *found.y.sum(1), *map(np.sum, found.t_events or ())], 5))
+
+
+late.terminal = True
+for end in 9, -9:
+    show(swing, (0, end), [1, 0], args=(0.1,), rtol=1e-6)
+    for count in 4, 3000:
+        grid = np.linspace(0, end, count)
+        show(swing, (0, end), [1, 0], "DOP853", grid, events=[lowest, late], args=[0.1], max_step=0.5)
+show(logged, (0, 9), [1.0], "RK23")
+print(len(calls))
+for size in 0.5, 0.1:
+    try:
+        show(bursting, (0, 9), [size + 0j], t_eval=np.arange(9))
+    except KeyError as error:
+        print(error)
+"""
+
+
+def test_solve_ivp_takes_its_steps_in_batches(tmp_path, start):
+    """A right side with effects, steps that get too small and an error are left to SciPy."""
+    (script := tmp_path / "script.py").write_text(INTEGRATING)
+    watching = COUNTING.replace("n > 1000", "n > 5").replace(
+        "shortened.count()", "shortened.count()\nintegration.STEP_WORK = 10**9"
+    )
+    (counting := tmp_path / "counting.py").write_text(watching)
+    expected = start([sys.executable, script]).finish().stdout.splitlines()
+    run = start([sys.executable, counting, script], QUICK | {"HPFPY_FORCE_PARALLEL": 0})
+    assert run.finish().stdout.splitlines() == [*expected, "['advance']"]

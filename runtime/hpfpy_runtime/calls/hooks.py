@@ -225,6 +225,7 @@ class Hooks(LoopHooks):
                 keywords |= {
                     k: self._called_back(position, arg) for k, arg in keywords.items() if k != "args"
                 }
+                callee = self.integrator(position, callee)
         return partial(callee, *args, **keywords)
 
     def reentered(self, position: int, callee: Any, name: str) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -16,6 +15,8 @@ from hpfpy_runtime.calls import (
     callbacks,
     callees,
     handover,
+    integration,
+    reports,
     walks,
 )
 from hpfpy_runtime.calls.callees import Manner
@@ -70,7 +71,7 @@ class LoopHooks(OperandHooks):
             return None, cursor
         site.is_stale = (count if left is None else left) > MAX_UNASKED
         self.unseen(position, sys._getframe(1), only_scopes=False)
-        self.pending = Handover(Manner.HOLDS, (), (), routine.latest, time.perf_counter())
+        self.pending = Handover(Manner.HOLDS, (), (), routine.latest, reports.clock())
         if type(cursor) is range:
             return cursor[:count], cursor[count:]
         if type(cursor) is Walk:
@@ -112,9 +113,16 @@ class LoopHooks(OperandHooks):
             return callbacks.StandIn(value, self.diverted(position, value))
         return value
 
+    def integrator(self, position: int, callee: Any) -> Any:
+        """What to call in place of what may be `solve_ivp`."""
+        if not (session.is_script and integration.is_integrator(callee)):
+            return callee
+        self.lead()
+        return partial(integration.solve, self.options, callee)
+
     def _enter(self, routine: Routine, hooks: Gates, /, *args: Any, **keywords: Any) -> Any:
         """The loop's own balance and time are left as they were, and all arrays current."""
-        before, start = (session.balance, session.portable), time.perf_counter()
+        before, start = (session.balance, session.portable), reports.clock()
         try:
             return hooks.twin()(*args, **keywords)
         finally:
@@ -124,8 +132,7 @@ class LoopHooks(OperandHooks):
                 if not routine.leads:
                     self.wanted.discard(routine.code.co_name)
             session.balance, session.portable = before
-            if self.pending is not None:
-                self.pending = self.pending._replace(start=self.pending.start + time.perf_counter() - start)
+            reports.excuse(start)
 
     def cursor(self, position: int, iterable: Any) -> Any:
         walk = walks.over(iterable) if type(iterable) is np.ndarray else None

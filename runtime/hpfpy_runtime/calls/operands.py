@@ -74,7 +74,7 @@ class OperandHooks(Gates):
         if found.arrays or manner is Manner.UNKNOWN or home.startswith(("numpy", "scipy", "h5py", "zarr")):
             if found.arrays and (home.startswith("scipy") or controller.is_in_charge()):
                 _lend_cores(found, home)
-            self.pending = Handover(manner, values, found.arrays, obstacle, time.perf_counter())
+            self.pending = Handover(manner, values, found.arrays, obstacle, reports.clock())
 
     def report(self, obstacle: reports.Obstacle, found: handover.Reach, home: str) -> None:
         strict = self.declared and (self.options.strict or worlds.flag("HPFPY_STRICT"))
@@ -98,9 +98,13 @@ class OperandHooks(Gates):
             return result
         (manner, values, arrays, obstacle, start), self.pending = self.pending, None
         if obstacle is not None:
-            reports.seconds[obstacle] += (spent := time.perf_counter() - start)
+            reports.seconds[obstacle] += (spent := reports.clock() - start)
             if trace.recordings:
-                trace.emit(trace.Interval("interpreted", obstacle.file, obstacle.line, start, spent))
+                trace.emit(
+                    trace.Interval(
+                        "interpreted", obstacle.file, obstacle.line, time.perf_counter() - spent, spent
+                    )
+                )
         if type(result) in ATOMS:
             return result
         parts = result if type(result) is tuple else (result,)

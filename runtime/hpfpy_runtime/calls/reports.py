@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,6 +42,18 @@ class Obstacle(NamedTuple):
 
 warned: set[tuple[str, int]] = set()
 seconds: dict[Obstacle, float] = defaultdict(float)
+_excused = 0.0
+
+
+def clock() -> float:
+    """Seconds, less those in which Python's code has had compiled code work for it."""
+    return time.perf_counter() - _excused
+
+
+def excuse(start: float) -> None:
+    """The time since the `clock` read that."""
+    global _excused
+    _excused += clock() - start
 
 
 def gather_limit() -> int:
@@ -80,13 +93,13 @@ def interpreted(obstacle: Obstacle, arrays: Sequence[NDArray[Any]], strict: bool
 
 def summary(total: float) -> str:
     """Where the time went, if most of a run of `total` seconds was spent in code that was not compiled."""
-    spent = sum(time for obstacle, time in seconds.items() if not obstacle.intended)
+    spent = sum(taken for obstacle, taken in seconds.items() if not obstacle.intended)
     if total < MIN_SECONDS or spent < total / 2:
         return ""
     lines = [f"hpfpy: note: {min(spent / total, 1):.0%} of this run was spent in code that was not compiled:"]
-    for obstacle, time in sorted(seconds.items(), key=lambda pair: -pair[1])[:5]:
-        if time > spent / 20 and not obstacle.intended:
+    for obstacle, taken in sorted(seconds.items(), key=lambda pair: -pair[1])[:5]:
+        if taken > spent / 20 and not obstacle.intended:
             text = linecache.getline(obstacle.file, obstacle.line).strip()[:80]
             place = f"{os.path.basename(obstacle.file)}:{obstacle.line}"
-            lines += [f"  {place}: {units.seconds(time)}: {obstacle.reason}", f"      {text}"]
+            lines += [f"  {place}: {units.seconds(taken)}: {obstacle.reason}", f"      {text}"]
     return "\n".join(lines) + "\n"

@@ -50,15 +50,20 @@ def cost(version: Version) -> float:
     return ENTRY_WORK + READ_WORK * len(version.inputs) + VALUE_WORK * version.values
 
 
-def pays(version: Version, work: float) -> bool:
-    return cost(version) < work <= MAX_WORK
+def pays(version: Version, work: float, most: float = MAX_WORK) -> bool:
+    return cost(version) < work <= most
 
 
 class Shortcut:
     """That of the function at `node`. Each call that misses it is taken to do this much `work`.
 
     A run ends well only at the steps in `returns`. The stretches that start the function are `usual`.
+    The latest call `has_failed` if it ran, and Python must yet make it again.
     """
+
+    most: float = MAX_WORK
+    subject = ""
+    has_failed = False
 
     def __init__(
         self,
@@ -76,7 +81,7 @@ class Shortcut:
         self._count = len(takes.posonlyargs + takes.args) if is_plain else -1
         self.known: list[Version] = []
         self._entries: list[tuple[finders.Finder, Version, list[int | None]]] = []
-        self._missed, self._attempts = 0.0, 0
+        self._missed, self.attempts = 0.0, 0
 
     @property
     def is_ready(self) -> bool:
@@ -84,6 +89,7 @@ class Shortcut:
 
     def call(self, function: FunctionType, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """The result, or MISSED."""
+        self.has_failed = False
         if session.busy or session.plain or floating.raises() or not is_possible():
             return MISSED
         if (keywords or len(args) != self._count) and (args := _bound(function, args, keywords)) is None:
@@ -116,10 +122,12 @@ class Shortcut:
                 taken, *outputs = version.run(call, *parts)
         except Exception as error:
             if version.is_repeatable:
+                self.has_failed = True
                 return MISSED
             tracebacks.locate(error, None, self.node)
             raise
         if (result := results[taken]) is None:
+            self.has_failed = True
             return MISSED
         if len(outputs) > 1:
             stretches.store(end := version.exits[taken], outputs[end.is_side :], values)
@@ -128,26 +136,39 @@ class Shortcut:
     def _compiles(self, function: FunctionType, args: Sequence[Any]) -> bool:
         """Count a call that no version suits, and return whether that has led to one."""
         self._missed += self.work
-        if self._missed < COMPILING_WORK or self._attempts >= MAX_ATTEMPTS:
+        if self._missed < COMPILING_WORK or self.attempts >= MAX_ATTEMPTS:
             return False
-        self._missed, self._attempts = 0, self._attempts + 1
+        self._missed, self.attempts = 0, self.attempts + 1
         found, address = finders.DenseInputs(function, args), sources.address(self.node)
-        request = Request(self.unit, address, 0, found, self.options, 1, session.stepwise, is_shortcut=True)
+        request = Request(
+            self.unit,
+            address,
+            0,
+            found,
+            self.options,
+            1,
+            session.stepwise,
+            is_shortcut=True,
+            subject=self.subject,
+        )
         try:
             with trace.interval("compile"):
                 request = versions.with_history(request, [*self.usual, *self.known])
-                version = versions.obtain(request, lambda other: _suits(other, found))
+                version = versions.obtain(request, lambda other: _suits(other, found, self.most))
             if version in self.known:
                 return False
             self.known.append(version)
-            if version.run is not None:
-                limits = f"{cost(version)} < work <= {MAX_WORK} and largest <= {MAX_BYTES}"
+            if is_usable := version.run is not None and self.admits(version):
+                limits = f"{cost(version)} < work <= {self.most} and largest <= {MAX_BYTES}"
                 results = list(map(self._result_of, version.exits))
                 self._entries.append((finders.finder(version, found, limits), version, results))
-            return version.run is not None
+            return is_usable
         finally:
             found.restart()
             mirrors.sweep()
+
+    def admits(self, version: Version) -> bool:
+        return True
 
     def _result_of(self, taken: versions.Exit) -> int | None:
         """The place of the function's result among what a run gives, if it returns there."""
@@ -167,7 +188,7 @@ def _bound(function: FunctionType, args: Sequence[Any], keywords: Mapping[str, A
         return None
 
 
-def _suits(version: Version, found: Inputs) -> bool:
+def _suits(version: Version, found: Inputs, most: float) -> bool:
     """Whether it applies, and is not a mere estimate of work that deserves code."""
     while True:
         try:
@@ -176,7 +197,7 @@ def _suits(version: Version, found: Inputs) -> bool:
             continue
         if not fits or version.run is not None or version.work is None:
             return fits
-        return not (finders.is_findable(version) and pays(version, version.work(*found.parts)))
+        return not (finders.is_findable(version) and pays(version, version.work(*found.parts), most))
 
 
 def _is_mirrored(part: Any) -> bool:

@@ -16,6 +16,9 @@ from hpfpy_runtime.rewriting.steps import Routine
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _LIBRARIES = {"hpfpy", "hpfpy_runtime", "numpy", "scipy", "mpi4py", "matplotlib", "h5py", "zarr", "tqdm"}
+_COMPILED = ("hpfpy.benchmarks", "hpfpy_runtime.library.runge_kutta")
+"""Modules of ours that count as the user's."""
+
 FUTURES = __future__.annotations.compiler_flag
 
 Address = tuple[int, int]
@@ -168,7 +171,7 @@ def find(function: FunctionType) -> tuple[Unit, Routine] | None:
 @cache
 def _is_library(name: str, file: str | None) -> bool:
     package = name.partition(".")[0]
-    if package in _LIBRARIES and not name.startswith("hpfpy.benchmarks"):
+    if package in _LIBRARIES and not name.startswith(_COMPILED):
         return True
     if package in sys.stdlib_module_names:  # Unless a file of the user's hides it.
         return file is None or file.startswith(os.path.dirname(os.__file__)) or not file.endswith(".py")

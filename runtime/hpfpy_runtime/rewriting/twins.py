@@ -286,6 +286,8 @@ class _Writer:
                 k if k.arg == "args" else changed(k, value=self._passed(route, k.value))
                 for k in node.keywords
             ]
+        if not is_apart and getattr(callee, "id", getattr(callee, "attr", "")) == "solve_ivp":
+            node.func = placed(self.hook("integrator", node.func), callee)
         return node
 
     def _named(self, function: ast.expr) -> str | None:
