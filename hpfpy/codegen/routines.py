@@ -49,7 +49,9 @@ def _describe_draw(context: Context, name: str, call: Draw) -> RegionText:
         f"source={PurePath(call.span.file).name!a}, line={call.span.line}",
         tuple_of([ascii(v.name) for v in sizes], "sizes="),
     ]
-    lines = Listing(f"{name} = rt.Draw(", fields, ")").lines(len(INDENT))
+    lines = Listing(
+        f"{name} = rt.{'Distribution' if 'parameters' in call.options else 'Draw'}(", fields, ")"
+    ).lines(len(INDENT))
     return RegionText(lines, Interface((), sizes, ()), False)
 
 

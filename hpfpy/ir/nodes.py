@@ -286,7 +286,8 @@ class Transform(LibraryCall):
 class Draw(LibraryCall):
     """Random numbers of a kind that needs no Python, which the runtime's `streams.KINDS` has by this `key`.
 
-    `code` has the result, the generator, and the values of the `options`, which are integers.
+    `code` has the result, the generator, and the values of the `options`. Those are integers, or else the
+    one array of `parameters` that `distributions.Distribution` takes.
     """
 
     key: tuple[bool, str, str] = (False, "", "")

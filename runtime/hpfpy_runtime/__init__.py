@@ -74,6 +74,7 @@ _LATER = {
     "draw": "library.draws",
     "Method": "library.streams",
     "Draw": "library.streams",
+    "Distribution": "library.distributions",
     "Transform": "library.transforms",
     "Axis": "library.shares",
     "Usage": "library.shares",

@@ -206,7 +206,7 @@ class DirectWriter(Writer):
         buffers, values = site.interface.buffers, site.interface.sizes + site.interface.scalars
         if isinstance(first, Draw):
             self.mention(names(first.code))
-            buffers, values = tuple(b for b in first.targets if isinstance(b, Buffer)), ()
+            buffers, values = tuple(b for b in first.code.args if isinstance(b, Buffer)), ()
         if needs_python(launch):
             with self.braces(f"/* {self.c.name(site.name)} */"):
                 key = self._slots(() if isinstance(first, Product) else site.interface.sizes)

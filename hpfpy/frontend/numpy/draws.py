@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hpfpy.frontend.numpy import arrays, conformity, scalars
-from hpfpy.frontend.numpy.intrinsics import Context, element_type, empty, primitive
+from hpfpy.frontend.numpy import arrays, conformity
+from hpfpy.frontend.numpy.intrinsics import Context, element_type, empty, primitive, reshape
 from hpfpy.frontend.numpy.libraries import Arguments, stored
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
@@ -26,10 +26,16 @@ from hpfpy.frontend.symbolic.values import (
 )
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import names as names_in
+from hpfpy_runtime.library.distributions import DISTRIBUTIONS
 from hpfpy_runtime.library.streams import KINDS
 
 Keywords = dict[str, Value]
+Key = tuple[bool, str, str]
+
+MAX_BRIEF, MAX_SINGLY = 1 << 14, 1 << 10
+"""With more draws than these, a call of NumPy does not count, nor one of Python to set new bounds."""
 
 # The parameters of each method that gives one number for each element of `size`.
 _SHARED = {
@@ -47,6 +53,9 @@ _SHARED = {
     "poisson": "lam size",
     "binomial": "n p size",
     "geometric": "p size",
+    "negative_binomial": "n p size",
+    "standard_gamma": "shape size",
+    "wald": "mean scale size",
     "choice": "a size replace p",
     **dict.fromkeys(("permutation", "shuffle"), "x"),
 }
@@ -129,10 +138,6 @@ def _single(cx: Context, source: Source, name: str, given: Keywords) -> Value | 
     others = (value for key, value in given.items() if key not in listed)
     if not all(isinstance(value, Scalar) or value == NONE for value in others):
         return None
-    if name in ("integers", "randint", "choice") and not is_weighted:
-        bounds = [value.expr for value in given.values() if isinstance(value, Scalar)]
-        if not names_in(*bounds, *getattr(items, "shape", ())) <= cx.build.assumptions.hints.keys():
-            return None
     drawn = arrays.as_array(cx.build, method(cx, source, name, [], given | {"size": lift(1)}))
     value = drawn.at((algebra.ZERO,))
     is_python = name != "integers" and not (name == "choice" and is_chosen)
@@ -183,22 +188,78 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
     build.effects += 1  # The generator has moved on.
     key = origin.kind is np.random.RandomState, static(name), result.element.name
     numeric = {key: value for key, value in options.items() if key != "dtype" and value != NONE}
-    if key in KINDS and all(
-        isinstance(value, Scalar) and value.expr.type.kind in "bi" for value in numeric.values()
+    bounds = [
+        value.expr for value in numeric.values() if isinstance(value, Scalar) and value.expr.type.kind in "bi"
+    ]
+    parameters = _parameters(cx, key, numeric, result)
+    is_steady = names_in(*bounds) <= build.assumptions.hints.keys() or _exceeds(build, result, MAX_SINGLY)
+    if key in KINDS and len(bounds) == len(numeric) and (is_steady or not parameters):
+        values = (build.let(algebra.cast(bound, INT)) for bound in bounds)
+        _emit(build, result, origin, key, dict(zip(numeric, values, strict=True)))
+    elif parameters:
+        with build.when(is_valid := build.let(_are_valid(cx, key, parameters))):
+            _by_routine(cx, result, origin, key, parameters)
+        with build.when(algebra.negate(is_valid)):
+            _by_numpy(build, result, origin, name, options)
+    else:
+        _by_numpy(build, result, origin, name, options)
+    return result
+
+
+def _emit(build: Builder, result: Array, source: Source, key: Key, options: dict[str, Expr]) -> None:
+    args = (result.buffer, source.code, *options.values())
+    code = Python(f"{key[1]}({', '.join(f'__{k}' for k in range(len(args)))})", args)
+    build.emit(
+        Draw((result.buffer,), code, build.span, raises=bool(options), key=key, options=tuple(options))
+    )
+
+
+def _exceeds(build: Builder, array: Array, size: int) -> bool:
+    return bool(build.assumptions.on_entry(algebra.lt(size, algebra.product(array.shape))))
+
+
+def _parameters(cx: Context, key: Key, given: Keywords, result: Array) -> list[Value]:
+    """Those for NumPy's routine, if it has one for them, and a call of NumPy would hold up a loop."""
+    build, own = cx.build, DISTRIBUTIONS.get(key[:2], ())
+    is_large = _exceeds(build, result, MAX_BRIEF)
+    if (
+        not (build.depth and build.is_local and result.ndim and result.element.dtype.itemsize == 8)
+        or is_large
     ):
-        args = (
-            result.buffer,
-            origin.code,
-            *(build.let(scalars.as_integer(value)) for value in numeric.values()),
-        )
-        code = Python(f"{key[1]}({', '.join(f'__{k}' for k in range(len(args)))})", args)
-        build.emit(
-            Draw((result.buffer,), code, build.span, raises=bool(numeric), key=key, options=tuple(numeric))
-        )
-        return result
+        return []
+    if key[1] in ("integers", "randint") and "high" not in given:
+        given = given | {"low": lift(0), "high": given["low"]}
+    values = [given.get(parameter.name, lift(parameter.default)) for parameter in own]
+    fit = (
+        isinstance(value, Scalar | Array)
+        and all(t.kind in ("i" if parameter.is_whole else "if") for t in arrays.types_of(value))
+        for parameter, value in zip(own, values, strict=True)
+    )
+    return values if key[2] != "uint64" and given.keys() <= {p.name for p in own} and all(fit) else []
+
+
+def _are_valid(cx: Context, key: Key, parameters: list[Value]) -> Expr:
+    reals = [cx.library("as_dtype", value, Static(float)) for value in parameters]
+    ranges = zip(reals, DISTRIBUTIONS[key[:2]], strict=True)
+    tests = [cx.library("is_in_range", value, lift(own.low), lift(own.high)) for value, own in ranges]
+    if key[1] in ("integers", "randint"):
+        tests.append(cx.library("is_ascending", *reals))
+    return algebra.both(*map(cx.truth, tests))
+
+
+def _by_routine(cx: Context, result: Array, source: Source, key: Key, parameters: list[Value]) -> None:
+    build, shape = cx.build, pack(*map(number, result.shape))
+    table = arrays.as_array(build, cx.library("table_of", shape, pack(*parameters)))
+    count = build.let(algebra.product(result.shape))
+    line = result if result.ndim == 1 else build.allocate((count,), result.element)
+    _emit(build, line, source, key, {"parameters": table.buffer})
+    if line is not result:
+        arrays.assign(build, result, arrays.as_array(build, reshape(cx, line, shape)))
+
+
+def _by_numpy(build: Builder, result: Array, origin: Source, name: Value, options: Keywords) -> None:
     arguments = Arguments(build)
     texts = [arguments.text(result), arguments.slot(origin.code), arguments.text(name)]
     texts += [f"{key}={arguments.text(value)}" for key, value in options.items()]
     code = Python(f"rt.draw({', '.join(texts)})", tuple(arguments.operands))
     build.emit(LibraryCall((result.buffer,), code, build.span, raises=True))
-    return result

@@ -402,3 +402,37 @@ int64_t hp_draw(HP_PARAMETERS)
     }
     return 0;
 }
+
+/* Other distributions, by NumPy's own `routine`. See library/distributions.py. */
+
+enum { REAL_RESULT, WHOLE_RESULT, BINOMIAL, BOUNDED, OLD_BOUNDED };
+
+typedef struct { const int64_t *shape; void (*routine)(void); hp_bits *bits; int64_t form, arity, count; } hp_distribution;
+
+#define ROUTINE(result, ...) ((result (*)(hp_bits *, __VA_ARGS__))d->routine)
+#define ONE_DRAW(result) (d->arity == 1 ? ROUTINE(result, double)(d->bits, a) : ROUTINE(result, double, double)(d->bits, a, b))
+
+/* A kernel that takes the distribution, the vector to fill, and that of the parameters. */
+int64_t hp_draw_each(HP_PARAMETERS)
+{
+    const hp_distribution *d = args[0].p;
+    const int64_t count = d->shape[0];
+    const double *first = args[2].p, *last = first + (d->arity - 1) * count;
+    int64_t *whole = args[1].p;
+    struct { int is_set; double room[32]; } binomial; /* NumPy keeps its set-up here. */
+    (void)box, (void)results;
+    binomial.is_set = 0;
+    for (int64_t k = 0; k < count; ++k) {
+        const double a = first[k], b = last[k];
+        if (d->form == REAL_RESULT)
+            ((double *)args[1].p)[k] = ONE_DRAW(double);
+        else if (d->form == WHOLE_RESULT)
+            whole[k] = ONE_DRAW(int64_t);
+        else if (d->form == BINOMIAL)
+            whole[k] = ROUTINE(int64_t, double, int64_t, void *)(d->bits, b, a, &binomial);
+        else
+            ROUTINE(void, uint64_t, uint64_t, intptr_t, _Bool, void *)(
+                d->bits, (int64_t)a, (int64_t)(b - a) - 1, 1, d->form == OLD_BOUNDED, whole + k);
+    }
+    return 0;
+}

@@ -58,7 +58,7 @@ class _Record(ctypes.Structure):
 
 
 @cache
-def _function(library: ctypes.CDLL, name: str, count: int = 1) -> Any:
+def function(library: ctypes.CDLL, name: str, count: int = 1) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(address_of(library[name]))
 
 
@@ -94,12 +94,11 @@ class _Request:
 
     def take(self, source: Any) -> bool:
         """Use a generator's state, if it is of the usual kind."""
-        owner = np.random.mtrand._rand if source is np.random else source
-        bits = owner._bit_generator
+        bits = (owner := owner_of(source))._bit_generator
         if bits is not self.bits:
             if type(bits) is not (np.random.MT19937 if self.is_legacy else np.random.PCG64):
                 return False
-            self.bits, self.record.state = bits, _state_address(bits)
+            self.bits, self.record.state = bits, ctypes.c_void_p.from_address(interface_of(bits)).value
         if self.is_legacy:
             self.record.legacy = id(owner) + (_legacy_offset() or 0)
         return True
@@ -123,7 +122,7 @@ class _Request:
 
     def make_alone(self, words: bytes) -> None:
         """Fill the array that `words` describe to kernels."""
-        _function(self.library, "hp_draw", 3)(None, struct.pack("Q", self.address) + words, None)
+        function(self.library, "hp_draw", 3)(None, struct.pack("Q", self.address) + words, None)
 
     def make_on_ranks(self, comm: Any, result: Buffer, has_generator: bool) -> bool:
         """False, with nothing drawn, if rank 0 has no generator or a part began too late. Collective."""
@@ -131,7 +130,7 @@ class _Request:
 
         record, library = self.record, self.library
         if has_generator:
-            _function(library, "hp_read_generator")(self.address)
+            function(library, "hp_read_generator")(self.address)
         record.failed = not has_generator
         comm.Bcast(self.shared)
         if record.failed:
@@ -139,20 +138,24 @@ class _Request:
         total, out = record.count, blocks.new_rows(result)
         first = blocks.rows_of(result, comm.rank)[0].start * math.prod(result.shape[1:])
         record.first, record.count, record.out = first, out.size, out.ctypes.data
-        made, start = np.array(_function(library, "hp_begin_draws")(self.address)), np.zeros((), np.int64)
+        made, start = np.array(function(library, "hp_begin_draws")(self.address)), np.zeros((), np.int64)
         comm.Exscan(made, start)
-        _function(library, "hp_finish_draws", 2)(self.address, int(start) if comm.rank else 0)
+        function(library, "hp_finish_draws", 2)(self.address, int(start) if comm.rank else 0)
         if not out.size or first + out.size < total:
             self.shared[8:] = 0
         comm.Allreduce(MPI.IN_PLACE, self.shared.view(np.uint64), MPI.BOR)
         if has_generator and not record.failed:
-            _function(library, "hp_write_generator")(self.address)
+            function(library, "hp_write_generator")(self.address)
         return not record.failed
 
 
-def _state_address(bits: Any) -> int:
-    """It is the first field of `bitgen_t`. The bit generator's `ctypes` has it too, but is slow to make."""
-    return ctypes.c_void_p.from_address(_capsule_pointer(bits.capsule, b"BitGenerator")).value or 0
+def owner_of(source: Any) -> Any:
+    return np.random.mtrand._rand if source is np.random else source
+
+
+def interface_of(bits: Any) -> int:
+    """The address of its `bitgen_t`, which starts with that of its state. Its `ctypes` is slow to make."""
+    return int(_capsule_pointer(bits.capsule, b"BitGenerator"))
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -171,7 +174,7 @@ def _ziggurat(library: ctypes.CDLL, key: tuple[bool, str, str]) -> int | None:
         if not hasattr(theirs, f"random_{method}"):
             return None
         tables = (ctypes.c_uint64 * (1 + 256 + 512))(address_of(theirs[f"random_{method}"]))
-        _function(library, "hp_survey_ziggurat", 2)(tables, KINDS[key])
+        function(library, "hp_survey_ziggurat", 2)(tables, KINDS[key])
         _ziggurats.setdefault(method, tables)
     return ctypes.addressof(_ziggurats[method])
 
@@ -205,7 +208,7 @@ def _is_numpys(library: ctypes.CDLL, key: tuple[bool, str, str]) -> bool:
 
 
 class Method(NamedTuple):
-    """A key of `KINDS`."""
+    """A key of `KINDS`, or with its dtype one of `distributions.DISTRIBUTIONS`."""
 
     is_legacy: bool
     name: str
@@ -218,16 +221,19 @@ class Draw(Region):
     The `sizes` are the variables that its bounds come from.
     """
 
+    kernel = "hp_draw"
+    operands: tuple[str, ...] = ("request", "result")
+
     def __init__(
-        self, library: ctypes.CDLL, key: tuple[bool, str, str], source: str, line: int, sizes: tuple[str, ...]
+        self, library: ctypes.CDLL, key: Method, source: str, line: int, sizes: tuple[str, ...]
     ) -> None:
         self.key, self.local = key, threading.local()
         super().__init__(
-            library.hp_draw,
+            library[self.kernel],
             library=library,
             source=source,
             line=line,
-            buffers=("request", "result"),
+            buffers=self.operands,
             sizes=sizes,
             footprint=self._footprint,
         )

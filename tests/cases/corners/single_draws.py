@@ -36,3 +36,16 @@ for rng in (np.random.default_rng(5), np.random.RandomState(5)):
         step, count = rng.choice(visits + 1, p=[0.2, 0.3, 0.5]), rng.binomial(9, 0.3)
         visits[place] += step + count + rng.geometric(0.5)
     print(visits, repr(place), repr(step), repr(count), rng.random())
+
+rng, well, total = np.random.default_rng(6), np.full((2, 3), 40), 0.0
+try:
+    for k in range(30):
+        well = well - rng.binomial(well, [0.1, 0.0, 0.7]) + np.random.poisson(k, (2, 3))
+        claims = rng.lognormal(sigma=0.5, size=rng.negative_binomial(2, 0.5))
+        total += claims.sum() + rng.integers(-k, 3) + np.random.randint(k + 1) + rng.gamma(25 - k, 2)
+except ValueError:
+    print(rng.random(), np.random.random())
+for k in range(9):
+    well += rng.binomial(well, k / 8)
+    pick, total = rng.integers(2**60 + k), rng.beta(1 + k, 2) + rng.lognormal(0, np.nan if k == 8 else 1)
+print(well.shape, repr(pick), total, rng.random())
