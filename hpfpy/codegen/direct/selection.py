@@ -1,7 +1,7 @@
 """Which host code may be direct."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from hpfpy.analysis.integers import grows, may_overflow
 from hpfpy.codegen.notes import is_noted
@@ -90,11 +90,27 @@ def may_be_direct(loop: Stmt) -> bool:
     return all(map(_fits, own)) and not grows(own) and _spare_launches(own) + notes >= 1
 
 
-def straight_runs(block: Block) -> Iterator[tuple[bool, Block]]:
-    """The block in parts, each with whether it may be direct."""
-    for is_straight, group in groupby(block, _is_straight):
-        run = tuple(group)
-        yield is_straight and _spare_launches(hosted(simplified(run))) >= MIN_LAUNCHES, run
+def straight_runs(block: Block) -> list[tuple[bool, Block]]:
+    """The block in parts, each with whether it may be direct.
+
+    A decision of layouts starts a new part, unless all that it is for would be too short by itself.
+    """
+    groups = [(is_straight, tuple(group)) for is_straight, group in groupby(block, _is_straight)]
+    runs: list[tuple[bool, Block]] = []
+    for k, (is_straight, run) in enumerate(groups):
+        count = _spare_launches(hosted(simplified(run))) if is_straight else 0
+        if 0 < count < MIN_LAUNCHES and len(runs) > 1 and runs[-2][0] and _is_decided_alone(groups[k - 1 :]):
+            runs[-2:] = [(True, runs[-2][1] + runs[-1][1] + run)]
+        else:
+            runs.append((count >= MIN_LAUNCHES, run))
+    return runs
+
+
+def _is_decided_alone(groups: list[tuple[bool, Block]]) -> bool:
+    """Whether the first group is a decision, which is for no launch after the second."""
+    later = takewhile(lambda s: not isinstance(s, Decide), (s for _, run in groups[2:] for s in run))
+    is_last = not any(isinstance(s, Launch | Tasks) for s in statements(later))
+    return is_last and all(isinstance(s, Decide) for s in groups[0][1])
 
 
 def may_be_whole(block: Block, is_repeatable: bool) -> bool:

@@ -64,6 +64,8 @@ def captured(*nodes: ast.AST) -> Names:
     consumers = _CONSUMERS - assigned(*nodes)
     calls = (n for n in inside if isinstance(n, ast.Call) and getattr(n.func, "id", "") in consumers)
     consumed = {call.args[0] for call in calls if len(call.args) == 1}
+    unpacking = (n for n in inside if isinstance(n, ast.Assign) and isinstance(n.targets[0], ast.Tuple))
+    consumed |= {node.value for node in unpacking if len(node.targets) == 1}
     for node in inside:
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             body = _body(node)

@@ -19,7 +19,7 @@ from hpfpy.frontend.symbolic.values import (
     union,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import BEYOND, Const, Expr, Op
+from hpfpy.ir.nodes import BEYOND, Const, Expr, Op, Var
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, TYPES, Type
 
@@ -131,12 +131,15 @@ def _check_power(build: Builder, base: Expr, exponent: Expr) -> None:
         whole = Op("equal", (Op("floor", (y,), FLOAT), y), BOOL)
         real = algebra.either(algebra.negate(Op("less", (x, zero), BOOL)), whole)
         build.require(real, BEYOND, "a negative float to a fractional power is complex: use complex(x)")
-    if known == 2:  # The test of a square is quick, and often only a guard.
-        size = Op("fabs", (x,), FLOAT)
-        too_large = Op("greater", (size, Const(math.sqrt(sys.float_info.max), FLOAT)), BOOL)
+    if known == 2:  # The test of a square is quick, and for an input only a guard.
+        size, most = Op("fabs", (x,), FLOAT), math.sqrt(sys.float_info.max)
+        too_large = Op("greater", (size, Const(most, FLOAT)), BOOL)
         fits = algebra.negate(algebra.both(too_large, Op("less", (size, Const(math.inf, FLOAT)), BOOL)))
-        if not build.holds(fits):
+        given = build.assumptions.reals.get(x, x) if isinstance(x, Var) else x
+        if not isinstance(given, Const) or abs(given.value) > most:
             build.require(fits, "OverflowError", "Numerical result out of range")
+        elif given is not x:
+            build.assumptions.guards[algebra.negate(too_large)] = None
     elif known is None or not 0 <= known <= 1:
         finite = algebra.both(*(Op("isfinite", (operand,), BOOL) for operand in (x, y)))
         blows = algebra.both(finite, Op("isinf", (algebra.apply("power", (x, y), FLOAT),), BOOL))

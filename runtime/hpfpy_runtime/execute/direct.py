@@ -32,6 +32,9 @@ TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 600_000, 2_000_000
 """Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
 would repeat, outside loops, and in any other loop."""
 
+RESIZED_WORK, MAX_SIZES = 8_000_000, 12
+"""The same for a plan that serves only once, as a new one is taken to do after so many sizes."""
+
 TAPE_WORK = 100_000_000
 """A loop with less work in all its rounds would not repay the making of a tape."""
 
@@ -121,13 +124,16 @@ class Direct:
             if watch.has_begun and (watch.watching or world.size > 1):  # Other ranks may be following a tape.
                 return False
             repeats &= watch.watching and (world.size > 1 or work * watch.left > TAPE_WORK)
-        self._local.rounds = rounds
+        local, seen = self._local, self._local.__dict__.setdefault("seen", set())
+        is_novel = work not in seen and len(seen) >= MAX_SIZES
+        if not is_novel:
+            seen.add(work)
+        local.rounds, local.resizes = rounds, self.resizes or (is_novel and not self.is_loop)
         if world.size == 1:
-            return work <= launches * (
-                TAPED_WORK if repeats else LOOP_WORK if self.is_loop else STRAIGHT_WORK
-            )
+            most = TAPED_WORK if repeats else LOOP_WORK if self.is_loop else STRAIGHT_WORK
+            return work <= launches * max(most, is_novel * RESIZED_WORK / max(rounds, 1))
         saved = pending.machine.compute_time(work) * (1 - 1 / world.size)
-        if self.resizes:
+        if local.resizes:
             return saved <= launches * RESIZED_SECONDS
         return saved <= pending.machine.exchange_time(2, 0) + (0 if repeats else launches * LAUNCH_SECONDS)
 
@@ -156,7 +162,7 @@ class Direct:
             return True
         facts = list(map(pending.facts, buffers))
         nbytes = sum([each.nbytes for each in facts])
-        if self.resizes and not is_alone:
+        if self._local.resizes and not is_alone:
             return nbytes <= MAX_RESIZED
         if nbytes <= 2 * pending.cache or is_alone or not self.counted:
             return nbytes <= 2 * pending.cache
