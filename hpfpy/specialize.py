@@ -7,7 +7,6 @@ version of each stretch, beside the C source and library of those that have kern
 """
 
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -23,6 +22,7 @@ import xxhash
 from hpfpy.codegen import toolchain
 from hpfpy_runtime.calls import versions
 from hpfpy_runtime.calls.versions import FORMAT, Artifact, Exit, Request, Version
+from hpfpy_runtime.data import memory
 from hpfpy_runtime.job import cache as caches
 from hpfpy_runtime.job import library as libraries
 from hpfpy_runtime.rewriting.sources import Unit
@@ -77,22 +77,8 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
     with caches.lock(entry):
         stored = list(_stored(entry, request))
         found = next(filter(suits, stored), None)
-        with _without_collection():
+        with memory.without_collection():  # It would take a tenth of the compiler's time.
             return found or _compile(versions.with_history(request, stored), entry, suits, stored)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The compiler makes few cycles, and looking for them would take a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.freeze()  # With the next line, this makes all objects old without a look at them.
-            gc.unfreeze()
-            gc.enable()
 
 
 def _stored(entry: Path, request: Request) -> Iterator[Version]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from hpfpy.analysis.aliases import Aliases
-from hpfpy.analysis.dependence import accesses, allocated
+from hpfpy.analysis.dependence import Access, accesses, allocated
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Buffer, Check, Expr, For, If, Stmt, Store, Var, While
 from hpfpy.ir.walk import (
@@ -29,9 +29,7 @@ def preceded(block: Block, added: Callable[[Stmt], Iterable[Stmt]]) -> Block:
 def backward_slice(block: Block, outputs: Iterable[Name], aliases: Aliases) -> Block | None:
     """The statements that compute `outputs`. None if they read an array that the rest of the block writes."""
     wanted = set(outputs)
-    for buffer in sorted(_stored(block) - wanted, key=lambda buffer: buffer.name):
-        if aliases.close(frozenset({buffer})) == {buffer}:
-            block = _in_register(block, buffer)
+    block = _in_registers(block, {b for b in _stored(block) - wanted if aliases.close(frozenset({b})) == {b}})
     written = aliases.close(frozenset(_stored(block) - wanted))
     needed: set[Name] = set()
     while not wanted <= needed:
@@ -78,28 +76,36 @@ def _protects(s: Stmt, needed: set[Name]) -> bool:
     return bool(names(s.condition) & needed) and all(e.buffer in needed for e in loads(s.condition))
 
 
-def _in_register(block: Block, buffer: Buffer) -> Block:
-    """Hold in a variable the element of an array that is an iteration's own, so that it is not stored."""
-    found = [access for access in accesses(block) if access.buffer == buffer]
+def _is_own(found: list[Access], variant: frozenset[Name]) -> bool:
+    """Whether each iteration touches one element, which no other does."""
     element, loops = found[0].element, found[0].loops
-    variant = effects(*block).writes
     walks = [index for index in element.indices if names(index) & variant]
     own = len(walks) == len(loops) > 0 and all(
         any(not names(algebra.sub(index, loop.index)) & variant for index in walks) for loop in loops
     )
-    if not own or any(a.element != element or a.loops != loops for a in found):
-        return block
-    register, loop = Var(f"{buffer.name}.element", buffer.element), loops[-1]
-    overwritten = found[0].writes and found[0].certain and not found[0].op
-    before = () if overwritten else (Assign(register, element, loop.span),)
+    return own and all(a.element == element and a.loops == loops for a in found)
 
-    def visit(body: Block) -> Iterator[Stmt]:
-        for s in body:
-            if s is loop:
-                inner = rewrite_block(loop.body, dict[Expr, Expr]({element: register}).get)
-                dead = isinstance(inner[-1], Assign) and inner[-1].target == register
-                yield replace(loop, body=before + inner[: len(inner) - dead])
-            else:
-                yield map_blocks(s, lambda body: tuple(visit(body)))
 
-    return tuple(visit(block))
+def _in_registers(block: Block, buffers: set[Buffer]) -> Block:
+    """Hold in variables the elements of those arrays that are an iteration's own, so that none is stored."""
+    uses: dict[Buffer, list[Access]] = {}
+    for access in (access for access in accesses(block) if access.buffer in buffers):
+        uses.setdefault(access.buffer, []).append(access)
+    variant = effects(*block).writes
+    firsts = [found[0] for found in uses.values() if _is_own(found, variant)]
+
+    def held(s: Stmt) -> Stmt:
+        own = [first for first in firsts if first.loops[-1] is s]
+        s = map_blocks(s, lambda body: tuple(map(held, body)))
+        if not own or not isinstance(s, For):
+            return s
+        registers = {
+            first.element: Var(f"{first.buffer.name}.element", first.buffer.element) for first in own
+        }
+        read = (first.element for first in own if not (first.writes and first.certain and not first.op))
+        body = list(rewrite_block(s.body, dict[Expr, Expr](registers.items()).get))
+        while body and isinstance(body[-1], Assign) and body[-1].target in registers.values():
+            body.pop()
+        return replace(s, body=(*(Assign(registers[element], element, s.span) for element in read), *body))
+
+    return tuple(map(held, block))

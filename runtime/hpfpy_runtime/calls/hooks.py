@@ -6,6 +6,7 @@ import ast
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import MISSING
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -32,6 +33,7 @@ from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.shortcuts import MISSED
 from hpfpy_runtime.calls.stretches import HOOK_WORK
 from hpfpy_runtime.calls.walks import Walk
+from hpfpy_runtime.data import memory
 from hpfpy_runtime.rewriting import sources
 
 _FACTS = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"})
@@ -94,6 +96,10 @@ class Hooks(LoopHooks):
         if names.get("__annotate__") is not earlier:  # Python 3.14 has deferred this statement's annotation.
             annotators[position] = names["__annotate__"]
             names["__annotate__"] = lambda how: {k: v for f in annotators.values() for k, v in f(how).items()}
+
+    def importing(self, position: int) -> AbstractContextManager[None]:
+        """SciPy's imports leave no garbage, and looking for it would take a tenth of their time."""
+        return memory.without_collection()
 
     # Attributes and calls, which are prepared here and made by the twin.
 

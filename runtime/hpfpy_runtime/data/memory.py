@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import mmap
 import os
 import resource
 import sys
 import weakref
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -129,3 +131,17 @@ def _take(pages: Pages) -> bool:
 def _give_back(pages: Pages) -> None:
     _pool.append(pages)
     trim(POOL_BYTES)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For code that makes many objects and few cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.freeze()  # With the next line, this makes all objects old without a look at them.
+            gc.unfreeze()
+            gc.enable()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from hpfpy_runtime.data import boxes, trace
+from hpfpy_runtime.data import boxes, memory, trace
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.data.state import Facts, intern
 from hpfpy_runtime.describe.kernel import Kernel
@@ -47,23 +45,11 @@ class _Planned:
         if verify.is_due(self.world):
             with verify.fatal(self.world):
                 verify.check([[self.way.program(rank)] for rank in range(self.world.size)])
-        with _without_collection():
+        with memory.without_collection():  # It would add a third to the time.
             executable = Executable(self.way.program(self.world.rank))
             if self.world.comm is not None:
                 executable.code  # noqa: B018
         return executable
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A plan is many small objects and no garbage, and Python's collector would add a third to its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -338,6 +338,8 @@ class _Writer:
                 return [self.tell("execute")]
             case ast.ImportFrom(names=[ast.alias(name="*")]):
                 return [self.tell("anything"), self.tell("execute")]
+            case ast.Import() | ast.ImportFrom() if self.is_module and _is_of_scipy(s):
+                return [self.tell("anything"), ast.With([ast.withitem(self.hook("importing"))], [s])]
             case ast.FunctionDef() if s.decorator_list:
                 kept = placed(ast.Attribute(load(HOOKS), "decorated", ast.Load()), s.decorator_list[-1])
                 return [self.tell("anything"), changed(s, decorator_list=[*s.decorator_list, kept])]
@@ -416,6 +418,11 @@ class _Writer:
 
 def _key(node: ast.Subscript) -> ast.expr:
     return ast.Subscript(ast.Attribute(load(HOOKS), "key", ast.Load()), node.slice, ast.Load())
+
+
+def _is_of_scipy(s: ast.Import | ast.ImportFrom) -> bool:
+    names = [alias.name for alias in s.names] if isinstance(s, ast.Import) else [s.module or ""]
+    return all(name.partition(".")[0] == "scipy" for name in names)
 
 
 def _name(cursor: ast.expr) -> str:
