@@ -94,6 +94,8 @@ def test_solvers_generators_and_resting_loops_take_shortcuts(tmp_path, start, mp
 
 
 INTEGRATING = """
+import warnings
+
 import numpy as np
 from scipy import integrate
 
@@ -143,6 +145,12 @@ for size in 0.5, 0.1:
         show(bursting, (0, 9), [size + 0j], t_eval=np.arange(9))
     except KeyError as error:
         print(error)
+with warnings.catch_warnings(record=True) as caught:
+    show(swing, (0, 0.1), [1, 0], args=(0.1,), jac=None)
+print(caught[0].filename)
+step, integrate.OdeSolver.step = integrate.OdeSolver.step, lambda solver: calls.append(0) or step(solver)
+show(swing, (0, 9), [1, 0], args=(0.1,))
+print(len(calls))
 """
 
 

@@ -48,13 +48,22 @@ def solve(options: Options, solve_ivp: Callable[..., Any], /, *args: Any, **keyw
         and given.get("vectorized", False) is given.get("dense_output", False) is False
         and type(given.get("args")) in _LISTS
     )
-    if not (routine and is_plain) or routine.gains or not _is_scipys(method):
+    if not (routine and is_plain) or routine.gains or _is_patched(method) or not _is_scipys(method):
         return solve_ivp(*args, **keywords)
     start, course = reports.clock(), _Course(method, slope, given, _shortcut(routine, method, options))
     result = course.solve(solve_ivp)
     if course.is_batched:
         reports.excuse(start)
     return result
+
+
+def _is_patched(method: str) -> bool:
+    """A program may hook into each step, as for a progress bar."""
+    kind = exported("scipy.integrate", method)
+    parts = (getattr(kind, name, None) for name in ("__init__", "step", "_step_impl", "dense_output"))
+    return not all(
+        getattr(part, "__globals__", {}).get("__package__") == "scipy.integrate._ivp" for part in parts
+    )
 
 
 def _unwrapped(callback: Any) -> Any:
@@ -107,7 +116,12 @@ class _Course:
         self.room, self.is_open, self.is_batched, self.is_crowded = 0, False, False, False
 
     def solve(self, solve_ivp: Callable[..., Any]) -> Any:
-        result = solve_ivp(**self.given | {"method": _solver(self.method), "course": self})
+        # A class of its own has the course: an `__init__` would move the place that SciPy's warnings name.
+        kind: Any = type(self.method, (_solver(self.method),), {"course": self})
+        try:
+            result = solve_ivp(**self.given | {"method": kind})
+        finally:
+            del kind.course
         batches = {k: batch for k, batch in enumerate(self.passed, 1) if batch}
         if self.has_grid:
             result.y = np.asfortranarray(result.y) if self.is_crowded else result.y
@@ -177,9 +191,8 @@ class _Course:
 @cache
 def _solver(method: str) -> type:
     class Solver(exported("scipy.integrate", method)):  # type: ignore[misc]
-        def __init__(self, *args: Any, course: _Course, **options: Any) -> None:
-            super().__init__(*args, **options)
-            self.course, self.before = course, None
+        course: _Course
+        before = None
 
         def step(self) -> Any:
             message = super().step()
