@@ -23,6 +23,7 @@ from hpfpy.ir.nodes import (
     Op,
     Place,
     Product,
+    Return,
     Stmt,
     Store,
     Transform,
@@ -60,7 +61,7 @@ SHORTCUT_ELEMENT = 4
 
 SCALAR_OPERATION, LIBRARY_ELEMENT, LOOK_UP = 40, 10, 3
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
-MAX_TERMS = 6
+MAX_TERMS, MAX_CHOICES = 6, 3
 
 _SAFE = ("multiply", "greatest", "least", "cast", "promote")
 
@@ -130,6 +131,14 @@ def _is_kernel(loop: Stmt) -> bool:
     return all(isinstance(s, Append) and not _copies(s) for s in hosted)
 
 
+def _ends(arm: Block) -> bool:
+    return bool(arm) and isinstance(arm[-1], Return)
+
+
+def _has_loops(s: Stmt) -> bool:
+    return any(isinstance(inner, For | While) for inner in statements((s,)))
+
+
 def _copies(append: Append) -> bool:
     return any(isinstance(name, Buffer) for name in names(append.code))
 
@@ -143,10 +152,24 @@ class _Estimator:
         self.shapes: dict[Var | Buffer, tuple[Expr, ...]] = {}
         self.known: dict[Var, Expr] = {}
 
-    def total(self, block: Block, in_kernel: bool) -> Expr:
+    def total(self, block: Block, in_kernel: bool, choices: int = MAX_CHOICES) -> Expr:
+        """Of so many `choices` that the inputs make, it counts only the arm that is taken."""
+        for k, s in enumerate(block if choices else ()):
+            if isinstance(s, If) and self._is_known(s.condition) and (_ends(s.body) or _has_loops(s)):
+                before = self.total(block[:k], in_kernel, 0)
+                arms = [self.total(arm, in_kernel, choices - 1) for arm in (s.body, s.orelse)]
+                rest = self.total(block[k + 1 :], in_kernel, choices - 1)
+                if _ends(s.body):
+                    arms[1], rest = algebra.add(arms[1], rest), algebra.ZERO
+                return algebra.add(before, algebra.select(s.condition, *arms), rest)
         terms = self._block(block, in_kernel, in_array=False)
         largest = sorted(terms, key=lambda factors: (-len(factors), -terms[factors]))[:MAX_TERMS]
         return algebra.add(0, *(algebra.product([terms[factors], *factors]) for factors in largest))
+
+    def _is_known(self, condition: Expr) -> bool:
+        operations = {e.name for e in subexpressions(condition) if isinstance(e, Op)}
+        is_safe = operations <= {*_SAFE, *algebra.COMPARISONS, "and", "or", "logical_not"}
+        return is_safe and names(condition) <= self.parameters and not loads(condition)
 
     def closed(self, expr: Expr) -> Expr | None:
         expr = self.build.assumptions.canonical(substitute(expr, self.known))

@@ -234,9 +234,11 @@ class Gates:
         routine, node = self.routine, self.routine.node
         if routine.shortcut or isinstance(node, ast.Module) or routine.is_generator or versions.built:
             return
-        if shortcuts.pays(version, work) and shortcuts.is_possible() and routine.only_returns(version):
+        done = min(version.spent or work, work)  # A loop that ends on a test may take few of its turns.
+        if shortcuts.pays(version, done) and shortcuts.is_possible() and routine.only_returns(version):
             usual = self.versions(0)
-            routine.shortcut = Shortcut(routine.unit, node, routine.returns, self.options, usual, work)
+            routine.shortcut = Shortcut(routine.unit, node, routine.returns, self.options, usual, done)
+            routine.shortcut.most *= work / done
             self.lead()
 
     def lead(self) -> None:

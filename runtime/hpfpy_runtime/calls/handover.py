@@ -32,8 +32,11 @@ from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.job import world as worlds
 from hpfpy_runtime.rewriting import sources
 
-MAX_OBJECTS = 5000
-"""What holds more objects than this is taken to reach every array."""
+MAX_OBJECTS, FEW_OBJECTS = 5000, 16
+"""What holds more objects than this is taken to reach every array: the second, where that costs nothing."""
+
+CHEAP_BYTES = 256 << 10
+"""So much can be copied back in the time of a short search."""
 
 UNSEARCHED = 100
 """So many times after finding that, it is taken to be so still, since the search takes milliseconds."""
@@ -81,7 +84,8 @@ def _names(code: CodeType) -> frozenset[str]:
     return frozenset(name for part in sources.nested_code(code) for name in part.co_names)
 
 
-def reach(values: Iterable[Any]) -> Reach:
+def reach(values: Iterable[Any], is_brief: bool = False) -> Reach:
+    """If it `is_brief`, the search serves only to leave other arrays where they are."""
     found, pending = Reach([], []), [*values]
     seen: set[int] = set()
     while pending and not found.everything:
@@ -93,10 +97,16 @@ def reach(values: Iterable[Any]) -> Reach:
             found.arrays.append(value)
         else:
             pending += _inside(value, found)
-        if len(seen) > MAX_OBJECTS:
+        if len(seen) > MAX_OBJECTS or (
+            is_brief and len(seen) == FEW_OBJECTS and pending and _is_all_at_hand()
+        ):
             found.everything = True
     found.count = len(seen)
     return found
+
+
+def _is_all_at_hand() -> bool:
+    return not has_privacy() and mirrors.bytes_apart() <= CHEAP_BYTES
 
 
 def _inside(value: Any, found: Reach) -> Iterable[Any]:

@@ -302,3 +302,8 @@ def settle(some: list[Mirror]) -> None:
         mirror.lend()
     for mirror in some:
         mirror.settle()
+
+
+def bytes_apart() -> int:
+    """What would have to be copied or gathered to make all arrays current."""
+    return sum([mirror.nbytes for mirror in everyone() if mirror.stale and not mirror.in_place])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Sequence
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from hpfpy_runtime.calls.geometry import owner_of
 from hpfpy_runtime.calls.handover import ATOMS
 from hpfpy_runtime.calls.routines import MAX_CREDIT
 from hpfpy_runtime.calls.session import session
-from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK, READ_WORK
+from hpfpy_runtime.calls.stretches import HOOK_WORK, PUBLISH_WORK
 from hpfpy_runtime.data import trace
 from hpfpy_runtime.job import threads
 from hpfpy_runtime.job import world as worlds
@@ -34,6 +34,9 @@ _BASIC = (int, type(None), type(...), np.int64, np.int32)
 _STORES = ("h5py", "zarr")
 _ONLY_READING = (Manner.READS, Manner.SHOWS)
 _TAME = (*_ONLY_READING, Manner.WRITES)
+
+SEARCH_WORK = 2000
+"""NumPy does so many operations while one object is searched for arrays."""
 
 LIBRARY_BYTES = 256 << 10
 """A library that gets this much from the controller may use the cores of the ranks that wait for it."""
@@ -63,12 +66,19 @@ class OperandHooks(Gates):
         if manner is Manner.HOLDS:
             return
         obstacle = self.stopped[1] if self.stopped and self.stopped[0] == position else None
-        found = handover.reach(values)
-        session.balance -= HOOK_WORK + READ_WORK * found.count
+        is_reported = obstacle is not None and (self.declared or bool(trace.recordings))
+        found = handover.reach(values, is_brief=not is_reported and not home.startswith("logging"))
+        session.balance -= HOOK_WORK + SEARCH_WORK * found.count
         if obstacle is not None and manner is not Manner.SHOWS and found.arrays:
             self.report(obstacle, found, home)
         session.logs_objects |= found.users_code and home.startswith("logging")  # A filter, or a handler.
-        if found.users_code or found.unknown_code or manner not in _TAME or session.numpy_calls_back:
+        if (
+            found.users_code
+            or found.unknown_code
+            or found.everything
+            or manner not in _TAME
+            or session.numpy_calls_back
+        ):
             manner = _prepare_for_more(manner, values, found)
         handover.lend(found, manner in _ONLY_READING)
         if found.arrays or manner is Manner.UNKNOWN or home.startswith(("numpy", "scipy", "h5py", "zarr")):
@@ -186,7 +196,12 @@ class OperandHooks(Gates):
         return base
 
     def _hashed(self, position: int, key: Any) -> None:
-        if type(key) is not FunctionType:  # As a key, it is not called.
+        kind: Any = type(key)
+        if (
+            kind.__hash__ is not object.__hash__
+            or kind.__eq__ is not object.__eq__
+            or hasattr(kind, "__index__")
+        ):
             self.read(position, key)
 
     def raised(self, position: int, *errors: Any) -> None:

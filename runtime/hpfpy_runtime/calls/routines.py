@@ -81,7 +81,7 @@ class Site:
         self.calm += 1
         if self.calm < PATIENCE:
             return 0
-        apart = sum([mirror.nbytes for mirror in mirrors.everyone() if mirror.stale and not mirror.in_place])
+        apart = mirrors.bytes_apart()
         # A short loop that was calm on small arrays must not gather large ones.
         turns = self.calm if left is None else min(self.calm, left)
         if apart > turns * max(loss, BYTES_PER_TURN) or (apart and 4 * apart > reports.gather_limit()):
