@@ -105,6 +105,15 @@ def powers(name):
     )
 
 
+def uniform_powers(name):
+    """The exponent is a number that only the run tells."""
+    x, power = operands(name, "bool", 20000)[0], define(f"uniform_{name}", ["x**y"])
+    compiled = hpfpy.jit(power, strict=True)
+    for n in 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, 1.7:
+        if len(wrong := differences(compiled(x, n)[0], power(x, n)[0], 4 * (n not in (2, 0.5)), True)):
+            yield f"{name}: x**{n} differs at {x[wrong[:3]]}"
+
+
 def exponentials(name):
     """Over the whole range of results, subnormal ones included."""
     info = np.finfo(name)
@@ -236,7 +245,9 @@ PAIRS = [("uint64", "int64"), ("int8", "uint8"), ("uint32", "int32"), ("int64", 
 GROUPS = {
     "integers": map(ufuncs, DTYPES[:9]),
     "reals": (
-        test(name) for test in (ufuncs, powers, exponentials, whole_results, positions) for name in REAL
+        test(name)
+        for test in (ufuncs, powers, uniform_powers, exponentials, whole_results, positions)
+        for name in REAL
     ),
     "complex": (test(name) for test in (ufuncs, extreme_complex, turns, circles) for name in COMPLEX),
     "sums": map(sums, REAL),

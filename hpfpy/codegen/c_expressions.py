@@ -345,6 +345,10 @@ class CPrinter:
             e in self.fixed or isinstance(e, Const | Op) and e.type.kind == "f" for e in subexpressions(expr)
         )
 
+    def _is_uniform(self, expr: Expr) -> bool:
+        """Whether it is one number for all of the kernel, which only the run tells."""
+        return not isinstance(expr, Const) and self._is_fixed(expr)
+
     def _once(self, text: str, of: Type) -> str:
         return self.invariants.setdefault((c_type(of), text), f"hp_fixed{len(self.invariants)}")
 
@@ -472,6 +476,11 @@ class CPrinter:
         if name == "cbrt":
             root = _call(f"hp_cube_root_{of.name}", "hp_x", self._libm(name, of, ["hp_x"]))
             return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"
+        if name == "power" and of.kind == "f" and not of.weak and self._is_uniform(op.args[1]):
+            if (vector := "pow" + "f" * (of.name == "float32")) not in self.vector_math:
+                return _call(f"hp_raised_{of.name}", *args)
+            self.vector.add(vector)
+            return _call(f"hp_raised{vector[3:]}", *args)
         if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
             return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
         if of.kind != "f":

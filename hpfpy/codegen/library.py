@@ -87,7 +87,10 @@ class Library:
             real, lanes = ("float", "4, 8, 16") if single else ("double", "2, 4, 8")
             count = 1 + ((name[:-1] if single else name) in BINARY_MATH)
             parameters = ", ".join([real] * count)
-            declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
+            if name in ("pow", "powf"):
+                declarations.append(f"HP_POWERS({real}, {name[3:]}, {lanes})\n")
+            else:
+                declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
         banner = f"/* {MARK}; do not edit. The kernels follow the support code. */\n"
         support = [executor.text("driver.h"), *map(_header, ["kernel.h", *sorted(self.headers)])]
         if "fourier" in self._parts:

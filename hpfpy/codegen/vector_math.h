@@ -8,6 +8,9 @@
 
 #ifndef __x86_64__
 #define HP_MATH(T, name, parameters, V, n16, n32, n64) T hp_##name parameters __asm__(#name) HP_SIMD;
+#define HP_POWERS(T, F, n16, n32, n64) \
+    T hp_pow##F(T, T) __asm__("pow" #F) HP_SIMD; \
+    HP_INLINE T hp_raised##F(T a, T b) { return b == 2 ? a * a : b == 0.5 ? __builtin_sqrt##F(a) : hp_pow##F(a, b); }
 #define HP_PERIODIC(T, N, avx_lanes) HP_INLINE T hp_periodic_##N(T a, T b) { return hp_remainder_##N(a, b); }
 #else
 
@@ -15,6 +18,8 @@
 #define HP_WIDTH 64
 #define HP_WIDEST(n16, n32, n64) "eN" #n64
 #define HP_WIDER(f, avx, n32, n64, ...) f(c, avx, __VA_ARGS__) f(d, n32, __VA_ARGS__) f(e, n64, __VA_ARGS__)
+#define HP_HAS_ZERO(x) __builtin_ia32_cmppd512_mask(x, (__typeof__(x)){0}, 0, -1, 4)
+#define HP_HAS_ZEROf(x) __builtin_ia32_cmpps512_mask(x, (__typeof__(x)){0}, 0, -1, 4)
 #elif defined __AVX2__
 #define HP_WIDTH 32
 #define HP_WIDEST(n16, n32, n64) "dN" #n32
@@ -27,6 +32,14 @@
 #define HP_WIDTH 16
 #define HP_WIDEST(n16, n32, n64) "bN" #n16
 #define HP_WIDER(f, avx, n32, n64, ...)
+#endif
+
+#if HP_WIDTH == 32
+#define HP_HAS_ZERO(x) __builtin_ia32_movmskpd256((__typeof__(x))(x == 0))
+#define HP_HAS_ZEROf(x) __builtin_ia32_movmskps256((__typeof__(x))(x == 0))
+#elif HP_WIDTH == 16
+#define HP_HAS_ZERO(x) __builtin_ia32_movmskpd((__typeof__(x))(x == 0))
+#define HP_HAS_ZEROf(x) __builtin_ia32_movmskps((__typeof__(x))(x == 0))
 #endif
 
 #define HP_VARIANT(isa, lanes, T, name, V) \
@@ -47,13 +60,41 @@
         return x; \
     }
 
-#define HP_MATH(T, name, parameters, V, n16, n32, n64) \
+#define HP_LIBRARY(T, name, function, V, n16, n32, n64) \
     typedef T hp_##name##_t __attribute__((vector_size(HP_WIDTH))); \
-    hp_##name##_t hp_##name##_widest(hp_##name##_t, hp_##name##_t) \
-        __asm__("_ZGV" HP_WIDEST(n16, n32, n64) V "_" #name); \
+    hp_##name##_t function(hp_##name##_t, hp_##name##_t) __asm__("_ZGV" HP_WIDEST(n16, n32, n64) V "_" #name);
+
+#define HP_VARIANTS(T, name, parameters, V, n16, n32, n64) \
     HP_FORWARD(hp_##name##_scalar, "hp_" #name, T, T, name) \
     HP_VARIANT(b, n16, T, name, V) HP_WIDER(HP_VARIANT, n32, n32, n64, T, name, V) \
     T hp_##name parameters HP_SIMD;
+
+#define HP_MATH(T, name, parameters, V, n16, n32, n64) \
+    HP_LIBRARY(T, name, hp_##name##_widest, V, n16, n32, n64) HP_VARIANTS(T, name, parameters, V, n16, n32, n64)
+
+/* A base of zero, as from `np.maximum(x, 0) ** p`, would have libmvec go lane by lane. `hp_raised` has one exponent
+   for all lanes, and spares the call for the commonest. Like NumPy, it takes a square root for 0.5. */
+#define HP_POWERS(T, F, n16, n32, n64) \
+    HP_LIBRARY(T, pow##F, hp_library_pow##F, "vv", n16, n32, n64) \
+    typedef hp_pow##F##_t hp_raised##F##_t; \
+    static __attribute__((noinline, unused)) hp_pow##F##_t hp_pow##F##_of_zeros(hp_pow##F##_t x, hp_pow##F##_t y) \
+    { \
+        typedef __typeof__(x < y) mask; \
+        const mask zero = ((mask)x == 0) & (y > 0); \
+        return (__typeof__(x))((mask)hp_library_pow##F((__typeof__(x))((mask)x | ((mask)(x + 1) & zero)), y) & ~zero); \
+    } \
+    HP_INLINE hp_pow##F##_t hp_pow##F##_widest(hp_pow##F##_t x, hp_pow##F##_t y) \
+    { return HP_HAS_ZERO##F(x) ? hp_pow##F##_of_zeros(x, y) : hp_library_pow##F(x, y); } \
+    HP_INLINE hp_pow##F##_t hp_raised##F##_widest(hp_pow##F##_t x, hp_pow##F##_t y) \
+    { \
+        if (y[0] == 0.5) { \
+            for (unsigned k = 0; k < sizeof x / sizeof(T); ++k) x[k] = __builtin_sqrt##F(x[k]); \
+            return x; \
+        } \
+        return y[0] == 1 ? x : y[0] == 2 ? x * x : y[0] == 3 ? x * x * x : y[0] == -1 ? 1 / x \
+               : y[0] == -2 ? (1 / x) * (1 / x) : hp_pow##F##_widest(x, y); \
+    } \
+    HP_VARIANTS(T, pow##F, (T, T), "vv", n16, n32, n64) HP_VARIANTS(T, raised##F, (T, T), "vv", n16, n32, n64)
 
 /* A remainder of 8 bytes. What wraps round a periodic box is seldom more than one period out, which needs no division. */
 #define HP_PERIODIC_VARIANT(isa, lanes, T, N) \
