@@ -238,9 +238,11 @@ def unroll(
             for k in range(length):
                 build.span = span
                 body(algebra.integer(k))
-                lowered = is_optional * (build.lowered - before)
-                if is_users and k == 0 and _is_too_large(build.block[mark:], lowered, outer * length):
-                    raise Unsupported(_TOO_LARGE)
+                if is_users and k == 0:
+                    copy = build.block[mark:]
+                    lowered = (is_optional or _stands_alone(cx, copy)) * (build.lowered - before)
+                    if _is_too_large(copy, lowered, outer * length):
+                        raise Unsupported(_TOO_LARGE)
             if length > 0 and not _counts(sequence):
                 _check_length(sequence)
     except Unsupported as problem:
@@ -251,6 +253,12 @@ def unroll(
     finally:
         cx.unrolled = outer
     return True
+
+
+def _stands_alone(cx: Context, copy: list[Stmt]) -> bool:
+    """Whether a turn of a script's loop has loops of its own, so that Python may as well run this one."""
+    indices = (s.index for s in statements(copy) if isinstance(s, For))
+    return not cx.request.is_declared and not cx.build.stepping.isdisjoint(indices)
 
 
 def _is_too_large(copy: list[Stmt], lowered: int, copies: int) -> bool:

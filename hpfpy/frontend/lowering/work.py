@@ -131,6 +131,12 @@ def _is_kernel(loop: Stmt) -> bool:
     return all(isinstance(s, Append) and not _copies(s) for s in hosted)
 
 
+def _by_nonzero(expr: Expr) -> Expr | None:
+    if isinstance(expr, Op) and expr.name == "floor_divide" and not algebra.constant(expr.args[1]):
+        return Op(expr.name, (expr.args[0], algebra.greatest(expr.args[1], 1)), expr.type)
+    return None
+
+
 def _ends(arm: Block) -> bool:
     return bool(arm) and isinstance(arm[-1], Return)
 
@@ -174,12 +180,9 @@ class _Estimator:
     def closed(self, expr: Expr) -> Expr | None:
         expr = self.build.assumptions.canonical(substitute(expr, self.known))
         operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e.name not in _SAFE)
-        is_safe = all(e.name == "floor_divide" and algebra.constant(e.args[1]) for e in operations)
-        return (
-            expr
-            if is_safe and expr.type == INT and not loads(expr) and names(expr) <= self.parameters
-            else None
-        )
+        is_safe = all(e.name == "floor_divide" for e in operations)
+        is_closed = is_safe and expr.type == INT and not loads(expr) and names(expr) <= self.parameters
+        return rewrite(expr, _by_nonzero) if is_closed else None
 
     def _block(self, block: Block, in_kernel: bool, in_array: bool) -> Terms:
         terms = Terms()
