@@ -33,10 +33,6 @@ _LISTS = (type(None), tuple, list)
 _PARAMETERS = ("fun", "t_span", "y0", "method", "t_eval", "dense_output", "events", "vectorized", "args")
 
 
-def is_integrator(callee: Any) -> bool:
-    return callee is not None and callee is exported("scipy.integrate", "solve_ivp")
-
-
 def solve(options: Options, solve_ivp: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     given = dict(zip(_PARAMETERS, args, strict=False)) | keywords
     slope, method = _unwrapped(given.get("fun")), given.get("method", "RK45")

@@ -15,7 +15,7 @@ from hpfpy_runtime.calls import (
     callbacks,
     callees,
     handover,
-    integration,
+    lookup,
     reports,
     walks,
 )
@@ -115,8 +115,11 @@ class LoopHooks(OperandHooks):
 
     def integrator(self, position: int, callee: Any) -> Any:
         """What to call in place of what may be `solve_ivp`."""
-        if not (session.is_script and integration.is_integrator(callee)):
+        solve_ivp = lookup.exported("scipy.integrate", "solve_ivp")
+        if not (session.is_script and solve_ivp is not None and callee is solve_ivp):
             return callee
+        from hpfpy_runtime.calls import integration
+
         self.lead()
         return partial(integration.solve, self.options, callee)
 

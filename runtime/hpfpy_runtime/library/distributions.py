@@ -134,7 +134,7 @@ class Distribution(streams.Draw):
 
     def draw(self, result: Buffer, sizes: tuple[int, ...], source: Any, /, **options: Any) -> None:
         pending, local, parameters = queue.current(), self.local, options["parameters"]
-        local.repeatable, is_alone = 0, pending.world.size == 1
+        local.repeatable, is_alone = 0, pending.world.size == 1 and pending.world.comm is not None
         if source is None or not is_alone or not _is_numpys(self.library, self.key):
             queue.interrupt()
             table = blocks.collect(parameters)

@@ -229,7 +229,7 @@ class Draw(Region):
     ) -> None:
         self.key, self.local = key, threading.local()
         super().__init__(
-            library[self.kernel],
+            getattr(library, self.kernel),
             library=library,
             source=source,
             line=line,
