@@ -55,6 +55,7 @@ CASES = {
     "gather_twice": [lambda: (values(23), indices(23, 23))],
     "guarded_gather": [lambda: (values(23), indices(31, 40))],
     "follow_lists": [lambda: (values(23), indices(23, 23))],
+    "hop": [lambda: (values(3001), indices(3001, 3001), indices(3001, 3001))],
     "scatter": [
         lambda: (values(11), indices(41, 11), values(41)),
         lambda: (values(40_000), indices(300, 40_000), values(300)),

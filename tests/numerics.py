@@ -110,7 +110,7 @@ def uniform_powers(name):
     x, power = operands(name, "bool", 20000)[0], define(f"uniform_{name}", ["x**y"])
     compiled = hpfpy.jit(power, strict=True)
     for n in 1.0, 2.0, 3.0, -1.0, -2.0, 0.5, 1.7:
-        if len(wrong := differences(compiled(x, n)[0], power(x, n)[0], 4 * (n not in (2, 0.5)), True)):
+        if len(wrong := differences(compiled(x, n)[0], power(x, n)[0], 4 * (n != 2), True)):
             yield f"{name}: x**{n} differs at {x[wrong[:3]]}"
 
 

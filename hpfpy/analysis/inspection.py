@@ -143,10 +143,14 @@ def _levels(body: Block, probes: list[Probe], aliases: Aliases) -> dict[Probe, i
     Left out are those that have no slice, and those that need themselves, as in following a linked list.
     """
     needs: dict[Probe, set[Probe]] = {}
+    spelled = {access.element for access in accesses(body)}
     for probe in probes:
         if (sliced := _inspector(body, {probe: Buffer("marks.", _BYTE, 1)}, aliases)) is not None:
             read = {access.element for access in accesses(sliced) if not access.writes}
-            needs[probe] = {other for other in probes if not other[1] and other[0] in read}
+            # Where the slice holds a subscript in a variable, that may be any of the array's reads.
+            vague = {element.buffer for element in read - spelled}
+            reading = (other for other in probes if not other[1])
+            needs[probe] = {other for other in reading if other[0] in read or other[0].buffer in vague}
     levels: dict[Probe, int] = {}
     while waiting := [probe for probe in needs if probe not in levels]:
         ready = [probe for probe in waiting if needs[probe].isdisjoint(waiting)]

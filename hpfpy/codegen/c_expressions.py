@@ -345,10 +345,6 @@ class CPrinter:
             e in self.fixed or isinstance(e, Const | Op) and e.type.kind == "f" for e in subexpressions(expr)
         )
 
-    def _is_uniform(self, expr: Expr) -> bool:
-        """Whether it is one number for all of the kernel, which only the run tells."""
-        return not isinstance(expr, Const) and self._is_fixed(expr)
-
     def _once(self, text: str, of: Type) -> str:
         return self.invariants.setdefault((c_type(of), text), f"hp_fixed{len(self.invariants)}")
 
@@ -476,16 +472,22 @@ class CPrinter:
         if name == "cbrt":
             root = _call(f"hp_cube_root_{of.name}", "hp_x", self._libm(name, of, ["hp_x"]))
             return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"
-        if name == "power" and of.kind == "f" and not of.weak and self._is_uniform(op.args[1]):
-            if (vector := "pow" + "f" * (of.name == "float32")) not in self.vector_math:
-                return _call(f"hp_raised_{of.name}", *args)
-            self.vector.add(vector)
-            return _call(f"hp_raised{vector[3:]}", *args)
+        if name == "power" and of.kind == "f" and not of.weak and not isinstance(op.args[1], Const):
+            return self._raised(op, *args)
         if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
             return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
         if of.kind != "f":
             name = {"float_power": "power", "fmax": "maximum", "fmin": "minimum"}.get(name, name)
         return _call(f"hp_{name}_{op.type.name if name == 'complex' else of.name}", *args)
+
+    def _raised(self, op: Op, base: str, exponent: str) -> str:
+        """An array to the power of a single number, which only the run tells."""
+        of, vector = op.type, "pow" + "f" * (op.type.name == "float32")
+        if vector in self.vector_math and self._is_fixed(op.args[1]):
+            self.vector.add(vector)
+            return _call(f"hp_raised{vector[3:]}", base, exponent)
+        power = _call(f"hp_short_cut_{of.name}", "hp_x", "hp_y", self._libm("pow", of, ["hp_x", "hp_y"]))
+        return f"(({{ {c_type(of)} hp_x = {bare(base)}, hp_y = {bare(exponent)}; {power}; }}))"
 
     def _complex_exp(self, of: Type, z: str) -> str:
         """In real functions, which vectorize. Sines and cosines made so would be more than 4 ulp off."""

@@ -64,8 +64,8 @@
         T x = a == -__builtin_inf() ? -a : a + 0, root = __builtin_sqrt##F(x); \
         return n ? hp_whole_power_##N(x, n) * root : root; \
     } \
-    HP_INLINE T hp_raised_##N(T a, T b) /* NumPy's short cuts for an exponent that is a single number */ \
-    { return b == 2 ? a * a : b == 0.5 ? __builtin_sqrt##F(a) : __builtin_pow##F(a, b); } \
+    HP_INLINE T hp_short_cut_##N(T a, T b, T power) /* what NumPy makes of an exponent that is a single number */ \
+    { return b == 2 ? a * a : (b == 0.5) & (a <= 0) ? (a == 0 ? a : __builtin_nan##F("")) : power; } \
     HP_INLINE T hp_absolute_##N(T a) { return __builtin_fabs##F(a); } \
     HP_INLINE T hp_sign_##N(T a) { return __builtin_fabs##F(a) > 0 ? __builtin_copysign##F(1, a) : a + 0; } \
     HP_INLINE T hp_cube_root_##N(T a, T root) /* Programs truncate roots, so those of cubes must be whole. */ \

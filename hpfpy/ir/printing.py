@@ -11,7 +11,8 @@ from hpfpy.ir.operations import LIBM
 from hpfpy.ir.types import Type
 
 _BINARY = {
-    **{"add": ast.Add, "subtract": ast.Sub, "multiply": ast.Mult, "divide": ast.Div, "power": ast.Pow},
+    **{"add": ast.Add, "subtract": ast.Sub, "multiply": ast.Mult, "divide": ast.Div},
+    **dict.fromkeys(("power", "float_power"), ast.Pow),
     **{
         "floor_divide": ast.FloorDiv,
         "remainder": ast.Mod,

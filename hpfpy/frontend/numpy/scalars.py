@@ -157,6 +157,8 @@ def operate(build: Builder, name: str, operands: Sequence[Scalar], operator: boo
             return choose(whole, Scalar(exact), Scalar(real))
     combinations = list(itertools.product(*(s.types for s in operands)))
     loops = [loop_for(name, types, operator) for types in combinations]
+    if operator and name == "power" and all(result.kind == "f" and not result.weak for _, result in loops):
+        name = "float_power"  # Only the ufunc takes a square root for 0.5.
     is_alike = len({tuple(t.name for t in inputs) for inputs, _ in loops}) == 1
     outgrows = name in _GROWING and len(loops) > 1 and any(result == INT for _, result in loops)
     is_shared = is_alike and not outgrows  # One value serves all paths, but Python's numbers have checks.
