@@ -65,6 +65,8 @@ def structural(
         return containers.make(cx, dict, tuple(keywords.values()), tuple(keywords))
     if keywords:
         return None
+    if callee is dict and len(args) == 1 and isinstance(args[0], Ref) and args[0].form == "dict":
+        return containers.method(cx, args[0], "copy", [])
     if (callee is tuple or callee is list) and len(args) <= 1:
         items = sequences.unrolled(cx.build, access.iterable(cx, args[0])) if args else []
         return pack(*items) if callee is tuple else containers.make(cx, list, tuple(items))

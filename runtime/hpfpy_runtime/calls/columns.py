@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -124,8 +124,14 @@ def _method(records: Any, name: str) -> Any:
     member = lookup.of_class(type(records[0]), name)
     if type(member) is property:
         return member
-    is_method = type(member) is FunctionType and not any(name in getattr(r, "__dict__", ()) for r in records)
-    return member if is_method else None
+    if type(member) is not FunctionType:
+        return None
+    pairs = ((object.__getattribute__(record, name), record) for record in records)
+    return (
+        member
+        if all(type(found) is MethodType and found == MethodType(member, r) for found, r in pairs)
+        else None
+    )
 
 
 def _memory(value: Any) -> int | None:

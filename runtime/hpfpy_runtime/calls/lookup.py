@@ -112,7 +112,10 @@ def field(record: Any, name: str) -> Any:
     default = of_class(type(record), name)
     if type(default) not in _DEFAULTS:
         return attribute(record, name)
-    found = getattr(record, "__dict__", {}).get(name, default)
+    try:  # Once its `__dict__` has been asked for, CPython is slower at an object's attributes.
+        found = object.__getattribute__(record, name)
+    except AttributeError:
+        return UNBOUND
     return OPAQUE if type(found) is property else found
 
 
