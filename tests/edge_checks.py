@@ -858,6 +858,14 @@ def progress_before_a_missing_key(u):
         return done
 
 
+def keeps_a_list_that_some_turns_make(v):
+    for k in range(100):
+        v = v + 1
+        if k % 7 == 3:
+            latest = [v[0], k]
+    return latest
+
+
 def check_a_number_of_either_kind_keeps_pythons_errors():
     def invert(u, first):
         for k in range(len(u)):

@@ -86,7 +86,9 @@ def opened(cx: Context, value: Value) -> Value:
     if growing.is_grown(cx, value):
         raise Unsupported("a list that has grown in a loop is used in a way that is not compiled")
     if value.read is None:
-        return cx.memory.env[Location(value.identity, None)]
+        if (held := cx.memory.env.get(Location(value.identity, None))) is None:
+            raise Suspend("a list or dict is made on some paths only")
+        return held
     if value.form == "str":
         cx.reader.pin("value", value.read, "a string")
         return Static(cx.reader.object(value))

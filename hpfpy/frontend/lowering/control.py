@@ -5,9 +5,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from hpfpy.frontend.lowering import containers
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
-from hpfpy.frontend.lowering.memory import Env, Location, clock, hint
+from hpfpy.frontend.lowering.memory import Env, Location, Owner, clock, hint
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
@@ -15,6 +16,7 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Divergence,
     Items,
+    Ref,
     Scalar,
     Selection,
     Suspend,
@@ -131,7 +133,8 @@ class OpenLoop:
     locations that turn out to be assigned, unless they are `private` to an iteration.
 
     `sides` are the exits to Python from inside the loop, and `block` is its body so far. Memory was as in
-    `before` ahead of the loop, and is as in `entry` at the start of an iteration.
+    `before` ahead of the loop, and is as in `entry` at the start of an iteration. The `unpacked` locations
+    carry the items of a list or dict that each iteration makes.
     """
 
     flow: Flow
@@ -147,6 +150,7 @@ class OpenLoop:
     fits: bool = True
     found: set[Location] = field(default_factory=set)
     private: set[Location] = field(default_factory=set)
+    unpacked: set[Location] = field(default_factory=set)
     sides: list[Any] = field(default_factory=list)
     block: list[Stmt] | None = None
 
@@ -154,7 +158,7 @@ class OpenLoop:
         moves, env = Moves(cx.build, self.targets), cx.memory.env
         for at, form in self.forms.items():
             if at not in dead:
-                value = _movable(cx.build, env.get(at))
+                value = _movable(cx.build, self._unpack(cx, at, env.get(at), dead))
                 if isinstance(value, Array) and self._is_only_view(cx, at, value, dead):
                     value = cx.build.settle(arrays.copy(cx.build, value, range(value.ndim)))
                 moves.add(form, value)
@@ -166,6 +170,28 @@ class OpenLoop:
         self.found.update(
             at for at in changed if at.is_older(self.time) and at not in known and at not in self.forms
         )
+
+    def _unpack(self, cx: Context, at: Location, value: Maybe, dead: Locations) -> Maybe:
+        """The items, if nothing else holds the container, and only code after the loop will read it."""
+        if isinstance(value, Unsure):
+            inner = self._unpack(cx, at, value.value, dead)
+            return value if inner is None or inner is value.value else replace(value, value=inner)
+        if not isinstance(value, Ref) or not isinstance(value.identity, Owner) or cx.frame.function is None:
+            return value
+        env = cx.memory.env
+        if value.identity.born < self.time or at not in self.flow.assigned - self.flow.exposed:
+            return value
+        held, others = (
+            env.get(Location(value.identity, None), NONE),
+            (env[k] for k in env.keys() - dead - {at}),
+        )
+        is_plain = getattr(held, "kind", None) in (list, dict)
+        if not is_plain or not all(isinstance(item, Scalar | Array) for item in leaves(held)):
+            return value
+        if any(isinstance(other, Ref) and other == value for other in leaves(*others)):
+            return value
+        self.unpacked.add(at)
+        return held
 
     def _is_only_view(self, cx: Context, at: Location, value: Array, dead: Locations) -> bool:
         """Whether it gives a new shape to an array of this iteration that nothing else will see.
@@ -240,6 +266,8 @@ def loop(
             memory.env = inside | {
                 at: form for at, form in forms.items() if form and at not in flow.dead_after
             }
+            for at in sorted(state.unpacked & memory.env.keys(), key=lambda at: str(at.key)):
+                memory.env[at] = _packed(cx, memory.env[at])
             return tuple(block), state
         others |= state.found
         if state.sides and site is cx.definition.steps.nodes[cx.request.position]:
@@ -247,6 +275,13 @@ def loop(
         del cx.exits[exits:]
         build.forget_names(mark)
     raise Unsupported("the types of the loop's variables do not settle")
+
+
+def _packed(cx: Context, form: Value) -> Value:
+    if isinstance(form, Unsure):
+        return replace(form, value=_packed(cx, form.value))
+    assert isinstance(form, Items)
+    return containers.make(cx, form.kind, form.items, form.keys)
 
 
 def _loosen(cx: Context, entry: Env, seen: dict[Location, list[Maybe]]) -> None:
