@@ -70,7 +70,7 @@ class LoopText(NamedTuple):
 
 
 def _calls_library(op: Op) -> bool:
-    return op.type.name == "float64" and (op.name == "power" or (op.name in _LIBRARY and op.type.weak))
+    return op.type.name == "float64" and (op.name.endswith("power") or (op.name in _LIBRARY and op.type.weak))
 
 
 def _agrees(expr: Expr) -> bool:
@@ -205,7 +205,7 @@ class _HostPrinter(CPrinter):
         if not _calls_library(op):
             return super()._op(op, checked)
         operands = ", ".join(f"hp_opaque({bare(self.value(arg))})" for arg in op.args)
-        call = f"__builtin_{'pow' if op.name == 'power' else op.name}({operands})"
+        call = f"__builtin_{'pow' if op.name.endswith('power') else op.name}({operands})"
         return f"hp_checked_finite({call}, &{self.flag(_NOT_FINITE)})"
 
 
