@@ -65,8 +65,12 @@ def checks(folder, table, *only):
         path = Path(folder, f"{path.stem}_{rt.rank()}", "table.py")
         path.parent.mkdir(exist_ok=True)
         path.write_text(as_module(Path(table).read_text()))
+    helpers = {node.id for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Name)}
     for name, function in runpy.run_path(str(path)).items():
-        if inspect.isfunction(function) and function.__doc__ is not None and (name in only or not only):
+        if not inspect.isfunction(function) or function.__code__.co_filename != str(path):
+            continue
+        assert function.__doc__ is not None or name in helpers, f"`{name}` needs a docstring to be checked"
+        if function.__doc__ is not None and (name in only or not only):
             yield name, partial(check, function, None)
             if rt.size() > 1:
                 yield (

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from typing import Any
 
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Sum, Var
-from hpfpy.ir.operations import LIBM
+from hpfpy.ir.nodes import OVERFLOW, Buffer, Const, Expr, Load, Op, Sum, Var
+from hpfpy.ir.operations import LIBM, POWERS
 from hpfpy.ir.speculation import may_speculate, resists_masking
 from hpfpy.ir.types import FLOAT, INT, Type
 from hpfpy.ir.walk import subexpressions
@@ -48,7 +48,6 @@ MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
 # GCC vectorizes no choice among more values than this, unless they have been worked out before it.
 MAX_ARMS = 4
 
-OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
 
 
@@ -276,7 +275,7 @@ class CPrinter:
             return _call("hp_list_true", *map(self.index, op.args))
         if name in ("cast", "promote", "widen"):
             return self._cast(op.args[0], op.type, checked)
-        if name.endswith("power") and op.type != INT and (text := self._constant_power(op, checked)):
+        if name in POWERS and op.type != INT and (text := self._constant_power(op, checked)):
             return text
         if (
             text := self._root_test(op, checked)
@@ -474,8 +473,8 @@ class CPrinter:
             return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"
         if name == "power" and of.kind == "f" and not of.weak and not isinstance(op.args[1], Const):
             return self._raised(op, *args)
-        if name in LIBM or name in ("floor", "ceil", "trunc") or (name.endswith("power") and of.kind == "f"):
-            return self._libm(LIBM.get(name, "pow" if name.endswith("power") else name), of, args)
+        if name in LIBM or name in ("floor", "ceil", "trunc") or (name in POWERS and of.kind == "f"):
+            return self._libm(LIBM.get(name, "pow" if name in POWERS else name), of, args)
         if of.kind != "f":
             name = {"float_power": "power", "fmax": "maximum", "fmin": "minimum"}.get(name, name)
         return _call(f"hp_{name}_{op.type.name if name == 'complex' else of.name}", *args)

@@ -92,6 +92,10 @@ class Writer:
     def declare(self, variable: Var, value: str) -> None:
         self.line(f"{c_type(variable.type)} {self.c.value(variable)} = {value};")
 
+    def unchecked_text(self) -> str:
+        """The lines, for code that reads none of its flags: it works only on extents, which are valid."""
+        return "\n".join([*(f"    int64_t {flag} = 0;" for flag in self.c.errors.values()), *self.lines])
+
     def block(self, block: Block) -> None:
         declared: set[Buffer] = set()
         for k, statement in enumerate(block):

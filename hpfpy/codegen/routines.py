@@ -49,9 +49,8 @@ def _describe_draw(context: Context, name: str, call: Draw) -> RegionText:
         f"source={PurePath(call.span.file).name!a}, line={call.span.line}",
         tuple_of([ascii(v.name) for v in sizes], "sizes="),
     ]
-    lines = Listing(
-        f"{name} = rt.{'Distribution' if 'parameters' in call.options else 'Draw'}(", fields, ")"
-    ).lines(len(INDENT))
+    kind = "Distribution" if call.is_by_routine else "Draw"
+    lines = Listing(f"{name} = rt.{kind}(", fields, ")").lines(len(INDENT))
     return RegionText(lines, Interface((), sizes, ()), False)
 
 
@@ -92,8 +91,6 @@ def _kernel(call: Transform, interface: Interface) -> Kernel:
     for slot, size in enumerate(interface.sizes, first):
         out.declare(size, f"args[{slot}].i")
     extents = ", ".join(bare(c.index(extent)) for extent in call.code.args[2:])
-    for flag in c.errors.values():  # None is read: the runtime has found the same extents to be valid.
-        out.line(f"int64_t {flag} = 0;")
     out.line(f"static const hp_fourier hp_form = {{{', '.join(map(str, fields))}}};")
     out.line(f"return hp_transform(&hp_form, box, args, (const int64_t[]){{{extents}}});")
-    return Kernel("\n".join(out.lines), (), (), frozenset(), names=(*c.names.values(),))
+    return Kernel(out.unchecked_text(), (), (), frozenset(), names=(*c.names.values(),))

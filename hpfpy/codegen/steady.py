@@ -35,6 +35,7 @@ from hpfpy.ir.nodes import (
     Var,
     While,
 )
+from hpfpy.ir.operations import POWERS
 from hpfpy.ir.printing import class_name
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import effects, evaluated, loads, names, statements, subexpressions
@@ -70,7 +71,7 @@ class LoopText(NamedTuple):
 
 
 def _calls_library(op: Op) -> bool:
-    return op.type.name == "float64" and (op.name.endswith("power") or (op.name in _LIBRARY and op.type.weak))
+    return op.type.name == "float64" and (op.name in POWERS or (op.name in _LIBRARY and op.type.weak))
 
 
 def _agrees(expr: Expr) -> bool:

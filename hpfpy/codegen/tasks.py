@@ -215,8 +215,7 @@ def _shortcut(tiling: Tiling, interface: Interface, aliases: Aliases) -> Kernel:
             out.line(f"{_product_call(c, each)};")
             out.line("return 1;")
     out.line(f"return !({c.index(algebra.either(*(part.present for part in tiling.parts)))});")
-    flags = [f"{INDENT}int64_t {flag} = 0;" for flag in c.errors.values()]  # None is read: these are extents.
-    return Kernel("\n".join(flags + out.lines), arrays, (), frozenset(), names=(*c.names.values(),))
+    return Kernel(out.unchecked_text(), arrays, (), frozenset(), names=(*c.names.values(),))
 
 
 def _product_call(c: CPrinter, product: MatrixProduct) -> str:

@@ -95,6 +95,11 @@ class Python:
     type: Type = OBJECT
 
 
+def slots(count: int, first: int = 0) -> list[str]:
+    """The names of operands in the text of a `Python`."""
+    return [f"__{k}" for k in range(first, first + count)]
+
+
 @node
 class IsSmall(Python):
     """The runtime's advice that a loop should be one serial call. Either answer gives the same values."""
@@ -168,6 +173,7 @@ class Jump:
     span: Span = field(compare=False)
 
 
+OVERFLOW = ("OverflowError", "a Python int in compiled code does not fit in 64 bits")
 BEYOND = "rt.BeyondCompiledCode"
 """The error of a `Check` that Python itself would not raise."""
 
@@ -286,12 +292,13 @@ class Transform(LibraryCall):
 class Draw(LibraryCall):
     """Random numbers of a kind that needs no Python, which the runtime's `streams.KINDS` has by this `key`.
 
-    `code` has the result, the generator, and the values of the `options`. Those are integers, or else the
-    one array of `parameters` that `distributions.Distribution` takes.
+    `code` has the result, the generator, and the values of the `options`. Those are integers or, if it
+    `is_by_routine` of NumPy's, the one array that `distributions.Distribution` takes.
     """
 
     key: tuple[bool, str, str] = (False, "", "")
     options: tuple[str, ...] = ()
+    is_by_routine: bool = False
 
 
 @node

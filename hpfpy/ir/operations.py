@@ -15,6 +15,9 @@ LIBM = {
     "gamma": "tgamma",
 }
 
+POWERS = ("power", "float_power")
+"""Only the first takes a square root where a single exponent is 0.5, as NumPy's ufuncs of these names do."""
+
 _REAL, _ANY = "biuf", "biufc"
 
 # Each compiled ufunc, with the kinds of dtype that it is compiled for.
@@ -51,7 +54,7 @@ REDUCTIONS = {
 }
 
 _COSTS = {
-    **dict.fromkeys((*LIBM, "power", "float_power", "logaddexp"), 20),
+    **dict.fromkeys((*LIBM, *POWERS, "logaddexp"), 20),
     "sqrt": 6,
     "fabs": 1,
     "copysign": 1,
@@ -85,14 +88,17 @@ def identity(op: str, of: Type) -> Const:
     return Const(of.python(value), of)
 
 
+def is_square(op: Op) -> bool:
+    return op.name in POWERS and isinstance(op.args[1], Const) and op.args[1].value == 2
+
+
 def cost(*exprs: Expr) -> int:
     """Roughly how many additions the expressions are worth. Subscript arithmetic is free."""
     total = 0
     for expr in set(subexpressions(*exprs)):
         if isinstance(expr, Op):
-            squares = "power" in expr.name and isinstance(expr.args[1], Const) and expr.args[1].value == 2
             costs = _COMPLEX_COSTS if expr.args[0].type.kind == "c" else _COSTS
-            total += costs.get("multiply" if squares else expr.name, 1)
+            total += costs.get("multiply" if is_square(expr) else expr.name, 1)
         elif isinstance(expr, Sum):
             total += len(expr.terms) > 2
     return total

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from hpfpy.ir.nodes import Buffer, Const, Expr, Load, Op, Python, Sum, Var
-from hpfpy.ir.operations import LIBM
+from hpfpy.ir.operations import LIBM, POWERS
 from hpfpy.ir.types import Type
 
 _BINARY = {
     **{"add": ast.Add, "subtract": ast.Sub, "multiply": ast.Mult, "divide": ast.Div},
-    **dict.fromkeys(("power", "float_power"), ast.Pow),
+    **dict.fromkeys(POWERS, ast.Pow),
     **{
         "floor_divide": ast.FloorDiv,
         "remainder": ast.Mod,

@@ -1,11 +1,11 @@
 """Evaluating both sides of a choice, so that its loop vectorizes."""
 
 from hpfpy.ir.nodes import Expr, Load, Op
-from hpfpy.ir.operations import LIBM
+from hpfpy.ir.operations import LIBM, POWERS
 from hpfpy.ir.types import INT, OBJECT
 from hpfpy.ir.walk import loads, may_fail, operands, subexpressions
 
-_CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | {"power", "float_power"}
+_CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | set(POWERS)
 
 
 def resists_masking(*exprs: Expr) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import GUESSED_WHILE_TRIPS, work
 from hpfpy.ir import algebra, operations
-from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, Jump, Launch, Load, Op, Product, Store, Var, While
+from hpfpy.ir.nodes import Assign, Block, Expr, For, Jump, Launch, Load, Op, Product, Store, Var, While
 from hpfpy.ir.walk import blocks, evaluated, loads, names, operands, statements, subexpressions, trips
 from hpfpy.transform.inner import prepare
 from hpfpy.transform.interchange import is_innermost
@@ -28,6 +28,7 @@ SUPERSCALAR = 8
 WINDOW = 100
 """How many instructions may wait at once. Iterations overlap only as far as they fit."""
 
+_TRANSCENDENTAL = {*operations.LIBM, *operations.POWERS, "logaddexp"} - {"fabs", "copysign"}
 SERIES = {"exp": {"flops": 24}, "log": {"flops": 32, "divisions": 1}, "log10": {"flops": 34, "divisions": 1}}
 """The functions that kernels compute inline, and what they take."""
 
@@ -114,12 +115,8 @@ def _demand(op: Op) -> dict[str, int]:
     """What one operation takes, in operations at the rates of a `Processor`."""
     if op.name in ("divide", "reciprocal", "sqrt", "floor_divide", "remainder"):
         return {"divisions": 2 if op.name == "sqrt" else 1}
-    squares = "power" in op.name and isinstance(op.args[1], Const) and op.args[1].value == 2
-    library = op.name in (*operations.LIBM, "power", "float_power", "logaddexp") and op.name not in (
-        "fabs",
-        "copysign",
-    )
-    return SERIES.get(op.name) or {"transcendentals" if library and not squares else "flops": 1}
+    is_dear = op.name in _TRANSCENDENTAL and not operations.is_square(op)
+    return SERIES.get(op.name) or {"transcendentals" if is_dear else "flops": 1}
 
 
 def _depth(expr: Expr, assigned: dict[Expr, int]) -> int:

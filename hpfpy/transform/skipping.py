@@ -12,7 +12,7 @@ from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Assign, Block, Const, Expr, For, If, Op, Stmt, Store, Var
-from hpfpy.ir.operations import cost
+from hpfpy.ir.operations import POWERS, cost
 from hpfpy.ir.speculation import is_call, may_speculate, resists_masking
 from hpfpy.ir.types import BOOL, INT
 from hpfpy.ir.walk import effects, expressions, names, rewrite, substitute
@@ -89,7 +89,7 @@ def _with_safe_arguments(s: Stmt) -> Stmt:
         if not (isinstance(e, Op) and is_call(e) and e.args[0].type.kind == "f"):
             return None
         first, *rest = e.args
-        if e.name.endswith("power") and any(
+        if e.name in POWERS and any(
             isinstance(exponent, Const) and exponent.value % 0.5 == 0 for exponent in rest
         ):
             return None  # Such a power needs no call.

@@ -25,13 +25,9 @@ from hpfpy.frontend.symbolic.values import (
     axis,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Expr, Host, Python
+from hpfpy.ir.nodes import Expr, Host, Python, slots
 from hpfpy.ir.types import OBJECT, TYPES
 from hpfpy.ir.walk import names, substitute
-
-
-def slots(count: int, first: int = 0) -> list[str]:
-    return [f"__{k}" for k in range(first, first + count)]
 
 
 def tuple_of(*items: Expr) -> Python:

@@ -7,14 +7,14 @@ import ast
 from dataclasses import dataclass
 
 from hpfpy.frontend.lowering import columns, sequences, work
-from hpfpy.frontend.lowering.boxing import Boxer, literal, slots
+from hpfpy.frontend.lowering.boxing import Boxer, literal
 from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.control import OpenLoop, made_before
 from hpfpy.frontend.lowering.liveness import Names
 from hpfpy.frontend.lowering.memory import Env, Location
 from hpfpy.frontend.symbolic.values import Array, Retry, Sequence, Suspend, Unreachable, Unsupported, Value
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While
+from hpfpy.ir.nodes import Assign, Bind, Block, Buffer, Expr, For, If, Jump, Python, Return, Var, While, slots
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import Name, effects, rewrite_block
 from hpfpy_runtime.calls.versions import Exit, Output

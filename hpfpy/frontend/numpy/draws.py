@@ -1,6 +1,6 @@
 """Arrays of random numbers, from a Generator, a RandomState or the functions of `np.random`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -25,11 +25,11 @@ from hpfpy.frontend.symbolic.values import (
     static,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python
+from hpfpy.ir.nodes import Draw, Expr, LibraryCall, Python, slots
 from hpfpy.ir.types import INT
 from hpfpy.ir.walk import names as names_in
 from hpfpy_runtime.library.distributions import DISTRIBUTIONS
-from hpfpy_runtime.library.streams import KINDS
+from hpfpy_runtime.library.streams import BOUNDED, KINDS
 
 Keywords = dict[str, Value]
 Key = tuple[bool, str, str]
@@ -191,11 +191,12 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
     bounds = [
         value.expr for value in numeric.values() if isinstance(value, Scalar) and value.expr.type.kind in "bi"
     ]
-    parameters = _parameters(cx, key, numeric, result)
+    is_stream = key in KINDS and len(bounds) == len(numeric)
     is_steady = names_in(*bounds) <= build.assumptions.hints.keys() or _exceeds(build, result, MAX_SINGLY)
-    if key in KINDS and len(bounds) == len(numeric) and (is_steady or not parameters):
+    parameters = [] if is_stream and is_steady else _parameters(cx, key, numeric, result)
+    if is_stream and not parameters:
         values = (build.let(algebra.cast(bound, INT)) for bound in bounds)
-        _emit(build, result, origin, key, dict(zip(numeric, values, strict=True)))
+        build.emit(_draw(build, result, origin, key, dict(zip(numeric, values, strict=True))))
     elif parameters:
         with build.when(is_valid := build.let(_are_valid(cx, key, parameters))):
             _by_routine(cx, result, origin, key, parameters)
@@ -206,12 +207,10 @@ def drawn(cx: Context, source: Value, name: Value, size: Value, /, **options: Va
     return result
 
 
-def _emit(build: Builder, result: Array, source: Source, key: Key, options: dict[str, Expr]) -> None:
+def _draw(build: Builder, result: Array, source: Source, key: Key, options: dict[str, Expr]) -> Draw:
     args = (result.buffer, source.code, *options.values())
-    code = Python(f"{key[1]}({', '.join(f'__{k}' for k in range(len(args)))})", args)
-    build.emit(
-        Draw((result.buffer,), code, build.span, raises=bool(options), key=key, options=tuple(options))
-    )
+    code = Python(f"{key[1]}({', '.join(slots(len(args)))})", args)
+    return Draw((result.buffer,), code, build.span, raises=bool(options), key=key, options=tuple(options))
 
 
 def _exceeds(build: Builder, array: Array, size: int) -> bool:
@@ -227,7 +226,7 @@ def _parameters(cx: Context, key: Key, given: Keywords, result: Array) -> list[V
         or is_large
     ):
         return []
-    if key[1] in ("integers", "randint") and "high" not in given:
+    if key[1] in BOUNDED and "high" not in given:
         given = given | {"low": lift(0), "high": given["low"]}
     values = [given.get(parameter.name, lift(parameter.default)) for parameter in own]
     fit = (
@@ -242,7 +241,7 @@ def _are_valid(cx: Context, key: Key, parameters: list[Value]) -> Expr:
     reals = [cx.library("as_dtype", value, Static(float)) for value in parameters]
     ranges = zip(reals, DISTRIBUTIONS[key[:2]], strict=True)
     tests = [cx.library("is_in_range", value, lift(own.low), lift(own.high)) for value, own in ranges]
-    if key[1] in ("integers", "randint"):
+    if key[1] in BOUNDED:
         tests.append(cx.library("is_ascending", *reals))
     return algebra.both(*map(cx.truth, tests))
 
@@ -252,7 +251,7 @@ def _by_routine(cx: Context, result: Array, source: Source, key: Key, parameters
     table = arrays.as_array(build, cx.library("table_of", shape, pack(*parameters)))
     count = build.let(algebra.product(result.shape))
     line = result if result.ndim == 1 else build.allocate((count,), result.element)
-    _emit(build, line, source, key, {"parameters": table.buffer})
+    build.emit(replace(_draw(build, line, source, key, {"parameters": table.buffer}), is_by_routine=True))
     if line is not result:
         arrays.assign(build, result, arrays.as_array(build, reshape(cx, line, shape)))
 

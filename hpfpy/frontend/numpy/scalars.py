@@ -19,7 +19,7 @@ from hpfpy.frontend.symbolic.values import (
     union,
 )
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import BEYOND, Const, Expr, Op, Var
+from hpfpy.ir.nodes import BEYOND, OVERFLOW, Const, Expr, Op, Var
 from hpfpy.ir.operations import UFUNCS
 from hpfpy.ir.types import BOOL, COMPLEX, DTYPES, FLOAT, INT, TYPES, Type
 
@@ -193,9 +193,7 @@ def _require_unwrapped(build: Builder, name: str, operands: Sequence[Expr]) -> N
         wraps = Op("less", (signs, Const(0, wide)), BOOL)
     else:
         return
-    build.require(
-        algebra.negate(wraps), "OverflowError", "a Python int in compiled code does not fit in 64 bits"
-    )
+    build.require(algebra.negate(wraps), *OVERFLOW)
 
 
 def _has_types(operands: Sequence[Scalar], types: tuple[Type, ...]) -> Expr:

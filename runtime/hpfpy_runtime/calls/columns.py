@@ -127,11 +127,8 @@ def _method(records: Any, name: str) -> Any:
     if type(member) is not FunctionType:
         return None
     pairs = ((object.__getattribute__(record, name), record) for record in records)
-    return (
-        member
-        if all(type(found) is MethodType and found == MethodType(member, r) for found, r in pairs)
-        else None
-    )
+    is_common = all(type(found) is MethodType and found == MethodType(member, r) for found, r in pairs)
+    return member if is_common else None
 
 
 def _memory(value: Any) -> int | None:

@@ -9,14 +9,12 @@ import ctypes
 import struct
 import sys
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.describe.footprint import ANY, Footprint, Read, Write
-from hpfpy_runtime.describe.kernel import address_of
 from hpfpy_runtime.execute import queue
 from hpfpy_runtime.library import blocks, draws, streams
 
@@ -72,19 +70,13 @@ class _Record(ctypes.Structure):
 
 class _Request:
     def __init__(self, library: ctypes.CDLL, method: streams.Method) -> None:
-        name, self.library = "bounded_uint64_fill" if _FORMS.get(method.name, 0) > 2 else method.name, library
-        routine = getattr(_routines(), f"random_{name}", None)
         memory = np.zeros(ctypes.sizeof(_Record), np.uint8)
-        self.buffer, self.address, self.record = (
-            Buffer.wrap(memory),
-            memory.ctypes.data,
-            _Record.from_buffer(memory.data),
-        )
-        self.record.routine = address_of(routine) if routine else 0
-        self.record.form, self.record.arity = (
-            _FORMS.get(method.name, _FORMS[method.dtype]),
-            len(DISTRIBUTIONS[method[:2]]),
-        )
+        self.library, self.buffer, self.address = library, Buffer.wrap(memory), memory.ctypes.data
+        self.record = _Record.from_buffer(memory.data)
+        name = "bounded_uint64_fill" if method.name in streams.BOUNDED else method.name
+        self.record.routine = streams.numpys_routine(name)
+        self.record.form = _FORMS.get(method.name, _FORMS[method.dtype])
+        self.record.arity = len(DISTRIBUTIONS[method[:2]])
 
     def take(self, source: Any, count: int) -> None:
         self.bits = streams.owner_of(source)._bit_generator
@@ -94,11 +86,6 @@ class _Request:
     def make(self, result: Any, parameters: Any) -> None:
         words = struct.pack("3Q", self.address, result.ctypes.data, parameters.ctypes.data)
         streams.function(self.library, "hp_draw_each", 3)(None, words, None)
-
-
-@cache
-def _routines() -> ctypes.CDLL:
-    return ctypes.CDLL(import_module("numpy.random._generator").__file__)
 
 
 def _named(method: streams.Method, table: Any) -> dict[str, Any]:
@@ -113,7 +100,7 @@ def _is_numpys(library: ctypes.CDLL, method: streams.Method) -> bool:
     """Whether some draws, and the state that they leave, are NumPy's."""
     request, out, steps = _Request(library, method), np.empty(200, method.dtype), np.arange(1, 201)
     rows = [steps / 200 if p.high == 1 else steps**k / 4 for k, p in enumerate(DISTRIBUTIONS[method[:2]], 1)]
-    table = np.concatenate([np.floor(rows[0]), rows[1] * 4] if request.record.form > 2 else rows)
+    table = np.concatenate([np.floor(rows[0]), rows[1] * 4] if method.name in streams.BOUNDED else rows)
     make = np.random.RandomState if method.is_legacy else np.random.default_rng
     ours, theirs = make(0), make(0)
     if not request.record.routine:

@@ -23,6 +23,9 @@ from hpfpy_runtime.engine import Region
 from hpfpy_runtime.execute import executor, queue
 from hpfpy_runtime.library import blocks, draws
 
+BOUNDED = ("integers", "randint")
+"""The methods that draw integers between `low` and `high`."""
+
 KINDS = {
     (False, "random", "float64"): 0,
     (False, "standard_normal", "float64"): 1,
@@ -88,7 +91,7 @@ class _Request:
             threads,
         )
         self.record.pool, self.record.ziggurat = executor.pool(library), _ziggurat(library, key)
-        self.limits = np.iinfo(key[2]) if key[1] in ("integers", "randint") else None
+        self.limits = np.iinfo(key[2]) if key[1] in BOUNDED else None
         self.shape: tuple[int, ...] = ()
         self.bits: Any = None
 
@@ -164,16 +167,21 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _ziggurats: dict[str, Any] = {}
 
 
+def numpys_routine(name: str) -> int:
+    """The address of the C function that draws from a distribution, or zero if NumPy does not export it."""
+    routine = getattr(ctypes.CDLL(import_module("numpy.random._generator").__file__), f"random_{name}", None)
+    return address_of(routine) if routine else 0
+
+
 def _ziggurat(library: ctypes.CDLL, key: tuple[bool, str, str]) -> int | None:
     """The address of its tables, if the draw has any and NumPy's routine can be found."""
     is_legacy, method, _ = key
     if is_legacy or method not in _ZIGGURATS:
         return None
     if method not in _ziggurats:
-        theirs = ctypes.CDLL(import_module("numpy.random._generator").__file__)
-        if not hasattr(theirs, f"random_{method}"):
+        if not (routine := numpys_routine(method)):
             return None
-        tables = (ctypes.c_uint64 * (1 + 256 + 512))(address_of(theirs[f"random_{method}"]))
+        tables = (ctypes.c_uint64 * (1 + 256 + 512))(routine)
         function(library, "hp_survey_ziggurat", 2)(tables, KINDS[key])
         _ziggurats.setdefault(method, tables)
     return ctypes.addressof(_ziggurats[method])
