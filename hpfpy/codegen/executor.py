@@ -18,20 +18,21 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _HEADERS = ("driver.h", "executor.h", "products.h", "fourier.h", "streams.h")
-_SOURCES = (
-    "executor.c",
-    "elements.c",
-    "team.c",
-    "moving.c",
-    "pool.c",
-    "replay.c",
-    "direct.c",
-    "products.c",
-    "few_rows.c",
-    "few_columns.c",
-    "systems.c",
-)
-_PARTS = {"executor": _SOURCES, "draws": ("draws.c",), "fourier": ("fourier.c",)}
+_PARTS = {
+    "executor": (
+        "executor.c",
+        "elements.c",
+        "team.c",
+        "moving.c",
+        "pool.c",
+        "replay.c",
+        "direct.c",
+        "systems.c",
+    ),
+    "products": ("products.c", "few_rows.c", "register_tiles.c"),
+    "draws": ("draws.c",),
+    "fourier": ("fourier.c",),
+}
 """Every library has the first. The others are compiled when a program first needs them."""
 
 

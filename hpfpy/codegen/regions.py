@@ -120,6 +120,7 @@ def _native(context: Context, name: str, launch: Launch, interface: Interface) -
         and (kernel := emit_product(product, interface, context.aliases))
     ):
         library.headers.add("blas.h")
+        library.link("products")
         yield f"library=library, native=library.{library.add(kernel, name, launch.span)}"
 
 

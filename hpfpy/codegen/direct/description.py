@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpfpy.analysis import footprints, scalars
 from hpfpy.analysis.aliases import origins
-from hpfpy.analysis.bounds import extremes
+from hpfpy.analysis.bounds import extremes, is_size
 from hpfpy.codegen import edges
 from hpfpy.codegen.calls import scalar_arguments
 from hpfpy.codegen.direct.selection import hosted, nested, simplified
@@ -33,14 +33,17 @@ from hpfpy.ir.nodes import (
     If,
     Launch,
     LibraryCall,
+    Op,
     Product,
     Return,
     Stmt,
     Store,
     Transform,
+    Var,
     While,
 )
 from hpfpy.ir.printing import Printer, class_name
+from hpfpy.ir.types import INT
 from hpfpy.ir.walk import (
     Name,
     blocks,
@@ -49,13 +52,20 @@ from hpfpy.ir.walk import (
     effects,
     evaluated,
     loads,
+    map_blocks,
     names,
+    rewrite,
     statements,
+    subexpressions,
+    substitute,
     trips,
 )
 
 BLAS_SPEED = 6
 """How many of a product's operations take as long as one of a kernel's."""
+
+MAX_BOUND = 40
+"""An integer of more operations is not the bound of a slice."""
 
 MIN_TAPED = 32
 """Python runs most of a loop with fewer rounds, before a tape has been made."""
@@ -169,9 +179,12 @@ def _work(block: Block, variant: frozenset[Name], loaded: Set[Name]) -> tuple[Ex
 
     A slice whose ends are `loaded`, such as a row of a sparse matrix, is taken to be short.
     """
-    terms, counted = list[Expr](), True
+    terms, counted, values = list[Expr](), True, dict[Var, Expr]()
     for s, loops in nested(block):
         match s:
+            case Assign(target, value) if target.type == INT and is_size(value) and not s.op:
+                whole = substitute(value, values)
+                values[target] = whole if len([*subexpressions(whole)]) <= MAX_BOUND else target
             case Launch((Transform() as call,)):
                 work = algebra.product([*map(algebra.size, call.code.args[2:-2]), transform_work(call)])
                 terms += [work] * (is_known := not names(work) & variant)
@@ -179,11 +192,35 @@ def _work(block: Block, variant: frozenset[Name], loaded: Set[Name]) -> tuple[Ex
             case Launch() if _runs_over(s, loaded):
                 counted = False
             case Launch((first,)):
-                work = footprints.work(s.body, (), variant, loops)
+                body = _as_windows(s.body, values, variant)
+                work = footprints.work(body, (), variant, loops)
                 terms.append(algebra.floordiv(work, BLAS_SPEED) if isinstance(first, Product) else work)
-                inner = ((loop, around) for loop, around in nested(s.body, loops) if isinstance(loop, For))
+                inner = ((loop, around) for loop, around in nested(body, loops) if isinstance(loop, For))
                 counted &= all(extremes(trips(loop), around, variant) for loop, around in inner)
     return algebra.add(*terms), counted
+
+
+def _as_windows(block: Block, values: Mapping[Var, Expr], variant: Set[Name]) -> Block:
+    """With each slice that slides along an array as long as it is between the ends."""
+
+    def unclamped(e: Expr) -> Expr | None:
+        match e:
+            case Op("greatest" | "least", args):
+                moving = [arg for arg in args if names(arg) & variant]
+                return moving[0] if len(moving) == 1 else None
+            case Op("select", (test, forwards, _)) if test == algebra.le(0, forwards):
+                return forwards
+        return None
+
+    def window(s: Stmt) -> Stmt:
+        if isinstance(s, Product):
+            return window(s.nest)
+        if isinstance(s, For):
+            length = rewrite(substitute(trips(s), values), unclamped)
+            s = s if names(length) & variant else replace(s, stop=algebra.add(s.start, length))
+        return map_blocks(s, lambda body: tuple(map(window, body)))
+
+    return tuple(map(window, block))
 
 
 def _runs_over(launch: Launch, extents: Set[Name]) -> bool:

@@ -14,7 +14,7 @@ from hpfpy.frontend.directives.nodes import Align, Directive, Distribute, Proces
 from hpfpy.frontend.lowering import handlers
 from hpfpy.frontend.lowering.liveness import Liveness, Names, assigned, captured, local_names, used
 from hpfpy.frontend.lowering.returns import single_exit
-from hpfpy_runtime.calls.callees import REFLECTING
+from hpfpy_runtime.calls.callees import FORMULAS, REFLECTING
 from hpfpy_runtime.rewriting import sources as texts
 from hpfpy_runtime.rewriting.control import LOOPS, Suite, is_hidden, load, own_nodes
 from hpfpy_runtime.rewriting.steps import RESULT, Routine, Steps
@@ -98,6 +98,9 @@ class Root(Definition):
         mentioned = {getattr(n, "id", getattr(n, "attr", "")) for n in ast.walk(self.node)}
         is_imported = isinstance(self.node, ast.Module) and not self.is_main
         is_open = is_imported or not mentioned.isdisjoint(REFLECTING | {"locals", "vars", "dir", "modules"})
+        is_open |= not mentioned.isdisjoint(FORMULAS) and bool(
+            re.search("numexpr|pandas", self.unit.source.text)
+        )
         quoted = _quoted(self.node)
         exposed = {
             name for name in assigned(*self.body) if (is_open or name in quoted) and not is_hidden(name)

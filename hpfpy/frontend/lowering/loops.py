@@ -119,6 +119,8 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
         if cx.frame is cx.root:  # If Python takes over inside the loop, it needs to know what is left.
             cx.memory.env[cursor] = sequences.rest_of(sequence, algebra.add(position, 1))
             cx.memory.written[cursor] = cx.definition.steps.positions[node]
+        # In a cell, a variable that outlives the loop would hide that it follows the index.
+        cx.memory.cells = {at: cell for at, cell in cx.memory.cells.items() if at not in counters}
         cx.store(node.target, item or sequence.item(position))
         if independent:
             _privatize(cx, independent)
@@ -126,7 +128,7 @@ def lower_for(cx: Context, node: ast.For, iterable: Value) -> None:
             homes[:] = _home(cx, home)
         cx.suite(body_of(cx, node))
 
-    flow = _flow(cx, node)
+    flow, counters = _flow(cx, node), cx.locations(assigned(node.target) - assigned(*node.body))
     if cx.frame is cx.root:
         cursor = cx.locate(ast.unparse(node.iter))
         flow = Flow(

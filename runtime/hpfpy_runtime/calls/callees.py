@@ -83,9 +83,12 @@ _BUILTINS = {
     **dict.fromkeys(("isinstance", "id", "callable", "super"), Manner.HOLDS),
 }
 REFLECTING = frozenset(
-    {"globals", "eval", "exec", "evaluate", "query", "timeit", "breakpoint", "set_trace", "interact", "embed"}
+    {"globals", "eval", "exec", "timeit", "breakpoint", "set_trace", "interact", "embed"}
     | {"_getframe", "currentframe", "bmat"}
 )
+FORMULAS = frozenset({"evaluate", "query"})
+"""In numexpr and pandas, these take text that names the caller's variables."""
+
 _RUNNING_TEXT = frozenset({"timeit", "cProfile", "profile", "pdb", "bdb", "trace", "code", "doctest"})
 
 
@@ -123,7 +126,7 @@ def _by_itself(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) ->
             return Manner.HOLDS
         if name in _BUILTINS or (callee is type and len(args) == 1):
             return _BUILTINS.get(name, Manner.HOLDS)
-    if name in REFLECTING or module in _RUNNING_TEXT:
+    if name in REFLECTING or module in _RUNNING_TEXT or (name in FORMULAS and not module.startswith("scipy")):
         return Manner.REFLECTS
     if module.startswith("logging"):  # A handler may format its records much later.
         session.logs_objects |= not ATOMS.issuperset(map(type, args)) and name in _LOGGING

@@ -28,7 +28,7 @@ from hpfpy_runtime.execute.steady import Watch
 from hpfpy_runtime.place.policy import THREAD_WORK
 from hpfpy_runtime.plan.threads import MAX_TASKS_PER_THREAD, TASK_OPERATIONS
 
-TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 150_000, 600_000, 2_000_000
+TAPED_WORK, STRAIGHT_WORK, LOOP_WORK = 500_000, 1_500_000, 4_000_000
 """Plans bring tiles and private sums. They pay from this many operations per launch: in a loop that a tape
 would repeat, outside loops, and in any other loop."""
 
@@ -206,7 +206,7 @@ class Run:
         self._sites = np.array(list(map(self._site, regions)), np.int64)
         results = RESULT_BYTES * max(len(region.results) if region else 0 for region in regions)
         pending.executor.job.pool = executor.pool(code.library)
-        ctypes.c_void_p.in_dll(code.library, "hp_blas_pool").value = executor.pool(code.library)
+        executor.share_products(code.library)
         self._notes = np.empty((notes.MAX_NOTES, notes.NOTE_WORDS), np.int64)
         self.state = _State(
             job=pending.executor.address,

@@ -52,6 +52,12 @@ class Job(ctypes.Structure):
     )
 
 
+def share_products(library: Any) -> None:
+    """Give the pool's threads to a library's matrix products, if it has any."""
+    if hasattr(library, "hp_blas_pool"):
+        ctypes.c_void_p.in_dll(library, "hp_blas_pool").value = pool(library)
+
+
 class Arena(NamedTuple):
     memory: NDArray[np.uint8]
     address: int
@@ -80,7 +86,7 @@ class Executable:
         if not all(kernel.is_native for kernel in self.program.launches):
             return False
         for kernel in self.program.launches:
-            ctypes.c_void_p.in_dll(kernel.library, "hp_blas_pool").value = pool(kernel.library)
+            share_products(kernel.library)
         return True
 
     @cached_property

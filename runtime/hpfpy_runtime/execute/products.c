@@ -1,7 +1,7 @@
-/* Matrix products by NumPy's own BLAS, whose entry points the runtime fills in.
+/* Matrix products, by kernels of our own or by NumPy's BLAS, whose entry points the runtime fills in.
 
    OpenBLAS's threads spin for a tenth of a second after a call, which takes the cores from the loops that
-   follow. So unless a product lasts longer than that, the pool's threads call it, each for a part. */
+   follow. So the pool's threads each take a part, unless a product lasts longer and the parts would be narrow. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +14,7 @@ struct { void (*gemm[4])(void), (*syrk[4])(void); int64_t wide; int (*threads)(v
 hp_pool *hp_blas_pool;
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, UPPER = 121 };
-enum { NARROWEST = 16, ELEMENT_WORK = 8, WIDE = 64 };
+enum { NARROWEST = 16, BROAD = 512, ELEMENT_WORK = 8, WIDE = 64 };
 /* Multiplications: below which BLAS wakes no thread, that are worth a thread, and that outlast the spinning. */
 static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
 
@@ -47,7 +47,7 @@ static void mirror(const hp_product *p)
                        p->c.start + (j * p->c.pitch + i) * p->bytes + at, 4);
 }
 
-static void multiply(const hp_product *p)
+static void by_blas(const hp_product *p)
 {
     static const double doubles[] = {1, 0, 0};
     static const float floats[] = {1, 0, 0};
@@ -65,15 +65,20 @@ static void multiply(const hp_product *p)
         mirror(p);
     } else if (p->is_complex)
         hp_blas.wide ? CALL(int64_t, const void *, one, zero) : CALL(int, const void *, one, zero);
-    else if (p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE && !p->a.transposed && !p->b.transposed)
-        hp_multiply_few_rows(p);
-    else if (p->extents[COLUMNS] <= FEW_COLUMNS && p->extents[INNER] >= WIDE && p->extents[ROWS] >= WIDE
-             && !p->a.transposed && hp_multiply_few_columns(p))
-        return;
     else if (is_double)
         hp_blas.wide ? CALL(int64_t, double, 1, 0) : CALL(int, double, 1, 0);
     else
         hp_blas.wide ? CALL(int64_t, float, 1, 0) : CALL(int, float, 1, 0);
+}
+
+/* On this thread alone. */
+static void multiply(const hp_product *p)
+{
+    const int is_flat = p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE;
+    if (is_flat && !p->is_complex && !p->a.transposed && !p->b.transposed)
+        hp_multiply_few_rows(p);
+    else if (is_gram(p) || !hp_multiply_by_tiles(p))
+        by_blas(p);
 }
 
 static void advance(hp_matrix *matrix, int axis, int64_t bytes)
@@ -117,8 +122,8 @@ __attribute__((visibility("hidden")))
 void hp_gemm(int is_complex, int64_t bytes, int64_t m, int64_t n, int64_t k, void *c, int64_t ldc,
              int is_a_transposed, const void *a, int64_t lda, int is_b_transposed, const void *b, int64_t ldb)
 {
-    if (k <= 0) {
-        for (int64_t i = 0; i < m; ++i)
+    if (k <= 0 || m <= 0 || n <= 0) {
+        for (int64_t i = 0; i < m && n > 0; ++i)
             memset((char *)c + i * ldc * bytes, 0, n * bytes);
         return;
     }
@@ -127,7 +132,12 @@ void hp_gemm(int is_complex, int64_t bytes, int64_t m, int64_t n, int64_t k, voi
     const double work = (double)m * n * k * (is_complex ? 4 : 1);
     const int threads = work >= SHORT && hp_blas.threads ? hp_blas.threads() : 1;
     const int gram = is_gram(&all.whole);
-    if (threads == 1 || work > LONG * threads || (gram && m > k && work > LONG / 16)) {
+    const int is_long = work > LONG * threads && (gram || (m < BROAD * threads && n < BROAD * threads));
+    if (is_long || (gram && m > k && work > LONG / 16) || (work > LONG / 1000 && !hp_blas.threads)) {
+        by_blas(&all.whole);
+        return;
+    }
+    if (threads == 1) {
         multiply(&all.whole);
         return;
     }

@@ -5,13 +5,13 @@
 #include <stdint.h>
 
 enum { ROWS, COLUMNS, INNER };
-enum { FEW_ROWS = 6, FEW_COLUMNS = 8 };
+enum { FEW_ROWS = 6 };
 
 typedef struct { const char *start; int64_t pitch; int transposed; } hp_matrix;
 typedef struct { int64_t bytes, extents[3]; hp_matrix a, b, c; int is_complex; } hp_product;
 
 __attribute__((visibility("hidden"))) void hp_multiply_few_rows(const hp_product *p);
-/* Returns whether it had the memory. */
-__attribute__((visibility("hidden"))) int hp_multiply_few_columns(const hp_product *p);
+/* Returns whether it did: not if BLAS would be faster, or memory is lacking. */
+__attribute__((visibility("hidden"))) int hp_multiply_by_tiles(const hp_product *p);
 
 #endif
