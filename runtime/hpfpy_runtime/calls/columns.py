@@ -131,18 +131,20 @@ def _method(records: Any, name: str) -> Any:
     return member if is_common else None
 
 
-def _memory(value: Any) -> int | None:
-    """Equal for two things if a change to one may be a change to the other. None might be any array's."""
+def _memory(value: Any) -> tuple[int | None, ...]:
+    """Two things have one in common if a change to either may change the other. None might be any array's."""
     if isinstance(value, np.ndarray):
-        return id(owner) if (owner := owner_of(value)).base is None else None
-    return id(getattr(value, "__dict__", value))
+        return (id(owner) if (owner := owner_of(value)).base is None else None,)
+    return id(value), id(lookup.members(value))
 
 
 def shares(memories: frozenset[int | None] | Bins, value: Any) -> bool:
     if isinstance(memories, Bins):
         return memories.meets(value)
     own = _memory(value)
-    return own in memories or (isinstance(value, np.ndarray) and (own is None or None in memories))
+    return not memories.isdisjoint(own) or (
+        isinstance(value, np.ndarray) and (None in own or None in memories)
+    )
 
 
 def origin(reads: Sequence[Any], number: Any) -> int:
@@ -169,6 +171,6 @@ STEPS: dict[str, Any] = {
     "listed": lambda mapping, view: list(getattr(mapping, view)()),
     "places": places,
     "bins": Bins,
-    "memories": lambda items, _: frozenset(map(_memory, items)),
+    "memories": lambda items, _: frozenset(itertools.chain.from_iterable(map(_memory, items))),
 }
 QUESTIONS: dict[str, Any] = {"sort": sort, "shares": shares, "shape": lambda bins, _: bins.shape}

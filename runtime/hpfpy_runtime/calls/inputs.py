@@ -23,6 +23,7 @@ from hpfpy_runtime.calls.lookup import (
     exported,
     is_named_tuple,
     is_record,
+    members,
     original,
     super_of,
 )
@@ -178,6 +179,10 @@ class Inputs:
     def _slot(self, identity: Any) -> int:
         return self.slots.setdefault(identity, len(self.slots))
 
+    def slot_of(self, record: Any) -> int:
+        """An object keeps its slot, though a read may since have made its `__dict__`."""
+        return self._slot(id(record if id(record) in self.slots else members(record)))
+
     def describe(self, value: Any) -> Kind:
         """What a read has found, which joins the `parts` if it is a number or an array."""
         kind = type(value)
@@ -213,9 +218,8 @@ class Inputs:
         if isinstance(value, type) and sources.is_users(value):
             return Kind("class", value.__qualname__, self._slot(id(value)))
         if is_record(value):
-            identity = id(getattr(value, "__dict__", value))
             form = "fields" if is_named_tuple(kind) else "record"
-            return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self._slot(identity))
+            return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self.slot_of(value))
         if sort := _library_object(value):
             return Kind(sort, kind.__name__, self._slot(id(value)))
         return _library_kind(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import enum
+import gc
 import operator
 import sys
 import warnings
@@ -100,6 +101,8 @@ def attribute(value: Any, name: str) -> Any:
             return member
         if sort is MemberDescriptorType or sort.__name__ == "_tuplegetter":
             return getattr(value, name, UNBOUND)
+        if sort in _DEFAULTS and kind.__getattribute__ in _PLAIN_ACCESS:
+            return _stored(value, name)
         if not hasattr(sort, "__set__") and name in (own := getattr(value, "__dict__", {})):
             return OPAQUE if type(own[name]) is property else own[name]
     if sort in (FunctionType, staticmethod, classmethod) or hasattr(sort, "is_compiled"):
@@ -109,14 +112,26 @@ def attribute(value: Any, name: str) -> Any:
 
 def field(record: Any, name: str) -> Any:
     """`attribute` of a record, which is quick if its class has no such member, or just a default."""
-    default = of_class(type(record), name)
-    if type(default) not in _DEFAULTS:
-        return attribute(record, name)
-    try:  # Once its `__dict__` has been asked for, CPython is slower at an object's attributes.
+    return (
+        _stored(record, name) if type(of_class(type(record), name)) in _DEFAULTS else attribute(record, name)
+    )
+
+
+def _stored(record: Any, name: str) -> Any:
+    try:
         found = object.__getattribute__(record, name)
     except AttributeError:
         return UNBOUND
     return OPAQUE if type(found) is property else found
+
+
+def members(value: Any) -> Any:
+    """Its `__dict__`, which other objects may share, or itself if it has none yet.
+
+    CPython makes that dict when it is first asked for, and is then slower at the object's attributes.
+    """
+    may_have_one = any(isinstance(part, dict) for part in gc.get_referents(value))
+    return getattr(value, "__dict__", value) if may_have_one else value
 
 
 def is_plain_store(value: Any, name: str) -> bool:
@@ -125,7 +140,7 @@ def is_plain_store(value: Any, name: str) -> bool:
     if kind.__setattr__ not in _PLAIN_STORES:
         return False
     sort = type(of_class(kind, name))
-    return sort is MemberDescriptorType or (not hasattr(sort, "__set__") and hasattr(value, "__dict__"))
+    return sort is MemberDescriptorType or (not hasattr(sort, "__set__") and kind.__dictoffset__ != 0)
 
 
 def _is_assignable(value: Any, name: str) -> bool:

@@ -96,7 +96,9 @@ class Writer:
             takes = f"found.takes({v}, {self.name(np.dtype(found.name))}, {found.ndim}, {found.slot})"
             yield f"if not {takes} and {differs}: return False"
         elif quick := self.quick(v, value, found):
-            if found.slot is not None:
+            if found.form in ("record", "fields"):
+                quick += f" and found.slot_of({v}) == {found.slot}"
+            elif found.slot is not None:
                 quick += f" and slots.setdefault(id({identity(v, value)}), len(slots)) == {found.slot}"
             yield f"if not ({quick}) and {differs}: return False"
         else:
@@ -119,6 +121,6 @@ class Writer:
 
 
 def identity(v: str, value: Any) -> str:
-    """The object by which `Inputs` gives a value its slot."""
+    """The object that two values have in common if they have one slot."""
     has_members = type(value) is ModuleType or (lookup.is_record(value) and hasattr(value, "__dict__"))
     return f"{v}.__dict__" if has_members else v
