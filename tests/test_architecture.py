@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ COMPILER = [
 ]
 COMPILER += ["scheduling", "driver", "recovery", "loading", "specialize", "report", "emit", "build", "cli"]
 RUNTIME = ["schedule", "job", "machine", "data", "describe", "place", "program", "plan", "execute"]
-RUNTIME += ["engine", "library", "rewriting", "calls", "operations"]
+RUNTIME += ["engine", "library", "rewriting", "calls", "operations", "names"]
 
 
 def imports(path):
@@ -64,6 +66,13 @@ def test_the_runtime_needs_no_compiler():
     needed = {name[0] for path in (ROOT / "runtime").rglob("*.py") for name in imports(path)}
     assert "numpy" in needed
     assert not needed & {"hpfpy", "lark", "islpy", "sympy"}
+
+
+def test_the_launcher_loads_neither_numpy_nor_the_engine():
+    probe = "import sys, hpfpy.cli.run, hpfpy.cli.launcher; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
+    assert "hpfpy_runtime.job.launch" in loaded
+    assert not {"numpy", "hpfpy_runtime.engine"} & set(loaded)
 
 
 def test_one_module_is_the_bridge_to_isl():

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -56,36 +57,47 @@ def run(ranks: int | None, threads: int | None, file: str, args: tuple[str, ...]
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
     gc.disable()  # Imports leave no garbage, and looking for it would take a tenth of a short run.
-    from hpfpy_runtime.calls import modules, records, script
     from hpfpy_runtime.job import launch
-    from hpfpy_runtime.rewriting.sources import Unit
 
-    gc.freeze()
-    gc.enable()
     if (job := launch.detect()) and job.size > 1:
         raise click.ClickException(
             "`hpfpy run` starts the ranks itself: run it without mpiexec or srun, "
             "or use `hpfpy build F.hpy` and then `mpiexec python F.py`"
         )
-    if modules.is_hpy(file):
+    if Path(file).suffix.lower() == ".hpy":
         _check(file)
-    if ranks is None and (
-        "SLURM_NTASKS" in os.environ or script.is_spmd(Unit(file, records.users_text(Path(file))))
-    ):
-        from hpfpy.cli import launcher
-
-        ranks = max(launcher.default_ranks() // (1 if "SLURM_NTASKS" in os.environ else threads or 1), 1)
-    if ranks in (None, 1):  # Alone, a rank needs no launcher and keeps the terminal.
-        if not sys.flags.safe_path:
-            del sys.path[0]
-        script.launch(file, *args)
+    if (ranks := ranks or _default_ranks(file, threads)) == 1:
+        _run_alone(file, args)
     from hpfpy.cli import launcher
 
-    command = launcher.command(ranks or 1, [sys.executable, "-P", "-m", "hpfpy_runtime", file, *args])
+    command = launcher.command(ranks, [sys.executable, "-P", "-m", "hpfpy_runtime", file, *args])
     sys.stdout.flush()
     sys.stderr.flush()
     # With no process in between, signals reach the launcher and its status is ours.
     os.execv(command[0], command)
+
+
+def _default_ranks(file: str, threads: int | None) -> int:
+    from hpfpy_runtime.calls import records, script
+    from hpfpy_runtime.rewriting.sources import Unit
+
+    is_allocated = "SLURM_NTASKS" in os.environ
+    if not is_allocated and not script.is_spmd(Unit(file, records.users_text(Path(file)))):
+        return 1
+    from hpfpy.cli import launcher
+
+    return max(launcher.default_ranks() // (1 if is_allocated else threads or 1), 1)
+
+
+def _run_alone(file: str, args: tuple[str, ...]) -> NoReturn:
+    """A single rank needs no launcher, and keeps the terminal."""
+    from hpfpy_runtime.calls import script
+
+    gc.freeze()
+    gc.enable()
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    script.launch(file, *args)
 
 
 def _check(file: str) -> None:
@@ -105,7 +117,6 @@ def _check(file: str) -> None:
 
 
 def _only_defines(node: ast.stmt) -> bool:
-
     is_call = any(isinstance(part, ast.Call) for part in ast.walk(getattr(node, "value", ast.Pass())))
     return (
         isinstance(node, ast.FunctionDef | ast.Import | ast.ImportFrom | ast.Assign | ast.Expr)
