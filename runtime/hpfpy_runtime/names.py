@@ -23,6 +23,7 @@ from hpfpy_runtime.calls.versions import Exit as Exit
 from hpfpy_runtime.calls.versions import Options as Options
 from hpfpy_runtime.calls.versions import Output as Output
 from hpfpy_runtime.calls.versions import Version as Version
+from hpfpy_runtime.calls.versions import about as about
 from hpfpy_runtime.calls.views import Reshaped as Reshaped
 from hpfpy_runtime.calls.views import View as View
 from hpfpy_runtime.calls.views import position as position

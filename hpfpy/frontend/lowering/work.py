@@ -13,6 +13,7 @@ from hpfpy.ir.nodes import (
     Assign,
     Block,
     Buffer,
+    Const,
     Draw,
     Expr,
     For,
@@ -23,6 +24,7 @@ from hpfpy.ir.nodes import (
     Op,
     Place,
     Product,
+    Python,
     Return,
     Stmt,
     Store,
@@ -31,7 +33,7 @@ from hpfpy.ir.nodes import (
     While,
 )
 from hpfpy.ir.operations import cost
-from hpfpy.ir.types import INT
+from hpfpy.ir.types import FLOAT, INT
 from hpfpy.ir.walk import (
     derived,
     effects,
@@ -63,7 +65,13 @@ SCALAR_OPERATION, LIBRARY_ELEMENT, LOOK_UP = 40, 10, 3
 UNKNOWN_EXTENT, UNKNOWN_STEPS = 1000, 8
 MAX_TERMS, MAX_CHOICES = 6, 3
 
+MAX_REAL_PARTS = 30
+"""A formula in real numbers with more parts is no count, such as `int(end / dt)`."""
+
 _SAFE = ("multiply", "greatest", "least", "cast", "promote")
+_ABOUT = "rt.about(lambda: __0)"
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "absolute")
+_ROUNDING = ("cast", "promote", "floor", "ceil", "rint", "trunc")
 
 Terms = Counter[tuple[Expr, ...]]
 
@@ -150,13 +158,15 @@ def _copies(append: Append) -> bool:
 
 
 class _Estimator:
-    """`known` has a typical value for each integer variable that has one in terms of the parameters."""
+    """`known` has a typical value for each integer variable that has one in terms of the parameters, and
+    `reals` one for the others."""
 
     def __init__(self, build: Builder, parameters: Iterable[Var | Buffer], is_shortcut: bool = False) -> None:
         self.build, self.is_shortcut = build, is_shortcut
         self.parameters = set(parameters)
         self.shapes: dict[Var | Buffer, tuple[Expr, ...]] = {}
         self.known: dict[Var, Expr] = {}
+        self.reals: dict[Expr, Expr | None] = {}
 
     def total(self, block: Block, in_kernel: bool, choices: int = MAX_CHOICES) -> Expr:
         """Of so many `choices` that the inputs make, it counts only the arm that is taken."""
@@ -178,11 +188,43 @@ class _Estimator:
         return is_safe and names(condition) <= self.parameters and not loads(condition)
 
     def closed(self, expr: Expr) -> Expr | None:
-        expr = self.build.assumptions.canonical(substitute(expr, self.known))
-        operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e.name not in _SAFE)
-        is_safe = all(e.name == "floor_divide" for e in operations)
+        expr = self.build.assumptions.canonical(substitute(rewrite(expr, self._counted), self.known))
+        counts = (e for e in subexpressions(expr) if isinstance(e, Python) and e.text == _ABOUT)
+        inside = set(subexpressions(*counts))
+        operations = (e for e in subexpressions(expr) if isinstance(e, Op) and e not in inside)
+        is_safe = all(e.name in (*_SAFE, "floor_divide") for e in operations)
         is_closed = is_safe and expr.type == INT and not loads(expr) and names(expr) <= self.parameters
         return rewrite(expr, _by_nonzero) if is_closed else None
+
+    def _counted(self, expr: Expr) -> Expr | None:
+        """About the integer that a real number or a test is turned into."""
+        if not (isinstance(expr, Op) and expr.name == "cast" and expr.type == INT):
+            return None
+        if (inner := expr.args[0]).type.kind == "b":
+            return algebra.ZERO if all(self._real(name) for name in names(inner)) else None
+        real = self._real(inner) if inner.type.kind == "f" else None
+        return real and Python(_ABOUT, (real,), INT)
+
+    def _real(self, expr: Expr) -> Expr | None:
+        """About its value, in Python's floats, which give no warnings."""
+        if expr.type.kind in "biu":
+            return (whole := self.closed(algebra.cast(expr, INT))) and algebra.cast(whole, FLOAT)
+        match expr:
+            case Op(name, (inner,)) if name in _ROUNDING and inner.type.kind in "iuf":
+                return self._real(inner)
+            case Op(name, args) if name in _ARITHMETIC and args[0].type.kind == "f":
+                reals = tuple(filter(None, map(self._real, args)))
+                is_short = len([*subexpressions(*reals)]) < MAX_REAL_PARTS
+                return algebra.apply(name, reals, FLOAT) if len(reals) == len(args) and is_short else None
+        is_given = expr.type.kind == "f" and (isinstance(expr, Const) or expr in self.parameters)
+        return algebra.cast(expr, FLOAT) if is_given else self.reals.get(expr)
+
+    def _note(self, s: Assign) -> None:
+        if s.target.type.kind == "f":
+            # A total, or what a loop changes, is not typically at its first value.
+            self.reals[s.target] = None if s.op or s.target in self.reals else self._real(s.value)
+        elif s.target not in self.known and (value := self.closed(self.build.at_most.get(s.target, s.value))):
+            self.known[s.target] = value
 
     def _block(self, block: Block, in_kernel: bool, in_array: bool) -> Terms:
         terms = Terms()
@@ -209,12 +251,8 @@ class _Estimator:
                         s.orelse, in_kernel, in_array
                     )
                 case Assign() | Store():
-                    if (
-                        isinstance(s, Assign)
-                        and s.target not in self.known
-                        and (value := self.closed(self.build.at_most.get(s.target, s.value)))
-                    ):
-                        self.known[s.target] = value
+                    if isinstance(s, Assign):
+                        self._note(s)
                     parts = list(evaluated(s))
                     operations = (
                         1 + len(loads(*parts)) + sum(isinstance(e, Op) for e in subexpressions(*parts))

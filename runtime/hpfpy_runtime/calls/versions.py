@@ -224,6 +224,14 @@ disabled."""
 
 
 @cache
+def about(count: Callable[[], float]) -> int:
+    """For estimates of work: a count that is found from real numbers, or zero if the program will fail."""
+    try:
+        return round(count())
+    except (ArithmeticError, ValueError):
+        return 0
+
+
 def load(artifact: Artifact) -> Version:
     """Raises ImportError if its library is missing, damaged or for another CPU."""
     if lacking := library.missing_features(artifact.features):
