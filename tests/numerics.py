@@ -240,6 +240,30 @@ def sums(name):
                 yield f"{name}{shape}: {text} is off by {error:.0f} eps"
 
 
+def products(name):
+    """Of whole numbers, and so exact. The shapes end inside a tile's rows, its vectors and its terms."""
+    compiled, random = hpfpy.jit(define(f"products_{name}", ["x @ y"]), strict=True), np.random.default_rng(0)
+    shapes = [
+        (5, 7, 9),
+        (6, 70, 130),
+        (25, 257, 5),
+        (77, 300, 33),
+        (80, 9, 410),
+        (150, 65, 17),
+        (31, 2000, 8),
+    ]
+    for (m, k, n), orders in itertools.product(shapes, itertools.product("CF", repeat=2)):
+        x, y = (random.integers(-4, 5, (*shape, 2)) @ [1, 1j] for shape in ((m, k), (k, n)))
+        x, y = (
+            (a if "complex" in name else a.real).astype(name, order)
+            for a, order in zip((x, y), orders, strict=True)
+        )
+        if "complex" not in name:  # Neither may reach another row or column by way of the padding.
+            x[-1, 0], y[-1, -1] = np.inf, np.nan
+        if not np.array_equal(compiled(x, y)[0], x @ y, equal_nan=True):
+            yield f"{name}: the product of {m} x {k} and {k} x {n}, in orders {orders}, is wrong"
+
+
 REAL, COMPLEX = ("float32", "float64"), ("complex64", "complex128")
 PAIRS = [("uint64", "int64"), ("int8", "uint8"), ("uint32", "int32"), ("int64", "float32"), ("bool", "int16")]
 GROUPS = {
@@ -251,6 +275,7 @@ GROUPS = {
     ),
     "complex": (test(name) for test in (ufuncs, extreme_complex, turns, circles) for name in COMPLEX),
     "sums": map(sums, REAL),
+    "products": map(products, REAL + COMPLEX),
     "periods": map(periods, ("int64", "float64")),
     "conversions": itertools.chain(
         itertools.starmap(mixed, PAIRS),

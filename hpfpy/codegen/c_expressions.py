@@ -273,6 +273,8 @@ class CPrinter:
         name, of = op.name, op.args[-1].type
         if name == "list_true":
             return _call("hp_list_true", *map(self.index, op.args))
+        if name == "adjoin":
+            return self._adjoin(*op.args)
         if name in ("cast", "promote", "widen"):
             return self._cast(op.args[0], op.type, checked)
         if name in POWERS and op.type != INT and (text := self._constant_power(op, checked)):
@@ -296,6 +298,13 @@ class CPrinter:
         text = self._logic(op, args) or self._python_int(op, args, checked) or self._arithmetic(op, args)
         narrow = op.type.kind in "iu" and op.type.dtype.itemsize < 4
         return f"(({c_type(op.type)}){text})" if narrow else text
+
+    def _adjoin(self, buffer: Any, axis: Any, extent: Expr) -> str:
+        """Whether a step along the axis is as long as so many along the next."""
+        outer, inner = [*self.strides[buffer], "1"][axis.value : axis.value + 2]
+        test = f"{outer} == {self.value(extent, checked=False)} * {inner}"
+        may_be_ring = buffer in self.masks and not axis.value
+        return f"({test} && {self.masks[buffer]} == -1)" if may_be_ring else f"({test})"
 
     def _constant_power(self, op: Op, checked: bool) -> str | None:
         """By multiplication and a square root, where that stays within the promised 4 ulp."""

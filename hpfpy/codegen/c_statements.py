@@ -154,7 +154,7 @@ class Writer:
         c, buffer = self.c, alloc.buffer
         element, name = c_type(buffer.element), c.name(buffer.name)
         sizes = [algebra.product(map(algebra.size, alloc.shape[axis:])) for axis in range(buffer.ndim + 1)]
-        c.strides[buffer] = [c.value(size, checked=False) for size in sizes[1:-1]]
+        c.strides[buffer] = [self._stride(f"{buffer.name}.s{k}", size) for k, size in enumerate(sizes[1:-1])]
         if _is_on_stack(alloc):
             aligned = "_Alignas(64) " * ((algebra.constant(sizes[0]) or 0) > MAX_SHORT)
             self.line(f"{aligned}{element} {name}[{c.index(algebra.greatest(sizes[0], 1))}];")
@@ -163,6 +163,13 @@ class Writer:
         count = c.value(sizes[0], checked=False)
         self.line(f"{element} *restrict {name} = hp_reserve(&{memory}, {count}, sizeof({element}));")
         self._exit_if(f"({c.flag(_NO_MEMORY)} = !{name})")
+
+    def _stride(self, name: str, size: Expr) -> str:
+        text = self.c.value(size, checked=False)
+        if isinstance(size, Const | Var):
+            return text
+        self.line(f"const int64_t {self.c.name(name)} = {bare(text)};")
+        return self.c.name(name)
 
     def _loop(self, loop: For, scattered: dict[Load, Expr] | None = None) -> None:
         index, stop = self.c.value(loop.index), self.c.index(loop.stop)

@@ -28,6 +28,7 @@ from hpfpy.ir.walk import (
 )
 from hpfpy.transform.blending import blend_stores
 from hpfpy.transform.blocking import confine
+from hpfpy.transform.flattening import join_axes
 from hpfpy.transform.interchange import MAX_SHORT, is_innermost
 from hpfpy.transform.jamming import jam
 from hpfpy.transform.skipping import skip_unwanted
@@ -43,6 +44,13 @@ MIN_HOISTED_COST = 4
 
 def prepare(launch: Launch, aliases: Aliases) -> Block:
     """The kernel's code: confined to its box, blocked and jammed, and with plain inner loops."""
+    usual = _shaped(launch, aliases)
+    if joined := join_axes(launch.body, aliases):
+        return (If(joined[0], _shaped(replace(launch, body=joined[1]), aliases), usual, launch.span),)
+    return usual
+
+
+def _shaped(launch: Launch, aliases: Aliases) -> Block:
     kept = frozenset(variable for variable, _ in launch.results)
     body = _each_innermost(unroll_short(confine(launch)), _row_by_row)
     body = _each_innermost(body, lambda loop: _unswitched(loop, aliases))

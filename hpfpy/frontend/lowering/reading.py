@@ -25,6 +25,7 @@ from hpfpy.frontend.symbolic.values import (
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import Buffer, Const, Var
 from hpfpy.ir.types import Type
+from hpfpy_runtime.calls import mirrors
 from hpfpy_runtime.calls.inputs import QUESTIONS, Input, Kind
 from hpfpy_runtime.calls.versions import Request, Route
 from hpfpy_runtime.rewriting import sources
@@ -89,6 +90,14 @@ class Reader:
             return False
         self.ask(question, of)
         return True
+
+    def _bakes_table(self, of: int) -> bool:
+        """Not zeros, which are about to be filled in, nor what earlier versions have done without."""
+        history, table = self.request.history, self.inputs.values[of]
+        if self.routes[of] in history and self._route("contents", None, of) not in history:
+            return False
+        mirrors.fetch(table)
+        return bool(table.any()) and self._bakes("contents", of)
 
     def length(self, of: int) -> int:
         if len(self.inputs.values[of]) > MAX_ITEMS:
@@ -228,7 +237,7 @@ class Reader:
             is_table = (
                 steady and type(actual) is np.ndarray and kind.view is None and 0 < actual.size <= MAX_ITEMS
             )
-            is_baked = is_table and kind.ndim and site not in build.hosted and self._bakes("contents", read)
+            is_baked = is_table and kind.ndim and site not in build.hosted and self._bakes_table(read)
             buffer = Buffer(
                 build.name(hint), Type(kind.name), kind.ndim, actual.tolist() if is_baked else None
             )

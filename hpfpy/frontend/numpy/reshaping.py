@@ -1,5 +1,6 @@
 """Contiguity, and new shapes for arrays: views where NumPy gives views, and copies where it copies."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -60,6 +61,8 @@ def _factors(*exprs: Expr) -> tuple[int, Counter[Expr]]:
             inner = expr.args
         elif len(terms) == 1 and not offset and expr not in terms:
             inner = [part for atom, c in terms.items() for part in (atom, algebra.integer(c))]
+        elif (common := math.gcd(offset, *terms.values())) > 1:
+            inner = [algebra.floordiv(expr, common), algebra.integer(common)]
         else:
             found[expr] += 1
         if inner:
@@ -69,11 +72,15 @@ def _factors(*exprs: Expr) -> tuple[int, Counter[Expr]]:
 
 
 def _same_product(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
-    """The condition, without the factors that both sides have."""
+    return algebra.eq(*_cancelled(left, right))
+
+
+def _cancelled(left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, Expr]:
+    """The two products, without the factors that both have."""
     (a, mine), (b, theirs) = _factors(*left), _factors(*right)
-    return algebra.eq(
-        algebra.product([a, *(mine - theirs).elements()]), algebra.product([b, *(theirs - mine).elements()])
-    )
+    common = math.gcd(a, b) or 1
+    kept = [a // common, *(mine - theirs).elements()], [b // common, *(theirs - mine).elements()]
+    return algebra.product(kept[0]), algebra.product(kept[1])
 
 
 def _decide(build: Builder, condition: Expr) -> bool:
@@ -167,10 +174,11 @@ def reshape(build: Builder, source: Array, shape: Sequence[Expr], always_view: b
     """With `always_view`, even where no strides could describe it: for code that only looks at it."""
     extents, old = list(shape), arrays.shape_of(build, source)
     _infer_extent(build, extents, old)
-    arrays.match_extents(
-        build, algebra.product(extents), algebra.product(old), "cannot reshape array into that shape"
-    )
     canonical = build.assumptions.canonical
+    sizes = _cancelled([*map(canonical, extents)], [*map(canonical, old)])
+    if not build.assumptions.unify(*sizes) and not _is_evident(build, algebra.eq(*sizes)):
+        message = "cannot reshape array into that shape"
+        arrays.match_extents(build, algebra.product(extents), algebra.product(old), message)
     if [canonical(e) for e in old if e != ONE] == [canonical(e) for e in extents if e != ONE]:
         moving = iter(k for k, extent in enumerate(extents) if extent != ONE)
         return source.view(tuple(extents), tuple(ZERO if e == ONE else axis(next(moving)) for e in old))
@@ -183,21 +191,31 @@ def reshape(build: Builder, source: Array, shape: Sequence[Expr], always_view: b
 
 
 def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) -> None:
+    canonical = build.assumptions.canonical
     for k, extent in enumerate(extents):
         if extent == algebra.integer(-1):
-            others, factors = extents[:k] + extents[k + 1 :], list(old)
-            for other in list(others):
-                if other in factors:
-                    others.remove(other)
-                    factors.remove(other)
-            rest = algebra.product(extents[:k] + extents[k + 1 :])
+            rest = algebra.product(others := extents[:k] + extents[k + 1 :])
             build.require(algebra.lt(0, rest), "ValueError", "cannot reshape array into that shape")
-            extents[k] = build.let(algebra.floordiv(algebra.product(factors), algebra.product(others)), "n")
+            above, below = _cancelled([*map(canonical, old)], [*map(canonical, others)])
+            run = None if below == ONE else _spanned(build, old, extents[:k], extents[k + 1 :])
+            extents[k] = build.let(run or algebra.floordiv(above, below), "n")
         elif not build.holds(algebra.le(0, extent)):
             rest = algebra.greatest(algebra.product(extents[:k] + extents[k + 1 :]), 1)
             inferred = algebra.floordiv(algebra.product(old), rest)
             extents[k] = length = build.counter("n")
             build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
+
+
+def _spanned(build: Builder, old: tuple[Expr, ...], before: list[Expr], after: list[Expr]) -> Expr | None:
+    """The product of the old extents between those that make up the new ones `before` and `after`."""
+    canonical = build.assumptions.canonical
+
+    def fits(some: Sequence[Expr], new: Sequence[Expr]) -> bool:
+        return _is_evident(build, _same_product([*map(canonical, some)], [*map(canonical, new)]))
+
+    first = next((k for k in range(len(old)) if fits(old[:k], before)), len(old))
+    end = next((k for k in range(len(old), first, -1) if fits(old[k:], after)), None)
+    return None if end is None else algebra.product(old[first:end])
 
 
 def _regroup(build: Builder, old: tuple[Expr, ...], new: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -231,7 +231,9 @@ class Hooks(LoopHooks):
                 keywords |= {
                     k: self._called_back(position, arg) for k, arg in keywords.items() if k != "args"
                 }
-                callee = self.integrator(position, callee)
+                callee = self.solver(position, callee)
+            elif home.startswith("scipy.sparse"):
+                callee = self.solver(position, callee)
         return partial(callee, *args, **keywords)
 
     def reentered(self, position: int, callee: Any, name: str) -> Any:

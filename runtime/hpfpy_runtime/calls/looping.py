@@ -27,6 +27,7 @@ from hpfpy_runtime.calls.session import session
 from hpfpy_runtime.calls.shortcuts import MISSED
 from hpfpy_runtime.calls.stretches import HOOK_WORK
 from hpfpy_runtime.calls.walks import Walk
+from hpfpy_runtime.rewriting.twins import SOLVERS
 
 _END = object()
 
@@ -113,15 +114,21 @@ class LoopHooks(OperandHooks):
             return callbacks.StandIn(value, self.diverted(position, value))
         return value
 
-    def integrator(self, position: int, callee: Any) -> Any:
-        """What to call in place of what may be `solve_ivp`."""
-        solve_ivp = lookup.exported("scipy.integrate", "solve_ivp")
-        if not (session.is_script and solve_ivp is not None and callee is solve_ivp):
+    def solver(self, position: int, callee: Any) -> Any:
+        """What to call in place of what may be one of the twins' `SOLVERS`."""
+        if type(callee) is not FunctionType or callee.__globals__.get("__package__") not in SOLVERS.values():
             return callee
-        from hpfpy_runtime.calls import integration
+        if session.is_script and callee is lookup.exported("scipy.integrate", "solve_ivp"):
+            from hpfpy_runtime.calls import integration
 
-        self.lead()
-        return partial(integration.solve, self.options, callee)
+            self.lead()
+            return partial(integration.solve, self.options, callee)
+        if callee is lookup.exported("scipy.sparse.linalg", "spsolve"):
+            from hpfpy_runtime.library import banded
+
+            self.lead()
+            return partial(banded.spsolve, callee)
+        return callee
 
     def _enter(self, routine: Routine, hooks: Gates, /, *args: Any, **keywords: Any) -> Any:
         """The loop's own balance and time are left as they were, and all arrays current."""

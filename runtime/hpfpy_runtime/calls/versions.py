@@ -223,7 +223,6 @@ built: dict[tuple[str, Address, int, frozenset[str]], list[Artifact]] = {}
 disabled."""
 
 
-@cache
 def about(count: Callable[[], float]) -> int:
     """For estimates of work: a count that is found from real numbers, or zero if the program will fail."""
     try:
@@ -232,6 +231,7 @@ def about(count: Callable[[], float]) -> int:
         return 0
 
 
+@cache  # Ranks keep state by its regions, so none may load them afresh by itself.
 def load(artifact: Artifact) -> Version:
     """Raises ImportError if its library is missing, damaged or for another CPU."""
     if lacking := library.missing_features(artifact.features):

@@ -28,6 +28,9 @@ from hpfpy_runtime.rewriting.sources import FUTURES, nested_code
 from hpfpy_runtime.rewriting.steps import CURSOR, End, Routine, Steps
 
 HOOKS, CELLS, AT, UNTIL = ".hooks", ".cells", ".at", ".until"
+SOLVERS = {"solve_ivp": "scipy.integrate._ivp", "spsolve": "scipy.sparse.linalg._dsolve"}
+"""The functions that the runtime has a faster way to call, and the packages that define them."""
+
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
 _PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 _GATED = (ast.Assign, ast.AugAssign, ast.If, ast.For, ast.While)
@@ -286,8 +289,8 @@ class _Writer:
                 k if k.arg == "args" else changed(k, value=self._passed(route, k.value))
                 for k in node.keywords
             ]
-        if not is_apart and getattr(callee, "id", getattr(callee, "attr", "")) == "solve_ivp":
-            node.func = placed(self.hook("integrator", node.func), callee)
+        if not is_apart and getattr(callee, "id", getattr(callee, "attr", "")) in SOLVERS:
+            node.func = placed(self.hook("solver", node.func), callee)
         return node
 
     def _named(self, function: ast.expr) -> str | None:
