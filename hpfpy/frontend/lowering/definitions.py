@@ -226,19 +226,27 @@ def unit_of(text: texts.Unit) -> Unit:
 
 
 @cache
-def _prelude() -> tuple[Unit, dict[str, ast.FunctionDef]]:
+def _prelude() -> dict[str, tuple[int, str]]:
+    """The text of each function, and how many lines come before it. A program needs few of them parsed."""
     paths = sorted((files("hpfpy.frontend.numpy") / "prelude").iterdir(), key=str)
-    tree = ast.parse(
-        "\n".join(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".hpy"))
-    )
-    unit = Unit(sources.Source("<prelude>", "", tree, {}, (), {}))
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
-    named = {node.name: node for node in functions}
-    assert len(named) == len(functions), "two functions of the prelude have the same name"
-    return unit, named
+    text = "\n".join(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".hpy"))
+    named, before = {}, 0
+    for part in re.split(r"^(?=def )", text, flags=re.MULTILINE):
+        name = part.removeprefix("def ").partition("(")[0]
+        assert name not in named, f"two functions of the prelude are called {name}"
+        named[name], before = (before, part), before + part.count("\n")
+    return named
 
 
+_PRELUDE = Unit(sources.Source("<prelude>", "", ast.Module([], []), {}, (), {}))
+
+
+@cache
 def prelude(name: str) -> Definition | None:
     """One of NumPy's functions that are written in the language itself."""
-    unit, functions = _prelude()
-    return unit.definition(functions[name]) if name in functions else None
+    if name not in _prelude():
+        return None
+    before, text = _prelude()[name]
+    function = ast.parse("\n" * before + text).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    return _PRELUDE.definition(function)

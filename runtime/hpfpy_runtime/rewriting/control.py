@@ -25,8 +25,13 @@ def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
     pending = list(reversed(roots))
     while pending:
         yield (node := pending.pop())
-        if not isinstance(node, SCOPES):
-            pending += reversed(list(ast.iter_child_nodes(node)))
+        if isinstance(node, SCOPES):
+            continue
+        for name in node._fields[::-1]:  # `ast.iter_child_nodes` takes thrice as long.
+            if isinstance(child := getattr(node, name, None), ast.AST):
+                pending.append(child)
+            elif type(child) is list:
+                pending += [part for part in reversed(child) if isinstance(part, ast.AST)]
 
 
 def placed(node: Node, at: ast.AST) -> Node:
