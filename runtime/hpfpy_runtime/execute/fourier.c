@@ -12,6 +12,11 @@
 #include "fourier.h"
 
 #pragma GCC diagnostic ignored "-Wpsabi" /* No vector is passed to a function that is not inlined. */
+#ifdef __clang__
+#pragma clang fp contract(on)
+#else
+#pragma GCC optimize("fp-contract=fast", "expensive-optimizations")
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 4")
 
@@ -378,12 +383,33 @@ static lines interleaved(lines line)
     return line;
 }
 
+/* The last butterfly. Of a spectrum that `is_half`, it has only half the elements to work on. */
+INLINE void combine_lanes(const job *j, const lines *to, int is_half, int mirrored, int64_t gap, int64_t bytes)
+{
+    const int64_t quarter = j->n, n = LANES * quarter, last = is_half ? quarter / 2 : quarter - 1, step = to->step;
+    const int32_t *places = j->plan->places;
+    const pair factor = to->factor, *roots = j->plan->roots;
+    const lanes *x = j->x;
+    char *start = to->starts[0][0];
+    for (int64_t k = 0; k <= last; ++k) {
+        __builtin_prefetch(x + places[k + AHEAD <= last ? k + AHEAD : k]);
+        const lanes y = across(twisted(x[places[k]], roots, k));
+        const reals even = PICK(y.re, y.im, 0, 4, 2, 6), odd = PICK(y.re, y.im, 1, 5, 3, 7);
+        const pair values[LANES] = {HALF(even, 0), HALF(odd, 0), HALF(even, 2), HALF(odd, 2)};
+        UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += quarter) {
+            const pair value = values[lane] * factor;
+            const int is_upper = lane == 3 || (lane == 2 && k);
+            if (is_half && at && (mirrored || is_upper))
+                put(start + (n - at) * step, gap, bytes, value * (pair){1, -1});
+            if (!is_half || mirrored || !is_upper)
+                put(start + at * step, gap, bytes, value);
+        }
+    }
+}
+
 static void line_to_spectrum(job j, const lines *from, const lines *to)
 {
-    const int64_t n = LANES * j.n, last = j.kind == HP_TO_HALF ? j.n / 2 : j.n - 1;
-    char *start = to->starts[0][0];
-    const int64_t step = to->step, gap = to->gap, bytes = to->bytes;
-    const pair factor = to->factor;
+    const int64_t n = LANES * j.n;
     const int64_t given = j.given < n ? j.given : n, is_paired = j.plan->length < j.n;
     j.given /= LANES;
     load(&j, interleaved(*from));
@@ -396,30 +422,33 @@ static void line_to_spectrum(job j, const lines *from, const lines *to)
             x->re[at % LANES] = value[0], x->im[at % LANES] = value[1] * from->factor[1];
     }
     transform(j.plan, j.kind, j.n, j.x, idle(&j));
-    for (int64_t k = 0; k <= last; ++k) {
-        __builtin_prefetch(j.x + j.plan->places[k + AHEAD <= last ? k + AHEAD : k]);
-        const lanes y = across(twisted(j.x[j.plan->places[k]], j.plan->roots, k));
-        const reals even = PICK(y.re, y.im, 0, 4, 2, 6), odd = PICK(y.re, y.im, 1, 5, 3, 7);
-        const pair values[LANES] = {HALF(even, 0), HALF(odd, 0), HALF(even, 2), HALF(odd, 2)};
-        UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += j.n) {
-            const pair value = values[lane] * factor;
-            if (j.kind == HP_TO_HALF && at && (j.mirrored || 2 * at > n))
-                put(start + (n - at) * step, gap, bytes, value * (pair){1, -1});
-            if (j.kind != HP_TO_HALF || j.mirrored || 2 * at <= n)
-                put(start + at * step, gap, bytes, value);
-        }
-    }
+    if (to->gap != 8 || j.mirrored)
+        combine_lanes(&j, to, j.kind == HP_TO_HALF, j.mirrored, to->gap, to->bytes);
+    else if (j.kind == HP_TO_HALF)
+        combine_lanes(&j, to, 1, 0, 8, 8);
+    else
+        combine_lanes(&j, to, 0, 0, 8, 8);
 }
 
 static void spectrum_to_line(job j, const lines *from, const lines *to)
 {
-    const int64_t n = LANES * j.n;
+    const int64_t n = LANES * j.n, step = from->step;
+    const char *start = from->starts[0][0];
+    const double sign = from->factor[1];
     for (int64_t k = 0; 2 * k <= j.n; ++k) {
         pair e[LANES];
+        if (k && from->gap == 8 && 2 * j.given > n) { /* Nothing is missing, and no element is real. */
+            const pair *at[LANES] = {(void *)(start + k * step), (void *)(start + (j.n + k) * step),
+                                     (void *)(start + (2 * j.n - k) * step), (void *)(start + (j.n - k) * step)};
+            const reals even = PICK(*at[0], *at[2], 0, 1, 2, 3), odd = PICK(*at[1], *at[3], 0, 1, 2, 3);
+            const lanes y = {PICK(even, odd, 0, 4, 2, 6), PICK(even, odd, 1, 5, 3, 7) * (reals){sign, sign, -sign, -sign}};
+            j.x[k] = twisted(across(y), j.plan->roots, k);
+            continue;
+        }
         UNROLLED for (int64_t lane = 0, at = k; lane < LANES; ++lane, at += j.n) {
             const int64_t stored = 2 * at > n ? n - at : at;
-            e[lane] = stored < j.given ? get(from->starts[0][0] + stored * from->step, from->gap, from->bytes) : (pair){0};
-            e[lane][1] = at == 0 || 2 * at == n ? 0 : e[lane][1] * (stored == at ? from->factor[1] : -from->factor[1]);
+            e[lane] = stored < j.given ? get(start + stored * step, from->gap, from->bytes) : (pair){0};
+            e[lane][1] = at == 0 || 2 * at == n ? 0 : e[lane][1] * (stored == at ? sign : -sign);
         }
         const lanes y = {{e[0][0], e[1][0], e[2][0], e[3][0]}, {e[0][1], e[1][1], e[2][1], e[3][1]}};
         j.x[k] = twisted(across(y), j.plan->roots, k);
