@@ -219,8 +219,9 @@ def positions(name):
 def periods(name):
     """A costly loop that gathers takes its remainders in vectors, with no division within one period."""
     x, y = operands(name, name)
-    near = np.random.default_rng(0).uniform(-7, 14, 1500).astype(name)
-    x, y = np.concatenate([x, near]), np.concatenate([y, np.full_like(near, 7)])
+    ends = ((-7, 14), (-(2**52), 2**52), (-(2**54), 2**54))
+    more = np.concatenate([np.random.default_rng(0).uniform(*pair, 1500) for pair in ends]).astype(name)
+    x, y = np.concatenate([x, more]), np.concatenate([y, np.full_like(more, 7)])
     never = "np.exp(np.sin(y[(x > 0) * 1])) + np.cos(np.tanh(x[(y > 0) * 1])) > 9"
     return check(f"periods_{name}", {f"x % y * ~({never})": 0}, x, y, fused=True)
 

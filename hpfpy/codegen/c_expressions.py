@@ -39,7 +39,7 @@ _MIRRORED = {
 }
 _LOGICAL = {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
 _BOOLEAN = {"add": "|", "maximum": "|", "fmax": "|", "multiply": "&", "minimum": "&", "fmin": "&"}
-_LANEWISE = ("remainder", "floor_divide", "fmod")
+DIVISIONS = ("remainder", "floor_divide", "fmod")
 _FACTORS = dict.fromkeys(("deg2rad", "radians"), (math.pi, 180.0))
 _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
@@ -464,7 +464,7 @@ class CPrinter:
             return args[0]
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
-        if self.branchless and name in _LANEWISE and (of.kind == "f" or of == INT.strong):
+        if self.branchless and name in DIVISIONS and (of.kind == "f" or of == INT.strong):
             if name == "remainder" and of.dtype.itemsize == 8 and self.vector_math:
                 self.vector.add(f"periodic_{of.name}")
                 return _call(f"hp_periodic_{of.name}", *args)

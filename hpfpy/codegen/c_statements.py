@@ -8,7 +8,7 @@ from functools import reduce
 from hpfpy.analysis import scalars
 from hpfpy.analysis.dependence import accesses, allocated
 from hpfpy.codegen import pointers, prefetch
-from hpfpy.codegen.c_expressions import CPrinter, bare, c_type
+from hpfpy.codegen.c_expressions import DIVISIONS, CPrinter, bare, c_type
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
     Alloc,
@@ -211,7 +211,7 @@ class Writer:
             with self.braces("else"):
                 self._loop(loop)
         else:
-            self.c.branchless, self.c.in_lanes = gathers, True
+            self.c.branchless, self.c.in_lanes = gathers or _only_wraps(loop), True
             self._vector_loop(loop)
             self.c.branchless = self.c.in_lanes = False
 
@@ -257,11 +257,24 @@ class Writer:
                 self.declare(part, c.value(identity("add", part.type)))
             clauses = (f"reduction(+:{c.value(part)})" for part in parts.values())
             self.line(f"#pragma omp simd {' '.join(clauses)}")
-            c.branchless, c.in_lanes = cost(*expressions(loop.body)) >= MIN_GATHERING_COST, True
+            c.branchless, c.in_lanes = (
+                _only_wraps(loop) or cost(*expressions(loop.body)) >= MIN_GATHERING_COST,
+                True,
+            )
             self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts)))
             c.branchless = c.in_lanes = False
             for variable, part in parts.items():
                 self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, "add"))
+
+
+def _only_wraps(loop: For) -> bool:
+    """Whether nothing but remainders, as round a periodic box, would keep it from running in vectors."""
+    values = (e for e in subexpressions(*expressions(loop.body)) if isinstance(e, Op))
+    dear = (e for e in values if e.name in DIVISIONS and algebra.constant(e.args[1]) is None)
+    if {(e.name, e.type.dtype.itemsize) for e in dear} != {("remainder", 8)}:
+        return False
+    found = subexpressions(*(index for a in accesses(loop.body) for index in a.element.indices))
+    return not any(isinstance(e, Load | Op) or e in scalars.assigned(loop) for e in found)
 
 
 def _needs_vectors(loop: For) -> bool:

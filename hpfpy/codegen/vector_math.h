@@ -97,6 +97,8 @@
     HP_VARIANTS(T, pow##F, (T, T), "vv", n16, n32, n64) HP_VARIANTS(T, raised##F, (T, T), "vv", n16, n32, n64)
 
 /* A remainder of 8 bytes. What wraps round a periodic box is seldom more than one period out, which needs no division. */
+#define HP_ALL(test, lanes) \
+    ({ const mask fits = test; int64_t all = -1; _Pragma("GCC unroll 8") for (int k = 0; k < lanes; ++k) all &= fits[k]; all; })
 #define HP_PERIODIC_VARIANT(isa, lanes, T, N) \
     typedef T hp_##N##_##isa##_t __attribute__((vector_size(lanes * 8))); \
     static hp_##N##_##isa##_t hp_periodic_##N##_##isa(hp_##N##_##isa##_t, hp_##N##_##isa##_t) \
@@ -105,10 +107,14 @@
     { \
         typedef __typeof__(a < b) mask; \
         __typeof__(a) r = a + (__typeof__(a))((mask)b & (a < 0)) - (__typeof__(a))((mask)b & (a >= b)); \
-        mask fits = (r >= 0) & (r < b); \
-        int64_t all = -1; \
-        _Pragma("GCC unroll 8") for (int k = 0; k < lanes; ++k) all &= fits[k]; \
-        for (int k = 0; !all && k < lanes; ++k) r[k] = hp_periodic_##N##_scalar(a[k], b[k]); \
+        if (HP_ALL((r >= 0) & (r < b), lanes)) return r; \
+        if ((T)0.5 == 0 && HP_ALL((a < (T)0x1p52) & (a > (T)-0x1p52) & (b > 0), lanes)) { /* Doubles divide these exactly. */ \
+            typedef double reals __attribute__((vector_size(lanes * 8))); \
+            const reals quotient = __builtin_convertvector(a, reals) / __builtin_convertvector(b, reals); \
+            r = a - __builtin_convertvector(quotient, __typeof__(a)) * b; \
+            return r + (__typeof__(a))((mask)b & (r < 0)); \
+        } \
+        for (int k = 0; k < lanes; ++k) r[k] = hp_periodic_##N##_scalar(a[k], b[k]); \
         return r; \
     }
 

@@ -332,7 +332,8 @@ def is_small(expr: Expr) -> bool:
                 abs(c) < 2**20 and is_small(atom) for atom, c in expr.terms
             )
         case Op("cast" | "promote", (inner,)):
-            return inner.type.kind in "biu" and inner.type.dtype.itemsize <= 4
+            is_narrow = inner.type.kind in "biu" and inner.type.dtype.itemsize <= 4
+            return is_narrow or (inner.type.name == "int64" and isinstance(inner, Op) and is_small(inner))
         case Op("index" | "remainder", (_, extent)):
             return is_small(extent)
         case Op("greatest" | "least" | "floor_divide", args):
