@@ -1360,6 +1360,71 @@ def check_axes_of_one_element_decide_the_order():
         oracle.check(hpfpy.jit(multiply), multiply, make, interpreted=None)
 
 
+def check_objects_that_share_their_dict_are_two():
+    class Slotted:
+        __slots__ = ("x",)
+
+    class Open(Slotted):
+        pass
+
+    def compare(p, q, a):
+        for k in range(len(a)):
+            a[k] = p is q
+        return a
+
+    def count(p, q, a):
+        for k in range(len(a)):
+            p.x += 1
+            a[k] = q.x
+        return a, p.x, q.x
+
+    def pair(kind, is_one):
+        p, q = kind(), kind()
+        p.x, q.x, q.__dict__ = 1.0, 1.0, p.__dict__
+        return p, p if is_one else q, np.zeros(4)
+
+    for function in compare, count:
+        compiled = hpfpy.jit(function)
+        for case in (type("Plain", (), {}), True), (type("Plain", (), {}), False), (Open, False):
+            oracle.assert_same(compiled(*pair(*case)), function(*pair(*case)))
+
+
+def check_reshaping_keeps_errors_and_order():
+    def given(a, p, q):
+        return a.reshape(p, q) + 1
+
+    def rolled(a):
+        n, m, k = a.shape
+        return np.roll(a.reshape(m * k, -1).reshape(-1).reshape(2, -1, n * m), 1, 2)
+
+    def windows(a):
+        return np.lib.stride_tricks.sliding_window_view(a, 2, axis=0).reshape(-1, 2) + 1
+
+    for function, cases in {
+        given: [((6, 4), -6, -4), ((0, 4), -1, 0), ((6, 4), -2, 8)],
+        rolled: [((4, 6, 4),)],
+        windows: [((6, 4),), ((6, 1),)],
+    }.items():
+        compiled = hpfpy.jit(function)
+        for case in cases:
+            oracle.check(compiled, function, lambda c=case: [np.ones(c[0]), *c[1:]], interpreted=None)
+
+
+def index_that_outlives_its_loop(a):
+    for step in range(1, len(a), 2):
+        if a[step] > 4:
+            break
+        a[step - 1 : step + 1] += step
+    for k in range(int(a[0] / 0.5)):
+        a[k] = step
+    return step, k
+
+
+def sum_of_an_int_or_an_int64(a):
+    table, t = {"k": a.astype(int)}, 0
+    return t + max(3, table["k"][1]) + t
+
+
 def check(function):
     oracle.check(hpfpy.jit(function), function, lambda: [np.arange(6.0)], interpreted=None)
 

@@ -31,6 +31,9 @@ NARROW = {
     "by rows": mesh(wind=0.5),
     "by columns": sparse.csc_array(mesh(wind=0.5)),
     "shuffled": mesh(wind=0.5)[SHUFFLED][:, SHUFFLED],
+    "with a penalty": (sparse.diags(np.arange(1200) < 1199, dtype=float) @ mesh()).tocsr()
+    + sparse.csr_matrix(([1e30], ([1199], [1199]))),
+    "huge": mesh(wind=0.5) * 1e160,
     "one more entry below": with_entry(mesh(), 9, 2, 0.5),
     "one more entry above": with_entry(mesh(), 2, 9, 0.5),
 }
@@ -43,18 +46,22 @@ OTHERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def forget_patterns():
+    banded._latest.clear()
+
+
 @pytest.mark.parametrize("name", NARROW)
 def test_narrow_systems_are_solved_without_superlu(name):
     expected = spsolve(NARROW[name], RIGHT)
-    banded._latest.clear()
-    actual = banded.spsolve(pytest.fail, NARROW[name], RIGHT)
+    actual = banded.solve(NARROW[name], RIGHT)
     np.testing.assert_allclose(actual, expected, atol=1e-11 * abs(expected).max())
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_rest_is_left_to_scipy(name):
     with warnings.catch_warnings(action="error"):
-        assert banded.spsolve(lambda *args: "theirs", OTHERS[name], RIGHT) == "theirs"
+        assert banded.solve(OTHERS[name], RIGHT) is None
 
 
 def test_a_script_solves_so_in_its_loops(cli, tmp_path):
@@ -63,5 +70,8 @@ def test_a_script_solves_so_in_its_loops(cli, tmp_path):
         "A, u = sp.diags([-1., 3., -1.], [-1, 0, 1], (1000, 1000), format='csc'), np.ones(1000)\n"
         "for step in range(40):\n    u = spsolve(A, u)\n"
         "print(round(u[500], 9), 'hpfpy_runtime.library.banded' in sys.modules)\n"
+        "spsolve(A.tocoo(), u)\n"
     )
-    assert cli("run", script, env={"HPFPY_FORCE_PARALLEL": None}).stdout == "1.0 True\n"
+    result = cli("run", script, env={"HPFPY_FORCE_PARALLEL": None})
+    assert result.stdout == "1.0 True\n"
+    assert "march.py:8: SparseEfficiencyWarning" in result.stderr

@@ -26,7 +26,8 @@ def __getattr__(name: str) -> _Any:
 
 
 def __dir__() -> list[str]:
-    return dir(_importlib.import_module(f"{__name__}.names"))
+    offered = dir(_importlib.import_module(f"{__name__}.names"))
+    return [*{*globals(), *(name for name in offered if not name.startswith("_"))}]
 
 
 _faults.install()

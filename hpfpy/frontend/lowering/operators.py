@@ -179,6 +179,8 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
     if any(columns.is_row(v) or isinstance(v, Member | Letter) for v in (a, b)):
         raise Unsupported("`is` asks about a part of a long list")
     if isinstance(a, Ref) and isinstance(b, Ref) and not isinstance(a.identity, tuple):
+        if a == b and a.form == "record" and a.read is not None and a.read != b.read:
+            return Const(cx.reader.ask("is", a.read, b.read), BOOL)  # Two objects may share their attributes.
         return Const(a == b, BOOL)
     is_vague = any(isinstance(v, Ref) and isinstance(v.identity, tuple) for v in (a, b))
     if type(a) is not type(b) and not is_vague and not (isinstance(a, _NUMERIC) and isinstance(b, _NUMERIC)):

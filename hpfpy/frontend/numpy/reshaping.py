@@ -16,6 +16,7 @@ from hpfpy.ir.nodes import Expr, Op, Var
 from hpfpy.ir.walk import names
 
 Canonical = Callable[[Expr], Expr]
+_MISFIT = "cannot reshape array into that shape"
 _UNDECIDED = "whether NumPy makes a view or a copy here depends on the run"
 
 
@@ -177,8 +178,7 @@ def reshape(build: Builder, source: Array, shape: Sequence[Expr], always_view: b
     canonical = build.assumptions.canonical
     sizes = _cancelled([*map(canonical, extents)], [*map(canonical, old)])
     if not build.assumptions.unify(*sizes) and not _is_evident(build, algebra.eq(*sizes)):
-        message = "cannot reshape array into that shape"
-        arrays.match_extents(build, algebra.product(extents), algebra.product(old), message)
+        arrays.match_extents(build, algebra.product(extents), algebra.product(old), _MISFIT)
     if [canonical(e) for e in old if e != ONE] == [canonical(e) for e in extents if e != ONE]:
         moving = iter(k for k, extent in enumerate(extents) if extent != ONE)
         return source.view(tuple(extents), tuple(ZERO if e == ONE else axis(next(moving)) for e in old))
@@ -195,13 +195,15 @@ def _infer_extent(build: Builder, extents: list[Expr], old: tuple[Expr, ...]) ->
     for k, extent in enumerate(extents):
         if extent == algebra.integer(-1):
             rest = algebra.product(others := extents[:k] + extents[k + 1 :])
-            build.require(algebra.lt(0, rest), "ValueError", "cannot reshape array into that shape")
+            build.require(algebra.lt(0, rest), "ValueError", _MISFIT)
             above, below = _cancelled([*map(canonical, old)], [*map(canonical, others)])
             run = None if below == ONE else _spanned(build, old, extents[:k], extents[k + 1 :])
             extents[k] = build.let(run or algebra.floordiv(above, below), "n")
         elif not build.holds(algebra.le(0, extent)):
-            rest = algebra.greatest(algebra.product(extents[:k] + extents[k + 1 :]), 1)
-            inferred = algebra.floordiv(algebra.product(old), rest)
+            others = extents[:k] + extents[k + 1 :]
+            is_alone = algebra.both(*(algebra.lt(0, other) for other in others))
+            build.require(algebra.either(algebra.le(0, extent), is_alone), "ValueError", _MISFIT)
+            inferred = algebra.floordiv(algebra.product(old), algebra.greatest(algebra.product(others), 1))
             extents[k] = length = build.counter("n")
             build.assign(length, algebra.select(algebra.lt(extent, 0), inferred, extent))
 

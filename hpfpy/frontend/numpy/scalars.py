@@ -190,7 +190,7 @@ def _require_unwrapped(build: Builder, name: str, operands: Sequence[Expr]) -> N
         result = Op(name, (a, b), wide)
         pairs = (a, result), (b, result if name == "add" else a)
         signs = Op("bitwise_and", tuple(Op("bitwise_xor", pair, wide) for pair in pairs), wide)
-        wraps = Op("less", (signs, Const(0, wide)), BOOL)
+        wraps = Op("less", (signs, algebra.cast(algebra.ZERO, wide)), BOOL)
     else:
         return
     build.require(algebra.negate(wraps), *OVERFLOW)

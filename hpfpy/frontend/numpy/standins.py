@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from hpfpy.frontend.symbolic.values import Array, Unsupported, axis
 from hpfpy.ir import algebra
 from hpfpy.ir.algebra import ONE, ZERO
-from hpfpy.ir.nodes import Const, Expr, Var
-from hpfpy.ir.walk import names, substitute
+from hpfpy.ir.nodes import Const, Expr, Op, Var
+from hpfpy.ir.types import INT
+from hpfpy.ir.walk import names, rewrite, substitute
 
 _TYPICAL = 101
 _ROW = 1 << 64
@@ -22,6 +23,15 @@ _LARGEST = 1 << 22
 @lru_cache(maxsize=4096)
 def _distances(index: tuple[Expr, ...], ndim: int) -> tuple[int, ...]:
     """How far a step along each axis goes in memory, at typical sizes. Only their order means anything."""
+    own = set(map(axis, range(ndim)))
+
+    def sized(e: Expr) -> Expr | None:  # A difference or a quotient of typical sizes would be no size.
+        if not (isinstance(e, Op) and e.name in ("multiply", "floor_divide", "remainder") and names(e) & own):
+            return None
+        args = (a if isinstance(a, Const) or names(a) & own else algebra.integer(_TYPICAL) for a in e.args)
+        return algebra.apply(e.name, tuple(args), e.type) if e.type == INT else None
+
+    index = tuple(rewrite(subscript, sized) for subscript in index)
     typical: dict[Any, Expr] = {
         name: Const(name.type.python(_TYPICAL), name.type) for name in names(*index) if isinstance(name, Var)
     }

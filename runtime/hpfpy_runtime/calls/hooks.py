@@ -242,9 +242,8 @@ class Hooks(LoopHooks):
                 keywords |= {
                     k: self._called_back(position, arg) for k, arg in keywords.items() if k != "args"
                 }
-                callee = self.solver(position, callee)
-            elif home.startswith("scipy.sparse"):
-                callee = self.solver(position, callee)
+            if home.startswith("scipy"):
+                return self.solver(position, callee, *args, **keywords)
         return partial(callee, *args, **keywords)
 
     def reentered(self, position: int, callee: Any, name: str) -> Any:

@@ -38,7 +38,7 @@ DTYPES = {
 }
 
 STEPS, QUESTIONS = lookup.STEPS | columns.STEPS, lookup.QUESTIONS | columns.QUESTIONS
-PAIRED = "shares"
+PAIRED = ("shares", "is")
 """The key of this question is the number of another read."""
 
 MAX_MERGES = 16
@@ -170,7 +170,7 @@ class Inputs:
             value = super_of(self.values[key], self.values[of])
         elif how in QUESTIONS:
             self.values.append(None)
-            return QUESTIONS[how](self.values[of], self.values[key] if how == PAIRED else key)
+            return QUESTIONS[how](self.values[of], self.values[key] if how in PAIRED else key)
         else:
             value = STEPS[how](self.values[of], key)
         self.values.append(value)
@@ -179,9 +179,15 @@ class Inputs:
     def _slot(self, identity: Any) -> int:
         return self.slots.setdefault(identity, len(self.slots))
 
-    def slot_of(self, record: Any) -> int:
-        """An object keeps its slot, though a read may since have made its `__dict__`."""
-        return self._slot(id(record if id(record) in self.slots else members(record)))
+    def slot_of(self, record: Any) -> int | None:
+        """That of its attributes, which it keeps though a read may since have made its `__dict__`.
+
+        None if some of them are its own, and others in a dict that it may share.
+        """
+        holder = record if id(record) in self.slots else members(record)
+        if holder is not record and any(vars(base).get("__slots__") for base in type(record).__mro__):
+            return None
+        return self._slot(id(holder))
 
     def describe(self, value: Any) -> Kind:
         """What a read has found, which joins the `parts` if it is a number or an array."""
@@ -219,7 +225,8 @@ class Inputs:
             return Kind("class", value.__qualname__, self._slot(id(value)))
         if is_record(value):
             form = "fields" if is_named_tuple(kind) else "record"
-            return Kind(form, f"{kind.__module__}.{kind.__qualname__}", self.slot_of(value))
+            slot = self.slot_of(value)
+            return _OPAQUE if slot is None else Kind(form, f"{kind.__module__}.{kind.__qualname__}", slot)
         if sort := _library_object(value):
             return Kind(sort, kind.__name__, self._slot(id(value)))
         return _library_kind(value)

@@ -234,6 +234,7 @@ STEPS: dict[str, Any] = {
 QUESTIONS: dict[str, Any] = {
     "value": lambda value, _: repr(value),
     "equals": operator.eq,
+    "is": operator.is_,
     "length": lambda container, _: len(container),
     "keys": _keys,
     "bits": lambda generator, _: f"{type(generator).__name__} {type(generator._bit_generator).__name__}",

@@ -114,21 +114,23 @@ class LoopHooks(OperandHooks):
             return callbacks.StandIn(value, self.diverted(position, value))
         return value
 
-    def solver(self, position: int, callee: Any) -> Any:
-        """What to call in place of what may be one of the twins' `SOLVERS`."""
-        if type(callee) is not FunctionType or callee.__globals__.get("__package__") not in SOLVERS.values():
-            return callee
+    def solver(self, position: int, callee: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
+        """Prepare a call of what may be one of the twins' `SOLVERS`."""
+        home = callee.__globals__.get("__package__") if type(callee) is FunctionType else None
+        if home not in SOLVERS.values():
+            return partial(callee, *args, **keywords) if callable(callee) else callee
         if session.is_script and callee is lookup.exported("scipy.integrate", "solve_ivp"):
             from hpfpy_runtime.calls import integration
 
             self.lead()
-            return partial(integration.solve, self.options, callee)
-        if callee is lookup.exported("scipy.sparse.linalg", "spsolve"):
+            callee = partial(integration.solve, self.options, callee)
+        elif callee is lookup.exported("scipy.sparse.linalg", "spsolve") and len(args) == 2 and not keywords:
             from hpfpy_runtime.library import banded
 
-            self.lead()
-            return partial(banded.spsolve, callee)
-        return callee
+            if (solution := banded.solve(*args)) is not None:
+                self.lead()
+                return lambda: solution
+        return partial(callee, *args, **keywords)
 
     def _enter(self, routine: Routine, hooks: Gates, /, *args: Any, **keywords: Any) -> Any:
         """The loop's own balance and time are left as they were, and all arrays current."""

@@ -54,7 +54,7 @@ class Writer:
         if of is None and how != "variable":
             yield f"v{k} = {self.function()}"
         elif how in QUESTIONS:
-            answer = f"{self.name(QUESTIONS[how])}(v{of}, {f'v{key}' if how == PAIRED else self.name(key)})"
+            answer = f"{self.name(QUESTIONS[how])}(v{of}, {f'v{key}' if how in PAIRED else self.name(key)})"
             yield from (f"v{k} = None", f"if {answer} != {self.name(found)}: return False")
         else:
             yield f"v{k} = {self.step(how, key, of)}"

@@ -7,7 +7,6 @@ errors and warnings are its own.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,16 +23,17 @@ ENTRY_WORK = 6000
 LEAST_PIVOT = 1e-10
 """A pivot that is smaller than this, beside the entries that it came from, may be zero but for rounding."""
 
+MAX_RESIDUAL = 1e-12
+"""That of any equation, beside its terms."""
 
-def spsolve(scipys: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    if len(args) == 2 and not keywords and _is_plain(*args):
-        matrix, right = args
-        matrix.sum_duplicates()  # SciPy does so too, in place.
-        with np.errstate(all="ignore"):
-            solution = _band_of(matrix).solve(matrix.data, right)
-        if solution is not None:
-            return solution
-    return scipys(*args, **keywords)
+
+def solve(matrix: Any, right: Any) -> Array | None:
+    """None if SciPy should do it."""
+    if not _is_plain(matrix, right):
+        return None
+    matrix.sum_duplicates()  # SciPy does so too, in place.
+    with np.errstate(all="ignore"):
+        return _band_of(matrix).solve(matrix.data, right)
 
 
 def _is_plain(matrix: Any, right: Any) -> bool:
@@ -71,13 +71,19 @@ class Band:
 
     def solve(self, entries: Array, right: Array) -> Array | None:
         while self.methods and np.isfinite(entries).all() and np.isfinite(right).all():
-            found = self.methods[0](entries, right[self.order])
-            if found is not None and np.isfinite(found).all():
+            found = self.methods[0](entries, ordered := right[self.order])
+            if found is not None and self._satisfies(found, entries, ordered):
                 solution = np.empty(len(right))
                 solution[self.order] = found
                 return solution
             del self.methods[0]
         return None
+
+    def _satisfies(self, solution: Array, entries: Array, right: Array) -> bool:
+        terms = entries * solution[self.columns]
+        total, size = (np.bincount(self.rows, weights, len(right)) for weights in (terms, abs(terms)))
+        allowed = MAX_RESIDUAL * (size + abs(right)) + np.finfo(float).tiny
+        return bool((np.isfinite(allowed) & (abs(total - right) <= allowed)).all())
 
     def _stored(self, entries: Array, rows: Array, columns: Array, diagonal: int, height: int) -> Array:
         """As LAPACK has a band: in columns of that `height`, with the diagonal in the given row."""
@@ -92,7 +98,7 @@ class Band:
         band = self._stored(sign * entries[below], rows[below], columns[below], 0, self.width + 1)
         diagonal, i, j = band[0].copy(), rows[above], columns[above]
         # Sums of elements' matrices are symmetric only to rounding.
-        mirrored, slack = band[j - i, i], 4 * np.finfo(float).eps * np.sqrt(diagonal[i] * diagonal[j])
+        mirrored, slack = band[j - i, i], 4 * np.finfo(float).eps * np.minimum(diagonal[i], diagonal[j])
         is_whole = np.count_nonzero(mirrored) + len(diagonal) == np.count_nonzero(entries[below])
         if not (is_whole and (abs(sign * entries[above] - mirrored) <= slack).all()):
             return None

@@ -290,7 +290,8 @@ class _Writer:
                 for k in node.keywords
             ]
         if not is_apart and getattr(callee, "id", getattr(callee, "attr", "")) in SOLVERS:
-            node.func = placed(self.hook("solver", node.func), callee)
+            prepared = self.hook("solver", node.func, *node.args, keywords=node.keywords)
+            return placed(ast.Call(prepared, [], []), node)
         return node
 
     def _named(self, function: ast.expr) -> str | None:
