@@ -1,6 +1,7 @@
 """`hpfpy run`, `hpfpy doctor`, and how the command reports mistakes."""
 
 import ast
+import gzip
 import os
 
 import pytest
@@ -25,6 +26,19 @@ def test_program_sees_what_python_would_show_it(cli, tmp_path, ranks):
     )
     assert ast.literal_eval(result.stdout) == ("__main__", arguments, str(tmp_path / "app"), ranks, "1")
     assert result.stderr == "note\n"
+
+
+def test_files_left_open_are_written_at_the_exit(cli, tmp_path):
+    (tmp_path / "log.py").write_text(
+        "import gzip, scipy.linalg\n"
+        "file = gzip.open('log.gz', 'wt')\n"
+        "def log(x):\n"
+        "    file.write(f'{x} ')\n"
+        "for i in range(3):\n"
+        "    log(i)\n"
+    )
+    cli("run", "log.py", cwd=tmp_path)
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"0 1 2 "
 
 
 @pytest.mark.parametrize(("last", "asks"), [("import os", False), ("from mpi4py import MPI", True)])

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import ast
 import functools
-import gc
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import MISSING
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
@@ -99,18 +97,9 @@ class Hooks(LoopHooks):
             annotators[position] = names["__annotate__"]
             names["__annotate__"] = lambda how: {k: v for f in annotators.values() for k, v in f(how).items()}
 
-    @contextmanager
-    def importing(self, position: int) -> Iterator[None]:
-        """SciPy's imports leave no garbage, and looking for it would take a tenth of their time.
-
-        Nor need it be looked for among their objects later, which at the exit takes as long again.
-        """
-        with memory.without_collection():
-            yield
-            unit, line = self.routine.unit, self.routine.steps.nodes[position].lineno
-            is_main = session.is_script and self.function.__globals__.get("__name__") == "__main__"
-            if is_main and unit.has_only_imported(line) and not re.search("__del__|yield", unit.text):
-                gc.freeze()  # Finalizers would find the frozen globals cleared.
+    def importing(self, position: int) -> AbstractContextManager[None]:
+        """SciPy's imports leave no garbage, and looking for it would take a tenth of their time."""
+        return memory.without_collection()
 
     # Attributes and calls, which are prepared here and made by the twin.
 

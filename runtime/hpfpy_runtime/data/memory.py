@@ -142,4 +142,6 @@ def without_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.freeze()  # With the next line, this makes all objects old without a look at them.
+            gc.unfreeze()
             gc.enable()

@@ -52,21 +52,6 @@ class Unit:
         """The names of its functions and methods."""
         return frozenset(node.name for node, _ in self._functions if isinstance(node, ast.FunctionDef))
 
-    def has_only_imported(self, line: int) -> bool:
-        """Whether its statements up to that line can have made nothing but libraries' own objects."""
-        roots = set()
-        for node in (node for node in self.tree.body if node.lineno <= line):
-            match node:
-                case ast.Import(names):
-                    roots |= {alias.name.partition(".")[0] for alias in names}
-                case ast.ImportFrom(module):
-                    roots.add((module or "").partition(".")[0])
-                case ast.Expr(ast.Constant()):
-                    pass
-                case _:
-                    return False
-        return roots <= _LIBRARIES | sys.stdlib_module_names
-
     def routine(self, code: CodeType) -> Routine | None:
         """The function that `code` was compiled from. None if the text has changed since."""
         if code not in self._verified:
