@@ -263,6 +263,17 @@ def reshaped_in_each_step(u):
     return field, kept
 
 
+def transposed_back_in_each_step(u):
+    field = np.outer(u, u + 1)
+    for _ in range(len(u)):
+        kept = field.T + 1
+        field = kept.T
+    for _ in range(len(u)):
+        whole = field + 1
+        part = whole[:]
+    return field, kept, part is whole
+
+
 def a_row_becomes_a_vector_in_a_helper(u):
     def relaxed(row, steps):
         for k in range(steps):
@@ -796,6 +807,17 @@ def check_a_loop_that_carries_rows_of_a_new_array_is_one_stretch():
         oracle.check(
             compiled, orbit, lambda steps=steps: [np.arange(5.0), np.ones(5), steps], interpreted=None
         )
+
+
+def check_a_loop_that_transposes_and_back_is_one_stretch():
+    def alternate(field):
+        for _ in range(len(field) * 20):
+            field = (field.T * 2).T
+        return field
+
+    with mock.patch.object(stretches, "run", wraps=stretches.run) as run:
+        oracle.check(hpfpy.jit(alternate), alternate, lambda: [np.arange(6.0).reshape(2, 3)])
+    assert run.call_count == 1 or rt.rank()
 
 
 def check_the_length_of_a_string_needs_one_version():

@@ -159,8 +159,8 @@ class OpenLoop:
         for at, form in self.forms.items():
             if at not in dead:
                 value = _movable(cx.build, self._unpack(cx, at, env.get(at), dead))
-                if isinstance(value, Array) and self._is_only_view(cx, at, value, dead):
-                    value = cx.build.settle(arrays.copy(cx.build, value, range(value.ndim)))
+                if isinstance(value, Array):
+                    value = self._owned(cx, at, value, dead)
                 moves.add(form, value)
                 self.seen[at].append(value)
         self.fits &= moves.fits
@@ -193,15 +193,18 @@ class OpenLoop:
         self.unpacked.add(at)
         return held
 
-    def _is_only_view(self, cx: Context, at: Location, value: Array, dead: Locations) -> bool:
-        """Whether it gives a new shape to an array of this iteration that nothing else will see.
+    def _owned(self, cx: Context, at: Location, value: Array, dead: Locations) -> Value:
+        """In the form that the variable had at first, a view of all of an array that nothing else will see.
 
-        A copy has the form that the variable had at first, and usually takes the place of that array.
+        For a new shape that takes a copy, which usually takes the place of that array.
         """
-        source, form = value.reshaped, self.forms[at]
-        if source is None or not source.is_whole or value.read_only or value.part:
-            return False
-        return isinstance(form, Array) and form.is_whole and cx.is_lost(value, dead | {at})
+        source, form = value.reshaped or value, self.forms[at]
+        is_view = value.derived and source.is_whole and not (value.read_only or value.part)
+        if not (is_view and isinstance(form, Array) and form.is_whole and cx.is_lost(value, dead | {at})):
+            return value
+        if value.reshaped is None:
+            return replace(value, derived=form.derived)
+        return cx.build.settle(arrays.copy(cx.build, value, range(value.ndim)))
 
 
 def jump(cx: Context, leaves: bool) -> Unreachable:
