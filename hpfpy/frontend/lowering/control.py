@@ -199,8 +199,9 @@ class OpenLoop:
         For a new shape that takes a copy, which usually takes the place of that array.
         """
         source, form = value.reshaped or value, self.forms[at]
-        is_view = value.derived and source.is_whole and not (value.read_only or value.part)
-        if not (is_view and isinstance(form, Array) and form.is_whole and cx.is_lost(value, dead | {at})):
+        if not (value.reshaped or value.derived) or not source.is_whole or value.read_only or value.part:
+            return value
+        if not (isinstance(form, Array) and form.is_whole and cx.is_lost(value, dead | {at})):
             return value
         if value.reshaped is None:
             return replace(value, derived=form.derived)
