@@ -170,6 +170,12 @@ class Tags(HTMLParser):
         self.found.append((tag, dict(attributes)))
 
 
+def test_a_page_does_not_replace_a_source_in_any_letter_case(programs):
+    (source := programs.with_name("MINE.HPY")).write_text("mine")
+    words = ("explain", programs, "--signature", "sweeps(float64[900, 900], 2)", "--html", source)
+    assert "left alone" in ask(*words, status=1) and source.read_text() == "mine"
+
+
 def test_page_is_self_contained_and_escapes_the_source(programs):
     page = programs.with_name("page.html")
     ask("explain", programs, "--signature", "sweeps(float64[900, 900], 2)", "--html", page)

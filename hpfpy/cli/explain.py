@@ -99,7 +99,7 @@ def explain(
 
 
 def write_output(path: str, content: bytes) -> None:
-    if Path(path).suffix in (".hpy", ".py", ".json"):
+    if Path(path).suffix.lower() in (".hpy", ".py", ".json"):
         raise click.ClickException(f"{path} is not a name for a page or a picture, so it is left alone")
     Path(path).write_bytes(content)
     click.echo(f"wrote {path}", err=True)

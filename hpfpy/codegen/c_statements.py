@@ -274,7 +274,8 @@ def _only_wraps(loop: For) -> bool:
     if {(e.name, e.type.dtype.itemsize) for e in dear} != {("remainder", 8)}:
         return False
     found = subexpressions(*(index for a in accesses(loop.body) for index in a.element.indices))
-    return not any(isinstance(e, Load | Op) or e in scalars.assigned(loop) for e in found)
+    assigned = scalars.assigned(loop)
+    return not any(isinstance(e, Load | Op) or e in assigned for e in found)
 
 
 def _needs_vectors(loop: For) -> bool:

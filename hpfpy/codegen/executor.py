@@ -17,7 +17,7 @@ from hpfpy_runtime.job import cache as store
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-_HEADERS = ("driver.h", "executor.h", "products.h", "fourier.h", "streams.h")
+_HEADERS = ("driver.h", "executor.h", "products.h", "fourier.h", "streams.h", "vectors.h")
 _PARTS = {
     "executor": (
         "executor.c",

@@ -3,6 +3,7 @@
 
 /* For b other than 0 and -1. Doubles divide narrow integers exactly, and do so in vectors. */
 #define HP_QUOTIENT(T, a, b) (sizeof(T) <= 4 && !__builtin_constant_p(b) ? (T)((double)(a) / (b)) : (T)((a) / (b)))
+#define HP_SAFE_DIVISOR(T, b) ((b == 0) | ((b < 0) & (b == (T)-1)) ? 1 : b)
 
 #define HP_INTEGER(T, N) \
     HP_INLINE T hp_maximum_##N(T a, T b) { return a > b ? a : b; } \
@@ -10,11 +11,11 @@
     HP_INLINE T hp_select_##N(_Bool which, T a, T b) { return which ? a : b; } \
     HP_INLINE T hp_floor_divide_##N(T a, T b) \
     { \
-        const T by = (b == 0) | ((b < 0) & (b == (T)-1)) ? 1 : b, q = HP_QUOTIENT(T, a, by); \
+        const T by = HP_SAFE_DIVISOR(T, b), q = HP_QUOTIENT(T, a, by); \
         return b == 0 ? 0 : by != b ? -a : q - (((T)(q * b) != a) & ((a < 0) != (b < 0))); \
     } \
     HP_INLINE T hp_fmod_##N(T a, T b) \
-    { const T by = (b == 0) | ((b < 0) & (b == (T)-1)) ? 1 : b; return a - HP_QUOTIENT(T, a, by) * by; } \
+    { const T by = HP_SAFE_DIVISOR(T, b); return a - HP_QUOTIENT(T, a, by) * by; } \
     HP_INLINE T hp_remainder_##N(T a, T b) \
     { T r = hp_fmod_##N(a, b); return r + (b & -((r != 0) & ((r < 0) != (b < 0)))); } \
     HP_INLINE T hp_power_##N(T a, T b) \

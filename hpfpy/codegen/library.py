@@ -92,7 +92,9 @@ class Library:
             else:
                 declarations.append(f'HP_MATH({real}, {name}, ({parameters}), "{"v" * count}", {lanes})\n')
         banner = f"/* {MARK}; do not edit. The kernels follow the support code. */\n"
-        support = [executor.text("driver.h"), *map(_header, ["kernel.h", *sorted(self.headers)])]
+        support = [executor.text("driver.h"), _header("kernel.h")]
+        support += [executor.text("vectors.h")] * ("tiles.h" in self.headers)
+        support += map(_header, sorted(self.headers))
         if "fourier" in self._parts:
             support.append(executor.text("fourier.h"))
         head, parts = "\n".join([banner, *support, "".join(declarations)]), sorted(self._parts - {"executor"})

@@ -169,7 +169,8 @@ def _try_kernel(command: Sequence[str]) -> None:
     here, advice = Path(__file__).parent, "set CC to another compiler, such as gcc or clang"
     with tempfile.TemporaryDirectory() as scratch:
         source, library = Path(scratch) / "trial.c", Path(scratch) / "trial.so"
-        parts = [files("hpfpy_runtime.execute") / "driver.h", *(here / name for name in TRIAL_SOURCES)]
+        parts = [files("hpfpy_runtime.execute") / name for name in ("driver.h", "vectors.h")]
+        parts += [here / name for name in TRIAL_SOURCES]
         source.write_bytes(b"\n".join(part.read_bytes() for part in parts))
         if (built := run([*command, str(source), "-o", str(library), "-lm"])).returncode:
             raise ToolchainError(f"{command[0]} cannot compile a kernel; {advice}:\n{excerpt(built)}")

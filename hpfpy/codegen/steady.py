@@ -206,7 +206,7 @@ class _HostPrinter(CPrinter):
         if not _calls_library(op):
             return super()._op(op, checked)
         operands = ", ".join(f"hp_opaque({bare(self.value(arg))})" for arg in op.args)
-        call = f"__builtin_{'pow' if op.name.endswith('power') else op.name}({operands})"
+        call = f"__builtin_{'pow' if op.name in POWERS else op.name}({operands})"
         return f"hp_checked_finite({call}, &{self.flag(_NOT_FINITE)})"
 
 

@@ -29,28 +29,9 @@ static int64_t hp_bisect(const int64_t *box, int dims, const int64_t *leaf, hp_k
     return status ? status : hp_bisect(half, dims, leaf, shortcut, loops, args, results);
 }
 
-/* A product keeps HP_ROWS by HP_VECTORS sums in registers. A packed panel of the right factor, HP_DEPTH
-   deep, stays in the first cache, and HP_HEIGHT rows of the left factor in the second. */
-#if defined __AVX512F__
-enum { HP_VECTOR_BYTES = 64, HP_VECTORS = 4 };
-#elif defined __AVX__
-enum { HP_VECTOR_BYTES = 32, HP_VECTORS = 2 };
-#elif defined __aarch64__
-enum { HP_VECTOR_BYTES = 16, HP_VECTORS = 4 };
-#else
-enum { HP_VECTOR_BYTES = 16, HP_VECTORS = 2 };
-#endif
-enum { HP_ROWS = 6, HP_DEPTH = 128, HP_HEIGHT = 384 };
-
-/* The terms of a contraction may be rounded differently, so here multiplications fuse with additions. */
-#ifdef __clang__
-#define HP_FUSED
-#define HP_FUSED_BLOCK _Pragma("clang fp contract(fast)")
-#else
-#define HP_FUSED __attribute__((optimize("fp-contract=fast")))
-#define HP_FUSED_BLOCK
-#endif
-#define HP_UNROLLED(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; ++index)
+/* A packed panel of the right factor, HP_DEPTH deep, stays in the first cache, and HP_HEIGHT rows of the left factor
+   in the second. The rest is in the runtime's vectors.h. */
+enum { HP_DEPTH = 128, HP_HEIGHT = 384 };
 
 /* Defines name(m, n, depth, scale, c, ci, cj, a, ai, ak, b, bk, bj), which is c += scale * a @ b.
    Each matrix is followed by its strides. */

@@ -31,6 +31,7 @@ from hpfpy.ir.nodes import (
     Tasks,
     Var,
     While,
+    slots,
 )
 from hpfpy.ir.types import BOOL
 from hpfpy.ir.walk import Name, effects, evaluated, loads, map_blocks, names, perfect_nest, statements, trips
@@ -156,10 +157,9 @@ class _Former:
         variant, local = effects(loop).writes, allocated(loop)
         step = footprints.work(loop.body, (), variant, (loop,) if isinstance(loop, For) else ())
         buffers = dict.fromkeys(a.buffer for a in accesses((loop,)) if a.buffer not in local)
-        slots = [f"__{k}" for k in range(1 + len(buffers))]
         sweeps = sum(isinstance(s, Tasks) and s.graph.optional for s in statements((stepped,)))
-        options = [f"sweeps={sweeps}"] * bool(sweeps)
-        small = IsSmall(f"rt.is_small({', '.join(slots + options)})", (step, *buffers), BOOL)
+        operands, options = slots(1 + len(buffers)), [f"sweeps={sweeps}"] * bool(sweeps)
+        small = IsSmall(f"rt.is_small({', '.join(operands + options)})", (step, *buffers), BOOL)
         if tiled:  # Tiles are faster than plain loops, even on one rank.
             return algebra.both(algebra.lt(step, MIN_TILED_STEP), small)
         own = {loop.index} if isinstance(loop, For) else set()
@@ -169,8 +169,8 @@ class _Former:
         if not changing or not _is_counted(loop):
             return small
         if planned := _planned(stepped, changing, varying):
-            slots.append(f"planned={planned}")
-        brief = IsSmall(f"rt.is_brief({len(changing)}, {', '.join(slots)})", (step, *buffers), BOOL)
+            operands.append(f"planned={planned}")
+        brief = IsSmall(f"rt.is_brief({len(changing)}, {', '.join(operands)})", (step, *buffers), BOOL)
         return algebra.either(small, brief)
 
     def launch(self, s: Stmt, dims: tuple[Dim, ...], why: str | None) -> Launch:

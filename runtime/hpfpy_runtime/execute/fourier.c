@@ -10,13 +10,10 @@
 
 #include "driver.h"
 #include "fourier.h"
+#include "vectors.h"
 
 #pragma GCC diagnostic ignored "-Wpsabi" /* No vector is passed to a function that is not inlined. */
-#ifdef __clang__
-#pragma clang fp contract(on)
-#else
-#pragma GCC optimize("fp-contract=fast", "expensive-optimizations")
-#endif
+HP_FUSED_FILE
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 4")
 

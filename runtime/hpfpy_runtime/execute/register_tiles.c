@@ -8,27 +8,12 @@
 #include <string.h>
 
 #include "products.h"
+#include "vectors.h"
 
-#if defined __AVX512F__
-enum { VECTOR_BYTES = 64, TILE_VECTORS = 4 };
-#elif defined __AVX__
-enum { VECTOR_BYTES = 32, TILE_VECTORS = 2 };
-#else
-enum { VECTOR_BYTES = 16, TILE_VECTORS = 2 };
-#endif
 /* The terms that are summed before they are put by, and the bytes of a row of the panels that are in cache at once. */
-enum { TILE_ROWS = 6, TILE_BYTES = TILE_VECTORS * VECTOR_BYTES, DEPTH = 256, SHALLOW = 64, BLOCK_BYTES = 6 * TILE_BYTES };
+enum { TILE_BYTES = HP_VECTORS * HP_VECTOR_BYTES, DEPTH = 256, SHALLOW = 64, BLOCK_BYTES = 6 * TILE_BYTES };
 /* The rows that repay copying the right factor, the extent of a thin product, and the multiplications of a small one. */
 enum { MANY_ROWS = 24, THIN = 32, SMALL = 1 << 22, TINY = 1 << 16 };
-
-#ifdef __clang__
-#define CONTRACTED
-#define CONTRACT _Pragma("clang fp contract(on)")
-#else
-#define CONTRACTED __attribute__((optimize("fp-contract=fast", "expensive-optimizations")))
-#define CONTRACT
-#endif
-#define EACH(k, n) _Pragma("GCC unroll 8") for (int k = 0; k < (n); ++k)
 
 /* Part of the product: `depth` terms from `k` on, for `width` columns from `j` on. These count real numbers. */
 typedef struct { int64_t k, depth, j, width; } hp_part;
@@ -36,23 +21,24 @@ typedef struct { int64_t k, depth, j, width; } hp_part;
 static int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
 
 #define TILE(T, N)                                                                                               \
-    CONTRACTED static void tile_##T##N(const T *const *a, int64_t step, const T *b, hp_part part, T *c,          \
+    HP_FUSED static void tile_##T##N(const T *const *a, int64_t step, const T *b, hp_part part, T *c,            \
                                        int64_t pitch, int64_t rows)                                              \
     {                                                                                                            \
-        CONTRACT                                                                                                 \
-        typedef T vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));              \
-        enum { LANES = VECTOR_BYTES / sizeof(T), VECTORS = N < TILE_VECTORS ? N : TILE_VECTORS };                \
-        vector sums[TILE_ROWS][VECTORS], spilled[TILE_ROWS][VECTORS];                                            \
-        EACH(r, TILE_ROWS) EACH(v, VECTORS) sums[r][v] = (vector){0};                                            \
+        HP_FUSED_BLOCK                                                                                           \
+        typedef T vector __attribute__((vector_size(HP_VECTOR_BYTES), aligned(sizeof(T)), may_alias));           \
+        enum { LANES = HP_VECTOR_BYTES / sizeof(T), VECTORS = N < HP_VECTORS ? N : HP_VECTORS };                 \
+        vector sums[HP_ROWS][VECTORS], spilled[HP_ROWS][VECTORS];                                                \
+        HP_UNROLLED(r, HP_ROWS) HP_UNROLLED(v, VECTORS) sums[r][v] = (vector){0};                                \
         for (int64_t k = 0; k < part.depth; ++k)                                                                 \
-            EACH(r, TILE_ROWS) EACH(v, VECTORS) sums[r][v] += a[r][k * step] * ((const vector *)b)[k * VECTORS + v]; \
-        if (rows == TILE_ROWS && part.width == VECTORS * LANES) {                                                \
+            HP_UNROLLED(r, HP_ROWS) HP_UNROLLED(v, VECTORS)                                                      \
+                sums[r][v] += a[r][k * step] * ((const vector *)b)[k * VECTORS + v];                             \
+        if (rows == HP_ROWS && part.width == VECTORS * LANES) {                                                  \
             if (part.k)                                                                                          \
-                EACH(r, TILE_ROWS) EACH(v, VECTORS) sums[r][v] += ((const vector *)(c + r * pitch))[v];          \
-            EACH(r, TILE_ROWS) EACH(v, VECTORS) ((vector *)(c + r * pitch))[v] = sums[r][v];                     \
+                HP_UNROLLED(r, HP_ROWS) HP_UNROLLED(v, VECTORS) sums[r][v] += ((const vector *)(c + r * pitch))[v]; \
+            HP_UNROLLED(r, HP_ROWS) HP_UNROLLED(v, VECTORS) ((vector *)(c + r * pitch))[v] = sums[r][v];         \
             return;                                                                                              \
         }                                                                                                        \
-        EACH(r, TILE_ROWS) EACH(v, VECTORS) spilled[r][v] = sums[r][v];                                          \
+        HP_UNROLLED(r, HP_ROWS) HP_UNROLLED(v, VECTORS) spilled[r][v] = sums[r][v];                              \
         put_##T((const T *)spilled, VECTORS * LANES, part, c, pitch, rows);                                      \
     }
 
@@ -90,29 +76,29 @@ static int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
         const int64_t parts = 1 + p->is_complex, pitch = p->a.pitch * parts;                                     \
         const T *whole = (const T *)p->a.start, *first = whole + part.k / parts * pitch + i * parts;             \
         const int is_copied = p->a.transposed && (p->is_complex || part.width * sizeof(T) > TILE_BYTES);         \
-        for (int64_t r = 0, row; row = at_most(r, rows - 1), r < TILE_ROWS; ++r)                                 \
+        for (int64_t r = 0, row; row = at_most(r, rows - 1), r < HP_ROWS; ++r)                                   \
             a[r] = is_copied ? copy + row : p->a.transposed ? first + row : whole + (i + row) * pitch + part.k;  \
         for (int64_t k = 0; is_copied && k < part.depth; k += parts, first += pitch)                             \
-            if (!p->is_complex && rows == TILE_ROWS)                                                             \
-                memcpy(copy + k * TILE_ROWS, first, TILE_ROWS * sizeof(T));                                      \
+            if (!p->is_complex && rows == HP_ROWS)                                                               \
+                memcpy(copy + k * HP_ROWS, first, HP_ROWS * sizeof(T));                                          \
             else                                                                                                 \
                 for (int64_t n = 0; n < rows * parts; ++n)                                                       \
-                    copy[(k + (n & p->is_complex)) * TILE_ROWS + (n >> p->is_complex)] = first[n];               \
-        return is_copied ? TILE_ROWS : p->a.transposed ? pitch : 1;                                              \
+                    copy[(k + (n & p->is_complex)) * HP_ROWS + (n >> p->is_complex)] = first[n];                 \
+        return is_copied ? HP_ROWS : p->a.transposed ? pitch : 1;                                                \
     }                                                                                                            \
     static void add_part_##T(const hp_product *p, hp_part part, T *panels)                                       \
     {                                                                                                            \
-        enum { LANES = VECTOR_BYTES / sizeof(T), WIDTH = TILE_BYTES / sizeof(T) };                               \
+        enum { LANES = HP_VECTOR_BYTES / sizeof(T), WIDTH = TILE_BYTES / sizeof(T) };                            \
         static __typeof__(tile_##T##1) *const tiles[] = {tile_##T##1, tile_##T##2, tile_##T##3, tile_##T##4};    \
         const int64_t pitch = p->c.pitch << p->is_complex;                                                       \
         for (int64_t j = 0; j < part.width; j += WIDTH) {                                                        \
             const hp_part panel = {part.k, part.depth, part.j + j, at_most(part.width - j, WIDTH)};              \
             pack_##T(p, panel, panels + j * part.depth, (panel.width + LANES - 1) / LANES * LANES);              \
         }                                                                                                        \
-        for (int64_t i = 0; i < p->extents[ROWS]; i += TILE_ROWS) {                                              \
-            const T *a[TILE_ROWS];                                                                               \
-            T copy[DEPTH * TILE_ROWS], *c = (T *)p->c.start + i * pitch + part.j;                                \
-            const int64_t rows = at_most(p->extents[ROWS] - i, TILE_ROWS), step = rows_##T(p, part, i, rows, a, copy); \
+        for (int64_t i = 0; i < p->extents[ROWS]; i += HP_ROWS) {                                                \
+            const T *a[HP_ROWS];                                                                                 \
+            T copy[DEPTH * HP_ROWS], *c = (T *)p->c.start + i * pitch + part.j;                                  \
+            const int64_t rows = at_most(p->extents[ROWS] - i, HP_ROWS), step = rows_##T(p, part, i, rows, a, copy); \
             for (int64_t j = 0; j < part.width; j += WIDTH) {                                                    \
                 const hp_part panel = {part.k, part.depth, part.j + j, at_most(part.width - j, WIDTH)};          \
                 tiles[(panel.width - 1) / LANES](a, step, panels + j * part.depth, panel, c + j, pitch, rows);   \
@@ -128,8 +114,8 @@ static int suits_tiles(const hp_product *p)
     const int64_t m = p->extents[ROWS], n = p->extents[COLUMNS], k = p->extents[INNER];
     const double work = (double)m * n * k;
     if (p->is_complex)
-        return VECTOR_BYTES == 64 && (m >= 3 * MANY_ROWS || work < TINY) && (n >= THIN || !p->a.transposed);
-    return work < TINY || (m >= MANY_ROWS && (VECTOR_BYTES == 64 || n <= THIN || k <= THIN || work < SMALL));
+        return HP_VECTOR_BYTES == 64 && (m >= 3 * MANY_ROWS || work < TINY) && (n >= THIN || !p->a.transposed);
+    return work < TINY || (m >= MANY_ROWS && (HP_VECTOR_BYTES == 64 || n <= THIN || k <= THIN || work < SMALL));
 }
 
 int hp_multiply_by_tiles(const hp_product *p)
@@ -141,10 +127,10 @@ int hp_multiply_by_tiles(const hp_product *p)
     /* Columns of the left factor that are used once come from memory, and only so many streams are prefetched. */
     const int64_t turns = (depth - 1) / (p->a.transposed && width * size <= TILE_BYTES ? SHALLOW : DEPTH) + 1;
     const int64_t terms = ((depth - 1) / turns + 2) / 2 * 2;
-    char *memory = malloc(terms * (at_most(width, block) * size + VECTOR_BYTES) + VECTOR_BYTES);
+    char *memory = malloc(terms * (at_most(width, block) * size + HP_VECTOR_BYTES) + HP_VECTOR_BYTES);
     if (!memory)
         return 0;
-    void *panels = memory + -(uintptr_t)memory % VECTOR_BYTES;
+    void *panels = memory + -(uintptr_t)memory % HP_VECTOR_BYTES;
     for (int64_t j = 0; j < width; j += block)
         for (int64_t k = 0; k < depth; k += terms) {
             const hp_part part = {k, at_most(depth - k, terms), j, at_most(width - j, block)};

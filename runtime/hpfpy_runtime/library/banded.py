@@ -48,7 +48,7 @@ class Band:
     """A matrix's pattern, with its unknowns in an `order` that makes it narrow.
 
     Its entries are then at `rows` and `columns`, no further than `width` from the diagonal. A method that has
-    failed is not tried again.
+    failed rests for some solves, twice as many each time.
     """
 
     def __init__(self, matrix: Any) -> None:
@@ -63,20 +63,26 @@ class Band:
             places = np.argsort(order)
             if (width := int(abs(places[rows] - places[columns]).max())) < self.width:
                 self.order, self.rows, self.columns, self.width = order, places[rows], places[columns], width
-        self.methods = [
-            method
+        self.solves = 0
+        self.methods = {
+            method: (0, 0)  # The solve at which it is next tried, and its failures.
             for method, work, bands in ((self._by_cholesky, 1, 1), (self._by_elimination, 4, 3))
             if work * n * self.width**2 <= ENTRY_WORK * matrix.nnz and 8 * n * bands * self.width <= MAX_BYTES
-        ]
+        }
 
     def solve(self, entries: Array, right: Array) -> Array | None:
-        while self.methods and np.isfinite(entries).all() and np.isfinite(right).all():
-            found = self.methods[0](entries, ordered := right[self.order])
+        self.solves += 1
+        ready = [method for method, (turn, _) in self.methods.items() if turn <= self.solves]
+        if not (ready and np.isfinite(entries).all() and np.isfinite(right).all()):
+            return None
+        for method in ready:
+            found = method(entries, ordered := right[self.order])
             if found is not None and self._satisfies(found, entries, ordered):
                 solution = np.empty(len(right))
                 solution[self.order] = found
                 return solution
-            del self.methods[0]
+            failures = self.methods[method][1] + 1
+            self.methods[method] = (self.solves + 2 * 2**failures, failures)
         return None
 
     def _satisfies(self, solution: Array, entries: Array, right: Array) -> bool:

@@ -167,6 +167,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _ziggurats: dict[str, Any] = {}
 
 
+@cache
 def numpys_routine(name: str) -> int:
     """The address of the C function that draws from a distribution, or zero if NumPy does not export it."""
     routine = getattr(ctypes.CDLL(import_module("numpy.random._generator").__file__), f"random_{name}", None)
