@@ -217,13 +217,15 @@ def positions(name):
 
 
 def periods(name):
-    """A costly loop that gathers takes its remainders in vectors, with no division within one period."""
+    """A costly loop that gathers divides in vectors, and needs no division within one period."""
     x, y = operands(name, name)
-    ends = ((-7, 14), (-(2**52), 2**52), (-(2**54), 2**54))
+    ends = ((-7, 14), *((-(2**bits), 2**bits) for bits in (12, 22, 26, 51, 54)))
     more = np.concatenate([np.random.default_rng(0).uniform(*pair, 1500) for pair in ends]).astype(name)
-    x, y = np.concatenate([x, more]), np.concatenate([y, np.full_like(more, 7)])
+    multiples = np.arange(-800, 800).astype(name) * (step := np.dtype(name).type(0.1) or 3)
+    x = np.concatenate([x, more, multiples])
+    y = np.concatenate([y, np.full_like(more, 7), np.full_like(multiples, step)])
     never = "np.exp(np.sin(y[(x > 0) * 1])) + np.cos(np.tanh(x[(y > 0) * 1])) > 9"
-    return check(f"periods_{name}", {f"x % y * ~({never})": 0}, x, y, fused=True)
+    return check(f"periods_{name}", {f"x {op} y * ~({never})": 0 for op in ("%", "//")}, x, y, fused=True)
 
 
 def sums(name):
@@ -277,7 +279,7 @@ GROUPS = {
     "complex": (test(name) for test in (ufuncs, extreme_complex, turns, circles) for name in COMPLEX),
     "sums": map(sums, REAL),
     "products": map(products, REAL + COMPLEX),
-    "periods": map(periods, ("int64", "float64")),
+    "periods": map(periods, ("int64", *REAL)),
     "conversions": itertools.chain(
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),

@@ -465,9 +465,9 @@ class CPrinter:
         if name in ("real", "imag"):
             return f"(__{name}__ {args[0]})"
         if self.branchless and name in DIVISIONS and (of.kind == "f" or of == INT.strong):
-            if name == "remainder" and of.dtype.itemsize == 8 and self.vector_math:
-                self.vector.add(f"periodic_{of.name}")
-                return _call(f"hp_periodic_{of.name}", *args)
+            if name != "fmod" and self.vector_math:
+                self.vector.add(f"vector_{name}_{of.name}")
+                return _call(f"hp_vector_{name}_{of.name}", *args)
             return _call(f"hp_lanewise_{name}_{of.name}", *args)
         if name == "remainder" and of.name == "int64" and not isinstance(op.args[1], Const):
             return _call("hp_wrap", *args)
@@ -477,6 +477,10 @@ class CPrinter:
             return self._complex_exp(of, args[0])
         if name == "sqrt" and of.kind == "c":
             return _call(f"hp_root_{of.name}", *args)
+        if name == "logaddexp":
+            gap = self._libm("exp", of, [_call(f"-hp_absolute_{of.name}", "hp_x - hp_y")])
+            total = _call(f"hp_logaddexp_{of.name}", "hp_x", "hp_y", self._libm("log1p", of, [gap]))
+            return f"(({{ {c_type(of)} hp_x = {bare(args[0])}, hp_y = {bare(args[1])}; {total}; }}))"
         if name == "cbrt":
             root = _call(f"hp_cube_root_{of.name}", "hp_x", self._libm(name, of, ["hp_x"]))
             return f"(({{ {c_type(of)} hp_x = {bare(args[0])}; {root}; }}))"

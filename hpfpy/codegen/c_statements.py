@@ -211,7 +211,7 @@ class Writer:
             with self.braces("else"):
                 self._loop(loop)
         else:
-            self.c.branchless, self.c.in_lanes = gathers or _only_wraps(loop), True
+            self.c.branchless, self.c.in_lanes = gathers or _only_divides(loop), True
             self._vector_loop(loop)
             self.c.branchless = self.c.in_lanes = False
 
@@ -258,7 +258,7 @@ class Writer:
             clauses = (f"reduction(+:{c.value(part)})" for part in parts.values())
             self.line(f"#pragma omp simd {' '.join(clauses)}")
             c.branchless, c.in_lanes = (
-                _only_wraps(loop) or cost(*expressions(loop.body)) >= MIN_GATHERING_COST,
+                _only_divides(loop) or cost(*expressions(loop.body)) >= MIN_GATHERING_COST,
                 True,
             )
             self._loop(replace(loop, start=first, stop=end, body=_into_parts(loop.body, parts)))
@@ -267,11 +267,14 @@ class Writer:
                 self.statement(Assign(variable, algebra.cast(part, variable.type), loop.span, "add"))
 
 
-def _only_wraps(loop: For) -> bool:
-    """Whether nothing but remainders, as round a periodic box, would keep it from running in vectors."""
+def _only_divides(loop: For) -> bool:
+    """Whether nothing but `%` and `//` would keep it from running in vectors."""
     values = (e for e in subexpressions(*expressions(loop.body)) if isinstance(e, Op))
-    dear = (e for e in values if e.name in DIVISIONS and algebra.constant(e.args[1]) is None)
-    if {(e.name, e.type.dtype.itemsize) for e in dear} != {("remainder", 8)}:
+    dear = [e for e in values if e.name in DIVISIONS and algebra.constant(e.args[1]) is None]
+    dear = [e for e in dear if e.type.kind == "f" or e.type.dtype.itemsize == 8]
+    if not dear or any(
+        e.name == "fmod" or e.type.kind == "u" or (e.type == INT and e.name != "remainder") for e in dear
+    ):
         return False
     found = subexpressions(*(index for a in accesses(loop.body) for index in a.element.indices))
     assigned = scalars.assigned(loop)

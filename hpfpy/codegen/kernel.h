@@ -1,6 +1,13 @@
 /* NumPy's and Python's arithmetic, where C's differs. */
 #define HP_INLINE static inline __attribute__((always_inline, unused))
 
+/* What branches or divides integers runs lane by lane in a call, so that the rest of a dear loop vectorizes. */
+#if defined __x86_64__ && !defined __clang__
+#define HP_LANEWISE static __attribute__((simd("notinbranch"), const, noinline, unused))
+#else
+#define HP_LANEWISE HP_INLINE
+#endif
+
 /* For b other than 0 and -1. Doubles divide narrow integers exactly, and do so in vectors. */
 #define HP_QUOTIENT(T, a, b) (sizeof(T) <= 4 && !__builtin_constant_p(b) ? (T)((double)(a) / (b)) : (T)((a) / (b)))
 #define HP_SAFE_DIVISOR(T, b) ((b == 0) | ((b < 0) & (b == (T)-1)) ? 1 : b)
@@ -91,10 +98,12 @@
         return root == huge ? huge : __builtin_nextafter##F(hp_least_square_##N(next), -huge); \
     } \
     HP_INLINE T hp_heaviside_##N(T a, T b) { return a > 0 ? 1 : a < 0 ? 0 : a == 0 ? b : a; } \
-    HP_INLINE T hp_logaddexp_##N(T a, T b) \
+    HP_LANEWISE T hp_logaddexp_##N(T a, T b, T excess) /* Where the sum cancels, it takes NumPy's own roundings. */ \
     { \
-        T gap = -__builtin_fabs##F(a - b); \
-        return a == b ? a + (T)0.6931471805599453 : (a > b ? a : b) + __builtin_log1p##F(__builtin_exp##F(gap)); \
+        T larger = a > b ? a : b; \
+        if (a == b) return a + (T)0.6931471805599453; \
+        if (!(__builtin_fabs##F(larger + excess) < excess)) return larger + excess; \
+        return larger + __builtin_log1p##F(__builtin_exp##F(-__builtin_fabs##F(a - b))); \
     }
 
 #ifdef __FP_FAST_FMA
@@ -103,10 +112,28 @@
 #define HP_FMA(F, a, b, c) ((a) * (b) + (c))
 #endif
 
-/* exp and log to 1 ulp, by series. libmvec's stray further, and a call would spill every vector register.
+/* Chebyshev fits of (exp(r) - 1 - r) / r^2 for |r| <= log(2) / 2, and of (2 atanh(s) / s - 2) / s^2 in s^2 <= 0.0295. */
+static const float hp_exp_terms_float32[] = {0.5, 0.16666576, 0.041666552, 0.008363233, 0.001392625};
+static const float hp_log_terms_float32[] = {0.66666687, 0.3998876, 0.29580986};
+static const double hp_exp_terms_float64[] = {
+    0.5000000000000001, 0.16666666666666669, 0.041666666666623824, 0.008333333333330039, 0.0013888888917367081,
+    0.00019841269863171557, 2.4801521057868204e-05, 2.7557268276905696e-06, 2.7620201591031547e-07, 2.5100472505694996e-08};
+static const double hp_log_terms_float64[] = {
+    0.666666666666667, 0.3999999999989889, 0.28571428626253836, 0.22222211089379496, 0.1818289243253687,
+    0.15331611722055008, 0.14617807153417325};
+#define HP_SERIES(N, name, x) hp_series_##N(hp_##name##_terms_##N, sizeof hp_##name##_terms_##N / sizeof(x), x)
+
+/* exp and log to about 1 ulp, by series. libmvec's stray further, and a call would spill every vector register.
    U has the bits of T: MANTISSA of them, after an exponent with BIAS. HIGH + LOW is log(2), and HIGH is
    short, so that its multiples are exact. Adding `shift` leaves the nearest integer in the low bits. */
-#define HP_EXP_LOG(T, N, F, U, MANTISSA, BIAS, HIGH, LOW, EXP_TERMS, FACTORIAL, LOG_TERMS) \
+#define HP_EXP_LOG(T, N, F, U, MANTISSA, BIAS, HIGH, LOW) \
+    HP_INLINE T hp_series_##N(const T *terms, int count, T x) /* Even and odd terms are summed side by side. */ \
+    { \
+        T square = x * x, sums[2] = {0}; \
+        _Pragma("GCC unroll 16") for (int n = count - 1; n >= 0; --n) \
+            sums[n % 2] = n + 2 < count ? HP_FMA(F, sums[n % 2], square, terms[n]) : terms[n]; \
+        return HP_FMA(F, sums[1], x, sums[0]); \
+    } \
     HP_INLINE U hp_bits_##N(T x) { U u; __builtin_memcpy(&u, &x, sizeof u); return u; } \
     HP_INLINE T hp_from_bits_##N(U u) { T x; __builtin_memcpy(&x, &u, sizeof x); return x; } \
     HP_INLINE T hp_blend_##N(int which, T a, T b) /* GCC copies what follows a branch, and may not vectorize that */ \
@@ -116,10 +143,7 @@
         const T far = BIAS, shift = 3 * (T)((U)1 << (MANTISSA - 1)) + 2 * BIAS; \
         T x = __builtin_fabs##F(a) > far ? __builtin_copysign##F(far, a) : a; \
         T shifted = HP_FMA(F, x, (T)1.4426950408889634, shift), k = shifted - shift; \
-        T r = HP_FMA(F, k, -LOW, HP_FMA(F, k, -HIGH, x)), sum = 1 / (T)FACTORIAL; \
-        int64_t factorial = FACTORIAL; \
-        _Pragma("GCC unroll 16") for (int n = EXP_TERMS; n > 0; --n) \
-            factorial /= n, sum = HP_FMA(F, sum, r, 1 / (T)factorial); \
+        T r = HP_FMA(F, k, -LOW, HP_FMA(F, k, -HIGH, x)), sum = 1 + HP_FMA(F, r * r, HP_SERIES(N, exp, r), r); \
         U both = hp_bits_##N(shifted), half = both >> 1; /* 2^k in two factors, since it may be out of range */ \
         return sum * hp_from_bits_##N(half << MANTISSA) * hp_from_bits_##N((both - half) << MANTISSA); \
     } \
@@ -130,9 +154,7 @@
         U bits = hp_bits_##N(hp_blend_##N(subnormal, a * whole, a)) + (hp_bits_##N(1) - hp_bits_##N(root)); \
         T k = hp_from_bits_##N(bits >> MANTISSA | hp_bits_##N(whole)) - (whole + BIAS) - hp_blend_##N(subnormal, MANTISSA, 0); \
         T f = hp_from_bits_##N((bits & (((U)1 << MANTISSA) - 1)) + hp_bits_##N(root)) - 1; \
-        T s = f / (2 + f), z = s * s, half_square = f * f / 2, sum = (T)2 / (2 * LOG_TERMS + 1); \
-        _Pragma("GCC unroll 16") for (int n = LOG_TERMS - 1; n > 0; --n) \
-            sum = HP_FMA(F, sum, z, (T)2 / (2 * n + 1)); \
+        T s = f / (2 + f), z = s * s, half_square = f * f / 2, sum = HP_SERIES(N, log, z); \
         T rest = HP_FMA(F, s, HP_FMA(F, sum, z, half_square), decimal ? 0 : k * LOW) - half_square; \
         T tail = HP_FMA(F, rest + f, (T)0.4342944819032518, k * (T)4.605038981195214e-06); \
         T y = decimal ? HP_FMA(F, k, (T)0.301025390625, tail) : HP_FMA(F, k, HIGH, rest + f); \
@@ -218,8 +240,8 @@
 HP_INTEGER(int8_t, int8) HP_INTEGER(int16_t, int16) HP_INTEGER(int32_t, int32) HP_INTEGER(int64_t, int64)
 HP_INTEGER(uint8_t, uint8) HP_INTEGER(uint16_t, uint16) HP_INTEGER(uint32_t, uint32) HP_INTEGER(uint64_t, uint64)
 HP_REAL(float, float32, f, 0x1p24f) HP_REAL(double, float64, , 0x1p53)
-HP_EXP_LOG(float, float32, f, uint32_t, 23, 127, 0x1.62e4p-1f, 0x1.7f7d1cp-20f, 7, 5040, 4)
-HP_EXP_LOG(double, float64, , uint64_t, 52, 1023, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33, 13, 6227020800, 9)
+HP_EXP_LOG(float, float32, f, uint32_t, 23, 127, 0x1.62e4p-1f, 0x1.7f7d1cp-20f)
+HP_EXP_LOG(double, float64, , uint64_t, 52, 1023, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33)
 HP_RANK(float, float32, int32_t, int32, INT32_MIN, INT32_MAX)
 HP_RANK(double, float64, int64_t, int64, INT64_MIN, INT64_MAX)
 HP_COMPLEX(float _Complex, complex64, float, f, 0x1p48f)
@@ -397,12 +419,6 @@ HP_INLINE int64_t hp_wrap(int64_t i, int64_t n)
     return __builtin_expect(r >= 0 && r < n, 1) ? r : hp_remainder_int64(i, n);
 }
 
-/* What branches or divides integers runs lane by lane in a call, so that the rest of a dear loop vectorizes. */
-#if defined __x86_64__ && !defined __clang__
-#define HP_LANEWISE static __attribute__((simd("notinbranch"), const, noinline, unused))
-#else
-#define HP_LANEWISE HP_INLINE
-#endif
 #define HP_DIVISIONS(T, N, remainder) \
     HP_LANEWISE T hp_lanewise_remainder_##N(T a, T b) { return remainder(a, b); } \
     HP_LANEWISE T hp_lanewise_floor_divide_##N(T a, T b) { return hp_floor_divide_##N(a, b); } \

@@ -23,9 +23,14 @@ def quote(span: Span) -> str:
 
 
 # In the vector ABI, AVX without AVX2 has only two lanes of integers.
-_PERIODIC = {
-    "periodic_float64": "HP_PERIODIC(double, float64, 4)\n",
-    "periodic_int64": "HP_PERIODIC(int64_t, int64, 2)\n",
+_DIVISIONS = {
+    f"vector_{op}_{name}": f"HP_DIVISION({element}, {name}, {op}, {lanes})\n"
+    for op in ("remainder", "floor_divide")
+    for element, name, lanes in (
+        ("double", "float64", "2, 4, 4, 8"),
+        ("float", "float32", "4, 8, 8, 16"),
+        ("int64_t", "int64", "2, 2, 4, 8"),
+    )
 }
 
 
@@ -81,8 +86,8 @@ class Library:
 
     def source(self) -> objects.Source:
         declarations = [_header("vector_math.h")] * bool(self.vector)
-        declarations += [text for name, text in _PERIODIC.items() if name in self.vector]
-        for name in sorted(self.vector - _PERIODIC.keys()):
+        declarations += [text for name, text in _DIVISIONS.items() if name in self.vector]
+        for name in sorted(self.vector - _DIVISIONS.keys()):
             single = name.endswith("f") and name != "erf"
             real, lanes = ("float", "4, 8, 16") if single else ("double", "2, 4, 8")
             count = 1 + ((name[:-1] if single else name) in BINARY_MATH)

@@ -11,7 +11,7 @@
 #define HP_POWERS(T, F, n16, n32, n64) \
     T hp_pow##F(T, T) __asm__("pow" #F) HP_SIMD; \
     HP_INLINE T hp_raised##F(T a, T b) { return b == 2 ? a * a : b == 0.5 ? __builtin_sqrt##F(a) : hp_pow##F(a, b); }
-#define HP_PERIODIC(T, N, avx_lanes) HP_INLINE T hp_periodic_##N(T a, T b) { return hp_remainder_##N(a, b); }
+#define HP_DIVISION(T, N, op, ...) HP_INLINE T hp_vector_##op##_##N(T a, T b) { return hp_##op##_##N(a, b); }
 #else
 
 #if defined __AVX512F__
@@ -96,31 +96,44 @@
     } \
     HP_VARIANTS(T, pow##F, (T, T), "vv", n16, n32, n64) HP_VARIANTS(T, raised##F, (T, T), "vv", n16, n32, n64)
 
-/* A remainder of 8 bytes. What wraps round a periodic box is seldom more than one period out, which needs no division. */
-#define HP_ALL(test, lanes) \
-    ({ const mask fits = test; int64_t all = -1; _Pragma("GCC unroll 8") for (int k = 0; k < lanes; ++k) all &= fits[k]; all; })
-#define HP_PERIODIC_VARIANT(isa, lanes, T, N) \
-    typedef T hp_##N##_##isa##_t __attribute__((vector_size(lanes * 8))); \
-    static hp_##N##_##isa##_t hp_periodic_##N##_##isa(hp_##N##_##isa##_t, hp_##N##_##isa##_t) \
-        __asm__("_ZGV" #isa "N" #lanes "vv_hp_periodic_" #N) __attribute__((used)); \
-    static hp_##N##_##isa##_t hp_periodic_##N##_##isa(hp_##N##_##isa##_t a, hp_##N##_##isa##_t b) \
-    { \
-        typedef __typeof__(a < b) mask; \
-        __typeof__(a) r = a + (__typeof__(a))((mask)b & (a < 0)) - (__typeof__(a))((mask)b & (a >= b)); \
-        if (HP_ALL((r >= 0) & (r < b), lanes)) return r; \
-        if ((T)0.5 == 0 && HP_ALL((a < (T)0x1p52) & (a > (T)-0x1p52) & (b > 0), lanes)) { /* Doubles divide these exactly. */ \
-            typedef double reals __attribute__((vector_size(lanes * 8))); \
-            const reals quotient = __builtin_convertvector(a, reals) / __builtin_convertvector(b, reals); \
-            r = a - __builtin_convertvector(quotient, __typeof__(a)) * b; \
-            return r + (__typeof__(a))((mask)b & (r < 0)); \
-        } \
-        for (int k = 0; k < lanes; ++k) r[k] = hp_periodic_##N##_scalar(a[k], b[k]); \
-        return r; \
-    }
+/* `%` and `//` by a positive number. Doubles are exact for all but huge quotients, and what wraps round a periodic box
+   is seldom more than one period out, which needs no division. */
+HP_INLINE double hp_rest_remainder(double q, double r, double b) { return r < 0 ? r + b : r; }
+HP_INLINE double hp_rest_floor_divide(double q, double r, double b) { return r < 0 ? q - 1 : q; }
+enum { hp_wraps_remainder = 1, hp_wraps_floor_divide = 0 };
 
-#define HP_PERIODIC(T, N, avx_lanes) \
-    static T hp_periodic_##N##_scalar(T, T) __asm__("hp_periodic_" #N) __attribute__((used, noinline)); \
-    static T hp_periodic_##N##_scalar(T a, T b) { return (a >= 0) & (a < b) ? a + 0 : hp_remainder_##N(a, b); } \
-    HP_PERIODIC_VARIANT(b, 2, T, N) HP_WIDER(HP_PERIODIC_VARIANT, avx_lanes, 4, 8, T, N) \
-    T hp_periodic_##N(T, T) HP_SIMD;
+#define HP_IN_LANES _Pragma("omp simd reduction(&:fits)") for (int k = 0; k < LANES; ++k)
+#define HP_DIVISION_VARIANT(isa, lanes, T, op, name) \
+    typedef T name##_##isa##_t __attribute__((vector_size(lanes * sizeof(T)))); \
+    static name##_##isa##_t name##_##isa(name##_##isa##_t, name##_##isa##_t) \
+        __asm__("_ZGV" #isa "N" #lanes "vv_" #name) __attribute__((used)); \
+    static name##_##isa##_t name##_##isa(name##_##isa##_t x, name##_##isa##_t y) \
+    { \
+        enum { LANES = lanes }; \
+        union { name##_##isa##_t all; T at[LANES]; } a = {x}, b = {y}, out; \
+        __typeof__((x < y)[0]) fits = hp_wraps_##op; \
+        if (fits) HP_IN_LANES { \
+            out.at[k] = a.at[k] + (a.at[k] < 0 ? b.at[k] : a.at[k] >= b.at[k] ? -b.at[k] : 0); \
+            fits &= (out.at[k] >= 0) & (out.at[k] < b.at[k]); \
+        } \
+        if (fits) return out.all; \
+        fits = 1; \
+        HP_IN_LANES { \
+            const double n = HP_REAL_OF(T, a.at[k]), d = HP_REAL_OF(T, b.at[k]), q = __builtin_floor(n / d); \
+            const double found = hp_rest_##op(q, __builtin_fma(-q, d, n), d); \
+            out.at[k] = (T)0.5 == 0 ? hp_lane_int64(found) : (T)found; \
+            fits &= (d > 0) & (d + __builtin_fabs(n) < 0x1p52) & (__builtin_fabs(q) < (sizeof(T) == 4 ? 0x1p20 : 0x1p49)); \
+        } \
+        for (int k = 0; k < LANES && !fits; ++k) out.at[k] = name##_scalar(a.at[k], b.at[k]); \
+        return out.all; \
+    }
+#define HP_REAL_OF(T, x) ((T)0.5 == 0 ? hp_lane_float64(x) : (double)(x))
+
+#define HP_DIVISION(T, N, op, n16, avx, n32, n64) \
+    static T hp_vector_##op##_##N##_scalar(T, T) __asm__("hp_vector_" #op "_" #N) __attribute__((used, noinline)); \
+    static T hp_vector_##op##_##N##_scalar(T a, T b) \
+    { return hp_wraps_##op & (a >= 0) & (a < b) ? a + 0 : hp_##op##_##N(a, b); } \
+    HP_DIVISION_VARIANT(b, n16, T, op, hp_vector_##op##_##N) \
+    HP_WIDER(HP_DIVISION_VARIANT, avx, n32, n64, T, op, hp_vector_##op##_##N) \
+    T hp_vector_##op##_##N(T, T) HP_SIMD;
 #endif

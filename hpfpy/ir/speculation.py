@@ -5,7 +5,7 @@ from hpfpy.ir.operations import LIBM, POWERS
 from hpfpy.ir.types import INT, OBJECT
 from hpfpy.ir.walk import loads, may_fail, operands, subexpressions
 
-_CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | set(POWERS)
+_CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | {*POWERS, "logaddexp"}
 
 
 def resists_masking(*exprs: Expr) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering import containers
 from hpfpy.frontend.lowering.context import Context
-from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell
+from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell, parts_of
 from hpfpy.frontend.lowering.memory import Env, Location, Owner, clock, hint
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
@@ -325,7 +325,8 @@ def _start_late(
     outer: dict[Location, Scalar],
 ) -> None:
     """A kernel takes in whatever it hands out, so even what only a `break` assigns needs a value before."""
-    moves = Moves(build, made - names(*(e for cell in outer.values() for e in (cell.expr, cell.tagged))))
+    started = [*outer.values(), *(form for at, form in forms.items() if form and at not in flow.dead_between)]
+    moves = Moves(build, made - names(*(e for value in started for e in parts_of(value))))
     for at, form in forms.items():
         if form is not None and at in flow.dead_between:
             moves.clear(form)

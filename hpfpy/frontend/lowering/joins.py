@@ -55,17 +55,24 @@ def new_cell(build: Builder, name: str, values: Sequence[Scalar]) -> Scalar:
 
 @dataclass
 class Former:
-    """Makes forms. An expression may stay in one only if all paths agree on it and it is `visible` there."""
+    """Makes forms. An expression may stay in one only if all paths agree on it and it is `visible` there.
+
+    Extents that are equal on every path, as those of arrays that one mask has thinned, stay one: see `shared`.
+    """
 
     build: Builder
     visible: Callable[[Expr], bool]
     made: set[Var | Buffer] = field(default_factory=set)
+    shared: dict[tuple[Expr, ...], Expr] = field(default_factory=dict)
 
     def form(self, name: str, values: Sequence[Maybe]) -> Maybe:
         bound = [v.value if isinstance(v, Unsure) else v for v in values if v is not None]
         if not bound:
             return None
-        return self.unless_unbound(name, self._form(name, bound), values)
+        # What is unbound on some path gets no extents there, so it cannot share any.
+        is_sure = not any(value is None or isinstance(value, Unsure) for value in values)
+        former = self if is_sure else replace(self, shared={})
+        return self.unless_unbound(name, former._form(name, bound), values)
 
     def unless_unbound(self, name: str, form: Value, values: Sequence[Maybe]) -> Value:
         if any(value is None or isinstance(value, Unsure) for value in values):
@@ -81,6 +88,11 @@ class Former:
 
     def _index(self, hint: str, exprs: Sequence[Expr]) -> Expr:
         return exprs[0] if self._agreed(exprs) else self._own(self.build.counter(hint, nonnegative=False))
+
+    def _extent(self, hint: str, exprs: Sequence[Expr]) -> Expr:
+        if (key := tuple(map(self.build.assumptions.canonical, exprs))) not in self.shared:
+            self.shared[key] = self._index(hint, exprs)
+        return self.shared[key]
 
     def _form(self, name: str, values: list[Value]) -> Value:
         first = values[0]
@@ -132,12 +144,14 @@ class Former:
             buffer = Buffer(self.build.name(name), buffer.element, buffer.ndim)
             self.made.add(buffer)
         extents = tuple(
-            self._index(f"{name}_n{k}", [v.extents[k] for v in views]) for k in range(buffer.ndim)
+            self._extent(f"{name}_n{k}", [v.extents[k] for v in views]) for k in range(buffer.ndim)
         )
         if all(v.shape == v.extents for v in views):
             shape = extents
         else:
-            shape = tuple(self._index(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim))
+            shape = tuple(
+                self._extent(f"{name}_n{k}", [v.shape[k] for v in views]) for k in range(first.ndim)
+            )
         form = Array(
             buffer, extents, index, shape, part=first.part, read_only=first.read_only, derived=derived
         )
@@ -212,9 +226,9 @@ class Moves:
 
     def _expr(self, form: Expr, value: Expr) -> None:
         if isinstance(form, Var) and form in self.targets:
-            self.fits &= self.scalars.setdefault(form, value) == value
-        else:
-            self.fits &= self.build.assumptions.canonical(form) == self.build.assumptions.canonical(value)
+            form = self.scalars.setdefault(form, value)
+        canonical = self.build.assumptions.canonical
+        self.fits &= form is value or canonical(form) == canonical(value)
 
     def _value(self, form: Value, value: Value) -> None:
         match form, value:

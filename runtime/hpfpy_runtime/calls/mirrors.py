@@ -23,6 +23,9 @@ from hpfpy_runtime.data import memory
 from hpfpy_runtime.data.buffer import Buffer
 from hpfpy_runtime.job import world as worlds
 
+MIRROR_WORK = 15_000
+"""NumPy does so many operations while a mirror is made and ended, or an array's place in one is found."""
+
 
 class Overlap(Exception):
     """The mirrors have been changed to make room for an array, so what was found of them is void."""
@@ -63,6 +66,7 @@ class Mirror:
         self.stale = self.in_place = self.is_common = False
         self.registry = session.mirrors  # The owner may die in another thread.
         self.registry.setdefault(self.key, []).append(self)
+        session.balance -= MIRROR_WORK
 
     @property
     def nbytes(self) -> int:
@@ -203,6 +207,7 @@ def locate(
     ):
         return known[0], None
     where = Geometry.of(array)
+    session.balance -= MIRROR_WORK
     for mirror in known:
         if mirror.own != mirror.where and where.within(mirror.own) is None:
             continue

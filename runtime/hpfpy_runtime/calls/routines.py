@@ -26,6 +26,9 @@ plain Python."""
 MAX_CREDIT = 3_000_000
 """The most that earlier turns can have saved for later ones, in operations."""
 
+FADING = 0.75
+"""The share of a debt that the next turn inherits."""
+
 PORTABLE = 0.9
 """The share of a function's gain that a resting loop gets. It loses the queue from one call to the next."""
 
@@ -62,9 +65,14 @@ class Site:
         self.declined += 1
         self.unasked, self.answer = min(self.declined // PATIENCE, MAX_UNASKED), (gates, stopped)
 
+    def _book(self, gain: float) -> None:
+        """A debt fades, but lasts long enough that a small gain now and then does not end a rest."""
+        carried = self.credit if self.credit > 0 else max(self.credit, -MAX_CREDIT) * FADING
+        self.credit = min(carried + gain, MAX_CREDIT)
+
     def repays(self, gain: float) -> bool:
         """Whether calls from resting loops should go on to the twin, of which the latest had this gain."""
-        self.credit = min(max(self.credit, 0) + gain, MAX_CREDIT)
+        self._book(gain)
         self.calm = 0 if self.credit > 0 else self.calm + 1
         return self.calm < PATIENCE
 
@@ -74,7 +82,7 @@ class Site:
         Hooks make Python many times slower, so they are left out where stretches do not make up for them.
         """
         loss, self.balance = self.balance - balance, balance
-        self.credit = min(max(self.credit, 0) - loss, MAX_CREDIT)
+        self._book(-loss)
         if self.credit > 0 or self.resting:
             self.calm, self.resting = self.calm * (self.credit <= 0), 0
             return 0

@@ -39,8 +39,8 @@ HOOK_WORK, GATE_WORK, READ_WORK = 4000, 8000, 700
 CROSSING_WORK = 10_000
 """The same for each array that a stretch takes, and for each value that it gives."""
 
-ARRAY_WORK, PUBLISH_WORK = 10_000, 15_000
-"""The same for finding where an array lies, if its version does not suit, and what unknown code can reach."""
+ARRAY_WORK, PUBLISH_WORK = 3000, 15_000
+"""The same for taking an array, if its version does not suit, and finding what unknown code can reach."""
 
 COMPILING_WORK = 30_000_000
 """What a step of a script must have had to do, in all its runs, to make up for compiling it."""
