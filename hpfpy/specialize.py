@@ -70,7 +70,7 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
     """A version that `suits` the frame in hand."""
     options = request.options
     facts = (request.address, request.is_main, request.is_declared, request.is_verified, request.stepwise)
-    uses = (request.is_local, request.is_shortcut, request.subject)
+    uses = (request.is_local, request.is_alone, request.is_shortcut, request.subject)
     entry = _entry(request.unit, *facts, *uses, sorted(options.disable), options.cpu)
     if found := next(filter(suits, _stored(entry, request)), None):
         return found

@@ -35,10 +35,15 @@ class Inspection:
     notes: tuple[str, ...]
 
 
+def uninspected(references: list[Reference]) -> Inspection:
+    """Each irregular subscript stands for its whole axis."""
+    return Inspection(list(dict.fromkeys(replace(r, access=None) for r in references)), (), (), (), ())
+
+
 def inspect(launch: Launch, references: list[Reference], aliases: Aliases, symbolic: bool) -> Inspection:
     """With `symbolic` off, formulas are inspected too."""
     if not any(r.irregular for r in references):
-        return Inspection(references, (), (), (), ())
+        return uninspected(references)
     variant = Dependences(aliases, *launch.body).variant
     chosen: dict[tuple[Reference, int], Expr] = {}
     notes: dict[str, None] = {}

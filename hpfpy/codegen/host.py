@@ -75,7 +75,8 @@ class HostCode:
 
     def __init__(self, stretch: Stretch, aliases: Aliases, library: Library, symbolic: bool) -> None:
         self._stretch, function = stretch, stretch.function
-        self._emitter = emitter = _Emitter(function, aliases, library, symbolic)
+        context = Context(function, aliases, library, symbolic, spread=not stretch.is_alone)
+        self._emitter = emitter = _Emitter(function, context)
         if stretch.recurs:
             emitter.variant = frozenset(v for v in effects(*function.body).touched if isinstance(v, Var))
         self._body = list(emitter.block(emitter.body))
@@ -98,8 +99,8 @@ class HostCode:
 
 
 class _Emitter:
-    def __init__(self, function: Function, aliases: Aliases, library: Library, symbolic: bool) -> None:
-        self.aliases = aliases
+    def __init__(self, function: Function, context: Context) -> None:
+        self.context, self.aliases = context, context.aliases
         self.python = Printer()
         self.regions: list[str] = []
         self.exits: dict[int, str] = {}
@@ -108,7 +109,6 @@ class _Emitter:
         self.weighed: dict[int, frozenset[Var | Buffer]] = {}
         self.rooms: dict[int, str] = {}
         self.decisions: dict[str, Decide] = {}
-        self.context = Context(function, aliases, library, symbolic)
         self.fresh, self.taken, self.scratch = self.context.fresh, self.context.taken, self.context.scratch
         self.name = self.fresh(function.name)
         self.body = without_serial_copies(launch_routines(function.body))
@@ -116,7 +116,7 @@ class _Emitter:
         returned = names(*(s.code for s in statements(self.body) if isinstance(s, Return)))
         loops = [s for s in statements(self.body) if isinstance(s, For | While)]
         #: The arrays that are made once, and that Python gets.
-        self.results = aliases.close(frozenset(returned)) - allocated(*loops)
+        self.results = self.aliases.close(frozenset(returned)) - allocated(*loops)
 
     def code(self, expr: Expr, before: str | Names = "", after: str = "") -> Expression:
         return Expression(self.python.tree(expr), before, after)
@@ -198,8 +198,9 @@ class _Emitter:
             case Place():
                 yield Line(Listing("call.place(", [s.buffer.name, self.code(s.layout)], ")"))
             case Decide():
-                self.decisions[name := self.fresh(f"{self.name}_{s.span.line}_layouts")] = s
-                yield Line(Listing(f"{name}(", list(map(self.code, s.code.args)), ")"))
+                if self.context.spread:
+                    self.decisions[name := self.fresh(f"{self.name}_{s.span.line}_layouts")] = s
+                    yield Line(Listing(f"{name}(", list(map(self.code, s.code.args)), ")"))
             case Return():
                 if s.number not in self.exits:
                     self.exits[s.number] = self.fresh(f"exit_at_{s.span.line}")

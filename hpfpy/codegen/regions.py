@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hpfpy.analysis import footprints
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.footprints import Reference, position
-from hpfpy.analysis.inspection import Inspection, inspect
+from hpfpy.analysis.inspection import Inspection, inspect, uninspected
 from hpfpy.analysis.permutations import permutable_dims
 from hpfpy.codegen.kernels import Interface, Kernel, emit_kernel, result_slots, slot_codes
 from hpfpy.codegen.library import Library
@@ -29,7 +29,8 @@ Fields = Iterator[Item]
 class Context:
     """What the kernels of one function share. `taken` has the names in its host code.
 
-    Unless it `has_runtime`, no kernel can call BLAS. Launches that are not `planned` need no inspectors.
+    Unless it `has_runtime`, no kernel can call BLAS. Launches that are not `planned` run whole, and
+    those that are not `spread` over ranks need no inspectors.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class Context:
         symbolic: bool,
         has_runtime: bool = True,
         planned: bool = True,
+        spread: bool = True,
     ) -> None:
-        self.has_runtime, self.planned = has_runtime, planned
+        self.has_runtime, self.planned, self.spread = has_runtime, planned, spread
         self.aliases, self.library, self.symbolic = aliases, library, symbolic
         self.taken = {name.name for name in (*effects(*function.body).touched, *function.parameters)}
         kept = (
@@ -74,7 +76,10 @@ class RegionText(NamedTuple):
 def describe_region(context: Context, name: str, launch: Launch, variant: Set[Var]) -> RegionText:
     """`variant` are the variables that change in the loops around the launch."""
     aliases = context.aliases
-    inspection = inspect(launch, footprints.references(launch, aliases), aliases, context.symbolic)
+    references = footprints.references(launch, aliases)
+    inspection = (
+        inspect(launch, references, aliases, context.symbolic) if context.spread else uninspected(references)
+    )
     work = footprints.work(launch.body, launch.dims, effects(launch).writes)
     inspected = aliases.close(effects(*(s for body in inspection.bodies for s in body)).reads)
     interface = _interface(launch, inspection.references, work, inspected)
@@ -182,7 +187,7 @@ def _inspector(
 ) -> Fields:
     if inspection.notes:
         yield tuple_of([prose(note) for note in inspection.notes], "notes=")
-    if not inspection.bodies or not context.planned:
+    if not inspection.bodies:
         return
     marking = replace(interface, buffers=inspection.marks + interface.buffers)
     kernels = [

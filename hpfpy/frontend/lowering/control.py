@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering import containers
@@ -118,13 +119,15 @@ def _join(
 
 class Flow(NamedTuple):
     """Of the variables that a loop is known to assign, those that are dead between iterations and after it,
-    those that an iteration may read before it assigns them, and those that it gives other objects."""
+    those that an iteration may read before it assigns them, those that it gives other objects, and those that
+    are dead at its start."""
 
     assigned: Locations = frozenset()
     dead_between: Locations = frozenset()
     dead_after: Locations = frozenset()
     exposed: Locations = frozenset()
     rebound: Locations = frozenset()
+    dead_at_start: Locations = frozenset()
 
 
 @dataclass
@@ -135,6 +138,9 @@ class OpenLoop:
     `sides` are the exits to Python from inside the loop, and `block` is its body so far. Memory was as in
     `before` ahead of the loop, and is as in `entry` at the start of an iteration. The `unpacked` locations
     carry the items of a list or dict that each iteration makes.
+
+    What is unbound before the loop, and dead at an iteration's start, gets its form `late`, from its first
+    value. That spares lowering the body again.
     """
 
     flow: Flow
@@ -145,6 +151,8 @@ class OpenLoop:
     entry: Env
     time: int
     mark: int
+    form_of: Callable[[Location], Maybe]
+    late: frozenset[Location] = frozenset()
     repeats: bool = False
     left: bool = False
     fits: bool = True
@@ -156,13 +164,17 @@ class OpenLoop:
 
     def arrive(self, cx: Context, dead: Locations) -> None:
         moves, env = Moves(cx.build, self.targets), cx.memory.env
-        for at, form in self.forms.items():
+        for at in self.forms:
             if at not in dead:
                 value = _movable(cx.build, self._unpack(cx, at, env.get(at), dead))
                 if isinstance(value, Array):
                     value = self._owned(cx, at, value, dead)
-                moves.add(form, value)
                 self.seen[at].append(value)
+                if at in self.late:
+                    self.fits &= value is not None and not isinstance(value, Unsure)
+                    with suppress(Suspend):
+                        self.forms[at] = self.forms[at] or self.form_of(at)
+                moves.add(self.forms[at], value)
         self.fits &= moves.fits
         moves.emit()
         known = self.flow.assigned | self.private
@@ -248,14 +260,15 @@ def loop(
                     else _expected(_movable(build, entry.get(at)), at in flow.rebound)
                 )
         former = Former(build, made_before(build, outset))
-        forms = {at: _carried_form(former, hint(at), seen[at], outer_cells.get(at)) for at in seen}
+        form_of = partial(_carried_form, former, seen, outer_cells)
+        forms = {at: form_of(at) for at in seen}
         cells = {at: cell for at, form in forms.items() if (cell := _cell(form, former.made))}
         inside = {at: value for at, value in entry.items() if at not in flow.assigned and at not in forms}
-        state = OpenLoop(flow, forms, former.made, seen, entry, entry, time, outset)
+        state = OpenLoop(flow, forms, former.made, seen, entry, entry, time, outset, form_of)
         with build.nested() as prologue:
             memory.env = entry
             state.arrive(cx, flow.dead_between)
-            _start_late(build, forms, flow, former.made, outer_cells)
+        state.late = frozenset(at for at in flow.dead_at_start & forms.keys() if not any(seen[at]))
         memory.env = inside | {at: form for at, form in forms.items() if form and at not in flow.dead_between}
         memory.cells = {at: c for at, c in outer_cells.items() if at not in flow.assigned} | cells
         state.entry = dict(memory.env)
@@ -267,6 +280,7 @@ def loop(
         memory.cells, build.span = outer_cells, span
         if state.fits and not state.found:
             build.block += prologue
+            _start_unbound(build, state, outer_cells)
             memory.env = inside | {
                 at: form for at, form in forms.items() if form and at not in flow.dead_after
             }
@@ -317,19 +331,19 @@ def _expected(first: Maybe, is_rebound: bool) -> list[Maybe]:
     return [first, replace(first, buffer=replace(first.buffer, name="@other"))]
 
 
-def _start_late(
-    build: Builder,
-    forms: dict[Location, Maybe],
-    flow: Flow,
-    made: set[Var | Buffer],
-    outer: dict[Location, Scalar],
-) -> None:
+def _start_unbound(build: Builder, state: OpenLoop, outer: dict[Location, Scalar]) -> None:
     """A kernel takes in whatever it hands out, so even what only a `break` assigns needs a value before."""
-    started = [*outer.values(), *(form for at, form in forms.items() if form and at not in flow.dead_between)]
-    moves = Moves(build, made - names(*(e for value in started for e in parts_of(value))))
-    for at, form in forms.items():
-        if form is not None and at in flow.dead_between:
-            moves.clear(form)
+    forms, dead = {at: form for at, form in state.forms.items() if form}, state.flow.dead_between
+    moves = Moves(build, state.targets)
+    for at in forms:
+        if at in state.late - dead:
+            moves.add(forms[at], None)
+    moves.emit()
+    started = [*outer.values(), *(forms[at] for at in forms.keys() - dead)]
+    moves = Moves(build, state.targets - names(*(e for value in started for e in parts_of(value))))
+    for at in forms:
+        if at in dead:
+            moves.clear(forms[at])
     moves.buffers.clear()
     moves.emit()
 
@@ -370,8 +384,11 @@ def _cell(form: Maybe, made: set[Var | Buffer]) -> Scalar | None:
     return form if isinstance(form, Scalar) and form.expr in made else None
 
 
-def _carried_form(former: Former, name: str, values: list[Maybe], outer: Scalar | None) -> Maybe:
+def _carried_form(
+    former: Former, seen: dict[Location, list[Maybe]], cells: dict[Location, Scalar], at: Location
+) -> Maybe:
     """Numbers always get a cell: the enclosing loop's if it will do, so that one variable spans the nest."""
+    name, values, outer = hint(at), seen[at], cells.get(at)
     bound = [v.value if isinstance(v, Unsure) else v for v in values if v is not None]
     numbers = [value for value in bound if isinstance(value, Scalar)]
     if not bound or len(numbers) < len(bound):

@@ -57,7 +57,7 @@ def new_cell(build: Builder, name: str, values: Sequence[Scalar]) -> Scalar:
 class Former:
     """Makes forms. An expression may stay in one only if all paths agree on it and it is `visible` there.
 
-    Extents that are equal on every path, as those of arrays that one mask has thinned, stay one: see `shared`.
+    Extents that are equal on every path, as those of arrays that one mask has thinned, are `shared`.
     """
 
     build: Builder

@@ -54,14 +54,15 @@ def body_of(cx: Context, node: ast.For | ast.While) -> Suite:
 
 def _flow(cx: Context, node: ast.For | ast.While) -> Flow:
     liveness, written = cx.frame.definition.liveness, assigned(node)
-    exposed = liveness.before[node.body[0]] & used(*node.body) - assigned(getattr(node, "target", ast.Pass()))
+    live = liveness.before[node.body[0]] - assigned(getattr(node, "target", ast.Pass()))
     rebound = assigned(*(s for s in node.body if isinstance(s, ast.Assign)))
     sets = (
         written,
         written - liveness.head[node],
         written - liveness.after[node],
-        written & exposed,
+        written & live & used(*node.body),
         rebound,
+        written - live,
     )
     return Flow(*map(cx.locations, sets))
 

@@ -53,6 +53,7 @@ class Stretch:
     guesses: bool = False
     size: int = 0
     is_declared: bool = False
+    is_alone: bool = False
 
 
 class _Lowering(Context):
@@ -138,6 +139,7 @@ def _attempt(request: Request, hosted: dict[Hashable, str]) -> Stretch:
         guesses,
         size,
         request.is_declared,
+        request.is_alone,
     )
 
 

@@ -115,6 +115,7 @@ class Gates:
             is_declared=self.declared,
             is_verified=worlds.flag("HPFPY_VERIFY"),
             is_local=self._is_local(),
+            is_alone=worlds.current().size == 1 and session.rehearsal is None,
         )
         return stretches.obtain(known, request)
 

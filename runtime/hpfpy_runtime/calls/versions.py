@@ -59,8 +59,9 @@ class Request:
     found. Unless `cautious`, the values at hand guide its assumptions; those of `invented` variables are only
     typical. If `stepwise`, Python must get a turn in each step of a time loop. The function `is_declared` if
     the user asked for it to be compiled. If it `is_verified`, nothing may be run again by Python.
-    If it `is_local`, small arrays are worked on by this rank alone. If it `is_shortcut`, the code is for
-    `shortcuts`. A function of ours is cached apart for each `subject` of the user's that it serves.
+    If it `is_local`, small arrays are worked on by this rank alone, and if it `is_alone`, all are.
+    If it `is_shortcut`, the code is for `shortcuts`. A function of ours is cached apart for each `subject` of
+    the user's that it serves.
     """
 
     unit: Unit
@@ -76,6 +77,7 @@ class Request:
     is_declared: bool = False
     is_verified: bool = False
     is_local: bool = False
+    is_alone: bool = False
     is_shortcut: bool = False
     subject: str = ""
 
