@@ -96,7 +96,7 @@ def _confined(launch: Launch, whole: list[int]) -> Block:
         outer.append(loop)
     body = launch.body
     for k in sorted(widths, key=widths.__getitem__):
-        body = _shrink(body, launch.dims[k], bounds[k][0], widths[k])
+        body = _shrink(body, launch.dims[k], bounds[k][0], widths[k], not _is_batch(launch, launch.dims[k]))
     for k, dim in enumerate(launch.dims):
         body = body if k in whole else _clip(body, dim, bounds[k])
     # Each block runs the serial loops around it afresh, and so from the scalars that they started with.
@@ -136,7 +136,8 @@ def _widths(launch: Launch) -> dict[int, int]:
     ]
     depths = {loop.index: depth for a in found for depth, loop in enumerate(a.loops)}
     loops.sort(key=lambda loop: depths.get(loop.index, 0))
-    vector = {dim_of[loop.index]: loop for loop in loops if is_innermost(loop)}
+    batches = {k for k in dim_of.values() if _is_batch(launch, launch.dims[k])}
+    vector = {dim_of[s.index]: s for s in loops if is_innermost(s) and dim_of[s.index] not in batches}
     strided = {k for k, loop in vector.items() if stride_penalty(loop, loop.body) >= STRIDED}
     nested = {
         dim_of[loop.index] for a in found for loop in a.loops if loop in loops and _around(a, loop, dim_of)
@@ -146,6 +147,7 @@ def _widths(launch: Launch) -> dict[int, int]:
     if nested and (any(_is_revisited(a, dim_of) for a in found) or _hoards(launch, dim_of)):
         columns = {dim_of[loop.index] for loop in loops if stride_penalty(loop, loop.body) < STRIDED}
         run = LONE_RUN if len({a.buffer for a in found if a.writes}) == 1 else RUN
+        columns -= batches
         return {k: run if k in vector else 1 if vector else WIDE if k in columns else LANES for k in nested}
     across = {
         dim_of[v] for a in found for v in names(*a.element.indices[-1:]) if isinstance(v, Var) and v in dim_of
@@ -153,6 +155,16 @@ def _widths(launch: Launch) -> dict[int, int]:
     if strided and across - strided:
         return dict.fromkeys(strided | across, SQUARE)
     return dict(panel for a in found if (panel := _panel(a, dim_of)))
+
+
+def _is_batch(launch: Launch, dim: Dim) -> bool:
+    """Whether a dim's loops hold rows that run in vectors by themselves, whatever is done at their ends."""
+    split = {index for other in launch.dims for index, _ in other.shifts}
+    loops = (s for s in statements(launch.body) if isinstance(s, For) and s.index in dict(dim.shifts))
+    rows = [s for loop in loops for s in statements(loop.body) if isinstance(s, For) and is_innermost(s)]
+    return bool(rows) and all(
+        s.index not in split and s.independent and stride_penalty(s, s.body) < STRIDED for s in rows
+    )
 
 
 def _repeats_work(block: Block, dim: Dim) -> bool:
@@ -209,8 +221,8 @@ def _panel(access: Access, dim_of: dict[Var, int]) -> tuple[int, int] | None:
     return None
 
 
-def _shrink(block: Block, dim: Dim, first: Expr, width: int) -> Block:
-    """Cut the temporaries that span a dim down to one block of it, with that axis last."""
+def _shrink(block: Block, dim: Dim, first: Expr, width: int, in_lanes: bool) -> Block:
+    """Cut the temporaries that span a dim down to one block of it. If that runs `in_lanes`, its axis goes last."""
     shifts = dict(dim.shifts)
     for alloc in [s for s in statements(block) if isinstance(s, Alloc)]:
         uses = [a for a in accesses(block) if a.buffer == alloc.buffer]
@@ -224,19 +236,21 @@ def _shrink(block: Block, dim: Dim, first: Expr, width: int) -> Block:
                 if loop
             }
             if len(offsets) == 1 and (offset := algebra.constant(offsets.pop())) is not None:
-                block = _move_axis(block, alloc, axis, algebra.add(first, offset), width)
+                place = alloc.buffer.ndim - 1 if in_lanes else axis
+                block = _move_axis(block, alloc, axis, place, algebra.add(first, offset), width)
                 break
     return block
 
 
-def _move_axis(block: Block, alloc: Alloc, axis: int, origin: Expr, width: int) -> Block:
+def _move_axis(block: Block, alloc: Alloc, axis: int, place: int, origin: Expr, width: int) -> Block:
+    def arranged(parts: tuple[Expr, ...], own: Expr) -> tuple[Expr, ...]:
+        others = parts[:axis] + parts[axis + 1 :]
+        return (*others[:place], own, *others[place:])
+
     def moved(e: Expr) -> Expr | None:
         if not isinstance(e, Load) or e.buffer != alloc.buffer:
             return None
-        return Load(
-            e.buffer, (*e.indices[:axis], *e.indices[axis + 1 :], algebra.sub(e.indices[axis], origin))
-        )
+        return Load(e.buffer, arranged(e.indices, algebra.sub(e.indices[axis], origin)))
 
-    shape = (*alloc.shape[:axis], *alloc.shape[axis + 1 :], algebra.integer(width))
-    resized = replace(alloc, shape=shape)
+    resized = replace(alloc, shape=arranged(alloc.shape, algebra.integer(width)))
     return replace_statements(rewrite_block(block, moved), lambda s: resized if s == alloc else None)

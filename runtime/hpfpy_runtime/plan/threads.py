@@ -30,6 +30,9 @@ TASK_OPERATIONS = 500_000
 ROW_START = 24
 """Starting a row, and sharing the cache lines at its ends, costs about as much as this many elements."""
 
+MAX_ELEMENT_WORK = 500
+"""An element that takes more operations has loops of its own, beside which the start of its row is nothing."""
+
 PRIVATE_OPERATIONS = 8
 """What it takes to clear an element of a private copy, and to fold it in."""
 
@@ -169,7 +172,8 @@ def _cut(policy: Policy, step: Step, dim: int, extent: int, operations: float, t
     repeated = step.region.repeated[dim] if step.region.repeated else 0
     busiest = operations * (repeated + (1 - repeated) * math.ceil(extent / threads) / extent)
     if _is_along_rows(step, dim):
-        busiest *= 1 + ROW_START * threads / extent
+        elements = max(boxes.volume(reference.extent) for reference in _largest(step))
+        busiest += ROW_START * min(operations, MAX_ELEMENT_WORK * elements) / extent
     busiest += PRIVATE_OPERATIONS * sum(boxes.volume(step.extent(slot)) for slot in private)
     each = int(operations / threads / TASK_OPERATIONS) if _may_be_fine(step, dim) else 1
     tasks = min(threads * max(min(each, MAX_TASKS_PER_THREAD), 1), extent)
