@@ -222,7 +222,7 @@ def _panel(access: Access, dim_of: dict[Var, int]) -> tuple[int, int] | None:
 
 
 def _shrink(block: Block, dim: Dim, first: Expr, width: int, in_lanes: bool) -> Block:
-    """Cut the temporaries that span a dim down to one block of it. If that runs `in_lanes`, its axis goes last."""
+    """Cut the temporaries that span a dim down to one block of it, with that axis last if `in_lanes`."""
     shifts = dict(dim.shifts)
     for alloc in [s for s in statements(block) if isinstance(s, Alloc)]:
         uses = [a for a in accesses(block) if a.buffer == alloc.buffer]

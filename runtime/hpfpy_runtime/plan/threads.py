@@ -31,7 +31,7 @@ ROW_START = 24
 """Starting a row, and sharing the cache lines at its ends, costs about as much as this many elements."""
 
 MAX_ELEMENT_WORK = 500
-"""An element that takes more operations has loops of its own, beside which the start of its row is nothing."""
+"""An element that takes more operations has loops of its own, which dwarf the start of its row."""
 
 PRIVATE_OPERATIONS = 8
 """What it takes to clear an element of a private copy, and to fold it in."""
