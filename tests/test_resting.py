@@ -1,5 +1,6 @@
 """Loops whose hooks gain nothing run as plain Python, unless that takes more gathering than it saves."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -18,6 +19,11 @@ def test_only_a_long_loop_gathers_large_arrays_to_rest(monkeypatch, apart, left,
     monkeypatch.setattr(handover, "everything", lambda: gathers.append(apart))
     site = routines.Site(calm=100_000)
     assert (bool(site.burst(0, left)), bool(gathers)) == (rests, rests)
+
+
+def test_small_gains_among_larger_losses_do_not_keep_a_loop_from_resting():
+    site, balances = routines.Site(), itertools.accumulate([-300_000, -300_000, 100_000] * 5)
+    assert any(map(site.burst, balances))
 
 
 SCRIPT = """

@@ -11,9 +11,9 @@ from hpfpy import build
 from hpfpy.analysis.aliases import find_aliases
 from hpfpy.analysis.dependence import accesses
 from hpfpy.codegen import prefetch
-from hpfpy.ir.nodes import Alloc, For, If, Launch, Tasks
+from hpfpy.ir.nodes import Alloc, For, If, Launch, Op, Tasks
 from hpfpy.ir.operations import cost
-from hpfpy.ir.walk import blocks, expressions, names, perfect_nest, statements
+from hpfpy.ir.walk import blocks, expressions, names, perfect_nest, statements, subexpressions
 from hpfpy.transform.inner import prepare
 from hpfpy.transform.interchange import is_innermost, is_short
 
@@ -144,6 +144,20 @@ def test_a_short_loop_is_not_unrolled_if_it_is_dear():
     assert not any(is_short(s) and cost(*expressions(s.body)) > 100 for s in loops)
 
 
+def test_a_batch_of_lines_runs_in_vectors_along_the_lines():
+    (launch,) = on_host(planned("batch_of_lines", ones(3, 40, 50), ones(3, 40), 70), Launch)
+    loops = (s for s in statements(prepare(launch, find_aliases((launch,)))) if isinstance(s, For))
+    dear = [s for s in loops if is_innermost(s) and cost(*expressions(s.body)) > 4]
+    assert dear and all(s.index not in names(*a.element.indices[:-1]) for s in dear for a in accesses(s.body))
+
+
+def test_arrays_that_one_mask_thins_are_known_to_be_equally_long():
+    found = accesses(planned("thinned_together", ones(50, 2, 3), ones(50), 70))
+    parts = subexpressions(*(index for access in found for index in access.element.indices))
+    divisors = [e.args[1] for e in parts if isinstance(e, Op) and e.name in ("floor_divide", "remainder")]
+    assert divisors and not names(*divisors)
+
+
 SCRIPT = """
 import runpy, sys
 import numpy as np
@@ -234,6 +248,8 @@ CASES = [
     ("dear_under_masks", lambda: (random(9, 601), random(9, 601) > 0.3, random(9, 601) < 0.6), 1e-13),
     ("dear_in_short_rows", lambda: (random(301, 12),), 1e-13),
     ("small_axes", lambda: (random(3, 3, 301), random(301, 3), random(301, 7, 8), random(8)), 1e-14),
+    *(("batch_of_lines", lambda m=m: (random(3, m, 37), random(3, m), 5), 1e-14) for m in (1, 19)),
+    ("thinned_together", lambda: (random(301, 2, 3), random(301), 4), 1e-14),
     ("row_products", lambda: (np.tile([1e20, 1e-20], (9, 500)),), 1e-12),
     ("single_sums", lambda: (random(23, 901).astype(np.float32),), 1e-6),
 ]
