@@ -265,6 +265,11 @@ def products(name):
             x[-1, 0], y[-1, -1] = np.inf, np.nan
         if not np.array_equal(compiled(x, y)[0], x @ y, equal_nan=True):
             yield f"{name}: the product of {m} x {k} and {k} x {n}, in orders {orders}, is wrong"
+    grams = hpfpy.jit(define(f"grams_{name}", ["x @ x.T", "x.T @ x"]), strict=True)
+    for shape in (25, 257), (77, 300), (410, 35), (13, 2000):
+        x = random.integers(-4, 5, shape).astype(name)
+        if not all(map(np.array_equal, grams(x), (x @ x.T, x.T @ x))):
+            yield f"{name}: a product of {shape} with its transpose is wrong"
 
 
 REAL, COMPLEX = ("float32", "float64"), ("complex64", "complex128")

@@ -122,7 +122,7 @@ def check(compiled, reference, make, tolerance=0.0, interpreted=False, dist=None
         expected, failure = outcome(reference, theirs)
     with rt.stats() as stats, contextlib.redirect_stdout(io.StringIO()) as printed:
         actual, error = outcome(compiled, ours)
-    if error and not (failure and isinstance(error, expected)):
+    if error and not (failure and actual is expected):
         raise error
     assert bool(error) == bool(failure), f"NumPy raises {failure!r}"
     assert tolerance or rt.rank() or printed.getvalue() == wanted.getvalue(), (

@@ -149,6 +149,30 @@ def test_looking_at_a_file_runs_nothing_that_writes(cli, tmp_path, command):
     assert {name: (tmp_path / name).read_text() for name in files} == files
 
 
+TRYING = """
+import numpy as np
+
+x = np.arange(8.0)
+for k in range(3):
+    try:
+        for step in range(40):
+            x += 1
+            if step == 30 + k:
+                raise ValueError
+    except ValueError:
+        x *= 2
+    finally:
+        x -= 1
+print(x[0])
+"""
+
+
+def test_verify_follows_stretches_inside_try(cli, tmp_path):
+    (source := tmp_path / "trying.py").write_text(TRYING)
+    env = {"HPFPY_CFLAGS": "-O0", "HPFPY_FORCE_PARALLEL": 1}
+    assert cli("run", "--verify", source, env=env).stdout == "435.0\n"
+
+
 @pytest.mark.parametrize("says", ['if step == 0:\n            print("begun")', "announce(step)"])
 def test_verify_repeats_no_side_effect(cli, tmp_path, says):
     helper = 'def announce(step):\n    if step == 0:\n        print("begun")\n'

@@ -140,6 +140,16 @@ def test_a_wrong_number_of_threads_is_named(monkeypatch, setting):
         threads.count()
 
 
+def test_a_traced_launch_may_be_empty(cli, tmp_path):
+    (source := tmp_path / "gathers.py").write_text(
+        "import numpy as np\ndef step(x, i):\n    for t in range(3):\n        d = x[i]\n        x += 1\n"
+        "    return d\nfor n, m in (50, 200), (30, 100), (7, 30), (5, 0):\n"
+        "    print(step(np.arange(float(n)), np.arange(m) % n).size)\n"
+    )
+    env = {"HPFPY_FORCE_PARALLEL": 1, "HPFPY_THREADS": 2}
+    assert cli("run", "--profile", source, env=env, cwd=tmp_path).stdout.split() == ["200", "100", "30", "0"]
+
+
 def test_products_are_shared_along_any_axis_and_leave_blas_as_it_was(python):
     program = """
         import threadpoolctl

@@ -48,7 +48,10 @@ def variable(cx: Context, name: str) -> Value:
     at = cx.locate(name)
     value = cx.memory.get(at)
     error, message = "NameError", f"name {name!r} is not defined"
-    if isinstance(at.owner, Frame):
+    if isinstance(at.owner, Frame) and at.owner.definition is not cx.frame.definition:
+        message = f"cannot access free variable {name!r} where it is not associated with a value"
+        message += " in enclosing scope"
+    elif isinstance(at.owner, Frame):
         error = "UnboundLocalError"
         message = f"cannot access local variable {name!r} where it is not associated with a value"
     if value is None:

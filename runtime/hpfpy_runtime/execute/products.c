@@ -14,7 +14,7 @@ struct { void (*gemm[4])(void), (*syrk[4])(void); int64_t wide; int (*threads)(v
 hp_pool *hp_blas_pool;
 
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, UPPER = 121 };
-enum { NARROWEST = 16, BROAD = 512, ELEMENT_WORK = 8, WIDE = 64 };
+enum { NARROWEST = 16, BROAD = 512, ELEMENT_WORK = 8, WIDE = 64, MIRRORED = 32 };
 /* Multiplications: below which BLAS wakes no thread, that are worth a thread, and that outlast the spinning. */
 static const double SHORT = 1 << 17, THREAD_WORK = 3e5, LONG = 4e9;
 
@@ -38,13 +38,20 @@ static int is_gram(const hp_product *p)
            && p->extents[ROWS] == p->extents[COLUMNS];
 }
 
+/* Copy the upper triangle into the lower, so many columns at a time. */
+static inline __attribute__((always_inline)) void mirror_of(const hp_product *p, int64_t bytes)
+{
+    char *const c = (char *)p->c.start;
+    const int64_t n = p->extents[ROWS], pitch = p->c.pitch * bytes;
+    for (int64_t first = 0; first < n; first += MIRRORED)
+        for (int64_t i = first; i < n; ++i)
+            for (int64_t j = first; j < (i < first + MIRRORED ? i : first + MIRRORED); ++j)
+                memcpy(c + i * pitch + j * bytes, c + j * pitch + i * bytes, bytes);
+}
+
 static void mirror(const hp_product *p)
 {
-    for (int64_t i = 1; i < p->extents[ROWS]; ++i)
-        for (int64_t j = 0; j < i; ++j)
-            for (int64_t at = 0; at < p->bytes; at += 4)
-                memcpy((char *)p->c.start + (i * p->c.pitch + j) * p->bytes + at,
-                       p->c.start + (j * p->c.pitch + i) * p->bytes + at, 4);
+    p->bytes == 4 ? mirror_of(p, 4) : p->bytes == 8 ? mirror_of(p, 8) : mirror_of(p, 16);
 }
 
 static void by_blas(const hp_product *p)
@@ -77,8 +84,10 @@ static void multiply(const hp_product *p)
     const int is_flat = p->extents[ROWS] <= FEW_ROWS && p->extents[COLUMNS] >= WIDE;
     if (is_flat && !p->is_complex && !p->a.transposed && !p->b.transposed)
         hp_multiply_few_rows(p);
-    else if (is_gram(p) || !hp_multiply_by_tiles(p))
+    else if (!hp_multiply_by_tiles(p, is_gram(p)))
         by_blas(p);
+    else if (is_gram(p))
+        mirror(p);
 }
 
 static void advance(hp_matrix *matrix, int axis, int64_t bytes)
@@ -132,7 +141,8 @@ void hp_gemm(int is_complex, int64_t bytes, int64_t m, int64_t n, int64_t k, voi
     const double work = (double)m * n * k * (is_complex ? 4 : 1);
     const int threads = work >= SHORT && hp_blas.threads ? hp_blas.threads() : 1;
     const int gram = is_gram(&all.whole);
-    const int is_long = work > LONG * threads && (gram || (m < BROAD * threads && n < BROAD * threads));
+    const int is_narrow = gram ? !hp_suits_tiles(&all.whole, 1) : m < BROAD * threads && n < BROAD * threads;
+    const int is_long = work > LONG * threads && is_narrow;
     if (is_long || (gram && m > k && work > LONG / 16) || (work > LONG / 1000 && !hp_blas.threads)) {
         by_blas(&all.whole);
         return;

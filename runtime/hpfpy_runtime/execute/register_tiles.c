@@ -86,7 +86,7 @@ static int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
                     copy[(k + (n & p->is_complex)) * HP_ROWS + (n >> p->is_complex)] = first[n];                 \
         return is_copied ? HP_ROWS : p->a.transposed ? pitch : 1;                                                \
     }                                                                                                            \
-    static void add_part_##T(const hp_product *p, hp_part part, T *panels)                                       \
+    static void add_part_##T(const hp_product *p, hp_part part, T *panels, int is_upper)                         \
     {                                                                                                            \
         enum { LANES = HP_VECTOR_BYTES / sizeof(T), WIDTH = TILE_BYTES / sizeof(T) };                            \
         static __typeof__(tile_##T##1) *const tiles[] = {tile_##T##1, tile_##T##2, tile_##T##3, tile_##T##4};    \
@@ -95,13 +95,14 @@ static int64_t at_most(int64_t a, int64_t b) { return a < b ? a : b; }
             const hp_part panel = {part.k, part.depth, part.j + j, at_most(part.width - j, WIDTH)};              \
             pack_##T(p, panel, panels + j * part.depth, (panel.width + LANES - 1) / LANES * LANES);              \
         }                                                                                                        \
-        for (int64_t i = 0; i < p->extents[ROWS]; i += HP_ROWS) {                                                \
+        for (int64_t i = 0; i < (is_upper ? part.j + part.width : p->extents[ROWS]); i += HP_ROWS) {             \
             const T *a[HP_ROWS];                                                                                 \
             T copy[DEPTH * HP_ROWS], *c = (T *)p->c.start + i * pitch + part.j;                                  \
             const int64_t rows = at_most(p->extents[ROWS] - i, HP_ROWS), step = rows_##T(p, part, i, rows, a, copy); \
             for (int64_t j = 0; j < part.width; j += WIDTH) {                                                    \
                 const hp_part panel = {part.k, part.depth, part.j + j, at_most(part.width - j, WIDTH)};          \
-                tiles[(panel.width - 1) / LANES](a, step, panels + j * part.depth, panel, c + j, pitch, rows);   \
+                if (!is_upper || panel.j + panel.width > i)                                                      \
+                    tiles[(panel.width - 1) / LANES](a, step, panels + j * part.depth, panel, c + j, pitch, rows); \
             }                                                                                                    \
         }                                                                                                        \
     }
@@ -109,18 +110,20 @@ BY_TILES(float)
 BY_TILES(double)
 
 /* With vectors of 64 bytes, tiles keep up with OpenBLAS at any size. */
-static int suits_tiles(const hp_product *p)
+int hp_suits_tiles(const hp_product *p, int is_upper)
 {
     const int64_t m = p->extents[ROWS], n = p->extents[COLUMNS], k = p->extents[INNER];
     const double work = (double)m * n * k;
+    if (is_upper)
+        return HP_VECTOR_BYTES == 64 && !p->is_complex;
     if (p->is_complex)
         return HP_VECTOR_BYTES == 64 && (m >= 3 * MANY_ROWS || work < TINY) && (n >= THIN || !p->a.transposed);
     return work < TINY || (m >= MANY_ROWS && (HP_VECTOR_BYTES == 64 || n <= THIN || k <= THIN || work < SMALL));
 }
 
-int hp_multiply_by_tiles(const hp_product *p)
+int hp_multiply_by_tiles(const hp_product *p, int is_upper)
 {
-    if (!suits_tiles(p))
+    if (!hp_suits_tiles(p, is_upper))
         return 0;
     const int64_t size = p->bytes >> p->is_complex, block = BLOCK_BYTES / size;
     const int64_t depth = p->extents[INNER] << p->is_complex, width = p->extents[COLUMNS] << p->is_complex;
@@ -134,7 +137,7 @@ int hp_multiply_by_tiles(const hp_product *p)
     for (int64_t j = 0; j < width; j += block)
         for (int64_t k = 0; k < depth; k += terms) {
             const hp_part part = {k, at_most(depth - k, terms), j, at_most(width - j, block)};
-            size == sizeof(double) ? add_part_double(p, part, panels) : add_part_float(p, part, panels);
+            size == sizeof(double) ? add_part_double(p, part, panels, is_upper) : add_part_float(p, part, panels, is_upper);
         }
     free(memory);
     return 1;

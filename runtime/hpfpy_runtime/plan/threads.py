@@ -165,7 +165,7 @@ def _best_cut(policy: Policy, step: Step, cover: Cover) -> Cut | None:
 def _cut(policy: Policy, step: Step, dim: int, extent: int, operations: float, threads: int) -> Cut | None:
     private, threads = meets(step, dim), min(threads, extent)
     scattered = {step.slots[access.buffer] for access in step.accesses if isinstance(access, Scatter)}
-    if threads == 1 or private & scattered or private.intersection(step.scheduled):
+    if threads <= 1 or private & scattered or private.intersection(step.scheduled):
         return None
     if any(len({reference.op for reference in step.by_slot[slot]}) > 1 for slot in private):
         return None

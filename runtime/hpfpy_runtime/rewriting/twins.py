@@ -199,7 +199,11 @@ class _Writer:
             after = self.leaving(s)
             return [ast.Try([self.loop(s)], [], [], after) if after else self.loop(s)]
         gate = [self.gate()] if isinstance(s, _GATED) or s in self.steps.wholes or self.traced else []
-        return [*gate, ast.If(_compare(AT, ast.LtE(), position), self.action(s), [])]
+        return [*gate, ast.If(_compare(AT, ast.LtE(), position), self.action(s), self.midway(s))]
+
+    def midway(self, s: ast.stmt) -> Suite:
+        """A traced twin may start inside a block. It stops there too, so it needs only the steps."""
+        return [step for place in suites(s) if self.traced for step in self.suite(getattr(*place))]
 
     def branch(self, s: ast.If) -> Suite:
         position, end, gate = self.position, self.steps.end(s), self.gate()
