@@ -270,11 +270,9 @@ class Writer:
 def _only_divides(loop: For) -> bool:
     """Whether nothing but `%` and `//` would keep it from running in vectors."""
     values = (e for e in subexpressions(*expressions(loop.body)) if isinstance(e, Op))
-    dear = [e for e in values if e.name in DIVISIONS and algebra.constant(e.args[1]) is None]
-    dear = [e for e in dear if e.type.kind == "f" or e.type.dtype.itemsize == 8]
-    if not dear or any(
-        e.name == "fmod" or e.type.kind == "u" or (e.type == INT and e.name != "remainder") for e in dear
-    ):
+    divisions = (e for e in values if e.name in DIVISIONS and algebra.constant(e.args[1]) is None)
+    dear = {e.name for e in divisions if e.type.kind == "f" or e.type == INT.strong}
+    if not dear or "fmod" in dear:
         return False
     found = subexpressions(*(index for a in accesses(loop.body) for index in a.element.indices))
     assigned = scalars.assigned(loop)
