@@ -184,6 +184,13 @@ def circles(name):
             yield f"{name}: comparisons of abs(x) with {radius} disagree with its value"
 
 
+def listed():
+    """The C compiler gets the numbers as a chain of choices, inside the loop of their sum."""
+    function = define("listed", ["(a := np.array([1, 1j, -1, -1j]))", "np.var(a)"])
+    if (variance := hpfpy.jit(function)(0)[1]) != 1:
+        yield f"the variance of the fourth roots of one is {variance}"
+
+
 def wide_integers():
     """Every magnitude, so that the conversion has to round in every place."""
     random = np.random.default_rng(0)
@@ -289,7 +296,7 @@ GROUPS = {
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),
         map(casts, ("int64", "uint64", "float32", "float64", "complex128")),
-        [wide_integers()],
+        [wide_integers(), listed()],
     ),
 }
 

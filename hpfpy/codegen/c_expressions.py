@@ -134,6 +134,15 @@ def _under_root(expr: Expr) -> Expr | None:
     return None
 
 
+def _is_table(expr: Expr) -> bool:
+    """Whether it only chooses among numbers that are at hand, by tests that cannot fail."""
+    if isinstance(expr, Op) and expr.name == "select":
+        parts = subexpressions(expr.args[0])
+        is_plain = all(isinstance(e, Const | Var) or getattr(e, "name", "") == "equal" for e in parts)
+        return is_plain and all(map(_is_table, expr.args[1:]))
+    return isinstance(expr, Const | Var)
+
+
 def _arms(expr: Expr) -> int:
     return sum(map(_arms, expr.args[1:])) if isinstance(expr, Op) and expr.name == "select" else 1
 
@@ -419,7 +428,9 @@ class CPrinter:
             return f"({(' && ' if name == 'and' else ' || ').join(args)})"
         if name == "select":
             is_hard = (of.kind in "fc" and resists_masking(*op.args[1:])) or _arms(op) > MAX_ARMS
-            if is_hard and of.kind != "b" and may_speculate(*op.args):
+            # With AVX-512, GCC 12 has summed a chain of `?:` among complex numbers wrongly.
+            is_table = of.kind == "c" and _is_table(op)
+            if is_table or (is_hard and of.kind != "b" and may_speculate(*op.args)):
                 return _call(f"hp_select_{of.name}", *args)
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if name == "logical_not" or (name == "invert" and of.kind == "b"):

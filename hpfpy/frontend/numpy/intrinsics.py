@@ -76,7 +76,7 @@ def primitive(intrinsic: Intrinsic) -> Intrinsic:
 def element_type(dtype: Value) -> Type:
     try:
         found = np.dtype(static(dtype))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, SyntaxError) as error:  # NumPy parses the digits in a string.
         raise Unsupported("the dtype is not understood") from error
     if found.name not in DTYPES or not found.isnative:
         raise Unsupported(f"dtype {found} is not compiled")
