@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, own_nodes, suites
+from hpfpy_runtime.rewriting.control import LOOPS, SCOPES, Suite, is_hidden, own_nodes, suites
 
 Names = frozenset[str]
 _CONSUMERS = frozenset({"sum", "min", "max", "any", "all", "tuple", "list"})
@@ -154,15 +154,20 @@ class Liveness:
         # An exception can take control from anywhere in a block to any other, or past them all.
         jumps = self.after[loop] | self.head[loop] if loop else _NONE
         handlers = [*getattr(s, "handlers", ()), *getattr(s, "finalbody", ()), *getattr(s, "items", ())]
-        anywhere = always | live | used(*handlers) | (jumps if has_jumps([s]) else _NONE)
-        following = live | used(*getattr(s, "orelse", ()))
+        anywhere = always | live | _awaited(*handlers) | (jumps if has_jumps([s]) else _NONE)
+        following = live | _awaited(*getattr(s, "orelse", ()))
         blocks = [self._suite(getattr(*place), following, loop, anywhere) for place in suites(s)]
-        caught = anywhere if self.catches(s) else used(*getattr(s, "finalbody", ()))
+        caught = anywhere if self.catches(s) else _awaited(*getattr(s, "finalbody", ()))
         for inner in own_nodes(*getattr(s, "body", ())):
             if isinstance(inner, ast.stmt) and caught:
                 self.handled[inner] = self.handled.get(inner, _NONE) | caught
         entered = frozenset().union(*blocks) - assigned(*getattr(s, "items", ()))
-        return anywhere | entered | (used(s) if isinstance(s, ast.Match) else _NONE)
+        return anywhere | entered | (_awaited(s) | used(s.subject) if isinstance(s, ast.Match) else _NONE)
+
+
+def _awaited(*blocks: ast.AST) -> Names:
+    """What whole statements may read from before them. Their own temporaries they assign first."""
+    return used(*blocks) - frozenset(filter(is_hidden, assigned(*blocks)))
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:

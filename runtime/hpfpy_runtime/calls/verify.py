@@ -95,10 +95,10 @@ def checked(hooks: Hooks, version: Version, found: Inputs, position: int) -> tup
         raise VerificationError(f"{where} takes another path than NumPy does after line {line}")
     labels = {id(v): read.key for read, v in zip(version.inputs, found.values, strict=True)}
     compared = [(labels[id(a)], a, b) for a, b in zip(arrays, after, strict=True)]
-    compared += [  # The twin lets go of temporaries sooner than a stretch may.
+    compared += [
         (o.key, a, b)
         for o, a, b in zip(actual.outputs, values, expected, strict=True)
-        if a is not UNBOUND and a is not None and not (b is None and is_hidden(str(o.key)))
+        if a is not UNBOUND and a is not None
     ]
     for key, ours, theirs in compared:
         label = "the result" if is_hidden(str(key)) else f"`{key}`"
