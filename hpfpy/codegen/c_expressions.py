@@ -8,7 +8,7 @@ from typing import Any
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import OVERFLOW, Buffer, Const, Expr, Load, Op, Sum, Var
 from hpfpy.ir.operations import LIBM, POWERS
-from hpfpy.ir.speculation import may_speculate, resists_masking
+from hpfpy.ir.speculation import is_speculated
 from hpfpy.ir.types import FLOAT, INT, Type
 from hpfpy.ir.walk import subexpressions
 
@@ -45,8 +45,6 @@ _FACTORS |= dict.fromkeys(("rad2deg", "degrees"), (180.0, math.pi))
 
 # Constant powers up to this one are multiplied out, as are those with a half up to the second.
 MAX_WHOLE_POWER, MAX_HALF_POWER = 32, 2.5
-# GCC vectorizes no choice among more values than this, unless they have been worked out before it.
-MAX_ARMS = 4
 
 OUT_OF_BOUNDS = ("IndexError", "index is out of bounds")
 
@@ -132,19 +130,6 @@ def _under_root(expr: Expr) -> Expr | None:
         case Op("absolute", (inner,)) if inner.type.kind == "c":
             return inner
     return None
-
-
-def _is_table(expr: Expr) -> bool:
-    """Whether it only chooses among numbers that are at hand, by tests that cannot fail."""
-    if isinstance(expr, Op) and expr.name == "select":
-        parts = subexpressions(expr.args[0])
-        is_plain = all(isinstance(e, Const | Var) or getattr(e, "name", "") == "equal" for e in parts)
-        return is_plain and all(map(_is_table, expr.args[1:]))
-    return isinstance(expr, Const | Var)
-
-
-def _arms(expr: Expr) -> int:
-    return sum(map(_arms, expr.args[1:])) if isinstance(expr, Op) and expr.name == "select" else 1
 
 
 class CPrinter:
@@ -427,10 +412,7 @@ class CPrinter:
         if name in ("and", "or"):
             return f"({(' && ' if name == 'and' else ' || ').join(args)})"
         if name == "select":
-            is_hard = (of.kind in "fc" and resists_masking(*op.args[1:])) or _arms(op) > MAX_ARMS
-            # With AVX-512, GCC 12 has summed a chain of `?:` among complex numbers wrongly.
-            is_table = of.kind == "c" and _is_table(op)
-            if is_table or (is_hard and of.kind != "b" and may_speculate(*op.args)):
+            if is_speculated(op):
                 return _call(f"hp_select_{of.name}", *args)
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if name == "logical_not" or (name == "invert" and of.kind == "b"):

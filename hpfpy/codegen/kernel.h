@@ -404,6 +404,14 @@ HP_INLINE void *hp_row(const void *start)
     return (void *)start;
 }
 
+/* Keeps the loop around it from vectors, where GCC would mix up their lanes (see masks.py). */
+HP_INLINE void hp_no_masks(void)
+{
+#if __GNUC__ < 14 && !defined __clang__
+    __asm__ volatile("");
+#endif
+}
+
 /* Where a long loop, which starts at `element`, reaches a cache line; `stop` if that gains nothing. */
 #define hp_line_start(element, start, stop) \
     hp_after_lead((-(uintptr_t)&(element) & 63) / sizeof(element), 12 * 64 / sizeof(element), start, stop)

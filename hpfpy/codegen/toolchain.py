@@ -27,7 +27,7 @@ from hpfpy_runtime.job.library import host_features
 if TYPE_CHECKING:
     from hpfpy.codegen.objects import Source
 
-RECORD_VERSION = 5
+RECORD_VERSION = 6
 
 Command = tuple[str, ...]
 

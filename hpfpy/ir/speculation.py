@@ -5,7 +5,20 @@ from hpfpy.ir.operations import LIBM, POWERS
 from hpfpy.ir.types import INT, OBJECT
 from hpfpy.ir.walk import loads, may_fail, operands, subexpressions
 
+# GCC vectorizes no choice among more values than this, unless they have been worked out before it.
+MAX_ARMS = 4
 _CALLS = LIBM.keys() - {"exp", "log", "sqrt", "fabs", "copysign", "rint"} | {*POWERS, "logaddexp"}
+
+
+def is_speculated(choice: Expr) -> bool:
+    """Whether C evaluates both arms of this `select` before it chooses."""
+    (condition, *arms), kind = operands(choice), choice.type.kind
+    is_hard = (kind in "fc" and resists_masking(*arms)) or _arms(choice) > MAX_ARMS
+    return is_hard and kind != "b" and may_speculate(condition, *arms)
+
+
+def _arms(expr: Expr) -> int:
+    return sum(map(_arms, expr.args[1:])) if isinstance(expr, Op) and expr.name == "select" else 1
 
 
 def resists_masking(*exprs: Expr) -> bool:
