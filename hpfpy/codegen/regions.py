@@ -43,7 +43,7 @@ class Context:
         planned: bool = True,
         spread: bool = True,
     ) -> None:
-        self.has_runtime, self.planned, self.spread = has_runtime, planned, spread
+        self.has_runtime, self.planned, self.spread = has_runtime, planned, planned and spread
         self.aliases, self.library, self.symbolic = aliases, library, symbolic
         self.taken = {name.name for name in (*effects(*function.body).touched, *function.parameters)}
         kept = (

@@ -34,7 +34,7 @@ def shortcut_text(stretch: Stretch, aliases: Aliases, library: Library) -> str |
         return None
     if not may_be_whole(body, is_repeatable) or any(array.ndim > MAX_AXES for array in arrays):
         return None
-    context = Context(function, aliases, library, symbolic=False, planned=False, spread=False)
+    context = Context(function, aliases, library, symbolic=False, planned=False)
     name, sites, lines = context.fresh(function.name), dict[int, Site](), list[str]()
     for launch in (s for s in hosted(body) if isinstance(s, Launch)):
         region = describe_launch(context, own := context.fresh(f"{name}_{launch.span.line}"), launch, set())

@@ -67,7 +67,7 @@ class LoopHooks(OperandHooks):
             # It may have larger arrays than the last time, so a long burst begins only after a look.
             self.probes |= (site.calm if left is None else left) > UNSEEN_TURNS and site.calm > UNSEEN_TURNS
             if self.probes and site.calm >= PATIENCE:
-                site.credit = 0
+                site.forgive()
                 return None, cursor
         if not (count := site.burst(routine.balance, left)):
             return None, cursor

@@ -70,6 +70,9 @@ class Site:
         carried = self.credit if self.credit > 0 else max(self.credit, -MAX_CREDIT) * FADING
         self.credit = min(carried + gain, MAX_CREDIT)
 
+    def forgive(self) -> None:
+        self.credit = 0
+
     def repays(self, gain: float) -> bool:
         """Whether calls from resting loops should go on to the twin, of which the latest had this gain."""
         self._book(gain)

@@ -26,6 +26,9 @@ MAX_BYTES = 64 << 20
 WORK_PER_BYTE = 8
 """So many operations make up for taking a byte back from the ranks, and for sending it out again."""
 
+LEAVING_WORK = 25_000
+"""NumPy does so many operations while the controller leaves its ranks and comes back."""
+
 
 def is_possible() -> bool:
     return controller.is_leading() and _has_cores()
@@ -34,7 +37,9 @@ def is_possible() -> bool:
 def _has_cores() -> bool:
     world = worlds.current()
     is_watched = session.stepwise or world.force_parallel or trace.recordings
-    return not is_watched and threads.has_all_cores(world.size)
+    if _has_cores not in world.caches:  # Asking the system takes as long as a small stretch.
+        world.caches[_has_cores] = threads.has_all_cores(world.size)
+    return not is_watched and bool(world.caches[_has_cores])
 
 
 def pays(version: Version, inputs: Inputs) -> bool:
@@ -60,6 +65,7 @@ def run(version: Version, inputs: Inputs, disable: frozenset[str]) -> tuple[Exit
         if type(array) is Mirror:
             array.recall()
     spread = {mirror for mirror in mirrors.everyone() if mirror.buffer is not None}
+    session.balance -= LEAVING_WORK
     with controller.alone():
         try:
             return stretches.run(version, inputs, disable)
