@@ -173,7 +173,7 @@ static const double hp_log_terms_float64[] = {
     HP_INLINE T hp_unrank_##M(I k) { return hp_from_bits_##N(hp_mirrored_##M(k)); }
 
 /* Squares stay in range if numbers beyond FAR or below 1 / FAR are first scaled by its square. */
-#define HP_COMPLEX(T, N, R, F, FAR) \
+#define HP_COMPLEX(T, N, R, M, F, FAR) \
     HP_INLINE T hp_complex_##N(R x, R y) { T z; __real__ z = x; __imag__ z = y; return z; } \
     HP_INLINE T hp_select_##N(_Bool which, T a, T b) \
     { return hp_complex_##N(which ? __real__ a : __real__ b, which ? __imag__ a : __imag__ b); } \
@@ -187,12 +187,12 @@ static const double hp_log_terms_float64[] = {
     { \
         R x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
         int is_real = __builtin_constant_p(v) && v == 0, flat = is_real || __builtin_fabs##F(u) >= __builtin_fabs##F(v); \
-        R large = flat ? u : v, small = flat ? v : u, ratio = is_real ? v * __builtin_copysign##F(1, u) : small / large; \
-        R scale = 1 / (large + small * ratio); \
-        R real = flat ? x + y * ratio : x * ratio + y, imag = flat ? y - x * ratio : y * ratio - x; \
-        int zero = (u == 0) & (v == 0); \
-        scale = zero ? __builtin_inf##F() : scale; \
-        return hp_complex_##N((zero ? x : real) * scale, (zero ? y : imag) * scale); \
+        int zero = (u == 0) & (v == 0); /* GCC cannot vectorize a `?:` on such a truth if the loop leaves it alone. */ \
+        R large = hp_blend_##M(flat, u, v), small = hp_blend_##M(flat, v, u); \
+        R ratio = is_real ? v * __builtin_copysign##F(1, u) : small / large; \
+        R scale = hp_blend_##M(zero, __builtin_inf##F(), 1 / (large + small * ratio)); \
+        R real = hp_blend_##M(flat, x + y * ratio, x * ratio + y), imag = hp_blend_##M(flat, y - x * ratio, y * ratio - x); \
+        return hp_complex_##N(hp_blend_##M(zero, x, real) * scale, hp_blend_##M(zero, y, imag) * scale); \
     } \
     HP_INLINE R hp_absolute_##N(T a) /* scaled like hypot, but inline, so that loops vectorize */ \
     { \
@@ -244,8 +244,8 @@ HP_EXP_LOG(float, float32, f, uint32_t, 23, 127, 0x1.62e4p-1f, 0x1.7f7d1cp-20f)
 HP_EXP_LOG(double, float64, , uint64_t, 52, 1023, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33)
 HP_RANK(float, float32, int32_t, int32, INT32_MIN, INT32_MAX)
 HP_RANK(double, float64, int64_t, int64, INT64_MIN, INT64_MAX)
-HP_COMPLEX(float _Complex, complex64, float, f, 0x1p48f)
-HP_COMPLEX(double _Complex, complex128, double, , 0x1p400)
+HP_COMPLEX(float _Complex, complex64, float, float32, f, 0x1p48f)
+HP_COMPLEX(double _Complex, complex128, double, float64, , 0x1p400)
 
 /* NumPy wraps a negative number on its way to an unsigned type; C leaves that undefined. */
 HP_INLINE uint64_t hp_unsigned(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }
