@@ -9,7 +9,7 @@ from hpfpy.analysis import scalars
 from hpfpy.analysis.aliases import Aliases
 from hpfpy.analysis.dependence import Dependences, accesses, allocated
 from hpfpy.ir import algebra
-from hpfpy.ir.nodes import Assign, Block, Buffer, Check, For, If, Stmt, Store, While
+from hpfpy.ir.nodes import Assign, Block, Buffer, Check, Expr, For, If, Op, Stmt, Store, While
 from hpfpy.ir.operations import cost
 from hpfpy.ir.speculation import is_call
 from hpfpy.ir.walk import (
@@ -29,6 +29,8 @@ from hpfpy.ir.walk import (
 MAX_SHORT, MAX_COMPONENTS, MAX_UNROLLED_COST = 27, 9, 2500
 # The penalty of one reference that is not of unit stride.
 STRIDED = 4
+# `exp` and `log` are inline, so their copies may serve an outer vector loop. So many fill a vector of their own.
+MIN_SERIES_LANES = 8
 
 
 def is_short(loop: For) -> bool:
@@ -65,12 +67,17 @@ def roll_dear(block: Block) -> Block:
         s = map_blocks(s, roll_dear)
         if isinstance(s, For) and is_short(s) and (count := algebra.constant(trips(s)) or 0) > 3:
             values, is_inner = expressions(s.body), not any(isinstance(x, For) for x in statements(s.body))
-            calls = any(is_call(e) and s.index in names(e) for e in subexpressions(*values))
+            moving = (e for e in subexpressions(*values) if s.index in names(e))
+            calls = any(is_call(e) or (count >= MIN_SERIES_LANES and _is_series(e)) for e in moving)
             is_vector = calls and is_inner and s.independent and stride_penalty(s, s.body) < STRIDED
             return replace(s, rolled=is_vector or count * cost(*values) > MAX_UNROLLED_COST)
         return s
 
     return tuple(map(visit, block))
+
+
+def _is_series(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name in ("exp", "log") and expr.type.kind == "f"
 
 
 def is_innermost(loop: For) -> bool:
