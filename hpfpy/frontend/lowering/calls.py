@@ -66,6 +66,8 @@ _FOLDED = (
     str,
     ord,
 )
+_remembered: dict[tuple[Definition, str], tuple[Value, int]] = {}
+"""What the prelude's `@remembered` functions have given, and the statements that it took."""
 
 
 def elements(cx: Context, nodes: list[ast.expr]) -> list[Value]:
@@ -211,6 +213,24 @@ def library(cx: Context, name: str, *args: Value) -> Value:
 
 
 def _from_prelude(cx: Context, definition: Definition, args: list[Value], keywords: Keywords) -> Value:
+    if keywords or not getattr(definition.node, "decorator_list", None) or not all(map(_is_axis, args)):
+        return _inline_prelude(cx, definition, args, keywords)
+    before = cx.build.lowered
+    if (key := (definition, repr(args))) not in _remembered:
+        _remembered[key] = _inline_prelude(cx, definition, args, keywords), cx.build.lowered - before
+    result, count = _remembered[key]
+    cx.build.lowered = before + count  # No budget may depend on what was compiled before.
+    return result
+
+
+def _is_axis(value: Value) -> bool:
+    """Whether it is a constant integer, a truth value, None, or a tuple of such."""
+    if isinstance(value, Items):
+        return value.kind is tuple and not value.is_listed and all(map(_is_axis, value.items))
+    return is_static(value) and type(static(value)) in (int, bool, type(None))
+
+
+def _inline_prelude(cx: Context, definition: Definition, args: list[Value], keywords: Keywords) -> Value:
     frame = Frame(definition, None, definition.locals, caller=cx.build.span)
     assert isinstance(definition.node, ast.FunctionDef)
     defaults = _defaults(definition.node)

@@ -231,8 +231,8 @@ def _prelude() -> dict[str, tuple[int, str]]:
     paths = sorted((files("hpfpy.frontend.numpy") / "prelude").iterdir(), key=str)
     text = "\n".join(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".hpy"))
     named, before = {}, 0
-    for part in re.split(r"^(?=def )", text, flags=re.MULTILINE):
-        name = part.removeprefix("def ").partition("(")[0]
+    for part in re.split(r"(?<!@remembered\n)^(?=def |@remembered)", text, flags=re.MULTILINE):
+        name = part.removeprefix("@remembered\n").removeprefix("def ").partition("(")[0]
         assert name not in named, f"two functions of the prelude are called {name}"
         named[name], before = (before, part), before + part.count("\n")
     return named
