@@ -23,14 +23,14 @@ def multiplies(s: Stmt) -> bool:
         match e:
             case Const() if e.type == INT and abs(e.value) >> 62:
                 return True
-            case Sum() if any(abs(factor) > 1 and not is_small(atom) for atom, factor in e.terms):
+            case Sum() if any(abs(factor) > 1 and not is_of_extents(atom) for atom, factor in e.terms):
                 return True
-            case Op("multiply" | "power" | "left_shift") if e.type == INT and not is_small(e):
+            case Op("multiply" | "power" | "left_shift") if e.type == INT and not is_of_extents(e):
                 return True
     return isinstance(s, Assign) and (s.op, s.target.type) == ("multiply", INT)
 
 
-def is_small(expr: Expr) -> bool:
+def is_of_extents(expr: Expr) -> bool:
     """Whether it is made of extents and indices."""
     raises = any(isinstance(e, Op) and e.name in ("power", "left_shift") for e in subexpressions(expr))
     return not raises and all(isinstance(name, Var) and name.small for name in names(expr))
@@ -42,6 +42,6 @@ def may_overflow(s: Stmt) -> bool:
         match e:
             case Op("cast", (inner,)) if e.type == INT and inner.type.kind in "fu":
                 return True
-            case Sum() if sum(factor > 0 and not is_small(atom) for atom, factor in e.terms) > 1:
+            case Sum() if sum(factor > 0 and not is_of_extents(atom) for atom, factor in e.terms) > 1:
                 return True
     return multiplies(s)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
-from hpfpy.analysis.integers import is_small
+from hpfpy.analysis.integers import is_of_extents
 from hpfpy.analysis.scalars import live_after
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -98,7 +98,9 @@ def _equate(block: Block) -> Block:
     for k, s in enumerate(block):
         match s:
             case Check(Op("equal", (a, b))) if a.type == b.type == INT:
-                kept, other = sorted(map(_unclamped, (a, b)), key=lambda e: (not is_small(e), len(repr(e))))
+                kept, other = sorted(
+                    map(_unclamped, (a, b)), key=lambda e: (not is_of_extents(e), len(repr(e)))
+                )
                 rest = tuple(_with_extent(later, other, kept) for later in block[k + 1 :])
                 if not names(a, b) & effects(*rest).writes:
                     return (*block[: k + 1], *_equate(rest))

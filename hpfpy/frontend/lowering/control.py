@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hpfpy.frontend.lowering import containers
 from hpfpy.frontend.lowering.context import Context
-from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, narrow, new_cell, parts_of
+from hpfpy.frontend.lowering.joins import Former, Maybe, Moves, holds, is_bound, narrow, new_cell, parts_of
 from hpfpy.frontend.lowering.memory import Env, Location, Owner, clock, hint
 from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.builder import Builder
@@ -171,7 +171,7 @@ class OpenLoop:
                     value = self._owned(cx, at, value, dead)
                 self.seen[at].append(value)
                 if at in self.late:
-                    self.fits &= value is not None and not isinstance(value, Unsure)
+                    self.fits &= is_bound(value)
                     with suppress(Suspend):
                         self.forms[at] = self.forms[at] or self.form_of(at)
                 moves.add(self.forms[at], value)

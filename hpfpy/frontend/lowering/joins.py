@@ -31,6 +31,11 @@ Maybe = Value | None
 T = TypeVar("T")
 
 
+def is_bound(value: Maybe) -> bool:
+    """On every path."""
+    return value is not None and not isinstance(value, Unsure)
+
+
 def holds(cell: Scalar, value: Maybe) -> bool:
     """Whether `value` is just what the variable `cell` holds now."""
     if not isinstance(value, Scalar) or not value.is_narrowed:
@@ -70,12 +75,11 @@ class Former:
         if not bound:
             return None
         # What is unbound on some path gets no extents there, so it cannot share any.
-        is_sure = not any(value is None or isinstance(value, Unsure) for value in values)
-        former = self if is_sure else replace(self, shared={})
+        former = self if all(map(is_bound, values)) else replace(self, shared={})
         return self.unless_unbound(name, former._form(name, bound), values)
 
     def unless_unbound(self, name: str, form: Value, values: Sequence[Maybe]) -> Value:
-        if any(value is None or isinstance(value, Unsure) for value in values):
+        if not all(map(is_bound, values)):
             return Unsure(form, self._own(self.build.variable(f"{name}_is_set", BOOL)))
         return form
 
