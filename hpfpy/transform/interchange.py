@@ -29,7 +29,7 @@ from hpfpy.ir.walk import (
 MAX_SHORT, MAX_COMPONENTS, MAX_UNROLLED_COST = 27, 9, 2500
 # The penalty of one reference that is not of unit stride.
 STRIDED = 4
-# `exp` and `log` are inline, so their copies may serve an outer vector loop. So many fill a vector of their own.
+# `exp` and `log` are inline, so copies may serve an outer vector loop. So many fill a vector themselves.
 MIN_SERIES_LANES = 8
 
 

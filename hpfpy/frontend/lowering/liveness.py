@@ -167,7 +167,7 @@ class Liveness:
 
 def _awaited(*blocks: ast.AST) -> Names:
     """What whole statements may read from before them. Their own temporaries they assign first."""
-    return used(*blocks) - frozenset(filter(is_hidden, assigned(*blocks)))
+    return used(*blocks) - {name for name in assigned(*blocks) if is_hidden(name)}
 
 
 def has_jumps(suite: Iterable[ast.AST]) -> bool:
