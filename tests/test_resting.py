@@ -79,10 +79,29 @@ print(round(max(map(np.sum, model(np.linspace(0, 0.1, 300_000), 200))), 3))
 """
 
 
+REFINED = """
+import numpy as np
+
+
+def relax(u, rate):
+    for _ in range(12):
+        u[1:-1] = np.sqrt(rate * (u[2:] + u[:-2]))
+        print(end="")
+    return u.mean()
+
+
+for n in (40, 50, 60, 500_000):
+    u = np.linspace(0, 1, n)
+    for k in range(24):
+        mean = relax(u, 0.02 * k)
+    print(round(mean, 6))
+"""
+
+
 @pytest.mark.parametrize(
     ("source", "forced"),
-    [(SCRIPT, 1), (ENSEMBLE, 0)],
-    ids=["helper of a resting loop", "numbers, then arrays"],
+    [(SCRIPT, 1), (ENSEMBLE, 0), (REFINED, 0)],
+    ids=["helper of a resting loop", "numbers, then arrays", "coarse grids, then a fine one"],
 )
 def test_resting_hides_no_work_from_the_compiler(tmp_path, start, source, forced):
     (script := tmp_path / "script.py").write_text(source)

@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,7 @@ class LoopHooks(OperandHooks):
             site.balance = routine.balance
             # It may have larger arrays than the last time, so a long burst begins only after a look.
             self.probes |= (site.calm if left is None else left) > UNSEEN_TURNS and site.calm > UNSEEN_TURNS
+            self.probes |= site.has_grown(self._sizes(position, sys._getframe(1)))
             if self.probes and site.calm >= PATIENCE:
                 site.forgive()
                 return None, cursor
@@ -82,6 +83,17 @@ class LoopHooks(OperandHooks):
             self.burst_of = position, count, iter(range(count))
             return self.burst_of[2], None
         return itertools.islice(cursor.iterator, count), cursor
+
+    def _sizes(self, position: int, frame: FrameType) -> dict[str, int]:
+        """The integers that a loop names, and the sizes of its arrays."""
+        variables, sizes = frame.f_locals, {}
+        for name in self.routine.named(position, False):
+            value = variables.get(name, frame.f_globals.get(name))
+            if type(value) in (int, np.ndarray):
+                sizes[name] = getattr(value, "size", value)
+        if sys.version_info < (3, 13):
+            variables.clear()
+        return sizes
 
     def diverted(self, position: int, callee: Any) -> Any:
         """What a burst calls in place of one of the file's functions."""

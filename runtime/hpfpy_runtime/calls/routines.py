@@ -32,7 +32,7 @@ FADING = 0.75
 PORTABLE = 0.9
 """The share of a function's gain that a resting loop gets. It loses the queue from one call to the next."""
 
-LONGEST_BURST, MAX_UNASKED = 16384, 32
+LONGEST_BURST, MAX_UNASKED, MIN_SIZE = 16384, 32, 16
 BYTES_PER_TURN = 20_000
 """What could be gathered in the time that the hooks of a short turn take. A byte costs about an operation."""
 
@@ -56,6 +56,7 @@ class Site:
     credit: float = 0
     resting: int = 0
     is_stale: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)
     declined: int = 0
     unasked: int = 0
     answer: tuple[tuple[int, float], tuple[int, reports.Obstacle] | None] = (0, 0), None
@@ -69,6 +70,12 @@ class Site:
         """A debt fades, but lasts long enough that a small gain now and then does not end a rest."""
         carried = self.credit if self.credit > 0 else max(self.credit, -MAX_CREDIT) * FADING
         self.credit = min(carried + gain, MAX_CREDIT)
+
+    def has_grown(self, sizes: dict[str, int]) -> bool:
+        """Whether any has doubled since it was noted, as in a study of ever finer grids."""
+        grown = {name: n for name, n in sizes.items() if n >= 2 * self.sizes.get(name, MIN_SIZE)}
+        self.sizes |= grown
+        return bool(grown) and self.calm >= PATIENCE
 
     def forgive(self) -> None:
         self.credit = 0
