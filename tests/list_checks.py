@@ -206,6 +206,37 @@ COSTS = {"A": 1.0, "C": 2.5, "G": -1.0, "T": 0.5, "é": 3.0}
 PARTNERS = dict(zip("ACGT", "TGCA", strict=True))
 
 
+STACKING = {"GA": 1.5, "AT": -0.5, "TT": 2.0, "Aé": 0.25}
+CODONS = {"GAT": 1, "TAC": 2, "é\U0001f9ecG": 3}
+
+
+@case(lambda u: GENE, lambda u: list(GENE), lambda u: GENE.replace("C", "N"))
+def joined_letters(u, gene):
+    for i in range(N):
+        for j in range(i):
+            pair = gene[j] + gene[i]
+            if pair in STACKING:
+                u[i] += STACKING[pair] * math.sin(u[j])
+            u[i] += (pair == "CA") + 2 * (pair in "TAG") + 4 * (pair in ("AA", "G")) + 8 * (pair == gene[i])
+
+
+@case(lambda u: GENE, lambda u: GENE[1:])
+def sliced_letters(u, gene):
+    for i in range(N):
+        for j in range(len(gene) - 2):
+            codon = gene[j : j + 3]
+            if codon in CODONS:
+                u[i] += CODONS[codon] * math.sin(u[j])
+            u[i] += (codon == "ACA") + len(codon)
+
+
+@case(lambda u: GENE, copies=False)
+def slices_past_the_end(u, gene):
+    for i in range(N):
+        for j in range(N):
+            u[i] += (gene[j : j + 2] == "\U0001f9ec") * math.sin(u[j]) + (gene[j : j + 2] in STACKING)
+
+
 @case(lambda u: GENE, lambda u: list(GENE), lambda u: GENE.replace("C", "N"))
 def letters(u, gene):
     steps = {("A", "T"): 2, ("T", "T"): 3}

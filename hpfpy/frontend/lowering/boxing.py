@@ -11,7 +11,6 @@ from hpfpy.frontend.numpy import arrays
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
-    Letter,
     Member,
     Ref,
     Retry,
@@ -22,6 +21,7 @@ from hpfpy.frontend.symbolic.values import (
     Unsupported,
     Unsure,
     Value,
+    Word,
     axis,
 )
 from hpfpy.ir import algebra
@@ -82,7 +82,7 @@ class Boxer:
                 return typed(value)
             case Ref(objects.TRANSPOSED):
                 raise Unsupported("the transpose of a sparse matrix is handed to Python")
-            case Member() | Letter() | Items(is_listed=True) | Sequence(spelled=("row", _)):
+            case Member() | Word() | Items(is_listed=True) | Sequence(spelled=("row", _)):
                 raise Unsupported("a part of a long list is handed to Python")
             case Array() if self.shares and value.buffer in self.cx.build.copies:
                 raise Retry(self.cx.build.copies[value.buffer], "a part of a long list is handed to Python")

@@ -9,7 +9,6 @@ from hpfpy.frontend.numpy import arrays, indexing, scalars
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
-    Letter,
     Member,
     Ref,
     Scalar,
@@ -18,6 +17,7 @@ from hpfpy.frontend.symbolic.values import (
     Suspend,
     Unsupported,
     Value,
+    Word,
     axis,
     either,
     number,
@@ -31,6 +31,9 @@ from hpfpy_runtime.calls.lookup import OPAQUE
 
 MAX_CHOICES = 16
 """Among so few items, a chain of tests picks one."""
+
+MAX_LETTERS = 8
+"""A slice of a long string that is no longer than this can be compared and looked up."""
 
 _ODD_KEYS = "a dict is subscripted by what only the run tells, and not by small integers or letters"
 _MEMBERS = {"record": "member", "entry": "entry"}
@@ -104,7 +107,7 @@ def item(cx: Context, ref: Ref, position: Expr) -> Value:
             return stack.view(stack.shape[1:], (position, *map(axis, range(stack.ndim - 1))))
         case "letter":
             code = cx.build.let(algebra.cast(copies.array(cx, ref, "codes").at((position,)), INT), "letter")
-            return Letter("letter", ("letter", code), ref.read, code=code)
+            return word(ref, (code,))
         case "record" | "entry":
             return Member(_MEMBERS[sort], (ref.identity, position), ref.read, of=ref, position=position)
     offsets = copies.array(cx, ref, "offsets")
@@ -114,6 +117,10 @@ def item(cx: Context, ref: Ref, position: Expr) -> Value:
     whole = copies.array(cx, ref, "concatenated")
     index = (algebra.add(start, axis(0)), *map(axis, range(1, whole.ndim)))
     return whole.view((algebra.sub(stop, start), *whole.shape[1:]), index)
+
+
+def word(source: Ref, codes: tuple[Expr, ...]) -> Word:
+    return Word("letter", ("letter", codes), source.read, codes=codes)
 
 
 def _number(cx: Context, ref: Ref, sort: str, position: Expr) -> Scalar:
@@ -152,6 +159,16 @@ def sliced(cx: Context, row: Sequence, key: Items) -> Sequence:
     return _row(cx, ref, algebra.add(scalars.as_integer(first), start), algebra.size(length))
 
 
+def as_word(value: Value) -> Value:
+    """A short slice of a long string as a word. Any other value stays as it is."""
+    if not is_row(value) or not isinstance(ref := value.spelled[1][0], Ref) or ref.form != "str":
+        return value
+    if not 0 < (count := algebra.constant(value.length) or 0) <= MAX_LETTERS:
+        return value
+    letters = (value.item(algebra.integer(k)) for k in range(count))
+    return word(ref, tuple(letter.codes[0] for letter in letters if isinstance(letter, Word)))
+
+
 def indices(cx: Context, row: Sequence) -> Array:
     """A row of integers as a subscript. A tuple there would stand for several."""
     ref = row.spelled[1][0]
@@ -178,14 +195,24 @@ def _integer(cx: Context, key: Value) -> Expr:
 
 def _place(cx: Context, ref: Ref, key: Value) -> Expr:
     """The key's position in the dict, or -1."""
-    parts = key.items if isinstance(key, Items) and key.kind is tuple else (key,)
-    at = [part.code if isinstance(part, Letter) else _integer(cx, part) for part in parts]
-    flags = tuple(isinstance(part, Letter) for part in parts)
-    letters = flags if isinstance(key, Items) else flags[0]
+    parts = tuple(map(as_word, key.items if isinstance(key, Items) and key.kind is tuple else (key,)))
+    widths = tuple(len(part.codes) if isinstance(part, Word) else 0 for part in parts)
+    letters = widths if isinstance(key, Items) else widths[0]
     if not parts or columns.places(cx.reader.object(ref), letters) is OPAQUE:
         raise Unsupported(_ODD_KEYS)
     copies.charge(cx, ref, "key")
-    table = copies.array(cx, ref, "places", letters)
+    at = [k for part in parts for k in _subscripts(cx, ref, part)]
+    return _entry_of(cx, copies.array(cx, ref, "places", letters), at)
+
+
+def _subscripts(cx: Context, ref: Ref, part: Value) -> list[Expr]:
+    if not isinstance(part, Word):
+        return [_integer(cx, part)]
+    return [_entry_of(cx, copies.array(cx, ref, "alphabet"), [code]) for code in part.codes]
+
+
+def _entry_of(cx: Context, table: Array, at: list[Expr]) -> Expr:
+    """Outside the table, -1."""
     limits = (algebra.both(algebra.le(0, k), algebra.lt(k, n)) for k, n in zip(at, table.shape, strict=True))
     cx.build.assign(place := cx.build.variable("place", INT), algebra.integer(-1))
     with cx.build.when(algebra.both(*limits)):
@@ -207,13 +234,14 @@ def entry(cx: Context, member: Member, key: Value) -> Value:
     return item(cx, copies.part(cx, member.of, "entries", containers.key_of(cx, key)), member.position)
 
 
-def equals(cx: Context, letter: Letter, other: Value) -> Expr:
-    if isinstance(other, Letter):
-        return algebra.eq(letter.code, other.code)
-    text = containers.opened(cx, other)
-    if not isinstance(text, Static) or type(text.value) is not str:
+def equals(cx: Context, own: Word, other: Value) -> Expr:
+    if isinstance(other, Word):
+        codes = other.codes
+    elif isinstance(text := containers.opened(cx, other), Static) and type(text.value) is str:
+        codes = tuple(algebra.integer(ord(letter)) for letter in text.value)
+    else:
         raise Unsupported("a letter is compared with what is no string")
-    return algebra.eq(letter.code, ord(text.value)) if len(text.value) == 1 else algebra.FALSE
+    return algebra.both(*map(algebra.eq, own.codes, codes)) if len(codes) == len(own.codes) else algebra.FALSE
 
 
 def fields(cx: Context, member: Member) -> Value:

@@ -9,7 +9,6 @@ from hpfpy.frontend.symbolic.builder import Builder
 from hpfpy.frontend.symbolic.values import (
     Array,
     Items,
-    Letter,
     Member,
     Retry,
     Scalar,
@@ -18,6 +17,7 @@ from hpfpy.frontend.symbolic.values import (
     Suspend,
     Unsure,
     Value,
+    Word,
     axis,
     holding,
     union,
@@ -187,8 +187,8 @@ def parts_of(value: Value) -> list[Expr]:
             return [value.buffer, *value.index, *value.shape, value.is_new]
         case Member():
             return [value.position]
-        case Letter():
-            return [value.code]
+        case Word():
+            return list(value.codes)
         case Unsure():
             return [value.defined, *parts_of(value.value)]
         case Selection():

@@ -16,7 +16,6 @@ from hpfpy.frontend.symbolic.values import (
     Array,
     Closure,
     Items,
-    Letter,
     Member,
     Ref,
     Scalar,
@@ -25,6 +24,7 @@ from hpfpy.frontend.symbolic.values import (
     Static,
     Unsupported,
     Value,
+    Word,
     has_arrays,
     is_static,
     leaves,
@@ -117,6 +117,9 @@ def _explodes(op: type, operands: tuple[Value, ...]) -> bool:
 
 def _on_sequences(cx: Context, op: type, operands: tuple[Value, ...]) -> Value:
     """Concatenate, repeat or order tuples and lists."""
+    words = [o for o in map(columns.as_word, operands) if isinstance(o, Word)]
+    if op is ast.Add and len(words) == 2:
+        return columns.word(words[0], words[0].codes + words[1].codes)
     if not any(isinstance(o, Ref) and o.form != "list" for o in operands):
         match [containers.opened(cx, operand) for operand in operands]:
             case [Items() as a, Items() as b] if (
@@ -137,9 +140,10 @@ def sequence_like(cx: Context, model: Items, items: tuple[Value, ...]) -> Value:
 
 
 def _equal(cx: Context, a: Value, b: Value) -> Expr:
+    a, b = columns.as_word(a), columns.as_word(b)
     for text, other in ((a, b), (b, a)):
         match text, other:
-            case Letter(), _:
+            case Word(), _:
                 return columns.equals(cx, text, other)
             case Ref("str", read=int(read)), Static(str() | None as known):
                 return Const(cx.reader.ask("equals", read, known), BOOL)
@@ -176,7 +180,7 @@ def _identical(cx: Context, a: Value, b: Value) -> Expr:
         return truth(cx, operate(cx, ast.Eq, a, b))
     if flags and not any(isinstance(v, Scalar) and v.tag for v in (a, b)):
         return algebra.FALSE
-    if any(columns.is_row(v) or isinstance(v, Member | Letter) for v in (a, b)):
+    if any(columns.is_row(v) or isinstance(v, Member | Word) for v in (a, b)):
         raise Unsupported("`is` asks about a part of a long list")
     if isinstance(a, Ref) and isinstance(b, Ref) and not isinstance(a.identity, tuple):
         if a == b and a.form == "record" and a.read is not None and a.read != b.read:
@@ -205,8 +209,9 @@ def _within(cx: Context, item: Value, group: Value) -> Expr:
         # Python takes a NaN to be in a tuple that holds that very object.
         if not any(map(_may_be_nan, members)):
             return algebra.either(*(_equal(cx, item, member) for member in members))
-    if isinstance(item, Letter) and isinstance(group, Static) and isinstance(group.value, str):
-        return algebra.either(*(columns.equals(cx, item, Static(c)) for c in sorted(set(group.value))))
+    if isinstance(item, Word) and isinstance(group, Static) and isinstance(group.value, str):
+        parts = {group.value[k : k + len(item.codes)] for k in range(len(group.value))}
+        return algebra.either(*(columns.equals(cx, item, Static(part)) for part in sorted(parts)))
     if isinstance(group, Static) and is_static(item := containers.plain(cx, item)):
         return truth(cx, fold(cx, operator.contains, group, item))
     raise Unsupported("`in` looks into a Python object")

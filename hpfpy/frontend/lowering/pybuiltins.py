@@ -17,7 +17,6 @@ from hpfpy.frontend.symbolic.values import (
     NONE,
     Array,
     Items,
-    Letter,
     Ref,
     Scalar,
     Selection,
@@ -26,6 +25,7 @@ from hpfpy.frontend.symbolic.values import (
     Suspend,
     Unsupported,
     Value,
+    Word,
     leaves,
     lift,
     number,
@@ -74,8 +74,8 @@ def structural(
         return _super(cx)
     if len(args) == 1 and isinstance(args[0], Ref) and (callee is len or callee is bool):
         return containers.size(cx, args[0]) if callee is len else Scalar(cx.truth(args[0]))
-    if callee is ord and len(args) == 1 and isinstance(args[0], Letter):
-        return number(args[0].code)
+    if callee is ord and len(args) == 1 and isinstance(args[0], Word) and not args[0].codes[1:]:
+        return number(args[0].codes[0])
     if callee is isinstance and len(args) == 2:
         return _isinstance(cx, *args)
     return None

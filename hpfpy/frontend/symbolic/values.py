@@ -150,10 +150,10 @@ class Member(Ref):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Letter(Ref):
-    """A string of one character, whose `code` only the run tells."""
+class Word(Ref):
+    """A string of a known length, whose characters' `codes` only the run tells."""
 
-    code: Expr
+    codes: tuple[Expr, ...]
 
 
 @cache

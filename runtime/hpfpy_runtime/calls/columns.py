@@ -97,26 +97,40 @@ def _codes(letters: Any, _: None = None) -> Any:
     return np.frombuffer("".join(letters).encode("utf-32-le", "surrogatepass"), "<i4").astype(np.int32)
 
 
-def places(mapping: dict[Any, Any], letters: bool | tuple[bool, ...]) -> Any:
-    """Where each key comes in the dict, or -1. A key is an integer or a letter, or a tuple of such."""
+def _alphabet(mapping: dict[Any, Any], _: None = None) -> Any:
+    """For each code, its letter's number among those in the keys, or -1."""
+    parts = (part for key in mapping for part in (key if type(key) is tuple else [key]))
+    codes = np.unique(_codes([part for part in parts if type(part) is str]))
+    table = np.full(codes.max(initial=0) + 1, -1, np.int32)
+    table[codes] = range(len(codes))
+    return table
+
+
+def places(mapping: dict[Any, Any], letters: int | tuple[int, ...]) -> Any:
+    """Where each key comes in the dict, or -1. A key is a string of so many `letters`, or if that is zero an
+    integer, or a tuple of such. Each letter and each integer has an axis."""
     keys = list(mapping)
     if not keys or (type(letters) is tuple and sort(keys) != ("tuple", len(letters))):
         return OPAQUE
     if isinstance(letters, tuple):
-        parts = [_subscripts([key[k] for key in keys], flag) for k, flag in enumerate(letters)]
+        parts = [_subscripts(mapping, [key[k] for key in keys], count) for k, count in enumerate(letters)]
     else:
-        parts = [_subscripts(keys, letters)]
+        parts = [_subscripts(mapping, keys, letters)]
     if any(part is OPAQUE or part.min() < 0 for part in parts):
         return OPAQUE
-    if math.prod(shape := [int(part.max()) + 1 for part in parts]) > PLACES_PER_KEY * len(keys) + FREE_PLACES:
+    axes = np.vstack(parts)
+    if math.prod(shape := [int(axis.max()) + 1 for axis in axes]) > PLACES_PER_KEY * len(keys) + FREE_PLACES:
         return OPAQUE
     table = np.full(shape, -1, np.int32)
-    table[tuple(parts)] = range(len(keys))
+    table[tuple(axes)] = range(len(keys))
     return table
 
 
-def _subscripts(keys: list[Any], are_letters: bool) -> Any:
-    return _indices(keys, None) if not are_letters else _codes(keys) if sort(keys) == ("letter",) else OPAQUE
+def _subscripts(mapping: dict[Any, Any], keys: list[Any], letters: int) -> Any:
+    if not letters:
+        return _indices(keys, None)
+    are_words = all(type(key) is str and len(key) == letters for key in keys)
+    return _alphabet(mapping)[_codes(keys)].reshape(-1, letters).T if are_words else OPAQUE
 
 
 def _method(records: Any, name: str) -> Any:
@@ -169,6 +183,7 @@ STEPS: dict[str, Any] = {
     "codes": _codes,
     "method": _method,
     "listed": lambda mapping, view: list(getattr(mapping, view)()),
+    "alphabet": _alphabet,
     "places": places,
     "bins": Bins,
     "memories": lambda items, _: frozenset(itertools.chain.from_iterable(map(_memory, items))),

@@ -86,9 +86,9 @@ class LoopHooks(OperandHooks):
 
     def _sizes(self, position: int, frame: FrameType) -> dict[str, int]:
         """The integers that a loop names, and the sizes of its arrays."""
-        variables, sizes = frame.f_locals, {}
+        variables, sizes = frame.f_locals, dict[str, int]()
         for name in self.routine.named(position, False):
-            value = variables.get(name, frame.f_globals.get(name))
+            value: Any = variables.get(name, frame.f_globals.get(name))
             if type(value) in (int, np.ndarray):
                 sizes[name] = getattr(value, "size", value)
         if sys.version_info < (3, 13):
