@@ -201,6 +201,19 @@ def past_the_end(u, xs):
         u[i] = math.sin(xs[i + 1] * u[i - 1]) * u[i] + 1
 
 
+@case(
+    lambda u: [np.s_[k // 2 : k] for k in range(N)],
+    lambda u: [np.s_[-np.int64(k) :: -2] for k in range(N)],
+    lambda u: [np.s_[:k, None] for k in range(N)],
+)
+@case(lambda u: [np.s_[: k or None] for k in range(N)], copies=False)
+def windows(u, keys):
+    for _ in range(20):
+        for k in range(N):
+            u[keys[k]] += 1 / (1 + np.count_nonzero(u[keys[k - 1]] > 1.5))
+            u[k] = math.sqrt(u[k])
+
+
 GENE = "GATTACAé\U0001f9ec" * 10
 COSTS = {"A": 1.0, "C": 2.5, "G": -1.0, "T": 0.5, "é": 3.0}
 PARTNERS = dict(zip("ACGT", "TGCA", strict=True))

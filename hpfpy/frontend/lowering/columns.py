@@ -7,6 +7,7 @@ from hpfpy.frontend.lowering.context import Context
 from hpfpy.frontend.lowering.reading import MAX_ITEMS
 from hpfpy.frontend.numpy import arrays, indexing, scalars
 from hpfpy.frontend.symbolic.values import (
+    NONE,
     Array,
     Items,
     Member,
@@ -102,6 +103,11 @@ def item(cx: Context, ref: Ref, position: Expr) -> Value:
         case "tuple":
             parts = (item(cx, copies.part(cx, ref, "column", k), position) for k in range(*width))
             return Items(tuple, tuple(parts), is_listed=True)
+        case "slice":
+            bounds = (copies.part(cx, ref, "bounds", name) for name in ("start", "stop", "step"))
+            return Items(slice, tuple(item(cx, part, position) for part in bounds), is_listed=True)
+        case "none":
+            return NONE
         case "array":
             stack = copies.array(cx, ref, "stacked")
             return stack.view(stack.shape[1:], (position, *map(axis, range(stack.ndim - 1))))

@@ -17,7 +17,7 @@ from hpfpy_runtime.calls import columns
 _CHANGED = "a loop changes a long list that it reads, or what that holds"
 _UNREACHED = "a loop over a long list needs Python"
 _COPYING = {"number": 40, "scalar": 60, "either": 150, "tuple": 60, "row": 60, "record": 400, "key": 300}
-_COPYING |= {"array": 700, "ragged": 700, "entry": 80, "letter": 5, "view": 20}
+_COPYING |= {"array": 700, "ragged": 700, "entry": 80, "letter": 5, "view": 20, "slice": 150, "none": 20}
 """What an item of each sort costs at an entry, in element operations."""
 
 

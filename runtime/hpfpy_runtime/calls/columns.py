@@ -37,6 +37,8 @@ def sort(items: Any, _: None = None) -> tuple[Any, ...] | None:
     if len(kinds) != 1:
         return None
     (kind,) = kinds
+    if kind in (slice, type(None)):
+        return ("slice" if kind is slice else "none",)
     if kind in (bool, int, float, complex):
         return ("number",)
     if kind.__module__ == "numpy" and issubclass(kind, np.number | np.bool_):
@@ -178,6 +180,7 @@ STEPS: dict[str, Any] = {
     "joined": lambda rows, _: list(itertools.chain.from_iterable(rows)),
     "offsets": lambda rows, _: np.cumsum([0, *map(len, rows)]),
     "column": lambda tuples, k: [item[k] for item in tuples],
+    "bounds": lambda slices, name: [getattr(item, name) for item in slices],
     "fields": lambda records, name: [lookup.field(record, name) for record in records],
     "entries": lambda dicts, key: [entry.get(key, OPAQUE) for entry in dicts],
     "codes": _codes,
