@@ -191,46 +191,6 @@ def listed():
         yield f"the variance of the fourth roots of one is {variance}"
 
 
-def swapped(q, p, k):
-    out = np.zeros(len(q))
-    for i in range(len(q) // 2):
-        x, y = 1.0, 2.0
-        if i < k:
-            x, y = q[2 * i + 1], q[2 * i]
-        out[2 * i], out[2 * i + 1] = x, y
-    return out
-
-
-def totalled(q, p, k):
-    evens = odds = np.float64(0)
-    for i in range(len(q) // 2):
-        x = y = np.float64(1)
-        if i < k:
-            x, y = q[2 * i], q[2 * i + 1]
-        evens += x
-        odds += y
-    return evens, odds
-
-
-def picked(q, p, k):
-    out = np.zeros(len(q))
-    for i in range(len(q) // 2):
-        if q[2 * i] > 0.5:
-            out[2 * i] = p[2 * i + 1]
-            out[2 * i + 1] = p[2 * i]
-    return out
-
-
-def interleaved():
-    """Neighbours that are read under a condition, whose lanes GCC 12 would mix up."""
-    for function in (swapped, totalled, picked):
-        compiled = hpfpy.jit(function)
-        for n in (7, 20, 1000):
-            args = (*np.random.default_rng(0).random((2, 2 * n)), n - 2)
-            if not np.allclose(compiled(*args), function(*args), rtol=1e-12):
-                yield f"{function.__name__} is wrong for {n} pairs"
-
-
 def wide_integers():
     """Every magnitude, so that the conversion has to round in every place."""
     random = np.random.default_rng(0)
@@ -336,9 +296,8 @@ GROUPS = {
         itertools.starmap(mixed, PAIRS),
         map(weak_scalars, ("int8", "int32", "float32")),
         map(casts, ("int64", "uint64", "float32", "float64", "complex128")),
-        [wide_integers()],
+        [wide_integers(), listed()],
     ),
-    "masks": [listed(), interleaved()],
 }
 
 if __name__ == "__main__":

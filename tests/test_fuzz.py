@@ -30,3 +30,8 @@ def test_programs_that_mix_python_and_arrays(mpi, tmp_path):
 def test_programs_whose_numbers_change_type(start):
     run = start([sys.executable, FUZZ / "scalars.py", "--programs", "20"]).finish(timeout=200)
     assert "20 programs, of which 0 failed" in run.stdout
+
+
+def test_neighbouring_lanes_in_optimized_code(start):
+    run = start([sys.executable, FUZZ / "lanes.py", "--programs", "22"]).finish(timeout=200)
+    assert "30 programs, of which 0 failed" in run.stdout

@@ -248,6 +248,8 @@ class CPrinter:
             return self._checked("signed", text)
         if self.in_lanes and c_type(source) == "int64_t" and c_type(to).startswith("double"):
             text = _call("hp_lane_float64", text)
+        if source.name in ("float64", "complex128") and to.name in ("float32", "complex64"):
+            return _call(f"hp_single_{to.name}", text)
         if source.kind in "fc" and to.name == "uint64":
             return _call("hp_unsigned", text)
         if source.kind in "fc" and to.kind in "iu" and to.dtype.itemsize < 8 and to.name != "int32":
@@ -447,6 +449,8 @@ class CPrinter:
 
     def _arithmetic(self, op: Op, args: list[str]) -> str:
         name, of = op.name, op.args[-1].type
+        if name == "multiply" and of.kind == "f":
+            return f"hp_round({args[0]} * {args[1]})"
         if name in _INFIX and not (of.kind == "c" and name in ("multiply", "divide")):
             return f"({args[0]} {_INFIX[name]} {args[1]})"
         if name in ("negative", "invert") or (name == "conjugate" and of.kind == "c"):

@@ -7,7 +7,7 @@ from functools import reduce
 
 from hpfpy.analysis import scalars
 from hpfpy.analysis.dependence import accesses, allocated
-from hpfpy.codegen import masks, pointers, prefetch
+from hpfpy.codegen import hazards, pointers, prefetch
 from hpfpy.codegen.c_expressions import DIVISIONS, CPrinter, bare, c_type
 from hpfpy.ir import algebra
 from hpfpy.ir.nodes import (
@@ -177,8 +177,8 @@ class Writer:
         if not all(isinstance(atom, Var) for atom in algebra.linear(loop.stop)[0]):
             first, stop = f"{first}, {(end := self.c.name(f'{loop.index.name}.stop'))} = {stop}", end
         with self.braces(f"for ({first}; {index} < {stop}; ++{index})"):
-            if masks.reads_interleaved(loop):
-                self.line("hp_no_masks();")
+            if hazards.must_stay_scalar(loop):
+                self.line("hp_no_vectors();")
             if scattered:
                 self._prefetch(loop, scattered, stop)
             self.block(loop.body)

@@ -12,6 +12,13 @@
 #define HP_QUOTIENT(T, a, b) (sizeof(T) <= 4 && !__builtin_constant_p(b) ? (T)((double)(a) / (b)) : (T)((a) / (b)))
 #define HP_SAFE_DIVISOR(T, b) ((b == 0) | ((b < 0) & (b == (T)-1)) ? 1 : b)
 
+/* GCC 12 would fuse products with the sums and differences in neighbouring lanes, though told not to. */
+#if __GNUC__ == 12 && !defined __clang__
+#define hp_round(x) __builtin_assoc_barrier(x)
+#else
+#define hp_round(x) (x)
+#endif
+
 #define HP_INTEGER(T, N) \
     HP_INLINE T hp_maximum_##N(T a, T b) { return a > b ? a : b; } \
     HP_INLINE T hp_minimum_##N(T a, T b) { return a < b ? a : b; } \
@@ -62,7 +69,7 @@
         T whole = __builtin_floor##F(q); \
         return b == 0 ? a / b : q == 0 ? __builtin_copysign##F(0, a / b) : q - whole > 0.5 ? whole + 1 : whole; \
     } \
-    HP_INLINE T hp_square_##N(T a) { return a * a; } \
+    HP_INLINE T hp_square_##N(T a) { return hp_round(a * a); } \
     HP_INLINE T hp_whole_power_##N(T a, int n) /* for a constant n; `low` keeps what `high` has rounded off */ \
     { \
         T high = a, low = 0; \
@@ -247,6 +254,19 @@ HP_RANK(double, float64, int64_t, int64, INT64_MIN, INT64_MAX)
 HP_COMPLEX(float _Complex, complex64, float, float32, f, 0x1p48f)
 HP_COMPLEX(double _Complex, complex128, double, float64, , 0x1p400)
 
+/* In vectors, GCC would drop a conversion to single precision and back, unless something comes between. */
+HP_INLINE float hp_single_float32(double x)
+{
+#if __GNUC__ < 14 && !defined __clang__
+    return __builtin_copysignf((float)x + 0, (float)x);
+#else
+    return (float)x;
+#endif
+}
+
+HP_INLINE float _Complex hp_single_complex64(double _Complex z)
+{ return hp_complex_complex64(hp_single_float32(__real__ z), hp_single_float32(__imag__ z)); }
+
 /* NumPy wraps a negative number on its way to an unsigned type; C leaves that undefined. */
 HP_INLINE uint64_t hp_unsigned(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }
 
@@ -404,8 +424,8 @@ HP_INLINE void *hp_row(const void *start)
     return (void *)start;
 }
 
-/* Keeps the loop around it from vectors, where GCC would mix up their lanes (see masks.py). */
-HP_INLINE void hp_no_masks(void)
+/* Keeps the loop around it from vectors, which GCC would get wrong (see hazards.py). */
+HP_INLINE void hp_no_vectors(void)
 {
 #if __GNUC__ < 14 && !defined __clang__
     __asm__ volatile("");

@@ -141,7 +141,7 @@ def _flags(compiler: tuple[str, ...], cpu: str | None) -> tuple[tuple[str, ...],
     if "__clang__" not in defined:
         # These move work into branches, and then loops with np.where, maximum or clip do not vectorize.
         flags += ["-fno-tree-pre", "-fno-tree-sink", "-fno-thread-jumps"]
-        # It would turn a chain of choices into masked loads from a table, out of the sight of masks.py.
+        # It would turn a chain of choices into masked loads from a table, out of the sight of hazards.py.
         flags.append("-fno-tree-switch-conversion")
         # Of what -O3 adds, only these speed kernels up. The rest would double the time to compile them.
         flags += ["-fvect-cost-model=dynamic", "-funswitch-loops", "-fpredictive-commoning"]
