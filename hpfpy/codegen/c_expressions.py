@@ -450,7 +450,7 @@ class CPrinter:
     def _arithmetic(self, op: Op, args: list[str]) -> str:
         name, of = op.name, op.args[-1].type
         if name == "multiply" and of.kind == "f":
-            return f"hp_round({args[0]} * {args[1]})"
+            return f"hp_unfused({args[0]} * {args[1]})"
         if name in _INFIX and not (of.kind == "c" and name in ("multiply", "divide")):
             return f"({args[0]} {_INFIX[name]} {args[1]})"
         if name in ("negative", "invert") or (name == "conjugate" and of.kind == "c"):

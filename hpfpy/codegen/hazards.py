@@ -27,7 +27,7 @@ from hpfpy.transform.interchange import is_short
 
 def must_stay_scalar(loop: For) -> bool:
     inner = (s for s in statements(loop.body) if isinstance(s, For))
-    if any(algebra.constant(trips(s)) is None for s in inner):
+    if not all(map(is_short, inner)):
         return False
     body = tuple(_unrolled(loop.body))
     motion, reads = _Motion(loop), list(_reads(body, False))

@@ -14,9 +14,9 @@
 
 /* GCC 12 would fuse products with the sums and differences in neighbouring lanes, though told not to. */
 #if __GNUC__ == 12 && !defined __clang__
-#define hp_round(x) __builtin_assoc_barrier(x)
+#define hp_unfused(x) __builtin_assoc_barrier(x)
 #else
-#define hp_round(x) (x)
+#define hp_unfused(x) (x)
 #endif
 
 #define HP_INTEGER(T, N) \
@@ -69,7 +69,7 @@
         T whole = __builtin_floor##F(q); \
         return b == 0 ? a / b : q == 0 ? __builtin_copysign##F(0, a / b) : q - whole > 0.5 ? whole + 1 : whole; \
     } \
-    HP_INLINE T hp_square_##N(T a) { return hp_round(a * a); } \
+    HP_INLINE T hp_square_##N(T a) { return hp_unfused(a * a); } \
     HP_INLINE T hp_whole_power_##N(T a, int n) /* for a constant n; `low` keeps what `high` has rounded off */ \
     { \
         T high = a, low = 0; \
