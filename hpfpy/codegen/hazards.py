@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from hpfpy.analysis import scalars
 from hpfpy.ir import algebra
@@ -72,20 +72,21 @@ def _mixes_lanes(motion: _Motion, reads: list[tuple[Load, bool]]) -> bool:
 
 def _reads_too_far(motion: _Motion, reads: list[tuple[Load, bool]], body: Block) -> bool:
     """Where a turn fills more lanes than it reads from a row, a whole vector is loaded, from rows to come."""
-    stored = Counter[Buffer]()
-    for element in {s.target for s in statements(body) if isinstance(s, Store)}:
-        stored[element.buffer] += _parts(element) * motion.steps(*element.indices)
-    totals = sum(map(_parts, scalars.reductions(*body)))
-    lanes = math.gcd(*stored.values(), totals)
+    stored = _rows(motion, (s.target for s in statements(body) if isinstance(s, Store)))
+    lanes = math.gcd(*map(len, stored), sum(map(_parts, scalars.reductions(*body))))
     lanes &= -lanes  # The vector's length is a multiple of no other factor.
+    read = _rows(motion, (load for load, _ in reads if lanes > 1 and not motion.is_stream(load)))
+    return any(len(row) > 1 and (max(row) - min(row) + 1) % lanes for row in read)
+
+
+def _rows(motion: _Motion, elements: Iterable[Load]) -> Iterable[set[int]]:
+    """The columns of the numbers that lie side by side, and move on together."""
     rows = defaultdict[object, set[int]](set)
-    for load, _ in reads if lanes > 1 else ():
-        if motion.steps(*load.indices) and not motion.is_stream(load):
-            column = algebra.linear(load.indices[-1])[1]
-            rows[load.buffer, *load.indices[:-1], algebra.sub(load.indices[-1], column)].update(
-                range(column * _parts(load), (column + 1) * _parts(load))
-            )
-    return any(len(row) > 1 and (max(row) - min(row) + 1) % lanes for row in rows.values())
+    for element in (e for e in elements if motion.steps(*e.indices)):
+        column, parts = algebra.linear(element.indices[-1])[1], _parts(element)
+        start = element if motion.is_stream(element) else algebra.sub(element.indices[-1], column)
+        rows[element.buffer, *element.indices[:-1], start].update(range(column * parts, (column + 1) * parts))
+    return rows.values()
 
 
 def _parts(value: Load | Var) -> int:
