@@ -58,6 +58,9 @@ BLAS_SPEED = 16
 DETOUR, NOTE = 25_000, 200
 """What compiled code loses in having Python call a library, and add a number to a list."""
 
+CACHED_WORK = 3_000_000
+"""The most that the cache is taken to spare."""
+
 SHORTCUT_ELEMENT = 4
 """The most that a shortcut saves on an element: NumPy too computes `exp` and the like in vectors."""
 
@@ -68,6 +71,10 @@ MAX_TERMS, MAX_CHOICES = 6, 3
 MAX_REAL_PARTS = 30
 """A formula in real numbers with more parts is no count, such as `int(end / dt)`."""
 
+VECTOR_SPARES = 14
+"""How much less than a sine the dear functions cost that NumPy computes in vectors."""
+
+_IN_VECTORS = {("exp", "f"), ("log", "f"), ("tanh", "f"), ("absolute", "c")}
 _SAFE = ("multiply", "greatest", "least", "cast", "promote")
 _ABOUT = "rt.about(lambda: __0)"
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "absolute")
@@ -92,11 +99,19 @@ def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block, i
     work = estimator.total(block, in_kernel=is_shortcut)
     if is_shortcut:  # These need Python once in each call.
         work = algebra.sub(work, DETOUR * sum(isinstance(s, Draw | Append) for s in everything))
+    elif not any(isinstance(s, While) or getattr(s, "index", None) in build.stepping for s in everything):
+        work = algebra.sub(work, _spared_by_cache(work))
     if any(isinstance(s, Append | LibraryCall) for s in everything):
         work = algebra.sub(work, _Detours(build, parameters).total(block, in_kernel=False))
     loops = (s for s in everything if isinstance(s, For) and s.index in build.stepping)
     guesses = any(estimator.closed(trips(loop)) is None for loop in loops)
     return Estimate(work, _largest(estimator, block, everything), guesses)
+
+
+def _spared_by_cache(work: Expr) -> Expr:
+    """NumPy is four times as fast on arrays that are in cache, which decides whether a single pass pays."""
+    elements = algebra.sub(work, algebra.linear(work)[1])
+    return algebra.least(algebra.sub(elements, algebra.floordiv(elements, 4)), CACHED_WORK)
 
 
 def _largest(estimator: "_Estimator", block: Block, everything: list[Stmt]) -> Expr | None:
@@ -130,7 +145,9 @@ def of_iteration(build: Builder, parameters: Iterable[Var | Buffer], loop: For |
 def _per_element(s: Assign | Store) -> int:
     """A sine or a complex quotient is worth many additions, and a look-up a few."""
     stand_in = rewrite(s.value, lambda e: Var("_element", e.type) if isinstance(e, Load) else None)
-    return max(cost(stand_in), 1) + LOOK_UP * may_fail(s.target, s.value)
+    operations = {(e.name, e.args[0].type.kind) for e in subexpressions(stand_in) if isinstance(e, Op)}
+    spared = VECTOR_SPARES * len(operations & _IN_VECTORS)
+    return max(cost(stand_in) - spared, 1) + LOOK_UP * may_fail(s.target, s.value)
 
 
 def _is_kernel(loop: Stmt) -> bool:
