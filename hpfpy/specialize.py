@@ -76,9 +76,19 @@ def find_or_compile(request: Request, suits: Suits) -> Version:
         return found
     with caches.lock(entry):
         stored = list(_stored(entry, request))
-        found = next(filter(suits, stored), None)
+        found = next(filter(suits, stored), None) or _widened(stored, suits)
         with memory.without_collection():  # It would take a tenth of the compiler's time.
             return found or _compile(versions.with_history(request, stored), entry, suits, stored)
+
+
+def _widened(stored: list[Version], suits: Suits) -> Version | None:
+    """One that expects the mirrors which the compiler's own reading made in an earlier run."""
+    for version in (version for version in stored if not version.widens):
+        version.widens = True
+        if suits(version):
+            return version
+        version.widens = False
+    return None
 
 
 def _stored(entry: Path, request: Request) -> Iterator[Version]:

@@ -173,3 +173,28 @@ entries, twin = [], Gates.twin
 Gates.twin = lambda *args, **keywords: entries.append(0) or twin(*args, **keywords)
 atexit.register(lambda: print(len(entries)))
 """
+
+
+COLUMNS = """
+import numpy as np
+
+
+def spread(x):
+    return np.interp([0.2, 0.8], np.linspace(0, 1, len(x)), x[np.argsort(x)])
+
+
+table = np.sin(np.arange(400_000)).reshape(-1, 4).tolist()
+table = np.array(table)
+for name, x in [("first", table[:, 0]), ("third", table[:, 2]), ("both", table[:, 0] * table[:, 2])]:
+    print(name, spread(x), x @ x > 0)
+"""
+
+
+def test_a_second_run_on_ranks_compiles_nothing(tmp_path, cli):
+    (script := tmp_path / "script.py").write_text(COLUMNS)
+    env = {"HPFPY_CACHE": tmp_path / "cache", "HPFPY_FORCE_PARALLEL": 0, "HPFPY_CFLAGS": "-O0"}
+    entries = []
+    for _ in range(2):
+        cli("run", "-n", 2, script, env=env)
+        entries.append(sorted(env["HPFPY_CACHE"].glob("functions/**/*.json")))
+    assert entries[0] and entries[1] == entries[0]

@@ -35,8 +35,6 @@ from hpfpy.ir.nodes import (
 from hpfpy.ir.operations import cost
 from hpfpy.ir.types import FLOAT, INT
 from hpfpy.ir.walk import (
-    derived,
-    effects,
     evaluated,
     loads,
     may_fail,
@@ -105,7 +103,7 @@ def estimate(build: Builder, parameters: Iterable[Var | Buffer], block: Block, i
         work = algebra.sub(work, _Detours(build, parameters).total(block, in_kernel=False))
     loops = (s for s in everything if isinstance(s, For) and s.index in build.stepping)
     guesses = any(estimator.closed(trips(loop)) is None for loop in loops)
-    return Estimate(work, _largest(estimator, block, everything), guesses)
+    return Estimate(work, _largest(estimator, everything), guesses)
 
 
 def _spared_by_cache(work: Expr) -> Expr:
@@ -114,23 +112,18 @@ def _spared_by_cache(work: Expr) -> Expr:
     return algebra.least(algebra.sub(elements, algebra.floordiv(elements, 4)), CACHED_WORK)
 
 
-def _largest(estimator: "_Estimator", block: Block, everything: list[Stmt]) -> Expr | None:
-    """About the bytes of the largest array that it makes, unless only the run tells, or one is placed."""
+def _largest(estimator: "_Estimator", everything: list[Stmt]) -> Expr | None:
+    """About the bytes of the largest array that it makes, unless one is loaded or placed.
+
+    An extent that only the run tells is taken to be short: threads lose little on a long one, and ranks much
+    on a short one.
+    """
     given = {t for s in everything if isinstance(s, Host) for t in s.targets if isinstance(t, Buffer)}
     if given - estimator.shapes.keys() or any(isinstance(s, Place) for s in everything):
         return None
-    # An extent that is found from data, such as a count, is taken to be no larger than those data.
-    totals = (s.target for s in everything if isinstance(s, Assign) and s.op)
-    arrays = (name for name in effects(*block).reads if isinstance(name, Buffer))
-    counted = derived({*arrays, *totals}, everything)
-    # Nor is a table large that has a row for each turn of the program's own loop, such as of its times.
-    steps = {trips(s) for s in everything if isinstance(s, For) and s.index in estimator.build.stepping}
     sizes = Counter[tuple[Expr, ...]]()
     for alloc in (s for s in everything if isinstance(s, Alloc)):
         extents = [closed for extent in alloc.shape if (closed := estimator.closed(extent))]
-        unknown = {extent for extent in alloc.shape if not estimator.closed(extent)} - steps
-        if any(counted.isdisjoint(names(extent)) for extent in unknown):
-            return None
         sizes |= Counter({tuple(extents): alloc.buffer.element.dtype.itemsize})
     products = (algebra.product([itemsize, *extents]) for extents, itemsize in sizes.items())
     return reduce(algebra.greatest, dict.fromkeys(products), algebra.integer(0))
