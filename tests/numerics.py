@@ -161,7 +161,7 @@ def extreme_complex(name):
     x = np.zeros(len(parts) ** 2, name)
     x.real, x.imag = (part.ravel() for part in np.meshgrid(parts, parts))
     texts = {"abs(x)": 4, "np.isnan(x)": 0, "np.isfinite(x)": 0, "(x / y).real": 4, "(y / x).imag": 4}
-    texts["np.sqrt(x)"] = 4
+    texts |= {"np.sqrt(x)": 4, "np.reciprocal(x).real": 4, "np.reciprocal(x).imag": 4}
     texts |= dict.fromkeys(["abs(x) < 2.2", "abs(x) >= 2.2", "abs(x) > 1e-7", "abs(x) <= 1e30"], 0)
     return check(f"extreme_{name}", texts, x, np.roll(x, 1))
 

@@ -33,5 +33,5 @@ def test_programs_whose_numbers_change_type(start):
 
 
 def test_neighbouring_lanes_in_optimized_code(start):
-    run = start([sys.executable, FUZZ / "lanes.py", "--programs", "22"]).finish(timeout=200)
+    run = start([sys.executable, FUZZ / "lanes.py", "--programs", "19"]).finish(timeout=200)
     assert "30 programs, of which 0 failed" in run.stdout

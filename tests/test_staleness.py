@@ -163,6 +163,9 @@ for k in range(3):
         x *= 2
     finally:
         x -= 1
+for digit in map(int, "00"):
+    x += digit
+    print(end="")
 print(x[0])
 """
 

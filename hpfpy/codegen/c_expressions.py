@@ -281,7 +281,7 @@ class CPrinter:
             or self._mixed_test(op, checked)
         ):
             return text
-        if name == "reciprocal" or name in _FACTORS:
+        if (name == "reciprocal" and of.kind != "c") or name in _FACTORS:
             above, below = map(of.python, _FACTORS.get(name, (1, 1)))
             factor = Const(above / below, of)
             return self.value(Op("multiply" if name in _FACTORS else "divide", (factor, *op.args), of))

@@ -31,7 +31,13 @@ def must_stay_scalar(loop: For) -> bool:
         return False
     body = tuple(_unrolled(loop.body))
     motion, reads = _Motion(loop), list(_reads(body, False))
-    return _mixes_lanes(motion, reads) or _reads_too_far(motion, reads, body)
+    if _mixes_lanes(motion, reads):
+        return True
+    apart = [load for load, _ in reads if motion.steps(*load.indices) and not motion.is_stream(load)]
+    rows = [row for row in _rows(motion, apart) if len(row) > 1]
+    has_pairs = any(_parts(load) > 1 for load, _ in reads)
+    is_chained = (rows or has_pairs) and _has_chain(motion, body)
+    return bool(is_chained or _reads_too_far(motion, rows, body) or _reads_backwards(motion, apart))
 
 
 class _Motion:
@@ -70,13 +76,28 @@ def _mixes_lanes(motion: _Motion, reads: list[tuple[Load, bool]]) -> bool:
     return any(count > 1 for count in neighbours.values())
 
 
-def _reads_too_far(motion: _Motion, reads: list[tuple[Load, bool]], body: Block) -> bool:
+def _has_chain(motion: _Motion, body: Block) -> bool:
+    """The terms that a turn gives to one total become lanes, which are then summed or loaded wrongly.
+
+    Terms of real numbers are not taken apart, unless they come one by one.
+    """
+    carried = scalars.assigned(*body) & scalars.exposed(body) - motion.stepping
+    updates = [s for s in statements(body) if isinstance(s, Assign) and s.target in carried]
+    return len(updates) > len(carried) or any(not s.op or s.target.type.kind not in "fc" for s in updates)
+
+
+def _reads_backwards(motion: _Motion, apart: list[Load]) -> bool:
+    """Neighbours that move down a row are loaded with those beyond its start."""
+    falling = (load for load in apart if algebra.linear(load.indices[-1])[0].get(motion.index, 0) < 0)
+    return any(len(row) > 1 for row in _rows(motion, falling))
+
+
+def _reads_too_far(motion: _Motion, rows: list[set[int]], body: Block) -> bool:
     """Where a turn fills more lanes than it reads from a row, a whole vector is loaded, from rows to come."""
     stored = _rows(motion, (s.target for s in statements(body) if isinstance(s, Store)))
     lanes = math.gcd(*map(len, stored), sum(map(_parts, scalars.reductions(*body))))
     lanes &= -lanes  # The vector's length is a multiple of no other factor.
-    read = _rows(motion, (load for load, _ in reads if lanes > 1 and not motion.is_stream(load)))
-    return any(len(row) > 1 and (max(row) - min(row) + 1) % lanes for row in read)
+    return lanes > 1 and any((max(row) - min(row) + 1) % lanes for row in rows)
 
 
 def _rows(motion: _Motion, elements: Iterable[Load]) -> Iterable[set[int]]:

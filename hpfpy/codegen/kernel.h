@@ -201,6 +201,14 @@ static const double hp_log_terms_float64[] = {
         R real = hp_blend_##M(flat, x + y * ratio, x * ratio + y), imag = hp_blend_##M(flat, y - x * ratio, y * ratio - x); \
         return hp_complex_##N(hp_blend_##M(zero, x, real) * scale, hp_blend_##M(zero, y, imag) * scale); \
     } \
+    HP_INLINE T hp_reciprocal_##N(T a) \
+    { \
+        R u = __real__ a, v = __imag__ a; \
+        int flat = __builtin_fabs##F(u) >= __builtin_fabs##F(v); \
+        R large = hp_blend_##M(flat, u, v), small = hp_blend_##M(flat, v, u), ratio = small / large; \
+        R size = large + small * ratio; \
+        return hp_complex_##N(hp_blend_##M(flat, 1, ratio) / size, -hp_blend_##M(flat, ratio, 1) / size); \
+    } \
     HP_INLINE R hp_absolute_##N(T a) /* scaled like hypot, but inline, so that loops vectorize */ \
     { \
         R x = __builtin_fabs##F(__real__ a), y = __builtin_fabs##F(__imag__ a), huge = __builtin_inf(); \

@@ -26,9 +26,10 @@ import numpy as np
 
 def f(n, q, r, w):
     s = t = zero = w.dtype.type(0)
+    total = np.float64(0)
     for i in range(n):
 {body}
-    return s, t
+    return s, t, total
 """
 
 # The dtype, the width of a row, and the loop's body.
@@ -45,9 +46,13 @@ ONCE_WRONG = [
     ("float64", 2, "w[i, 0] = np.float32(r[i, 0])\nw[i, 1] = np.float32(r[i, 1])"),
     ("complex128", 1, "w[i, 0] = np.complex64(q[i])"),
     ("float32", 4, "w[i, 0] = r[i, 2]\nw[i, 1] = r[i, 3]\nw[i, 2] = r[i, 3]\nw[i, 3] = r[i, 3]"),
+    ("int32", 2, "total += r[i, 1]\ntotal += r[i, 0]"),
+    ("int32", 4, "if i == 0: total += np.repeat(r, 2, -1).reshape(n, 2, 4).sum(dtype=float)"),
+    ("int64", 4, "k = 4 * (n - i) + 1\nw[i, 0] = q[k]; w[i, 1] = q[k - 1]"),
 ]
 SOURCES = ["q[{K} * i + {j}]", "r[i, {j}]", "r[n - 1 - i, {j}]", "q[{K} * i + {j} + (n > 10)]", "q[i + {j}]"]
 SOURCES += ["q[{j}]", "r[i, {j} // 2]", "q[{K} * i + {j} // 2]", "r[i, -1 - {j} % 2]", "w[i, {j}]"]
+SOURCES += ["q[{K} * n + 1 - {K} * i - {j}]"]
 CONDITIONS = ["i > 1", "i < n - 2", "q[i] > 0", "r[i, 0] > r[i, 1]", "n > 10"]
 
 
@@ -71,7 +76,10 @@ def generated(seed):
     if is_chosen := chance.random() < 0.3:
         lines = [*(f"v{j} = zero" for j in range(width)), f"if {condition}: {'; '.join(lines)}"]
     is_summed = not is_real and chance.random() < 0.4  # Real sums may be reordered.
-    lines += [f"{'st'[j % 2]} += v{j}" if is_summed else f"w[i, {j}] = v{j}" for j in range(width)]
+    totals = pick([["s", "t"], ["s"], ["total"]])
+    lines += [
+        f"{totals[j % len(totals)]} += v{j}" if is_summed else f"w[i, {j}] = v{j}" for j in range(width)
+    ]
     is_guarded = not is_chosen and chance.random() < 0.3
     return dtype, width, f"if {condition}: {'; '.join(lines)}" if is_guarded else "\n".join(lines)
 

@@ -116,6 +116,8 @@ def resolve_slice(build: Builder, key: Items, extent: Expr) -> tuple[Expr, Expr,
 
 
 def _steps(distance: Expr, step: Expr) -> Expr:
+    if not algebra.is_small(step):  # Its sum with the distance might overflow.
+        return add(algebra.floordiv(sub(distance, 1), step), 1)
     return algebra.floordiv(add(distance, step, -1), step)
 
 

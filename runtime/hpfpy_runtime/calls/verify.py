@@ -50,6 +50,9 @@ class _Reference(Hooks):
     def burst(self, position: int, cursor: Any) -> tuple[Any, Any]:
         return None, cursor
 
+    def left(self, position: int, cursor: Any) -> None:
+        """The real run goes on with that cursor."""
+
     def hand(self, *args: Any) -> None:
         pass
 
