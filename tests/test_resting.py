@@ -75,7 +75,7 @@ def model(rate, days):
 
 
 print(max(model(0.1, 1000)))
-print(round(max(map(np.sum, model(np.linspace(0, 0.1, 300_000), 200))), 3))
+print(round(max(map(np.sum, model(np.linspace(0, 0.1, 1_000_000), 200))), 3))
 """
 
 
