@@ -77,13 +77,15 @@ def _mixes_lanes(motion: _Motion, reads: list[tuple[Load, bool]]) -> bool:
 
 
 def _has_chain(motion: _Motion, body: Block) -> bool:
-    """The terms that a turn gives to one total become lanes, which are then summed or loaded wrongly.
-
-    Terms of real numbers are not taken apart, unless they come one by one.
-    """
+    """The terms that a turn gives to one total become lanes, which are then summed or loaded wrongly."""
     carried = scalars.assigned(*body) & scalars.exposed(body) - motion.stepping
     updates = [s for s in statements(body) if isinstance(s, Assign) and s.target in carried]
-    return len(updates) > len(carried) or any(not s.op or s.target.type.kind not in "fc" for s in updates)
+    return len(updates) > len(carried) or not all(s.op and _is_one_term(s.value) for s in updates)
+
+
+def _is_one_term(value: Expr) -> bool:
+    """Real numbers, and their ranks, are not taken apart as integers are."""
+    return value.type.kind in "fc" or (isinstance(value, Op) and value.name.startswith("rank_"))
 
 
 def _reads_backwards(motion: _Motion, apart: list[Load]) -> bool:
