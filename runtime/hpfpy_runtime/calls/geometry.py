@@ -123,6 +123,8 @@ class Geometry(NamedTuple):
             if view.part:
                 dtype = np.finfo(dtype).dtype
                 offset += dtype.itemsize if view.part == "imag" else 0
+        # Only an axis of one element or none can have a step that long.
+        strides = [stride if abs(stride) < 2**63 else dtype.itemsize for stride in strides]
         return Geometry(self.address + (0 if 0 in view.shape else offset), view.shape, tuple(strides), dtype)
 
     def _offset(self, subscripts: Any) -> int:
